@@ -20,4 +20,6 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	mkdir -p .cache/typing/acdir_server
+	ln -sfn ../../../metrics ../../../networks .cache/typing/acdir_server/
 	$(BIN)/mypy

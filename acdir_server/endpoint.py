@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from acdir_server.errors import UsageError
-from metrics.tables import printable
+from acdir_server.metrics.tables import printable
 
 
 def base_url(text: str) -> httpx.URL:

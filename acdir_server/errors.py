@@ -1,6 +1,6 @@
 """The errors that callers are meant to handle. Each message names the cause and the remedy."""
 
-from networks.checkpoint import CheckpointError
+from acdir_server.networks.checkpoint import CheckpointError
 
 __all__ = ["CheckpointError", "EngineStoppedError", "GenerationError", "OverloadedError", "RequestError", "UsageError"]
 

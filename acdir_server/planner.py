@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
+from acdir_server.networks.critic_config import HOW_TO_TRAIN
 from acdir_server.settings import CACHED_MODES, RequestSettings
 from acdir_server.setup import Setup
 from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
-from networks.critic_config import HOW_TO_TRAIN
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from pydantic import ValidationError
 
 from acdir_server.decoding.rules import rule_names
 from acdir_server.errors import CheckpointError, UsageError
+from acdir_server.networks.actor_config import read_actor_config
+from acdir_server.networks.adapter_files import find_adapter
+from acdir_server.networks.card import ActorCard
+from acdir_server.networks.checkpoint import ALL_FILES, TEXT_FILES, VOCABULARY_FILES, locate, read_json, tensor_shapes
+from acdir_server.networks.critic_config import HOW_TO_TRAIN, CriticConfig, weights_path
+from acdir_server.networks.llada_config import LLaDAConfig
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, Length, explain
 from acdir_server.text.tokenizer import Tokenizer
-from networks.actor_config import read_actor_config
-from networks.adapter_files import find_adapter
-from networks.card import ActorCard
-from networks.checkpoint import ALL_FILES, TEXT_FILES, VOCABULARY_FILES, locate, read_json, tensor_shapes
-from networks.critic_config import HOW_TO_TRAIN, CriticConfig, weights_path
-from networks.llada_config import LLaDAConfig
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Setup:
         )
         if self._is_llada or (folder / "tokenizer.json").exists():
             return Tokenizer(folder, wrap_ids=options.random_weights)
-        from networks.masked_lm_store import convert_tokenizer
+        from acdir_server.networks.masked_lm_store import convert_tokenizer
 
         folder = locate(options.tokenizer_path or str(options.ckpt_path), "tokenizer", VOCABULARY_FILES)
         with tempfile.TemporaryDirectory() as converted:

@@ -12,6 +12,12 @@ import random
 
 import numpy as np
 import torch
+from acdir_server.metrics.datafile import Item, read_items
+from acdir_server.metrics.tables import markdown_table
+from acdir_server.networks.checkpoint import locate
+from acdir_server.networks.critic import Critic, VisibleSet
+from acdir_server.networks.critic_config import CriticConfig, actor_fit
+from acdir_server.networks.critic_store import load_critic, random_critic
 from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn import functional
@@ -20,12 +26,6 @@ from acdir_server import Engine
 from acdir_server.settings import RequestSettings
 from acdir_server.training.probe import Probe
 from acdir_server.training.problem_sets import written_solution
-from metrics.datafile import Item, read_items
-from metrics.tables import markdown_table
-from networks.checkpoint import locate
-from networks.critic import Critic, VisibleSet
-from networks.critic_config import CriticConfig, actor_fit
-from networks.critic_store import load_critic, random_critic
 
 BLOCK, BLOCKS = 32, 2
 Examples = dict[str, Tensor]  # The fields of a VisibleSet, and `guessed` and `wrong`, all [solutions, ...].

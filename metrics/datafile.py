@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
-from metrics.records import DataError, Record, field_name, read_records
-from metrics.scorers import marked_answer
+from .records import DataError, Record, field_name, read_records
+from .scorers import marked_answer
 
 QUESTION_FIELDS = ("question", "problem", "prompt", "input", "query", "messages")
 ANSWER_FIELDS = (

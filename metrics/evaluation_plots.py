@@ -12,9 +12,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from metrics import niah
-from metrics.files import replace_file
-from metrics.intervals import Interval
+from . import niah
+from .files import replace_file
+from .intervals import Interval
 
 _MARKERS = "osD^vPX"
 

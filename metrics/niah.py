@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from metrics.datafile import ANSWER_FIELDS, QUESTION_FIELDS, Item, answer_texts, ask
-from metrics.records import DataError, read_records
+from .datafile import ANSWER_FIELDS, QUESTION_FIELDS, Item, answer_texts, ask
+from .records import DataError, read_records
 
 MapCell = Mapping[str, Any]  # `length`, `depth`, `count`, `refused` and the mean `score`.
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal
 
-from metrics.demo_task import final_answer
+from .demo_task import final_answer
 
 _TIMEOUT_SECONDS = 5
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")

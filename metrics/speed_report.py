@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from metrics.tables import markdown_table
+from .tables import markdown_table
 
 Row = Mapping[str, Any]
 _COLUMNS = {

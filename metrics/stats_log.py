@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, BinaryIO
 
-from metrics.streaming import BusyTime, Histogram, ratio
+from .streaming import BusyTime, Histogram, ratio
 
 Row = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from networks.card import ActorCard
+from .card import ActorCard
 
 TILE_ROWS = 64
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from networks.adapter_files import ADAPTER_CONFIG
-from networks.checkpoint import CheckpointError, read_json
-from networks.llada_config import LLaDAConfig
-from networks.masked_lm_config import MaskedLMConfig
+from .adapter_files import ADAPTER_CONFIG
+from .checkpoint import CheckpointError, read_json
+from .llada_config import LLaDAConfig
+from .masked_lm_config import MaskedLMConfig
 
 ActorConfig = LLaDAConfig | MaskedLMConfig
 

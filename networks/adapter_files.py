@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from networks.checkpoint import CheckpointError, locate, read_json, tensor_shapes
+from .checkpoint import CheckpointError, locate, read_json, tensor_shapes
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from networks.critic_config import CriticConfig
+from .critic_config import CriticConfig
 
 COUNTS = 3  # Remask 0, 1 or 2 tokens.
 WINDOWS = 3  # The current block, and up to two before it.

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from networks.card import ActorCard
-from networks.checkpoint import CheckpointError, read_json
+from .card import ActorCard
+from .checkpoint import CheckpointError, read_json
 
 FORMAT = "acdir-critic"
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save
 
-from networks.checkpoint import CheckpointError, check_tensors, tensor_shapes
-from networks.critic import Critic
-from networks.critic_config import CONFIG_FILE, HOW_TO_TRAIN, WEIGHTS_FILE, CriticConfig, weights_path
+from .checkpoint import CheckpointError, check_tensors, tensor_shapes
+from .critic import Critic
+from .critic_config import CONFIG_FILE, HOW_TO_TRAIN, WEIGHTS_FILE, CriticConfig, weights_path
 
 
 def random_critic(config: CriticConfig, seed: int = 0) -> Critic:

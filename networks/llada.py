@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from networks.kernels.plain import PlainKernels
-from networks.llada_config import PREFIX, LLaDAConfig
+from .kernels.plain import PlainKernels
+from .llada_config import PREFIX, LLaDAConfig
 
 
 class Attention(Protocol):

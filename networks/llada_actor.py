@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from networks.actor import Layout, PackedBatch, Reading
-from networks.kernels.plain import PlainKernels
-from networks.llada import LLaDA
-from networks.rotary import rotary_table
-from networks.slots import Slots
+from .actor import Layout, PackedBatch, Reading
+from .kernels.plain import PlainKernels
+from .llada import LLaDA
+from .rotary import rotary_table
+from .slots import Slots
 
 
 class LLaDAActor:

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from networks.card import ActorCard
-from networks.checkpoint import CheckpointError, Shape, check_tensors, read_json, tensor_shapes, weight_files
+from .card import ActorCard
+from .checkpoint import CheckpointError, Shape, check_tensors, read_json, tensor_shapes, weight_files
 
 PREFIX = "model.transformer."
 

@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from networks.checkpoint import WEIGHTS_FILE, weight_files
-from networks.llada import LLaDA
-from networks.llada_config import LLaDAConfig
+from .checkpoint import WEIGHTS_FILE, weight_files
+from .llada import LLaDA
+from .llada_config import LLaDAConfig
 
 
 def load_llada(folder: Path, device: torch.device, dtype: torch.dtype) -> LLaDA:

@@ -18,8 +18,8 @@ from lmdeploy.pytorch.models.llama import LlamaForCausalLM
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from networks.actor import Layout, PackedBatch, Reading, Span, tile_table
-from networks.llada_actor import LLaDAActor
+from .actor import Layout, PackedBatch, Reading, Span, tile_table
+from .llada_actor import LLaDAActor
 
 _BUILDING = threading.Lock()
 _BLOCK_NAMES = {

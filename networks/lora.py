@@ -12,8 +12,8 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from networks.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from networks.checkpoint import CheckpointError, check_tensors, first_few, first_line, read_json
+from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from .checkpoint import CheckpointError, check_tensors, first_few, first_line, read_json
 
 _PEFT_PREFIX = "base_model.model."
 

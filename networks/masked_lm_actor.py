@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from networks.actor import Layout, PackedBatch, Reading, Span
-from networks.card import ActorCard
-from networks.checkpoint import CheckpointError, first_line
-from networks.kernels.plain import ATTENTION_BACKENDS
+from .actor import Layout, PackedBatch, Reading, Span
+from .card import ActorCard
+from .checkpoint import CheckpointError, first_line
+from .kernels.plain import ATTENTION_BACKENDS
 
 _LEAST_FILL = 0.8  # A padded batch takes no sequence shorter than this share of its longest.
 _TRIAL_TOKENS = 16

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from networks.card import ActorCard
-from networks.checkpoint import CheckpointError, first_line, read_json, tensor_shapes, weight_files
+from .card import ActorCard
+from .checkpoint import CheckpointError, first_line, read_json, tensor_shapes, weight_files
 
 _REMEDY = (
     "Give a LLaDA checkpoint, such as GSAI-ML/LLaDA-8B-Instruct, or a masked language model that "

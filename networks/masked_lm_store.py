@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from networks.checkpoint import CheckpointError, first_few, first_line
-from networks.masked_lm_config import MaskedLMConfig
+from .checkpoint import CheckpointError, first_few, first_line
+from .masked_lm_config import MaskedLMConfig
 
 
 def load_masked_lm(folder: Path, device: torch.device, dtype: torch.dtype | str) -> Any:

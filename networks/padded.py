@@ -3,10 +3,10 @@
 from torch import Tensor
 from torch.nn import functional
 
-from networks.actor import Reading
-from networks.kernels.plain import PlainKernels
-from networks.llada import LLaDA
-from networks.rotary import rotary_table, rotate
+from .actor import Reading
+from .kernels.plain import PlainKernels
+from .llada import LLaDA
+from .rotary import rotary_table, rotate
 
 
 class _PaddedAttention:

@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
+from acdir_server.networks.checkpoint import check_tensors
+from acdir_server.networks.llada import LLaDA
+from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.padded import padded_forward
 
 from acdir_server import Engine
 from acdir_server.settings import RequestSettings
-from networks.checkpoint import check_tensors
-from networks.llada import LLaDA
-from networks.llada_config import LLaDAConfig
-from networks.padded import padded_forward
 
 FAST_MODES = {"none": "full_window", "prefix": "block_cache", "dual": "dual_cache"}
 PLACES = [

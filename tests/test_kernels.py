@@ -4,13 +4,14 @@ import os
 
 import pytest
 import torch
+from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.critic import Verdict
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.kernels.sampling import Draw
+from acdir_server.networks.rotary import rotary_table
+from acdir_server.networks.slots import Slots
 
 from acdir_server.decoding.remask import Controls, answer
-from networks.actor import Layout, PackedBatch, Span, tile_table
-from networks.critic import Verdict
-from networks.kernels.plain import Draw, PlainKernels
-from networks.rotary import rotary_table
-from networks.slots import Slots
 
 # With TRITON_INTERPRET=1 and triton installed, the float32 cases also run on a CPU.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -22,7 +23,7 @@ PLAIN = PlainKernels()
 
 @pytest.fixture
 def fused():
-    from networks.kernels.fused import FusedKernels
+    from acdir_server.networks.kernels.fused import FusedKernels
 
     torch.manual_seed(0)
     return FusedKernels()
@@ -152,7 +153,7 @@ def test_remask_answer(fused, width, sequences=40):
 def test_fp8_products_are_close_and_rows_do_not_affect_each_other(fused):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
-    from networks.kernels.fp8 import Fp8Kernels
+    from acdir_server.networks.kernels.fp8 import Fp8Kernels
 
     def block(kernels, residual):
         torch.manual_seed(1)

@@ -3,12 +3,11 @@
 import json
 
 import torch
+from acdir_server.networks.critic_config import CriticConfig, actor_fit
+from acdir_server.networks.critic_store import random_critic, save_critic
+from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.llada_store import random_llada, save_llada
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-from networks.critic_config import CriticConfig, actor_fit
-from networks.critic_store import random_critic, save_critic
-from networks.llada_config import LLaDAConfig
-from networks.llada_store import random_llada, save_llada
 
 EOS, MASK, EOT = 256, 257, 258
 CONFIG = LLaDAConfig(

@@ -7,9 +7,9 @@ from acdir_server.bench.child import serving
 from acdir_server.bench.load import send
 from acdir_server.bench.options import BenchOptions
 from acdir_server.bench.workloads import random_prompts
+from acdir_server.metrics.intervals import Interval, paired_ratio
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
-from metrics.intervals import Interval, paired_ratio
 
 Side = str | dict[str, Any]  # A URL, or options.
 
@@ -45,8 +45,8 @@ def _sharing_a_machine(models: list[dict[str, Any]]) -> list[EngineOptions]:
     import torch  # Comparing two URLs needs none.
 
     from acdir_server.bench.suite import with_default_model
-    from acdir_server.engine.devices import choose_device
-    from acdir_server.engine.memory import GIB
+    from acdir_server.engine.loading.devices import choose_device
+    from acdir_server.engine.loading.memory import GIB
 
     settled = []
     for model in models:

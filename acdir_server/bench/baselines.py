@@ -12,18 +12,18 @@ from acdir_server.bench.cases import Case
 from acdir_server.bench.load import Run, Timing
 from acdir_server.bench.workloads import Call, demo_problems
 from acdir_server.decoding.schedule import Schedule
-from acdir_server.engine.devices import choose_kernels
-from acdir_server.engine.loading import load_models
+from acdir_server.engine.loading.devices import choose_kernels
+from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
+from acdir_server.metrics.floors import Floors, Pass, Work, in_turn
+from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.llada_actor import LLaDAActor
+from acdir_server.networks.padded import padded_forward
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
 from acdir_server.setup import Setup
-from metrics.floors import Floors, Pass, Work, in_turn
-from networks.actor import Layout, PackedBatch, Span, tile_table
-from networks.llada_actor import LLaDAActor
-from networks.padded import padded_forward
 
 
 class Baselines:

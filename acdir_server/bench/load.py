@@ -11,7 +11,7 @@ import httpx
 from acdir_server.bench.workloads import Call
 from acdir_server.endpoint import bearer
 from acdir_server.errors import GenerationError
-from metrics.intervals import percentiles
+from acdir_server.metrics.intervals import percentiles
 
 
 @dataclass(frozen=True)

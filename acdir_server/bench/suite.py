@@ -12,8 +12,8 @@ from acdir_server.bench.cases import DEMO_CASES, MAIN_CASES, Case, all_cases, ch
 from acdir_server.bench.child import serving
 from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
-from acdir_server.engine.devices import choose_device
-from acdir_server.engine.memory import GIB
+from acdir_server.engine.loading.devices import choose_device
+from acdir_server.engine.loading.memory import GIB
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner

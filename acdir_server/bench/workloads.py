@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from acdir_server.errors import UsageError
-from metrics.datafile import Item, ask, read_items
-from metrics.demo_task import problems
-from metrics.public_sets import PUBLIC_SETS
+from acdir_server.metrics.datafile import Item, ask, read_items
+from acdir_server.metrics.demo_task import problems
+from acdir_server.metrics.public_sets import PUBLIC_SETS
 
 FIXED: dict[str, Any] = {"ignore_eos": True, "unmask_policy": "confidence", "remask_method": "actor_only"}
 # The critic runs at every step but never remasks: how often it would depends on the weights.

@@ -62,8 +62,8 @@ def _run(name: str, parser: argparse.ArgumentParser, args: argparse.Namespace, u
 
     from acdir_server.commands.flags import explain_unknown
     from acdir_server.errors import CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError
+    from acdir_server.metrics.records import DataError
     from acdir_server.settings import explain
-    from metrics.records import DataError
 
     try:
         if unknown:
@@ -94,5 +94,4 @@ def set_up_logging() -> None:
     if level is None:
         raise UsageError(f"${LOG_LEVEL_VARIABLE} is {name!r}. Set it to debug, info, warning, error or critical.")
     logging.basicConfig(level=max(level, logging.WARNING), format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("acdir_server", "metrics", "networks"):
-        logging.getLogger(package).setLevel(level)
+    logging.getLogger("acdir_server").setLevel(level)

@@ -11,9 +11,9 @@ from typing import Any
 from acdir_server.bench.options import BenchOptions
 from acdir_server.commands.flags import add_model_flags, explain_unknown, read_flags
 from acdir_server.errors import UsageError
+from acdir_server.metrics.files import replace_file
+from acdir_server.metrics.tables import markdown_table
 from acdir_server.options import EngineOptions
-from metrics.files import replace_file
-from metrics.tables import markdown_table
 
 _AB_ONLY, _SUITE_ONLY = {"clients", "pairs"}, {"cases", "data", "plot"}
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure(options: EngineOptions, bench: BenchOptions) -> None:
     from acdir_server.bench.suite import Suite
-    from metrics.speed_report import draw_speed, speed_table
+    from acdir_server.metrics.speed_report import draw_speed, speed_table
 
     suite = Suite(options, bench)
     try:

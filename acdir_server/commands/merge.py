@@ -5,11 +5,19 @@ import json
 import shutil
 from pathlib import Path
 
+from acdir_server.networks.actor_config import read_actor_config
+from acdir_server.networks.adapter_files import ADAPTER_CONFIG, find_adapter
+from acdir_server.networks.checkpoint import (
+    ALL_FILES,
+    INDEX_FILE,
+    TEXT_FILES,
+    VOCABULARY_FILES,
+    locate,
+    read_json,
+    weight_files,
+)
+from acdir_server.networks.llada_config import LLaDAConfig
 from acdir_server.training.files import new_folder
-from networks.actor_config import read_actor_config
-from networks.adapter_files import ADAPTER_CONFIG, find_adapter
-from networks.checkpoint import ALL_FILES, INDEX_FILE, TEXT_FILES, VOCABULARY_FILES, locate, read_json, weight_files
-from networks.llada_config import LLaDAConfig
 
 # A local checkpoint's own code and licence come along, so that other tools load the result as they did the base.
 _COPIED = (*TEXT_FILES, *VOCABULARY_FILES, "*.py", "LICENSE*")
@@ -50,7 +58,7 @@ def _merge_llada(base: Path, adapter: Path, folder: Path) -> None:
     """Every tensor keeps its dtype and its shard."""
     from safetensors.torch import load_file, save_file
 
-    from networks.lora import merge_adapter
+    from acdir_server.networks.lora import merge_adapter
 
     shards = {file.name: load_file(file) for file in weight_files(base)}  # Private mappings: the files never change.
     merge_adapter({name: tensor for shard in shards.values() for name, tensor in shard.items()}, adapter)
@@ -63,7 +71,7 @@ def _merge_llada(base: Path, adapter: Path, folder: Path) -> None:
 def _merge_masked_lm(base: Path, adapter: Path, folder: Path) -> None:
     import torch
 
-    from networks.lora import merge_into_model
-    from networks.masked_lm_store import load_masked_lm, save_masked_lm
+    from acdir_server.networks.lora import merge_into_model
+    from acdir_server.networks.masked_lm_store import load_masked_lm, save_masked_lm
 
     save_masked_lm(merge_into_model(load_masked_lm(base, torch.device("cpu"), "auto"), adapter), folder)

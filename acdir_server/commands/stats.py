@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from acdir_server.errors import UsageError
+from acdir_server.metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
+from acdir_server.metrics.tables import markdown_table, printable
 from acdir_server.settings import DecodingSettings
-from metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
-from metrics.tables import markdown_table, printable
 
 FORMAT_VERSION = 1
 SETTING_KEYS = (*DecodingSettings.model_fields, "top_p", "top_k", "model", "backend", "dtype", "quantization")

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     recipe = read_flags(args, DemoRecipe)
 
-    from acdir_server.engine.devices import choose_device
+    from acdir_server.engine.loading.devices import choose_device
     from acdir_server.training.demo_actor import train_demo_actor
 
     device = choose_device(args.device)

@@ -11,8 +11,8 @@ from acdir_server.decoding.remask import Controls, Rule, Window, answer
 from acdir_server.decoding.rows import Rows
 from acdir_server.decoding.sequence import Check, Remask
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY, TOKEN
+from acdir_server.networks.critic import COUNTS, WINDOWS, VisibleSet
 from acdir_server.settings import MAX_REMASKS_PER_POSITION
-from networks.critic import COUNTS, WINDOWS, VisibleSet
 
 
 def group_checks(rows: Rows, rules: Mapping[str, Rule], widths: Sequence[int]) -> list["CheckGroup"]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from acdir_server.jobs import Job
-from networks.critic import COUNTS, WINDOWS, Verdict, VisibleSet
+from acdir_server.networks.critic import COUNTS, WINDOWS, Verdict, VisibleSet
 
 RULED_OUT = -1e30  # Finite, so that a row without candidates stays free of NaN.
 ANSWER_SIZE = 7  # Count, candidates, log-probability, two picks and their scores.

@@ -12,11 +12,11 @@ import numpy as np
 
 from acdir_server.decoding.schedule import Schedule
 from acdir_server.jobs import Job
+from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import CACHED_MODES, MAX_REMASKS_PER_STEP, MAX_WINDOW
 from acdir_server.setup import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
 from acdir_server.text.transcript import Transcript
-from metrics.remask import RemaskCounters
 
 
 class Feed(NamedTuple):

@@ -10,10 +10,11 @@ from torch import Tensor
 from acdir_server.decoding.noise import Use, noise_bits, uniform
 from acdir_server.decoding.rows import Rows
 from acdir_server.decoding.upload import upload
+from acdir_server.networks.actor import Actor
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.settings import RequestSettings
 from acdir_server.setup import SpecialIds
-from networks.actor import Actor
-from networks.kernels.plain import Draw, PlainKernels
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
 TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, TOP = range(6)

@@ -1,1 +1,1 @@
-"""Continuous batching: scheduler, runner, KV cache and CUDA graphs."""
+"""Continuous batching: the step, the scheduler, the engine's thread and the library's entry point."""

@@ -10,10 +10,10 @@ from functools import partial
 import torch
 
 from acdir_server.decoding.sequence import Outcome, Sequence
-from acdir_server.engine.loading import Models
-from acdir_server.engine.memory import plan_capacity
+from acdir_server.engine.loading.memory import plan_capacity
+from acdir_server.engine.loading.models import Models
 from acdir_server.engine.report import Listener, Reporter
-from acdir_server.engine.runner import Runner
+from acdir_server.engine.running.runner import Runner
 from acdir_server.engine.scheduler import Scheduler
 from acdir_server.jobs import Job, Status
 from acdir_server.setup import Setup

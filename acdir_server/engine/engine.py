@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from acdir_server.decoding.remask import Rule
-from acdir_server.engine.loading import Models
+from acdir_server.engine.loading.models import Models
 from acdir_server.engine.worker import Worker
 from acdir_server.errors import GenerationError, RequestError
 from acdir_server.jobs import Event, Job, Result

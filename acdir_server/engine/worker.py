@@ -12,11 +12,11 @@ import torch
 
 from acdir_server.decoding.remask import Rule
 from acdir_server.engine.core import Core
-from acdir_server.engine.loading import load_models
-from acdir_server.engine.memory import peak_memory_bytes
+from acdir_server.engine.loading.memory import peak_memory_bytes
+from acdir_server.engine.loading.models import load_models
+from acdir_server.engine.loading.warmup import warm_up
 from acdir_server.engine.report import Listener
 from acdir_server.engine.threads import CpuThreads
-from acdir_server.engine.warmup import warm_up
 from acdir_server.errors import EngineStoppedError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.service import Load

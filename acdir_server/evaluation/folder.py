@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Shard
 from acdir_server.evaluation.summary import FORMAT_VERSION, Prediction, check_served, summarise
-from metrics.files import replace_file
+from acdir_server.metrics.files import replace_file
 
 log = logging.getLogger(__name__)
 

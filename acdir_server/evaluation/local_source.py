@@ -13,12 +13,12 @@ from acdir_server.errors import EngineStoppedError, GenerationError, RequestErro
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
 from acdir_server.evaluation.sources import Ask, Reply
 from acdir_server.jobs import Result
+from acdir_server.metrics.datafile import Item
 from acdir_server.options import PATH_OPTIONS
 from acdir_server.planner import Planner
 from acdir_server.service import Service
 from acdir_server.settings import RequestSettings
 from acdir_server.setup import Setup
-from metrics.datafile import Item
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Engines:
         return self._service
 
     def _placed(self, setup: Setup) -> Setup:
-        from acdir_server.engine.devices import device_of_rank  # It imports torch.
+        from acdir_server.engine.loading.devices import device_of_rank  # It imports torch.
 
         device = device_of_rank(setup.options.device, self._local_rank)
         return setup if device == setup.options.device else Setup(setup.options.model_copy(update={"device": device}))

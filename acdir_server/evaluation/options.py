@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, Json, field_validator, model_validator
 
 from acdir_server.errors import UsageError
+from acdir_server.metrics import niah
+from acdir_server.metrics.datafile import DecimalMark
+from acdir_server.metrics.scorers import ScorerName
 from acdir_server.options import EngineOptions
 from acdir_server.settings import Count, DecodingSettings, Length, Share
-from metrics import niah
-from metrics.datafile import DecimalMark
-from metrics.scorers import ScorerName
 
 TaskName = Literal["demo", "gsm8k", "math500", "math", "aime2025", "niah", "file"]
 _TASK_SPELLINGS = {"aime25": "aime2025", "custom": "file"}

@@ -9,9 +9,9 @@ from typing import Any
 
 from acdir_server.evaluation.matrix import Cell, Matrix
 from acdir_server.evaluation.summary import FORMAT_VERSION, Prediction, accuracy_of
-from metrics.files import replace_file
-from metrics.intervals import PairedDifference, paired_difference
-from metrics.tables import markdown_table, printable
+from acdir_server.metrics.files import replace_file
+from acdir_server.metrics.intervals import PairedDifference, paired_difference
+from acdir_server.metrics.tables import markdown_table, printable
 
 _NOTE = (
     "Brackets are 95% intervals: Wilson's for accuracy, and Tango's for the paired difference from the baseline. "
@@ -57,7 +57,7 @@ def tables(matrix: Matrix, outcomes: Mapping[Path, Outcome]) -> str:
 
 
 def write_report(matrix: Matrix, outcomes: Mapping[Path, Outcome]) -> None:
-    from metrics.evaluation_plots import Point, draw_accuracy  # Matplotlib is slow to import.
+    from acdir_server.metrics.evaluation_plots import Point, draw_accuracy  # Matplotlib is slow to import.
 
     lines = [line for lines in _lines_by_task(matrix, outcomes).values() for line in lines]
     panels: dict[str, dict[str, list[Point]]] = {}

@@ -17,7 +17,7 @@ from acdir_server.evaluation.sources import Ask, Reply, Source
 from acdir_server.evaluation.summary import FORMAT_VERSION, Prediction, check_served
 from acdir_server.evaluation.tasks import load_task
 from acdir_server.evaluation.url_source import UrlSource
-from metrics.scorers import SCORERS
+from acdir_server.metrics.scorers import SCORERS
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,7 @@ def finish(folder: RunFolder) -> tuple[dict[str, Any], list[Prediction]]:
     """Write the folder's summary, and a needle task's map."""
     summary, predictions = folder.finish()
     if summary.get("map"):
-        from metrics.evaluation_plots import draw_needle_map  # Matplotlib is slow to import.
+        from acdir_server.metrics.evaluation_plots import draw_needle_map  # Matplotlib is slow to import.
 
         draw_needle_map(summary["map"], folder.path / "map.png")
     return summary, predictions

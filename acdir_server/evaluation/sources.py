@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from metrics.datafile import Item
+from acdir_server.metrics.datafile import Item
 
 
 @dataclass(frozen=True)

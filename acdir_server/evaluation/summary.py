@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from acdir_server.errors import UsageError
+from acdir_server.metrics import niah
+from acdir_server.metrics.intervals import Interval, percentiles, proportion
+from acdir_server.metrics.streaming import BusyTime, ratio
+from acdir_server.metrics.tables import markdown_table
 from acdir_server.settings import DecodingSettings
 from acdir_server.version import __version__
-from metrics import niah
-from metrics.intervals import Interval, percentiles, proportion
-from metrics.streaming import BusyTime, ratio
-from metrics.tables import markdown_table
 
 FORMAT_VERSION = 1
 Prediction = dict[str, Any]

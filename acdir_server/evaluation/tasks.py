@@ -10,11 +10,11 @@ from typing import Any
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Plan, TaskOptions
 from acdir_server.evaluation.sources import Source
+from acdir_server.metrics import demo_task, niah
+from acdir_server.metrics.datafile import Item, ask, read_items
+from acdir_server.metrics.public_sets import PUBLIC_SETS
+from acdir_server.metrics.records import DataError
 from acdir_server.text.prompts import MATH_INSTRUCTION
-from metrics import demo_task, niah
-from metrics.datafile import Item, ask, read_items
-from metrics.public_sets import PUBLIC_SETS
-from metrics.records import DataError
 
 DEMO_PROBLEMS = 200
 _SCORERS = {"demo": "number", "niah": "contains_all", "file": "auto"}

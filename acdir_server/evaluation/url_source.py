@@ -14,8 +14,8 @@ from acdir_server.endpoint import base_url, bearer, cause_of, first_contact, jso
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.evaluation.options import Plan
 from acdir_server.evaluation.sources import Ask, Reply
+from acdir_server.metrics.datafile import Item, ask
 from acdir_server.settings import DecodingSettings
-from metrics.datafile import Item, ask
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 import tokenizers
 
 from acdir_server.errors import CheckpointError
+from acdir_server.networks.checkpoint import read_json
 from acdir_server.text.template import ChatTemplate
-from networks.checkpoint import read_json
 
 _REMEDY = "Point --tokenizer_path at a folder with the model's tokenizer.json and tokenizer_config.json."
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from acdir_server.errors import GenerationError
+from acdir_server.networks.critic import COUNTS, Critic
 from acdir_server.training.critic_stages import Stages
 from acdir_server.training.progress import Progress
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.validation import Trial, report, run_trials, summary
 from acdir_server.training.workspace import Workspace
-from networks.critic import COUNTS, Critic
 
 log = logging.getLogger(__name__)
 

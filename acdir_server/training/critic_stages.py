@@ -10,6 +10,8 @@ import torch
 
 from acdir_server.engine.engine import Engine
 from acdir_server.jobs import Job, Result
+from acdir_server.metrics.datafile import Item
+from acdir_server.networks.critic import WINDOWS
 from acdir_server.settings import RequestSettings
 from acdir_server.training.mistakes import MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
@@ -19,8 +21,6 @@ from acdir_server.training.ranks import Ranks
 from acdir_server.training.recipes import CriticRecipe
 from acdir_server.training.reward import Explorer, add_policy_gradient
 from acdir_server.training.trajectories import Trajectories
-from metrics.datafile import Item
-from networks.critic import WINDOWS
 
 EXPLORE = "explore"  # The explorer's remask method.
 _WARMUP_STEPS = 50

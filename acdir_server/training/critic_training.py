@@ -9,12 +9,16 @@ from typing import Any
 import torch
 
 from acdir_server.decoding.rules.count_set import CountSet
-from acdir_server.engine.devices import choose_device
 from acdir_server.engine.engine import Engine
-from acdir_server.engine.memory import GIB, peak_memory_bytes
+from acdir_server.engine.loading.devices import choose_device
+from acdir_server.engine.loading.memory import GIB, peak_memory_bytes
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
 from acdir_server.evaluation.local_source import fingerprint
+from acdir_server.networks.checkpoint import locate
+from acdir_server.networks.critic import Critic
+from acdir_server.networks.critic_config import CriticConfig, actor_fit
+from acdir_server.networks.critic_store import load_critic, random_critic, save_critic
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import DecodingSettings
@@ -27,10 +31,6 @@ from acdir_server.training.recipes import CriticData, CriticRecipe
 from acdir_server.training.reward import Explorer
 from acdir_server.training.workspace import Workspace
 from acdir_server.version import __version__
-from networks.checkpoint import locate
-from networks.critic import Critic
-from networks.critic_config import CriticConfig, actor_fit
-from networks.critic_store import load_critic, random_critic, save_critic
 
 _ENGINE_SHARE = 0.8  # Of a GPU's free memory.
 

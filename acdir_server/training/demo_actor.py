@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import sdpa_kernel
 
+from acdir_server.networks.kernels.plain import ATTENTION_BACKENDS, PlainKernels
+from acdir_server.networks.llada import Block, LLaDA
+from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.llada_store import save_llada
+from acdir_server.networks.rotary import rotary_table, rotate
 from acdir_server.training.demo_data import Batches, Conversations, Feed, Masking
 from acdir_server.training.demo_tokenizer import BOS, EOS, MASK, SPECIAL_TOKENS, save_tokenizer, train_tokenizer
 from acdir_server.training.muon import Muon
 from acdir_server.training.recipes import DemoRecipe
 from acdir_server.training.replay import Replay
-from networks.kernels.plain import ATTENTION_BACKENDS, PlainKernels
-from networks.llada import Block, LLaDA
-from networks.llada_config import LLaDAConfig
-from networks.llada_store import save_llada
-from networks.rotary import rotary_table, rotate
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from acdir_server.metrics.demo_task import problem_stream
+from acdir_server.metrics.demo_task.grammar import Narrator
 from acdir_server.training.demo_tokenizer import EOS, EOT, MASK, SPECIAL_TOKENS, render_chat
-from metrics.demo_task import problem_stream
-from metrics.demo_task.grammar import Narrator
 
 OPERATIONS = (1, 6)
 # Prompt plus canvas -> share of batches. The canvas takes whatever the prompt leaves, so a batch needs no padding,

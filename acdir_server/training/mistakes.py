@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from acdir_server.networks.critic import COUNTS, WINDOWS, Verdict, VisibleSet
 from acdir_server.training.probe import Probe
 from acdir_server.training.trajectories import NEVER, Trajectories
-from networks.critic import COUNTS, WINDOWS, Verdict, VisibleSet
 
 _SAMPLED_SHARE = 0.2  # The others guess greedily.
 _DOUBTED = 0.7  # A visible token is a suspect below this probability.

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from acdir_server.decoding.upload import upload
 from acdir_server.engine.engine import Engine
+from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.settings import RequestSettings
-from networks.actor import Layout, PackedBatch, Span, tile_table
-from networks.kernels.plain import Draw
 
 
 class Opinion(NamedTuple):

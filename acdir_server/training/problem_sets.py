@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Result
+from acdir_server.metrics import demo_task
+from acdir_server.metrics.datafile import Item, ask, read_items
+from acdir_server.metrics.scorers import SCORERS
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings
 from acdir_server.training.recipes import CriticData
-from metrics import demo_task
-from metrics.datafile import Item, ask, read_items
-from metrics.scorers import SCORERS
 
 log = logging.getLogger(__name__)
 

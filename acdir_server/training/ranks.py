@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed, nn
 
-from acdir_server.engine.devices import device_of_rank
+from acdir_server.engine.loading.devices import device_of_rank
 
 T = TypeVar("T")
 

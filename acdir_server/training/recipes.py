@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from acdir_server.metrics.datafile import DecimalMark
+from acdir_server.metrics.scorers import ScorerName
 from acdir_server.settings import Share
-from metrics.datafile import DecimalMark
-from metrics.scorers import ScorerName
 
 
 class DemoRecipe(BaseModel):

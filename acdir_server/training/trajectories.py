@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from acdir_server.jobs import Result
+from acdir_server.metrics.datafile import Item
 from acdir_server.setup import Setup
 from acdir_server.training.problem_sets import written_solution
-from metrics.datafile import Item
 
 NEVER = 2**30  # The pass of a position that was still masked when the answer ended.
 _SURE = 0.98

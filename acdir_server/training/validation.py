@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from acdir_server.engine.engine import Engine
+from acdir_server.metrics.intervals import paired_difference, proportion
+from acdir_server.metrics.tables import markdown_table
 from acdir_server.settings import RequestSettings
 from acdir_server.training.problem_sets import ProblemSets
 from acdir_server.training.progress import Progress
 from acdir_server.training.ranks import Ranks
-from metrics.intervals import paired_difference, proportion
-from metrics.tables import markdown_table
 
 
 class Trial(NamedTuple):

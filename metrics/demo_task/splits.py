@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from metrics.demo_task.stories import MAX_OPERATIONS, tell_story
+from .stories import MAX_OPERATIONS, tell_story
 
 SPLITS = ("train", "validation", "test")
 DEFAULT_OPERATIONS = (2, 5)

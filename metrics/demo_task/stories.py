@@ -3,7 +3,7 @@
 import random
 import re
 
-from metrics.demo_task.grammar import Narrator, rules
+from .grammar import Narrator, rules
 
 MAX_OPERATIONS = 6
 MAX_TOTAL = 999

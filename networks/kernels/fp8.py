@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from networks.kernels.fused import FusedKernels, row_launch
-from networks.kernels.triton_norm import quantize_kernel, swiglu_kernel
+from .fused import FusedKernels, row_launch
+from .triton_norm import quantize_kernel, swiglu_kernel
 
 
 class Scaled(NamedTuple):

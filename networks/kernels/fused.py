@@ -7,12 +7,12 @@ import torch
 import triton
 from torch import Tensor
 
-from networks.actor import TILE_ROWS, Layout, PackedBatch
-from networks.kernels.plain import Draw, PlainKernels
-from networks.kernels.triton_attention import attend_kernel, rotate_and_store_kernel
-from networks.kernels.triton_choose import choose_kernel, sampling_floor_kernel
-from networks.kernels.triton_norm import add_norm_kernel, swiglu_kernel
-from networks.slots import Slots
+from ..actor import TILE_ROWS, Layout, PackedBatch
+from ..slots import Slots
+from .fused_sampling import FusedSampling
+from .plain import PlainKernels
+from .triton_attention import attend_kernel, rotate_and_store_kernel
+from .triton_norm import add_norm_kernel, swiglu_kernel
 
 # For 16-bit types. On an H200 it is the best all-rounder from one block of queries to thousands.
 _ATTENTION_LAUNCH = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": 3}
@@ -24,15 +24,9 @@ def row_launch(width: int) -> dict[str, int]:
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
-def _logits_launch(vocabulary: int) -> dict[str, int]:
-    block = min(triton.next_power_of_2(vocabulary), 4096)
-    return {"VOCABULARY": vocabulary, "BLOCK": block, "num_warps": max(block // 256, 1)}
-
-
-class FusedKernels(PlainKernels):
+class FusedKernels(FusedSampling, PlainKernels):
     name = "triton"
     capturable = True
-    logits_at_once = 2**27
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
         out = torch.empty_like(residual)
@@ -72,25 +66,6 @@ class FusedKernels(PlainKernels):
             HEAD_SIZE=head_size,
             TILE_ROWS=TILE_ROWS,
             **launch,
-        )
-        return out
-
-    def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
-        rows, vocabulary = logits.shape
-        floors = torch.empty_like(temperature)
-        bits = 16 if logits.dtype == torch.bfloat16 else 32
-        launch = _logits_launch(vocabulary)
-        sampling_floor_kernel[(rows,)](logits, temperature, top_k, top_p, floors, mask_id, BITS=bits, **launch)
-        return floors
-
-    def choose(self, logits: Tensor, draw: Draw) -> Tensor:
-        rows, vocabulary = logits.shape
-        out = logits.new_empty(rows, 4, dtype=torch.float32)
-        first_end, second_end, *_ = *set(draw.end_ids), -1, -1
-        choose_kernel[(rows,)](
-            *(logits, draw.temperature, draw.key, draw.floor, draw.ends_last, draw.current, out),
-            *(draw.mask_id, first_end, second_end),
-            **_logits_launch(vocabulary),
         )
         return out
 

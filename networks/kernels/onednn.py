@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from networks.kernels.plain import PlainKernels
+from .plain import PlainKernels
 
 _SMALLEST_WEIGHT = 2**16  # Below this, a call costs more than it saves.
 _ROW_STEP, _MOST_ROWS = 16, 256  # oneDNN keeps half a MiB of code for each shape that it meets, so let it meet few.

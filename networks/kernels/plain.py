@@ -1,7 +1,5 @@
 """The operations of a pass in plain PyTorch. They run anywhere, and define what the fused kernels must compute."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,43 +7,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from networks.actor import Layout, PackedBatch
-from networks.rotary import rotate
-from networks.slots import Slots
+from ..actor import Layout, PackedBatch
+from ..rotary import rotate
+from ..slots import Slots
+from .sampling import PlainSampling
 
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@dataclass(frozen=True)
-class Draw:
-    """How to choose a token in each row of some logits. The tensors are [rows]."""
-
-    temperature: Tensor
-    key: Tensor  # int32; the row's noise depends on this and the column alone.
-    floor: Tensor  # Logits below this are not sampled.
-    ends_last: Tensor  # Not 0: confidence leaves the end tokens out, and is 0 for them.
-    current: Tensor  # The token now at the row's position.
-    mask_id: int
-    end_ids: Sequence[int]
-    sampled: bool  # Whether any temperature is above 0.
-
-
-def _scramble(bits: Tensor) -> Tensor:
-    """Chris Wellons's public-domain 32-bit hash, lowbias32, on int64."""
-    bits = (bits ^ (bits >> 16)) * 0x7FEB352D & 0xFFFFFFFF
-    bits = (bits ^ (bits >> 15)) * 0x846CA68B & 0xFFFFFFFF
-    return bits ^ (bits >> 16)
-
-
-class PlainKernels:
+class PlainKernels(PlainSampling):
     name = "torch"
     capturable = False
-    logits_at_once = 2**24  # `choose` keeps several copies of them.
-
-    def rows_at_once(self, vocab_size: int) -> int:
-        """The rows whose logits `choose` may be given in one call."""
-        return max(self.logits_at_once // vocab_size // 16, 1) * 16
 
     def prepare(self, blocks: nn.Module) -> None:
         """Bring the linear layers of `blocks` into the form that `linear` reads."""
@@ -96,44 +69,3 @@ class PlainKernels:
                 output = functional.scaled_dot_product_attention(query, key, value)
                 mixed.append(output[0].transpose(0, 1))
         return torch.cat(mixed).flatten(1)
-
-    def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
-        """Each row's lowest logit that `top_k`, and then `top_p`, keep. Both keep all that tie with it."""
-        ranked = logits.to(torch.float32, copy=True)
-        ranked[:, mask_id] = -torch.inf
-        ranked = ranked.sort(descending=True).values
-        last = ranked.shape[1] - 1
-        floor = ranked.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long()[:, None])
-        weights = ((ranked - ranked[:, :1]) / temperature.clamp(min=1e-6)[:, None]).exp_()
-        mass = weights.masked_fill_(ranked < floor, 0).cumsum(-1)
-        nucleus = ranked.gather(1, (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=last))
-        return torch.where(top_p < 1, nucleus[:, 0], floor[:, 0]).masked_fill(temperature == 0, -torch.inf)
-
-    def choose(self, logits: Tensor, draw: Draw) -> Tensor:
-        """[rows, 4] in float32: the chosen token, its confidence, its log-probability, the current token's probability.
-
-        The mask is never chosen, but it counts in every softmax. A row with NaN or infinite logits has a
-        log-probability that is not finite.
-        """
-        logits = logits.float()
-        if draw.sampled:
-            columns = _scramble(torch.arange(logits.shape[1], device=logits.device))
-            bits = _scramble(columns ^ (draw.key.long()[:, None] & 0xFFFFFFFF))
-            ranked = logits - draw.temperature[:, None] * (((bits >> 9) + 0.5) / 2**23).log().neg().log()
-            ranked.masked_fill_(logits < draw.floor[:, None], -torch.inf)
-        else:
-            ranked = logits.clone()
-        ranked[:, draw.mask_id] = -torch.inf
-        token = ranked.argmax(-1)
-        chosen, current = logits.gather(1, torch.stack((token, draw.current.long()), dim=1)).unbind(1)
-
-        ordinary = ranked.copy_(logits)
-        for end_id in draw.end_ids:
-            ordinary[:, end_id] = -torch.inf
-        total = without_ends = ordinary.logsumexp(-1)
-        among_ordinary = (chosen - without_ends).exp()
-        for end_id in set(draw.end_ids):
-            total = torch.logaddexp(total, logits[:, end_id])
-            among_ordinary = among_ordinary.masked_fill(token == end_id, 0)
-        confidence = torch.where(draw.ends_last != 0, among_ordinary, (chosen - total).exp())
-        return torch.stack((token.float(), confidence, chosen - total, (current - total).exp()), dim=1)

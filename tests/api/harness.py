@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 import httpx
+from acdir_server.networks.llada_config import LLaDAConfig
 from prometheus_client.parser import text_string_to_metric_families
 
 from acdir_server.setup import DEMO_ACTOR
-from networks.llada_config import LLaDAConfig
 
 ROOT = Path(__file__).resolve().parents[2]
 CHAT = "/v1/chat/completions"
@@ -31,8 +31,8 @@ def environment(**more):
 
 def tiny_flags(folder, **changes):
     """Flags for a random actor and critic with the demo's tokenizer and defaults, whose passes cost next to nothing."""
-    from networks.critic_config import CriticConfig, actor_fit
-    from networks.critic_store import random_critic, save_critic
+    from acdir_server.networks.critic_config import CriticConfig, actor_fit
+    from acdir_server.networks.critic_store import random_critic, save_critic
 
     actor, critic = Path(folder) / "actor", Path(folder) / "critic"
     shutil.copytree(DEMO_ACTOR, actor, ignore=shutil.ignore_patterns("*.safetensors"))

@@ -9,9 +9,9 @@ import uuid
 
 import openai
 import pytest
+from acdir_server.metrics.demo_task import final_answer, problems
 
 from acdir_server.settings import DecodingSettings
-from metrics.demo_task import final_answer, problems
 from tests.api.harness import CHAT, QUESTION, ROOT, chat_body, error_of, text_of, wait_for
 
 NOISY = {"temperature": 5, "max_tokens": 16, "ignore_eos": True}

@@ -4,10 +4,9 @@ import json
 
 import peft
 import torch
+from acdir_server.networks.llada_config import LLaDAConfig
 from safetensors.torch import load_file, save_file
 from torch import nn
-
-from networks.llada_config import LLaDAConfig
 
 
 class OfficialLLaDA(nn.Module):

@@ -14,7 +14,7 @@ from acdir_server.setup import Setup
 def without_lmdeploy(monkeypatch):
     for name in ("lmdeploy", *(name for name in sys.modules if name.startswith("lmdeploy."))):
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, "networks.lmdeploy_actor", raising=False)
+    monkeypatch.delitem(sys.modules, "acdir_server.networks.lmdeploy_actor", raising=False)
 
 
 def test_lmdeploy_says_how_to_install_it_before_it_reads_weights(checkpoint, without_lmdeploy, monkeypatch):

@@ -6,17 +6,17 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.llada_actor import LLaDAActor
+from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.llada_store import random_llada
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.bench.options import SHAPES
 from acdir_server.errors import UsageError
-from networks.actor import Layout, PackedBatch, Span, tile_table
-from networks.kernels.plain import PlainKernels
-from networks.llada_actor import LLaDAActor
-from networks.llada_config import LLaDAConfig
-from networks.llada_store import random_llada
 from tests.api.harness import Server, wait_for
 from tests.engine.strategies import job_of, requests
 from tests.test_golden import test_every_case_matches  # noqa: F401  # It runs on the `engines` below.
@@ -88,7 +88,7 @@ def test_each_fast_mode_works_with_the_critic_and_under_graphs(pair, device, mod
 
 @pytest.mark.parametrize("layers", [1, 2, 5])
 def test_the_critic_sees_the_same_hidden_states(layers):
-    from networks.lmdeploy_actor import LMDeployActor
+    from acdir_server.networks.lmdeploy_actor import LMDeployActor
 
     config = LLaDAConfig(d_model=32, n_layers=layers, n_heads=2, mlp_hidden_size=48, embedding_size=50)
     ours = LLaDAActor(random_llada(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
@@ -129,7 +129,7 @@ def test_a_failed_trial_is_an_error_or_with_auto_a_fallback_that_keeps_nothing(c
 
 def logit_errors(config, kernels, device, tokens):
     """By pair of backends in bfloat16, or plain PyTorch in float32: relative L2 error, and share of the same argmax."""
-    from networks.lmdeploy_actor import LMDeployActor
+    from acdir_server.networks.lmdeploy_actor import LMDeployActor
 
     model = random_llada(config, device, torch.bfloat16).requires_grad_(False)
     ids = torch.randint(config.embedding_size, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)
@@ -150,7 +150,7 @@ def logit_errors(config, kernels, device, tokens):
 
 @pytest.mark.gpu
 def test_at_the_8b_shape_it_is_as_near_to_float32_as_our_backend():
-    from networks.kernels.fused import FusedKernels
+    from acdir_server.networks.kernels.fused import FusedKernels
 
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of free GPU memory")

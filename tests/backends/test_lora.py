@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.commands import main
-from acdir_server.engine.loading import load_models
+from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import CheckpointError
 from acdir_server.options import EngineOptions
 from acdir_server.setup import Setup

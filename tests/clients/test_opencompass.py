@@ -5,8 +5,8 @@ import hashlib
 import json
 
 import pytest
+from acdir_server.metrics.demo_task import final_answer
 
-from metrics.demo_task import final_answer
 from tests.api.harness import ROOT
 
 DEMO_PROBLEMS = ROOT / "examples" / "demo_problems.jsonl"

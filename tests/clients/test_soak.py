@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from acdir_server.metrics.demo_task import problems
 
-from metrics.demo_task import problems
 from tests.api.harness import CHAT, COMPLETIONS, Server, chat_body, data_of, tiny_flags
 
 REQUESTS = int(os.environ.get("ACDIR_SOAK_REQUESTS", "3000"))

@@ -3,9 +3,9 @@
 import math
 
 import torch
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.rotary import rotary_table, rotate
 
-from networks.kernels.plain import PlainKernels
-from networks.rotary import rotary_table, rotate
 from tests.tiny import EOS, EOT, MASK
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
+from acdir_server.networks.critic import Verdict
 
 from acdir_server.decoding.remask import Rule
-from networks.critic import Verdict
 
 KEEP, ONE, TWO = (40.0, 0.0, 0.0), (0.0, 40.0, -40.0), (0.0, 20.0, 40.0)
 

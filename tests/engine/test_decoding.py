@@ -4,13 +4,13 @@ import collections
 
 import pytest
 import torch
+from acdir_server.networks.padded import padded_forward
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server.engine.report import settings_row
 from acdir_server.jobs import Delta, Result
 from acdir_server.planner import Raw
-from networks.padded import padded_forward
 from tests.engine.naive import naive_canvas
 from tests.engine.strategies import job_of, prompts, requests, schedules
 from tests.tiny import EOS, EOT, MASK

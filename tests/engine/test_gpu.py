@@ -59,7 +59,7 @@ def test_usual_requests_run_wholly_from_graphs(engine, tuned, method, monkeypatc
     request |= {"llada_fast_mode": "dual_cache", "temperature": 0.8, "top_p": 0.9, "top_k": 30, "seed": 4}
     request |= {"count_logit_bias": "0,9,9", "max_total_remask_per_sample": 70}
     expected = engine.generate("hello", **request)
-    monkeypatch.setattr("acdir_server.engine.runner.upload", None)
+    monkeypatch.setattr("acdir_server.engine.running.runner.upload", None)
     assert tuned.generate("hello", **request).canvas_ids == expected.canvas_ids
     assert expected.stats["remask_count"]
 

@@ -16,7 +16,7 @@ def cache_of(checkpoint, monkeypatch):
         def spare(setup, models):
             return 2**29 + 4096 * models.actor.work_bytes_per_token + tokens * models.actor.cache_bytes_per_token
 
-        monkeypatch.setattr("acdir_server.engine.memory._spare_bytes", spare)
+        monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
         return Engine(checkpoint, device="cpu", **options)
 
     return start

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 import torch
+from acdir_server.networks.llada_store import load_llada
+from acdir_server.networks.padded import padded_forward
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.planner import Raw
-from networks.llada_store import load_llada
-from networks.padded import padded_forward
 from tests.tiny import CONFIG, MASK
 
 LLAMA_NAMES = {

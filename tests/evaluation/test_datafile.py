@@ -4,11 +4,11 @@ import io
 import json
 
 import pytest
+from acdir_server.metrics.datafile import read_items
+from acdir_server.metrics.records import DataError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from metrics.datafile import read_items
-from metrics.records import DataError
 from tests.evaluation.harness import parquet
 
 CLEAN = [("Zoë has 12, and gets 58. Total?", "70"), ('Say "1234.5".', "1234.5")]

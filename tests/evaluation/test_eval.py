@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from acdir_server.metrics.demo_task.splits import split_of
 
 from acdir_server import Engine
 from acdir_server.errors import UsageError
@@ -14,7 +15,6 @@ from acdir_server.evaluation.local_source import Engines
 from acdir_server.evaluation.options import Shard
 from acdir_server.options import EngineOptions
 from acdir_server.setup import Setup
-from metrics.demo_task.splits import split_of
 from tests.api.harness import wait_for
 from tests.evaluation.harness import ROOT, command, predictions_of, results_of, summary_of
 

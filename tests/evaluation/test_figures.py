@@ -2,13 +2,12 @@
 
 import numpy
 import pytest
+from acdir_server.metrics.intervals import mean, paired_difference, paired_ratio, proportion
+from acdir_server.metrics.streaming import BusyTime, Histogram
+from acdir_server.metrics.tables import markdown_table
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-
-from metrics.intervals import mean, paired_difference, paired_ratio, proportion
-from metrics.streaming import BusyTime, Histogram
-from metrics.tables import markdown_table
 
 
 def pairs(rescued, broken, same):

@@ -8,13 +8,13 @@ import shutil
 import matplotlib.image
 import pytest
 import torch
+from acdir_server.metrics import niah
+from acdir_server.networks.llada_store import load_llada
 from matplotlib import colormaps
 
 from acdir_server import Engine
 from acdir_server.errors import RequestError
 from acdir_server.planner import Raw
-from metrics import niah
-from networks.llada_store import load_llada
 from tests.engine import naive
 from tests.evaluation.harness import predictions_of, question_of, refusal, summary_of, write_lines
 

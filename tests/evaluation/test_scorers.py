@@ -3,9 +3,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-
-from metrics.datafile import read_items
-from metrics.scorers import SCORERS, last_boxed, score_math
+from acdir_server.metrics.datafile import read_items
+from acdir_server.metrics.scorers import SCORERS, last_boxed, score_math
 
 
 @pytest.mark.parametrize(("name", "count"), [("gsm8k/test", 1319), ("gsm8k/train", 7473), ("math500/test", 500)])

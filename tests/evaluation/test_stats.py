@@ -6,8 +6,8 @@ import subprocess
 import tracemalloc
 
 import pytest
+from acdir_server.metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
 
-from metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
 from tests.api.harness import wait_for
 from tests.evaluation.harness import ROOT, command, predictions_of, write_lines
 

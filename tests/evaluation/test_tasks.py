@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 
+from acdir_server.metrics.demo_task.splits import split_of
+from acdir_server.metrics.public_sets import PUBLIC_SETS
+
 from acdir_server.text.prompts import MATH_INSTRUCTION
-from metrics.demo_task.splits import split_of
-from metrics.public_sets import PUBLIC_SETS
 from tests.evaluation.harness import (
     ROOT,
     command,

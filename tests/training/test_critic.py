@@ -6,10 +6,10 @@ import json
 
 import pytest
 import torch
+from acdir_server.networks.critic import VisibleSet
+from acdir_server.networks.critic_store import load_critic, save_critic
 
 from acdir_server.errors import CheckpointError
-from networks.critic import VisibleSet
-from networks.critic_store import load_critic, save_critic
 
 
 def visible_set(rows, width, actor_width=64):

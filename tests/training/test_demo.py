@@ -4,6 +4,7 @@ import json
 from importlib import resources
 
 import torch
+from acdir_server.metrics.demo_task import final_answer, problems
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
@@ -13,7 +14,6 @@ from acdir_server.commands import main
 from acdir_server.setup import DEMO_ACTOR
 from acdir_server.training.demo_data import Batches, Masking
 from acdir_server.training.demo_tokenizer import render_chat
-from metrics.demo_task import final_answer, problems
 
 QUESTION = "Tom has 12 apples. He buys 30 more and eats 5. How many apples does he have now?"
 TOKENIZER = Tokenizer.from_file(str(DEMO_ACTOR / "tokenizer.json"))
@@ -52,7 +52,7 @@ def test_the_critic_rescues_more_than_it_breaks(demo):
 
 
 def test_wording_from_outside_the_grammar_has_a_fair_chance(demo):
-    lines = resources.files("metrics.demo_task").joinpath("free_wording.jsonl").read_text().splitlines()
+    lines = resources.files("acdir_server.metrics.demo_task").joinpath("free_wording.jsonl").read_text().splitlines()
     rows = list(map(json.loads, lines[::2]))
     results = demo.generate_many([row["question"] for row in rows], unmask_policy="threshold")
     assert sum(final_answer(got.text) == str(row["answer"]) for got, row in zip(results, rows, strict=True)) >= 14

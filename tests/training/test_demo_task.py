@@ -2,9 +2,8 @@ import operator
 import re
 
 import pytest
-
-from metrics.demo_task import SPLITS, final_answer, problems
-from metrics.demo_task.splits import split_of
+from acdir_server.metrics.demo_task import SPLITS, final_answer, problems
+from acdir_server.metrics.demo_task.splits import split_of
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 

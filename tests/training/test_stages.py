@@ -4,6 +4,8 @@ import dataclasses
 
 import pytest
 import torch
+from acdir_server.metrics.datafile import Item, ask
+from acdir_server.networks.critic_store import load_critic
 
 from acdir_server import Engine
 from acdir_server.settings import RequestSettings
@@ -16,8 +18,6 @@ from acdir_server.training.recipes import CriticData
 from acdir_server.training.reward import Explorer, add_policy_gradient, log_probabilities
 from acdir_server.training.trajectories import NEVER, Trajectories
 from acdir_server.training.validation import Trial, report
-from metrics.datafile import Item, ask
-from networks.critic_store import load_critic
 from tests.training.test_critic import visible_set
 
 QUESTION = "Tom has 12 apples. He buys 7 more. How many apples does he have now?"

@@ -9,12 +9,12 @@ import time
 
 import pytest
 import torch
+from acdir_server.networks.critic_store import load_critic
 
 from acdir_server import Engine
 from acdir_server.commands import main
 from acdir_server.training.critic_stages import Stages
 from acdir_server.training.workspace import Workspace
-from networks.critic_store import load_critic
 from tests.api.harness import environment
 
 SMALL = """--device cpu --gen_length 12 --block_length 4 --scorer number --rollouts 6 --supervised_steps 12

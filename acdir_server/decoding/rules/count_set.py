@@ -1,7 +1,7 @@
 """Remask what the learned critic doubts."""
 
 from acdir_server.decoding.remask import Rule, Window
-from networks.critic import Critic, Verdict
+from acdir_server.networks.critic import Critic, Verdict
 
 
 class CountSet(Rule):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from acdir_server.engine.encoder import graph_sizes
-from acdir_server.engine.loading import Models
+from acdir_server.engine.loading.models import Models
+from acdir_server.engine.running.encoder import graph_sizes
 from acdir_server.errors import UsageError
 from acdir_server.planner import Planner
 from acdir_server.settings import CACHED_MODES

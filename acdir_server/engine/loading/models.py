@@ -11,15 +11,15 @@ import torch
 
 from acdir_server.decoding.remask import Rule
 from acdir_server.decoding.rules import rule_names
-from acdir_server.engine.backends import load_actor
-from acdir_server.engine.devices import choose_device, choose_dtype, choose_kernels
+from acdir_server.engine.loading.backends import load_actor
+from acdir_server.engine.loading.devices import choose_device, choose_dtype, choose_kernels
 from acdir_server.errors import CheckpointError, UsageError
+from acdir_server.networks.actor import Actor
+from acdir_server.networks.critic import Critic
+from acdir_server.networks.critic_store import load_critic, random_critic
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.llada_config import LLaDAConfig
 from acdir_server.setup import Setup
-from networks.actor import Actor
-from networks.critic import Critic
-from networks.critic_store import load_critic, random_critic
-from networks.kernels.plain import PlainKernels
-from networks.llada_config import LLaDAConfig
 
 log = logging.getLogger(__name__)
 

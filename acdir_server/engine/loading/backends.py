@@ -9,14 +9,14 @@ from contextlib import contextmanager
 import torch
 
 from acdir_server.errors import UsageError
+from acdir_server.networks.actor import Actor
+from acdir_server.networks.checkpoint import first_line
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.llada_actor import LLaDAActor
+from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.llada_store import load_llada, random_llada
+from acdir_server.networks.masked_lm_config import MaskedLMConfig
 from acdir_server.setup import Setup
-from networks.actor import Actor
-from networks.checkpoint import first_line
-from networks.kernels.plain import PlainKernels
-from networks.llada_actor import LLaDAActor
-from networks.llada_config import LLaDAConfig
-from networks.llada_store import load_llada, random_llada
-from networks.masked_lm_config import MaskedLMConfig
 
 # PEFT, transformers and LMDeploy each take seconds to import, so that waits until one is needed.
 
@@ -43,7 +43,7 @@ def load_actor(setup: Setup, kernels: PlainKernels, device: torch.device, dtype:
 def _import_lmdeploy(setup: Setup) -> Callable[[LLaDAActor], Actor] | None:
     try:
         with _logging_kept():
-            return importlib.import_module("networks.lmdeploy_actor").LMDeployActor
+            return importlib.import_module("acdir_server.networks.lmdeploy_actor").LMDeployActor
     except Exception as error:  # Not installed, another version, or a library that does not fit this torch.
         _give_up(setup, f"it does not import ({first_line(error)})", error)
         return None
@@ -79,7 +79,7 @@ def _llada(
     else:
         model = load_llada(setup.fetch_weights(), device, dtype)
     if setup.adapter_folder:
-        from networks.lora import merge_adapter
+        from acdir_server.networks.lora import merge_adapter
 
         merge_adapter(model.disk_tensors(), setup.adapter_folder)
     kernels.prepare(model.blocks)
@@ -87,15 +87,15 @@ def _llada(
 
 
 def _masked_lm(setup: Setup, config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:
-    from networks.masked_lm_actor import MaskedLMActor
-    from networks.masked_lm_store import load_masked_lm, random_masked_lm
+    from acdir_server.networks.masked_lm_actor import MaskedLMActor
+    from acdir_server.networks.masked_lm_store import load_masked_lm, random_masked_lm
 
     if setup.options.random_weights:
         model = random_masked_lm(config, device, dtype)
     else:
         model = load_masked_lm(setup.fetch_weights(), device, dtype)
     if setup.adapter_folder:
-        from networks.lora import merge_into_model
+        from acdir_server.networks.lora import merge_into_model
 
         model = merge_into_model(model, setup.adapter_folder)
     return MaskedLMActor(model, config.card)

@@ -14,13 +14,13 @@ from acdir_server.decoding.rows import Rows
 from acdir_server.decoding.sequence import Sequence
 from acdir_server.decoding.unmask import TOP, Needs, row_settings, unmask
 from acdir_server.decoding.upload import upload
-from acdir_server.engine.encoder import Encoder, graph_sizes
-from acdir_server.engine.loading import Models
-from acdir_server.engine.memory import Capacity
-from acdir_server.engine.packing import Packing
-from acdir_server.engine.replays import Replays
+from acdir_server.engine.loading.memory import Capacity
+from acdir_server.engine.loading.models import Models
+from acdir_server.engine.running.cuda_graphs import Replays
+from acdir_server.engine.running.encoder import Encoder, graph_sizes
+from acdir_server.engine.running.packing import Packing
+from acdir_server.networks.actor import Layout, Span, tile_table
 from acdir_server.setup import SpecialIds
-from networks.actor import Layout, Span, tile_table
 
 # What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
 _UNMASKED_ROWS = (32, 64, 128, 256)

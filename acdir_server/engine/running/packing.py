@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from acdir_server.decoding.sequence import Sequence
-from networks.actor import Span, tile_table
+from acdir_server.networks.actor import Span, tile_table
 
 
 @dataclass

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from acdir_server.engine.packing import Packing
-from acdir_server.engine.replays import capture
-from networks.actor import Actor, Layout, PackedBatch, Span
+from acdir_server.engine.running.cuda_graphs import capture
+from acdir_server.engine.running.packing import Packing
+from acdir_server.networks.actor import Actor, Layout, PackedBatch, Span
 
 _GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from acdir_server.engine.core import Core
-from acdir_server.engine.runner import CHECK_WIDTHS
+from acdir_server.engine.running.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
 from acdir_server.settings import RequestSettings

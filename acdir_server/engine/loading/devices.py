@@ -5,9 +5,9 @@ import logging
 import torch
 
 from acdir_server.errors import UsageError
+from acdir_server.networks.kernels.onednn import OneDnnKernels
+from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.options import EngineOptions
-from networks.kernels.onednn import OneDnnKernels
-from networks.kernels.plain import PlainKernels
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +59,11 @@ def choose_kernels(
                 f"--quantization fp8 needs Triton, bfloat16 and a GPU of compute capability 8.9 or more, but "
                 f"{obstacle}. Leave the flag out."
             )
-        from networks.kernels.fp8 import Fp8Kernels
+        from acdir_server.networks.kernels.fp8 import Fp8Kernels
 
         return Fp8Kernels()
     if not obstacle:
-        from networks.kernels.fused import FusedKernels
+        from acdir_server.networks.kernels.fused import FusedKernels
 
         return FusedKernels()
     if options.kernels == "triton":
@@ -83,7 +83,7 @@ def _triton_obstacle(device: torch.device, head_size: int | None) -> str | None:
     if head_size not in (None, 16, 32, 64, 128):
         return f"the kernels do not take heads of size {head_size}"
     try:
-        from networks.kernels.fused import FusedKernels
+        from acdir_server.networks.kernels.fused import FusedKernels
 
         FusedKernels().swiglu(torch.zeros(1, 32, device=device))
     except Exception as error:  # Not installed, no C compiler, an unwritable cache: each raises something else.

@@ -1,0 +1,1 @@
+"""From options to a loaded model: backends, devices, memory and warm-up."""

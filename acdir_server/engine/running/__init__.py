@@ -1,0 +1,1 @@
+"""One pass on the device: packing, upload and CUDA graphs."""

@@ -1,0 +1,25 @@
+"""Where released modules, functions and classes are now. `imports.py` keeps their old imports working.
+
+A key is an old module or `module:name`, and its value is the present one. A module's row covers all its names that
+have no row of their own. Paths are relative to this package, as are `networks` and `metrics`.
+"""
+
+MOVED: dict[str, str] = {
+    # The engine
+    "engine.backends": "engine.loading.backends",
+    "engine.devices": "engine.loading.devices",
+    "engine.encoder": "engine.running.encoder",
+    "engine.loading:Models": "engine.loading.models:Models",
+    "engine.loading:load_models": "engine.loading.models:load_models",
+    "engine.memory": "engine.loading.memory",
+    "engine.packing": "engine.running.packing",
+    "engine.replays": "engine.running.cuda_graphs",
+    "engine.runner": "engine.running.runner",
+    "engine.warmup": "engine.loading.warmup",
+    # Decoding
+    # Networks
+    "networks.kernels.plain:Draw": "networks.kernels.sampling:Draw",
+    # The API and its clients
+    # Evaluation
+    # Training
+}

@@ -1,0 +1,36 @@
+"""Choosing tokens with Triton kernels, which a CUDA graph can hold."""
+
+import torch
+import triton
+from torch import Tensor
+
+from .sampling import Draw, PlainSampling
+from .triton_choose import choose_kernel, sampling_floor_kernel
+
+
+def _logits_launch(vocabulary: int) -> dict[str, int]:
+    block = min(triton.next_power_of_2(vocabulary), 4096)
+    return {"VOCABULARY": vocabulary, "BLOCK": block, "num_warps": max(block // 256, 1)}
+
+
+class FusedSampling(PlainSampling):
+    logits_at_once = 2**27
+
+    def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
+        rows, vocabulary = logits.shape
+        floors = torch.empty_like(temperature)
+        bits = 16 if logits.dtype == torch.bfloat16 else 32
+        launch = _logits_launch(vocabulary)
+        sampling_floor_kernel[(rows,)](logits, temperature, top_k, top_p, floors, mask_id, BITS=bits, **launch)
+        return floors
+
+    def choose(self, logits: Tensor, draw: Draw) -> Tensor:
+        rows, vocabulary = logits.shape
+        out = logits.new_empty(rows, 4, dtype=torch.float32)
+        first_end, second_end, *_ = *set(draw.end_ids), -1, -1
+        choose_kernel[(rows,)](
+            *(logits, draw.temperature, draw.key, draw.floor, draw.ends_last, draw.current, out),
+            *(draw.mask_id, first_end, second_end),
+            **_logits_launch(vocabulary),
+        )
+        return out
