@@ -37,6 +37,11 @@ class Verdict(NamedTuple):
     window_logits: Tensor  # [sequences, WINDOWS]
 
 
+class AnswerVerdict(NamedTuple):
+    logit: Tensor  # [sequences]; the log-odds that the answer is right.
+    token_scores: Tensor  # [sequences, width]; the log-odds that a token is wrong.
+
+
 class _Layer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
