@@ -20,6 +20,10 @@ MOVED: dict[str, str] = {
     # Networks
     "networks.kernels.plain:Draw": "networks.kernels.sampling:Draw",
     # The API and its clients
+    "endpoint": "client.responses",
+    "endpoint:base_url": "client.address:base_url",
+    "endpoint:bearer": "client.address:bearer",
+    "endpoint:shown_url": "client.address:shown_url",
     # Evaluation
     # Training
 }

@@ -10,9 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
-from acdir_server.endpoint import bearer
+from acdir_server.client import Client
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
 
@@ -23,7 +21,7 @@ class Child:
     start_s: float  # From starting the process to its ready line.
 
     def health(self) -> dict[str, Any]:
-        return httpx.get(f"{self.url}/health", headers=bearer(), timeout=60, trust_env=False).json()
+        return Client(self.url, timeout_s=60, use_proxy=False).probe("/health").json()
 
 
 def as_flags(options: EngineOptions) -> list[str]:

@@ -1,15 +1,12 @@
 """Sending calls to a server as streams, and timing them."""
 
 import asyncio
-import json
 import time
 from dataclasses import dataclass
 from typing import Any
 
-import httpx
-
 from acdir_server.bench.workloads import Call
-from acdir_server.endpoint import bearer
+from acdir_server.client import AsyncClient, Client
 from acdir_server.errors import GenerationError
 from acdir_server.metrics.intervals import percentiles
 
@@ -52,44 +49,31 @@ class Run:
 
 def send(url: str, calls: list[Call], clients: int) -> Run:
     """Each call waits for its arrival time and for a free client."""
-    base = url.rstrip("/").removesuffix("/v1")
-    try:
-        return asyncio.run(_send_all(base, calls, clients))
-    except httpx.HTTPError as error:
-        raise GenerationError(f"The server at {url} did not answer ({error!r}). Check that it runs.") from error
+    return asyncio.run(_send_all(Client(f"{url.rstrip('/').removesuffix('/v1')}/v1", use_proxy=False), calls, clients))
 
 
-async def _send_all(url: str, calls: list[Call], clients: int) -> Run:
+async def _send_all(client: Client, calls: list[Call], clients: int) -> Run:
     free = asyncio.Semaphore(clients)
-    limits, timeout = httpx.Limits(max_connections=None), httpx.Timeout(None, connect=30)
-    async with httpx.AsyncClient(headers=bearer(), limits=limits, timeout=timeout, trust_env=False) as client:
+    async with client.connect(clients) as server:
 
         async def when_due(call: Call) -> Timing:
             await asyncio.sleep(call.arrival_s)
             async with free:
-                return await _stream(client, url, call)
+                return await _time(server, client.shown, call)
 
         began = time.perf_counter()
         timings = await asyncio.gather(*map(when_due, calls))
         return Run(time.perf_counter() - began, timings)
 
 
-async def _stream(client: httpx.AsyncClient, url: str, call: Call) -> Timing:
+async def _time(server: AsyncClient, url: str, call: Call) -> Timing:
     route, field = ("chat/completions", "messages") if call.is_chat else ("completions", "prompt")
-    body = {"model": "bench", field: call.prompt, "stream": True, "stream_options": {"include_usage": True}}
+    body = {"model": "bench", field: call.prompt, "stream_options": {"include_usage": True}, **call.settings}
     began, first_text, usage = time.perf_counter(), None, None
-    async with client.stream("POST", f"{url}/v1/{route}", json=body | call.settings) as response:
-        if response.is_error:
-            raise GenerationError(f"{url} refused a request: {(await response.aread()).decode(errors='replace')}")
-        async for line in response.aiter_lines():
-            if not line.startswith("data: {"):
-                continue
-            chunk = json.loads(line.removeprefix("data: "))
-            if "error" in chunk:
-                raise GenerationError(f"A request to {url} failed: {chunk['error']}")
-            usage = chunk.get("usage") or usage
-            if any(choice.get("text") or choice.get("delta", {}).get("content") for choice in chunk["choices"]):
-                first_text = first_text or time.perf_counter() - began
+    async for chunk in server.stream(route, body):
+        usage = chunk.get("usage") or usage
+        if any(choice.get("text") or choice.get("delta", {}).get("content") for choice in chunk["choices"]):
+            first_text = first_text or time.perf_counter() - began
     latency = time.perf_counter() - began
     if usage is None:
         raise GenerationError(f"A stream from {url} ended without its usage. Is that an ACDiR server?")

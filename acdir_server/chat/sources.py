@@ -1,14 +1,13 @@
 """Where answers come from: a server, or an engine in this process."""
 
-import json
+import contextlib
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import httpx
-
 from acdir_server.chat.options import ChatOptions
-from acdir_server.endpoint import base_url, bearer, cause_of, first_contact, json_of, refusal, shown_url
-from acdir_server.errors import GenerationError, RequestError, UsageError
+from acdir_server.client import Client, RefusalError
+from acdir_server.client.responses import json_of, refusal
+from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Delta, Step
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
@@ -64,43 +63,30 @@ class EngineSource:
 
 class ServerSource:
     def __init__(self, url: str, api_key: str | None, fields: dict[str, Any]) -> None:
-        base = base_url(url)
-        self._shown = shown_url(base)
+        self._client = Client(url, api_key)
         self._fields = fields
-        self._chat = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
-        self._http = httpx.Client(headers=bearer(api_key), timeout=httpx.Timeout(None, connect=10))
-        route = base.copy_with(path=f"{base.path.removesuffix('/v1')}/playground/about")
-        response = first_contact(self._shown, lambda: self._http.get(route, timeout=900))
+        response = self._client.probe("/playground/about")
         about = json_of(response)
         if not {"model", "is_demo"} <= about.keys():
-            raise UsageError(f"{self._shown} is no ACDiR server ({refusal(response)}). Correct --url.")
+            raise UsageError(f"{self._client.shown} is no ACDiR server ({refusal(response)}). Correct --url.")
         self.model, self.is_demo = str(about["model"]), bool(about["is_demo"])
 
     def ask(self, messages: Messages, trace: bool) -> Generator[Update, None, None]:
-        body = json.dumps({**self._fields, "messages": messages, "stream": True, "trace": trace})
-        why = "the stream ended early"
+        body = {**self._fields, "messages": messages, "trace": trace}
         try:
-            with self._http.stream("POST", self._chat, content=body) as response:
-                if response.status_code != 200:
-                    response.read()
-                    kind = RequestError if response.status_code in (400, 413) else GenerationError
-                    raise kind(f"The server refuses: {refusal(response)}")
-                for line in response.iter_lines():
-                    if line == "data: [DONE]":
-                        return
-                    if line.startswith("data: "):
-                        yield from _updates(json.loads(line.removeprefix("data: ")))
-        except (httpx.HTTPError, json.JSONDecodeError) as error:
-            why = cause_of(error)
-        raise GenerationError(f"The answer from {self._shown} broke off ({why}). Check the server, and ask again.")
+            with contextlib.closing(self._client.stream("chat/completions", body)) as chunks:
+                for chunk in chunks:
+                    yield from _updates(chunk)
+        except RefusalError as error:
+            if error.is_bad_request:
+                raise RequestError(str(error)) from error
+            raise
 
     def close(self) -> None:
-        self._http.close()
+        """Each answer has a connection of its own, so none is left open."""
 
 
 def _updates(chunk: dict[str, Any]) -> list[Update]:
-    if "error" in chunk:
-        raise GenerationError(chunk["error"]["message"])
     return [
         Update(stats=choice["acdir"])
         if choice["finish_reason"]

@@ -34,7 +34,7 @@ def acdir(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def endpoint(monkeypatch):
-    monkeypatch.setattr("acdir_server.evaluation.url_source._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("acdir_server.client.client._FIRST_PAUSE_S", 0.001)
     with Endpoint() as running:
         yield running
 
