@@ -14,6 +14,7 @@ CACHED_MODES = ("block_cache", "dual_cache")
 MAX_WINDOW = 3
 MAX_REMASKS_PER_STEP = 2
 MAX_REMASKS_PER_POSITION = 2
+MAX_NAME_LENGTH = 64
 
 _LARGEST_COUNT = 2**31 - 1
 _FAST_MODE_SPELLINGS = {
@@ -29,7 +30,8 @@ Length = Annotated[int, Field(ge=1, le=_LARGEST_COUNT)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-def _spelling(value: Any) -> Any:
+def canonical_name(value: Any) -> Any:
+    """Names of modes, methods and plug-ins ignore case, and take dashes for underscores."""
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
 
@@ -113,20 +115,20 @@ class DecodingSettings(BaseModel):
     @field_validator("llada_fast_mode", mode="before")
     @classmethod
     def _spell_fast_mode(cls, value: Any) -> Any:
-        value = _spelling(value)
+        value = canonical_name(value)
         return _FAST_MODE_SPELLINGS.get(value, value) if isinstance(value, str) else value
 
     @field_validator("remask_method", mode="before")
     @classmethod
     def _spell_remask_method(cls, value: Any) -> Any:
-        value = _spelling(value)
+        value = canonical_name(value)
         return "actor_only" if value in _ACTOR_ONLY_SPELLINGS else value
 
     @field_validator("count_logit_bias", mode="before")
     @classmethod
     def _split_bias(cls, value: Any) -> Any:
         if isinstance(value, str):
-            value = [] if _spelling(value) in ("", "none") else [part.strip() for part in value.split(",")]
+            value = [] if canonical_name(value) in ("", "none") else [part.strip() for part in value.split(",")]
         if isinstance(value, list | tuple) and len(value) not in (0, MAX_REMASKS_PER_STEP + 1):
             raise ValueError("give three numbers, for remasking 0, 1 and 2 tokens, as in 0,0.6,0.9")
         return value
