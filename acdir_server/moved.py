@@ -18,6 +18,7 @@ MOVED: dict[str, str] = {
     "engine.warmup": "engine.loading.warmup",
     # Decoding
     # Networks
+    "networks.slots:Slots": "networks.kv_cache:KVCache",
     "networks.kernels.plain:Draw": "networks.kernels.sampling:Draw",
     # The API and its clients
     "endpoint": "client.responses",

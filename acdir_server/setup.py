@@ -39,10 +39,11 @@ class SpecialIds:
     mask: int
     eos: int | None
     eot: int | None
+    other_ends: tuple[int, ...] = ()  # At most two.
 
     @property
     def ends(self) -> tuple[int, ...]:
-        return tuple(token for token in (self.eos, self.eot) if token is not None)
+        return tuple(dict.fromkeys(token for token in (self.eos, self.eot, *self.other_ends) if token is not None))
 
 
 class Setup:
@@ -56,6 +57,7 @@ class Setup:
         self.actor_config = read_actor_config(self.actor_folder)
         self.card: ActorCard = self.actor_config.card
         self._is_llada = isinstance(self.actor_config, LLaDAConfig)
+        self.family_name = "LLaDA" if self._is_llada else self.card.architecture  # As messages spell it.
         self.backend = self._backend()
         self.context = self._context()
         self.tokenizer = self._tokenizer()

@@ -32,10 +32,15 @@ def tile_table(spans: Sequence[Span]) -> list[int]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Who attends to what. Captured kernels read `tiles`, the `tile_table` on the device; others read `spans`."""
+    """Who attends to what. Captured kernels read `tiles`, the `tile_table` on the device; others read `spans`.
+
+    `key_limits` is int32, with an entry for each row: the row attends only to its span's keys below that index, which
+    must be at least 1. It makes attention block-causal. Without it, a row attends to all keys of its span.
+    """
 
     spans: Sequence[Span]
     tiles: Tensor
+    key_limits: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,9 @@ class Actor(Protocol):
 
     def reserve(self, scratch_slots: int, cache_slots: int) -> None:
         """Allocate the slots. Called once, before any pass."""
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        """Copy the keys and values of `length` cache slots, between passes. The ranges may overlap."""
 
     def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
         """The work that every token needs. Each tensor returned has one row for each token."""

@@ -1,10 +1,16 @@
 """What can be known of an actor before its weights are read."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+ALL_FAST_MODES = ("full_window", "truncate_future", "block_cache", "dual_cache")
 
 
 @dataclass(frozen=True)
 class ActorCard:
+    """The fields that have a default say how a family decodes. The defaults are LLaDA's."""
+
     architecture: str
     width: int
     layers: int
@@ -12,5 +18,14 @@ class ActorCard:
     context: int  # The longest sequence that it was trained on.
     mask_id: int | None
     eos_id: int | None
-    supports_cache: bool  # Whether it can serve `block_cache` and `dual_cache`.
+    supports_cache: bool  # Whether it can keep keys and values from one pass to the next.
     hidden_layers: tuple[int, ...]  # The states that a critic reads, by the layers before them; 0 is the embedding.
+    block_causal: bool = False  # A token sees only its own block and earlier ones, so the cache is exact and always on.
+    logit_shift: int = 0  # Row `p - logit_shift` of the logits predicts position p.
+    fast_modes: tuple[str, ...] = ALL_FAST_MODES
+    schedule: Literal["even", "dream"] = "even"  # How a block's masks are shared out among its steps.
+    defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # Of request settings.
+    edits: bool = False  # Whether it may be trained to replace committed tokens.
+    # A candidate's confidence comes from the plain softmax, that after temperature, or that after top-p and top-k too.
+    confidence: Literal["plain", "tempered", "truncated"] = "plain"
+    top_p_first: bool = False  # Whether top-p cuts before top-k.

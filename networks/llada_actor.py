@@ -7,13 +7,13 @@ from torch import Tensor
 
 from .actor import Layout, PackedBatch, Reading
 from .kernels.plain import PlainKernels
+from .kv_cache import KVCache
 from .llada import LLaDA
 from .rotary import rotary_table
-from .slots import Slots
 
 
 class LLaDAActor:
-    slots: Slots
+    slots: KVCache
 
     def __init__(self, model: LLaDA, kernels: PlainKernels, context: int, rope_scaling: float = 1.0) -> None:
         config, weight = model.config, model.wte.weight
@@ -27,9 +27,12 @@ class LLaDAActor:
 
     def reserve(self, scratch_slots: int, cache_slots: int) -> None:
         config = self.model.config
-        self.slots = Slots(
+        self.slots = KVCache(
             scratch_slots, cache_slots, config.n_layers, config.n_heads, config.head_size, self.model.ln_f
         )
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        self.slots.copy(source, target, length)
 
     def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
         return batch.ids, *self.model.encode(batch.ids, _SlotAttention(self, batch.layout, batch), self.kernels)

@@ -47,6 +47,9 @@ class LMDeployActor:
     def reserve(self, scratch_slots: int, cache_slots: int) -> None:
         self._base.reserve(scratch_slots, cache_slots)
 
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        self._base.copy_cache(source, target, length)
+
     def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
         output = self.llama(batch.ids, batch.positions, [None] * self.card.layers, attn_metadata=batch)
         if isinstance(output, dict):

@@ -48,6 +48,9 @@ class MaskedLMActor:
     def reserve(self, scratch_slots: int, cache_slots: int) -> None:
         """Nothing outlasts a pass."""
 
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        raise NotImplementedError("A masked language model has no cache.")
+
     def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
         for group in self._groups(batch.layout.spans):

@@ -41,6 +41,7 @@ class MaskedLMConfig:
                 mask_id=getattr(config, "mask_token_id", None),
                 eos_id=eos if isinstance(eos := getattr(config, "eos_token_id", None), int) else None,
                 supports_cache=False,
+                fast_modes=("full_window", "truncate_future"),
                 hidden_layers=(0, layers // 2, layers),
             )
         except Exception as error:  # Each architecture checks its config in its own way.

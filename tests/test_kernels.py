@@ -8,8 +8,8 @@ from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.critic import Verdict
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
+from acdir_server.networks.kv_cache import KVCache
 from acdir_server.networks.rotary import rotary_table
-from acdir_server.networks.slots import Slots
 
 from acdir_server.decoding.remask import Controls, answer
 
@@ -71,7 +71,7 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, heads, head_size):
         (second, [*range(100, 132), *range(64)], [*range(612, 644), *range(32, 96)]),
     ]
     table = rotary_table(256, head_size, 500000.0, DEVICE)
-    stores = [Slots(512, 256, 2, heads, head_size, normal(1, dtype=dtype)) for _ in range(2)]
+    stores = [KVCache(512, 256, 2, heads, head_size, normal(1, dtype=dtype)) for _ in range(2)]
     for store in stores:
         store.keys.fill_(torch.nan)
         store.values.fill_(torch.nan)

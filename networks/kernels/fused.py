@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from ..actor import TILE_ROWS, Layout, PackedBatch
-from ..slots import Slots
+from ..kv_cache import KVCache
 from .fused_sampling import FusedSampling
 from .plain import PlainKernels
 from .triton_attention import attend_kernel, rotate_and_store_kernel
@@ -41,7 +41,7 @@ class FusedKernels(FusedSampling, PlainKernels):
         swiglu_kernel[rows, triton.cdiv(width, 2048)](gate_up, out, None, WIDTH=width, BLOCK=2048, QUANTIZE=False)
         return out
 
-    def rotate_and_store(self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: Slots, layer: int) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int) -> Tensor:
         heads, slots_per_head, head_size = slots.keys.shape
         queries = qkv.new_empty(len(qkv), heads * head_size)
         at_once = math.gcd(heads, 16)
@@ -54,7 +54,7 @@ class FusedKernels(FusedSampling, PlainKernels):
         )
         return queries
 
-    def attend(self, queries: Tensor, layout: Layout, slots: Slots, layer: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: Layout, slots: KVCache, layer: int) -> Tensor:
         heads, slots_per_head, head_size = slots.keys.shape
         out = torch.empty_like(queries)
         launch = _ATTENTION_LAUNCH if queries.element_size() == 2 else {"KEYS_AT_ONCE": 32, "num_stages": 1}

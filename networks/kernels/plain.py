@@ -8,8 +8,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..actor import Layout, PackedBatch
+from ..kv_cache import KVCache
 from ..rotary import rotate
-from ..slots import Slots
 from .sampling import PlainSampling
 
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
@@ -45,7 +45,7 @@ class PlainKernels(PlainSampling):
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def rotate_and_store(self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: Slots, layer: int) -> Tensor:
+    def rotate_and_store(self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int) -> Tensor:
         """Write the keys and values of [tokens, 3 * width] to their slots, and return the queries, [tokens, width]."""
         heads, _, head_size = slots.keys.shape
         split = qkv.view(-1, 3 * heads, head_size)
@@ -55,7 +55,7 @@ class PlainKernels(PlainSampling):
         slots.values.index_copy_(1, places, split[:, 2 * heads :].transpose(0, 1))
         return queries.flatten(1)
 
-    def attend(self, queries: Tensor, layout: Layout, slots: Slots, layer: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: Layout, slots: KVCache, layer: int) -> Tensor:
         """Bidirectional attention within each span. The spans follow one another and cover all rows."""
         heads, _, head_size = slots.keys.shape
         by_head = queries.view(1, -1, heads, head_size).transpose(1, 2)
@@ -66,6 +66,10 @@ class PlainKernels(PlainSampling):
                 start = slots.place(span.first_slot, layer)
                 key, value = keys.narrow(2, start, span.slots), values.narrow(2, start, span.slots)
                 query = by_head.narrow(2, span.first_row, span.rows)
-                output = functional.scaled_dot_product_attention(query, key, value)
+                seen = None
+                if layout.key_limits is not None:
+                    limits = layout.key_limits.narrow(0, span.first_row, span.rows)
+                    seen = torch.arange(span.slots, device=limits.device) < limits[:, None]
+                output = functional.scaled_dot_product_attention(query, key, value, attn_mask=seen)
                 mixed.append(output[0].transpose(0, 1))
         return torch.cat(mixed).flatten(1)

@@ -1,0 +1,38 @@
+"""Storage for the keys and values of packed passes."""
+
+import torch
+from torch import Tensor
+
+
+class KVCache:
+    """Keys and values, each [key heads, scratch + layers * cache, head_size].
+
+    All layers share the scratch slots, since a layer is done with them before the next begins. Each layer has cache
+    slots of its own. One buffer holds both, so a single attention call serves cached and uncached sequences in place.
+    """
+
+    def __init__(self, scratch: int, cache: int, layers: int, heads: int, head_size: int, like: Tensor) -> None:
+        self.scratch = scratch
+        self.cache = cache
+        self.layers = layers
+        self.keys, self.values = (like.new_empty(heads, scratch + layers * cache, head_size) for _ in range(2))
+
+    def place(self, slot: int, layer: int) -> int:
+        return slot if slot < self.scratch else slot + layer * self.cache
+
+    def places(self, slots: Tensor, layer: int) -> Tensor:
+        return torch.where(slots < self.scratch, slots, slots + layer * self.cache).long()
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Copy `length` cache slots in every layer. Slots count as in `PackedBatch`, and the ranges may overlap."""
+        if source == target or not length:
+            return
+        if min(source, target) < self.scratch:
+            raise ValueError("Scratch slots hold one layer only, so they cannot be copied.")
+        overlap = abs(source - target) < length
+        for buffer in (self.keys, self.values):
+            by_layer = buffer[:, self.scratch :].unflatten(1, (self.layers, self.cache))
+            # An overlap needs a temporary, which one head at a time keeps small.
+            for part in by_layer.split(1) if overlap else [by_layer]:
+                moved = part.narrow(2, source - self.scratch, length)
+                part.narrow(2, target - self.scratch, length).copy_(moved.clone() if overlap else moved)
