@@ -21,6 +21,8 @@ MOVED: dict[str, str] = {
     "networks.slots:Slots": "networks.kv_cache:KVCache",
     "networks.kernels.plain:Draw": "networks.kernels.sampling:Draw",
     # The API and its clients
+    "api.replies:Reply": "api.replies:ReplyBuilder",
+    "cluster.link:Task": "cluster.link:PendingJob",
     "endpoint": "client.responses",
     "endpoint:base_url": "client.address:base_url",
     "endpoint:bearer": "client.address:bearer",

@@ -17,6 +17,7 @@ from acdir_server.errors import UsageError
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
+MAX_WAITING_BYTES = 256 * 2**20  # A row repeats its request's stop strings, so counting rows is not enough.
 
 
 class LineQueue:
@@ -27,6 +28,7 @@ class LineQueue:
         self._write = write
         self._capacity = capacity
         self._lines: deque[tuple[bytes, Future[None]]] = deque()
+        self._bytes_put = self._bytes_written = 0  # Each thread writes only one, so no lock is needed.
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._work, name="acdir-lines", daemon=True)
@@ -37,11 +39,12 @@ class LineQueue:
 
     def put(self, line: bytes) -> Future[None] | None:
         """A future that ends when the line is written, or None if it was dropped."""
-        if len(self._lines) >= self._capacity:
+        if len(self._lines) >= self._capacity or (self._lines and self._waiting_bytes() > MAX_WAITING_BYTES):
             self.dropped += 1
             return None
         written: Future[None] = Future()
         written.set_running_or_notify_cancel()  # So that a waiter who gives up cannot cancel it.
+        self._bytes_put += len(line)
         self._lines.append((line, written))
         self._wake.set()
         return written
@@ -51,6 +54,9 @@ class LineQueue:
         self._wake.set()
         self._thread.join(timeout_s)
 
+    def _waiting_bytes(self) -> int:
+        return self._bytes_put - self._bytes_written
+
     def _work(self) -> None:
         while True:
             self._wake.wait(RETRY_S if self._lines else None)
@@ -59,6 +65,7 @@ class LineQueue:
             with contextlib.suppress(OSError):
                 while self._lines:
                     self._write(self._lines[0][0])
+                    self._bytes_written += len(self._lines[0][0])
                     self._lines.popleft()[1].set_result(None)
             if last_round:
                 return
@@ -110,7 +117,7 @@ class StatsFile:
         descriptor = self._open()
         found = os.fstat(descriptor)
         if stat.S_ISREG(found.st_mode) and found.st_size != self._end:
-            # The end of the file is not our work. If a killed writer left half a line there, close that line first.
+            # Another process wrote last. If a killed writer left half a line there, close that line first.
             self._unwritten = (b"\n" if self._ends_torn(found.st_size) else b"") + line
         self._unwritten = self._unwritten or line
         self._end = found.st_size

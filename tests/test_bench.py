@@ -1,12 +1,14 @@
 """`acdir bench` on a tiny model. What it measures is checked; how fast this machine is, is not."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines, passes_of
-from acdir_server.bench.child import serving
+from acdir_server.bench.child import Child, serving
+from acdir_server.bench.load import send
 from acdir_server.bench.workloads import FIXED, random_prompts
 from acdir_server.commands import main
 from acdir_server.options import EngineOptions
@@ -42,13 +44,17 @@ def test_a_server_that_cannot_start_costs_no_other_case(bench, tmp_path, capsys)
     assert "| within_20_gib " in printed.out
 
 
-def test_ab_finds_that_more_steps_are_slower_also_against_a_url(bench, checkpoint, tmp_path):
+def test_ab_finds_that_more_steps_are_slower_also_against_a_url(bench, checkpoint, tmp_path, monkeypatch):
+    def send_with_passes_as_seconds(url, calls, clients):
+        before = Child(url, 0).health()["passes"]
+        return replace(send(url, calls, clients), seconds=Child(url, 0).health()["passes"] - before)
+
+    monkeypatch.setattr("acdir_server.bench.ab.send", send_with_passes_as_seconds)
     with serving(EngineOptions(ckpt_path=checkpoint, device="cpu", block_steps=1)) as server:
-        flags = ["--gen_length", 64, "--pairs", 3, "--output", tmp_path / "ab.json"]
+        flags = ["--gen_length", 64, "--pairs", 3, "--clients", 1, "--output", tmp_path / "ab.json"]
         assert bench("--ab", server.url, "steps=64", *flags) == 0
     report = json.loads((tmp_path / "ab.json").read_text())
-    assert [len(side) for side in report["tokens_per_s"]] == [3, 3]
-    assert report["b_over_a"]["low"] < report["b_over_a"]["estimate"] < 0.7
+    assert report["tokens_per_s"] == [[32] * 3, [1] * 3] and report["b_over_a"]["estimate"] == pytest.approx(1 / 32)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,14 @@ from starlette.types import Receive, Scope, Send
 
 from acdir_server.api.context import Context
 from acdir_server.api.errors import as_api_error
-from acdir_server.api.replies import Reply
-from acdir_server.api.wire import event, json_response
+from acdir_server.api.replies import ReplyBuilder
+from acdir_server.api.wire import encode_in_pieces, event, json_response
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError
-from acdir_server.jobs import Result
+from acdir_server.jobs import Delta, Event, Result
 from acdir_server.service import Ticket
 
+_LARGE_REPLY_BYTES = 64 * 2**10  # From here on, rendering moves off the event loop.
+_LONG_DELTA_TOKENS = 32
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -23,15 +25,16 @@ _STREAM_HEADERS = [
 
 
 class Delivery(Response):
-    """The response to an accepted request. However it ends, the request's jobs end too."""
+    """The response to an accepted request. When it ends for any reason, its unfinished jobs are cancelled."""
 
-    def __init__(self, context: Context, ticket: Ticket, reply: Reply) -> None:
+    def __init__(self, context: Context, ticket: Ticket, reply: ReplyBuilder) -> None:
         super().__init__()
         self._context = context
         self._ticket = ticket
         self._reply = reply
         self._request_id = reply.jobs[0].request_id
         self._hung_up = False
+        self._is_large = reply.estimated_bytes > _LARGE_REPLY_BYTES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
@@ -52,12 +55,11 @@ class Delivery(Response):
 
     async def _whole(self) -> Response:
         results = [await self._settled(each) async for each in self._ticket if isinstance(each, Result)]
-
-        def render() -> Response:
-            return json_response(self._reply.whole(results), headers={"x-request-id": self._request_id})
-
-        is_large = self._reply.wants_logprobs or self._reply.body.trace or len(results) > 16
-        return await asyncio.to_thread(render) if is_large else render()
+        headers = {"x-request-id": self._request_id}
+        if not self._is_large:
+            return json_response(self._reply.whole(results), headers=headers)
+        body = await asyncio.to_thread(lambda: encode_in_pieces(self._reply.whole_lazily(results)))
+        return Response(body, headers=headers, media_type="application/json")
 
     async def _stream(self, send: Send) -> None:
         headers = [*_STREAM_HEADERS, (b"x-request-id", self._request_id.encode())]
@@ -66,7 +68,7 @@ class Delivery(Response):
         try:
             async for chunk in self._chunks():
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                await asyncio.sleep(0)  # A backlog of events would otherwise keep the loop to itself.
+                await asyncio.sleep(0)  # A backlog of events would otherwise block the event loop.
         except Exception as cause:
             error = as_api_error(cause)
             self._context.error_log.note(error, cause)
@@ -75,7 +77,11 @@ class Delivery(Response):
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         reply, results = self._reply, list[Result]()
-        yield b"".join(map(event, reply.opening_chunks()))
+
+        def opening() -> bytes:
+            return b"".join(map(event, reply.opening_chunks()))
+
+        yield await asyncio.to_thread(opening) if self._is_large else opening()
         while len(results) < len(reply.jobs):
             try:
                 async with asyncio.timeout(self._context.options.stream_keepalive_s):
@@ -85,12 +91,24 @@ class Delivery(Response):
                 continue
             if isinstance(each, Result):
                 results.append(await self._settled(each))
-            yield event(reply.chunk(each))
+            yield await self._render(each)
         if reply.wants_usage:
             yield event(reply.usage_chunk(results))
 
+    async def _render(self, each: Event) -> bytes:
+        """Most chunks are small even in a large reply, and a thread would only delay them."""
+        is_long_delta = isinstance(each, Delta) and len(each.logprobs) > _LONG_DELTA_TOKENS
+        if not (self._is_large and (is_long_delta or isinstance(each, Result))):
+            return event(self._reply.chunk(each))
+
+        def render() -> bytes:
+            chunk = self._reply.chunk(each)
+            return b"data: %b\n\n" % encode_in_pieces(chunk | {"choices": iter(chunk["choices"])})
+
+        return await asyncio.to_thread(render)
+
     async def _settled(self, result: Result) -> Result:
-        """A good result, once its row is in the stats file. Any other raises."""
+        """Wait for the result's stats row to be written. A failed or cancelled result raises its HTTP error."""
         await self._context.recorder.written()
         if result.status == "ok":
             return result

@@ -1,4 +1,4 @@
-"""What happens to a request's fields besides validation: limits, what we cannot honour, and unknown names."""
+"""What happens to a request's fields besides validation: limits, unsupported fields, and unknown names."""
 
 import difflib
 import logging

@@ -14,7 +14,7 @@ _LINGER_S = 10
 
 
 class Gate:
-    """Plain ASGI middleware: it costs a stream next to nothing, and lets a hang-up through."""
+    """Plain ASGI middleware: `BaseHTTPMiddleware` would slow streams and hide disconnects."""
 
     def __init__(self, app: ASGIApp, context: Context) -> None:
         self._app = app
@@ -70,7 +70,7 @@ class Gate:
             return True
         header: bytes = next((value for name, value in scope["headers"] if name == b"authorization"), b"")
         scheme, _, key = header.partition(b" ")
-        # Digests have one length, so the time of the comparison does not even tell the key's.
+        # Comparing digests in constant time leaks neither the key nor its length.
         return hmac.compare_digest(_digest(key.strip()), self._key_digest) and scheme.lower() == b"bearer"
 
 

@@ -11,6 +11,7 @@ from starlette.requests import Request
 from acdir_server.api.errors import ApiError
 from acdir_server.api.fields import FieldChecker, check_count, check_lists
 from acdir_server.api.options import ServerOptions
+from acdir_server.api.reply_size import check_reply_size
 from acdir_server.api.schemas import GenerationRequest
 from acdir_server.api.wire import parse_object, read_body
 from acdir_server.errors import OverloadedError, RequestError
@@ -68,7 +69,9 @@ class Intake:
         for each in inputs:
             self._refuse_hopeless(each)
         self.check_room(body.n * len(inputs), waiting)
-        return body, [replace(job, streamed=body.stream) for job in self._planner.jobs(inputs, settings, retries)]
+        jobs = [replace(job, streamed=body.stream) for job in self._planner.jobs(inputs, settings, retries)]
+        check_reply_size(body, jobs, self._options)
+        return body, jobs
 
     def _refuse_hopeless(self, given: Input) -> None:
         """Refuse a prompt far beyond the context without tokenising it all. The planner judges the close cases."""

@@ -27,7 +27,7 @@ class ServerOptions(BaseModel):
     stream_keepalive_s: float = Field(10, gt=0, description="Seconds of silence after which a stream gets a comment.")
 
     max_body_bytes: Length = Field(8 * 2**20, description="The largest request body.")
-    # These routes have no context to stop at, and tokenising takes some 300 bytes of memory for each token.
+    # The context length does not bound these routes, and tokenising takes some 300 bytes of memory for each token.
     max_tokenize_bytes: Length = Field(2**20, description="The largest body for `/tokenize` and `/detokenize`.")
     max_json_depth: int = Field(64, ge=1, le=512, description="The deepest nesting in a request body.")
     max_messages: Length = Field(1024, description="Messages in a chat request.")
@@ -36,4 +36,7 @@ class ServerOptions(BaseModel):
     max_stop_strings: Length = Field(64, description="Stop strings in a request.")
     max_stop_chars: Length = Field(4096, description="Characters in one stop string.")
     max_logit_biases: Length = Field(1024, description="Entries in `logit_bias`.")
+    max_reply_bytes: Length = Field(
+        32 * 2**20, description="The estimated size of a reply's stats rows, log-probabilities, traces and echoes."
+    )
     max_waiting_sequences: Length = Field(4096, description="Sequences that may wait for a slot; then 429.")

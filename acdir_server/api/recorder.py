@@ -70,7 +70,7 @@ class Recorder:
                 log.info("%s", _line(self._open.pop(result.job.request_id)))
 
     async def written(self) -> None:
-        """Give the rows so far a moment to reach the file, so that a client who has its reply finds its row."""
+        """Wait briefly for queued rows to reach the file, so that a client that has its reply finds its row."""
         write = self._last_write
         is_behind = self._slow_write is not None and not self._slow_write.done()
         if write and not write.done() and not is_behind:

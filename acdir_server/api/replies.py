@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
 from acdir_server.jobs import Delta, Event, Job, Result, Step, TokenLogprob
 from acdir_server.setup import Setup
@@ -13,8 +14,8 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-class Reply:
-    """The reply to one request, whole or in chunks."""
+class ReplyBuilder:
+    """Builds the reply to one request, whole or in chunks."""
 
     id_prefix: str
     whole_object: str
@@ -26,6 +27,7 @@ class Reply:
         self.tokenizer = setup.tokenizer
         self.wants_logprobs = jobs[0].settings.top_logprobs is not None
         self.wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self.estimated_bytes = sum(estimate_reply_bytes(body, jobs).values())
         self._head = {
             "id": self.id_prefix + jobs[0].request_id,
             "created": int(jobs[0].received),
@@ -33,10 +35,15 @@ class Reply:
         }
 
     def whole(self, results: Sequence[Result]) -> Json:
-        choices = [
+        reply = self.whole_lazily(results)
+        return reply | {"choices": list(reply["choices"])}
+
+    def whole_lazily(self, results: Sequence[Result]) -> Json:
+        """`choices` is an iterator. As Python objects, log-probabilities take ten times the memory of their JSON."""
+        choices = (
             self._choice(result.job, self._whole_text(result), result.logprobs) | _ending(result)
             for result in sorted(results, key=lambda result: result.job.item_index)
-        ]
+        )
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(results)}
 
     def opening_chunks(self) -> list[Json]:
@@ -73,7 +80,7 @@ class Reply:
         raise NotImplementedError
 
 
-class ChatReply(Reply):
+class ChatReply(ReplyBuilder):
     id_prefix = "chatcmpl-acdir-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -99,13 +106,13 @@ class ChatReply(Reply):
         return {"token": raw.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(raw)}
 
 
-class CompletionReply(Reply):
+class CompletionReply(ReplyBuilder):
     id_prefix = "cmpl-acdir-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionRequest, jobs: Sequence[Job], setup: Setup) -> None:
         super().__init__(body, jobs, setup)
-        self._echoed = split_prompts(body.prompt) if body.echo else None
+        self._echoed = split_prompts(body.prompt).copy() if body.echo else None
         # For each choice, the characters that its tokens have made so far, and the bytes of an unfinished one.
         self._lengths: dict[int, int] = defaultdict(int)
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
@@ -113,8 +120,12 @@ class CompletionReply(Reply):
         )
 
     def _echo(self, job: Job) -> str:
-        prompt = self._echoed[job.item_index // job.settings.n] if self._echoed else ""
-        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, skip_special=False)
+        if not self._echoed:
+            return ""
+        index = job.item_index // job.settings.n
+        if not isinstance(self._echoed[index], str):  # Decoded once for all its choices.
+            self._echoed[index] = self.tokenizer.decode(self._echoed[index], skip_special=False)
+        return str(self._echoed[index])
 
     def _whole_text(self, result: Result) -> Json:
         return {"text": self._echo(result.job) + result.text}
@@ -145,7 +156,7 @@ class CompletionReply(Reply):
         return job.prompt.chars + start
 
     def _name(self, token_id: int) -> str:
-        """Names are the keys of `top_logprobs`, so tokens that are no whole text need distinct ones too."""
+        """Names are the keys of `top_logprobs`, so tokens that are not valid UTF-8 need distinct ones too."""
         raw = self.tokenizer.token_bytes(token_id)
         try:
             return raw.decode() or f"token_id:{token_id}"

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import Delivery
 from acdir_server.api.errors import ApiError
-from acdir_server.api.replies import ChatReply, CompletionReply, Reply
+from acdir_server.api.replies import ChatReply, CompletionReply, ReplyBuilder
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, ErrorReply, TokenizeRequest
 from acdir_server.api.wire import json_response
 from acdir_server.errors import RequestError
@@ -42,7 +42,7 @@ async def completions(request: Request) -> Response:
     return _submit(context, CompletionReply(body, jobs, context.setup))
 
 
-def _submit(context: Context, reply: Reply) -> Response:
+def _submit(context: Context, reply: ReplyBuilder) -> Response:
     # Others may have queued while this request was tokenised. Nothing is awaited from this check to the submit.
     context.intake.check_room(len(reply.jobs), context.service.load().waiting)
     ticket = context.service.submit(reply.jobs)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from starlette.requests import Request
@@ -12,6 +12,7 @@ from acdir_server.errors import RequestError
 
 # ASCII only: some clients split a stream into lines at U+0085 and U+2028 too.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_ITEMS_PER_PIECE = 32
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 # An escaped backslash, or a whole surrogate pair, or (captured) half of one.
 _ESCAPE = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
@@ -23,6 +24,34 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 
 def event(content: Any) -> bytes:
     return f"data: {_ENCODER.encode(content)}\n\n".encode()
+
+
+def encode_in_pieces(content: Any) -> bytes:
+    """Large content as JSON, for a thread: one call of the encoder would hold the GIL until all of it is done.
+
+    An iterator is encoded as a list, so that its items need not exist at the same time.
+    """
+    return b"".join(piece.encode() for piece in _pieces(content))
+
+
+def _pieces(content: Any) -> Iterator[str]:
+    if isinstance(content, dict) and any(isinstance(each, dict | list | Iterator) for each in content.values()):
+        for index, (key, value) in enumerate(content.items()):
+            yield f"{',' if index else '{'}{_ENCODER.encode(str(key))}:"
+            yield from _pieces(value)
+        yield "}"
+    elif isinstance(content, list) and len(content) > _ITEMS_PER_PIECE:
+        for start in range(0, len(content), _ITEMS_PER_PIECE):
+            yield ("," if start else "[") + _ENCODER.encode(content[start : start + _ITEMS_PER_PIECE])[1:-1]
+        yield "]"
+    elif isinstance(content, Iterator):
+        yield "["
+        for index, item in enumerate(content):
+            yield "," if index else ""
+            yield from _pieces(item)
+        yield "]"
+    else:
+        yield _ENCODER.encode(content)
 
 
 async def read_body(request: Request, limit: int) -> bytes | None:

@@ -13,7 +13,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def harmless(text: str) -> str:
-    """The text with its lines and tabs, but nothing else that steers a terminal."""
+    """The text with its lines and tabs, but without other control characters."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
 
 
@@ -49,7 +49,7 @@ class Canvas:
             self._cells[remask["position"]] = (self._cells[remask["position"]][0], REMASKED)
 
     def marked(self, answer: str) -> Text:
-        """The final answer, with the canvas's marks as far as its tokens spell it. Half a character does not."""
+        """The final answer, styled as on the canvas up to the first token that is only part of a character."""
         text, start = Text(harmless(answer)), 0
         for token, style in self._cells:
             if not text.plain.startswith(token, start):

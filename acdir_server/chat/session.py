@@ -13,7 +13,7 @@ from acdir_server.chat.options import ChatOptions
 from acdir_server.chat.sources import Messages, Source
 from acdir_server.errors import GenerationError, RequestError
 
-_DEMO_PACE_S = 0.06  # Its whole answer would be there before the eye is.
+_DEMO_PACE_S = 0.06  # The demo would otherwise finish too quickly to watch.
 _FRAME_S = 0.04
 
 

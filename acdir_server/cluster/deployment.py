@@ -7,7 +7,6 @@ reach a particular one: to cancel a job, and to have one call carry many.
 import asyncio
 import contextlib
 import functools
-import gc
 import importlib.util
 import logging
 import os
@@ -22,6 +21,7 @@ from acdir_server.cluster.options import ClusterOptions
 from acdir_server.cluster.private_ray import import_ray, keep_replica_on_loopback, start_private_ray
 from acdir_server.cluster.service import ClusterService
 from acdir_server.errors import UsageError
+from acdir_server.heap import tune_heap
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.setup import Setup
 from acdir_server.version import __version__
@@ -33,7 +33,7 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Lease:
-    """Serve's applications outlive whoever made them. This actor does not, and replicas leave when it has gone."""
+    """An actor that dies with the front end. Replicas watch it and delete themselves, or Serve would keep them."""
 
 
 class Engine:
@@ -48,8 +48,7 @@ class Engine:
         keep_replica_on_loopback()
         self._lease = lease
         self._replica = Replica(LocalService(Setup(options)))
-        gc.collect()
-        gc.freeze()
+        tune_heap()
 
     async def call(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._replica, method)(*arguments)

@@ -1,4 +1,4 @@
-"""The front end's conversation with one replica, and with each one that takes its place."""
+"""The front end's connection to one replica. It reconnects when Ray Serve restarts that replica."""
 
 import asyncio
 import logging
@@ -20,13 +20,13 @@ _PAUSE_S = 1.0
 
 
 @dataclass(eq=False)
-class Task:
-    """A job from its acceptance to its result."""
+class PendingJob:
+    """A job that was accepted and has no result yet."""
 
     job: Job
     ticket: Ticket
     cancelled: bool = False
-    heard: bool = False  # A client has seen some of it.
+    heard: bool = False  # Part of it was streamed, so it cannot be retried.
     retries: int = 0
 
     @property
@@ -39,7 +39,7 @@ class Owner(Protocol):
 
     def on_notices(self, link: "Link", notices: list[Notice]) -> None: ...
 
-    def on_down(self, link: "Link", lost: list[Task]) -> None: ...
+    def on_down(self, link: "Link", lost: list[PendingJob]) -> None: ...
 
 
 class Link:
@@ -47,27 +47,27 @@ class Link:
         self.index = index
         self.greeting = greeting
         self.is_up = False
-        self.tasks: dict[Key, Task] = {}
+        self.tasks: dict[Key, PendingJob] = {}
         self.tokens = self.tasks_given = 0
         self._remote = remote
         self._timeout_s = timeout_s
         self._orders: list[Run | Cancel] = []
         self._has_orders = asyncio.Event()
         self._load = Load()
-        self._earlier = Load()  # What the replica's forerunners did, so that counters never fall.
+        self._earlier = Load()  # The counters from before the replica's last restart, so that totals never fall.
 
     @property
     def has_room(self) -> bool:
-        """A full batch and a few to follow. The rest wait in the front end, for whichever replica is free first."""
+        """A replica gets a full batch and a quarter more. Other jobs wait for whichever replica is free first."""
         return self.is_up and len(self.tasks) <= self.greeting.batch_size * 5 // 4
 
-    def give(self, task: Task) -> None:
+    def give(self, task: PendingJob) -> None:
         self.tasks[key_of(task.job)] = task
         self.tokens += task.tokens
         self.tasks_given += 1
         self.order(Run(task.job, time.time() - task.job.received))
 
-    def take_back(self, key: Key) -> Task:
+    def take_back(self, key: Key) -> PendingJob:
         task = self.tasks.pop(key)
         self.tokens -= task.tokens
         return task
@@ -87,7 +87,7 @@ class Link:
         )
 
     async def attend(self, owner: Owner) -> None:
-        """Talk to the replica until this is cancelled."""
+        """Send orders and receive events, reconnecting after each failure, until this is cancelled."""
         while True:
             session = uuid.uuid4().hex
             try:
@@ -107,8 +107,8 @@ class Link:
                     owner.on_down(self, self.drop())
             await asyncio.sleep(_PAUSE_S)
 
-    def drop(self) -> list[Task]:
-        """End the session, and return its unfinished tasks."""
+    def drop(self) -> list[PendingJob]:
+        """End the session, and return its unfinished jobs."""
         self.is_up = False
         self._earlier, self._load, self._orders = self.load(), Load(), []
         return [self.take_back(key) for key in list(self.tasks)]

@@ -1,4 +1,4 @@
-"""What passes between the front end and a replica. One call carries all that has gathered since the last."""
+"""What passes between the front end and a replica. Messages are batched into one call."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ Key = tuple[str, int]
 
 
 def key_of(job: Job) -> Key:
-    """Jobs compare by identity, which no copy in another process keeps."""
+    """Identifies a job across processes. `Job` itself compares by identity, which pickling loses."""
     return job.request_id, job.item_index
 
 

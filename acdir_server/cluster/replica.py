@@ -16,7 +16,7 @@ _HEARTBEAT_S = 1.0
 
 
 class Replica:
-    """Calls name a session. One that reaches a restarted replica fails, which tells the front end what was lost."""
+    """Each call carries a session id. A restarted replica rejects the old one, so the front end retries its jobs."""
 
     def __init__(self, service: LocalService) -> None:
         self._service = service
@@ -27,7 +27,7 @@ class Replica:
         self._has_news = asyncio.Event()
 
     async def open(self, session: str) -> Greeting:
-        """Begin a session, and drop the work of the last: the front end has given it to others."""
+        """Begin a session. The last session's jobs are cancelled, since the front end has retried them elsewhere."""
         if self._session is None:
             await self._service.start(lambda result: None, lambda failure: self._has_news.set())
         self._session = session
@@ -53,7 +53,7 @@ class Replica:
                 self._tickets[order.key].cancel()
 
     async def receive(self, session: str) -> News:
-        """What has happened since the last call. It waits for something, but never for long."""
+        """The events since the last call. A long poll: without events it returns after a second, as a heartbeat."""
         self._check(session)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), _HEARTBEAT_S)

@@ -1,4 +1,4 @@
-"""Replicas as one `Service`: routing, cancellation, and running again what a lost replica had."""
+"""Replicas as one `Service`: routing, cancellation, and retrying the jobs of a lost replica."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 
-from acdir_server.cluster.link import Link, Remote, Task
+from acdir_server.cluster.link import Link, Remote, PendingJob
 from acdir_server.cluster.messages import Cancel, Greeting, Notice, key_of
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.decoding.sequence import Sequence as Canvas
@@ -19,19 +19,19 @@ from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 
-MAX_RETRIES = 3  # A job that kills whatever runs it must not go round the replicas for ever.
+MAX_RETRIES = 3  # A job that crashes its replica must not go on to crash them all.
 _LAST_RESULTS_S = 10
 
 
 class ClusterService:
-    """An unfinished task is in exactly one place, the queue or a link, and leaves only through `_finish`."""
+    """A pending job is either in the queue or in one link, and ends only through `_finish`."""
 
     def __init__(self, setup: Setup, replicas: Sequence[tuple[Remote, Greeting]], options: ClusterOptions) -> None:
         self.failure: str | None = None
         self._setup = setup
         self._options = options
         self._links = [Link(index, *replica, options.replica_timeout_s) for index, replica in enumerate(replicas)]
-        self._queue: OrderedDict[str, deque[Task]] = OrderedDict()  # By request; they take turns.
+        self._queue: OrderedDict[str, deque[PendingJob]] = OrderedDict()  # By request, served round-robin.
         self._queued = 0
         self._closed = False
         self._attending: list[asyncio.Task[None]] = []
@@ -51,7 +51,7 @@ class ClusterService:
         if self._closed:
             raise EngineStoppedError(self.failure or "The server is shutting down.")
         ticket = Ticket(len(jobs), lambda: self._cancel(tasks))
-        tasks = [Task(job, ticket) for job in jobs]
+        tasks = [PendingJob(job, ticket) for job in jobs]
         for task in tasks:
             self._enqueue(task)
         self._dispatch()
@@ -97,7 +97,7 @@ class ClusterService:
                 task.ticket.put(event)
         self._dispatch()
 
-    def on_down(self, link: Link, lost: list[Task]) -> None:
+    def on_down(self, link: Link, lost: list[PendingJob]) -> None:
         self._missing.add(link)
         for task in lost:
             if task.cancelled:
@@ -115,12 +115,12 @@ class ClusterService:
         self._watch_for_outage()
         self._dispatch()
 
-    def _enqueue(self, task: Task) -> None:
+    def _enqueue(self, task: PendingJob) -> None:
         self._queue.setdefault(task.job.request_id, deque()).append(task)
         self._queued += 1
 
     def _dispatch(self) -> None:
-        """Give each waiting task to the replica that has the fewest tokens in hand."""
+        """Give each queued job to the least loaded replica, by tokens."""
         while self._queue and (free := [link for link in self._links if link.has_room]):
             request_id, tasks = self._queue.popitem(last=False)
             min(free, key=lambda link: (link.tokens, link.tasks_given)).give(tasks.popleft())
@@ -128,7 +128,7 @@ class ClusterService:
             if tasks:
                 self._queue[request_id] = tasks
 
-    def _cancel(self, tasks: list[Task]) -> None:
+    def _cancel(self, tasks: list[PendingJob]) -> None:
         for task in tasks:
             self._end_queued(task.job.request_id, "cancelled")
             key = key_of(task.job)
@@ -141,21 +141,21 @@ class ClusterService:
             self._queued -= 1
             self._end(task, status, None, error)
 
-    def _end(self, task: Task, status: Status, link: Link | None, error: str | None = None) -> None:
-        """End a task of which no engine will tell. Its row is that of a canvas with nothing on it."""
+    def _end(self, task: PendingJob, status: Status, link: Link | None, error: str | None = None) -> None:
+        """Make the result of a job that is queued or whose replica is lost. Its stats row shows no work."""
         setup, told = self._setup, list[Event]()
         reporter = Reporter(Canvas(task.job, setup.special, setup.tokenizer, None), setup.tokenizer, told.append)
         reporter.finish(status, (link or self._links[0]).greeting.facts, error, too_large=False)
         if isinstance(result := told[-1], Result):
             self._finish(task, result, link.index if link else None)
 
-    def _finish(self, task: Task, result: Result, replica: int | None) -> None:
+    def _finish(self, task: PendingJob, result: Result, replica: int | None) -> None:
         now = time.time()
         times = {"timestamp": now, "elapsed_s": max(now - task.job.received, 0.0)}
         result.stats.update(times, replica=replica, replica_retries=task.retries)
         try:
             self._on_result(result)
-        except Exception:  # The reply must not be lost over its record.
+        except Exception:  # A failure to record the result must not lose the reply.
             log.exception("A result could not be recorded.")
         task.ticket.put(result)
 
@@ -173,7 +173,7 @@ class ClusterService:
             self._outage = None
 
     def _on_unattended(self, attending: asyncio.Task[None]) -> None:
-        """Only a fault of our own ends a link. Its requests would wait for ever, so the server must not carry on."""
+        """A link's loop ends only through a bug. Its requests would wait for ever, so the server exits."""
         if not attending.cancelled():
             log.error("A replica's link has failed.", exc_info=attending.exception())
             self._give_up("The front end has failed. See the log, and start it again.")

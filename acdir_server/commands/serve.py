@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import logging
 import os
 import sys
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 from acdir_server.api.options import ServerOptions
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.commands.flags import add_model_flags, read_flags
+from acdir_server.heap import tune_heap
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
 from acdir_server.stats_file import LineQueue, StatsFile
@@ -86,8 +86,7 @@ def _ready_line(setup: "Setup", service: "Service", url: str) -> str:
 def _tune_process() -> None:
     # The event loop and the engine's thread share the GIL; by default either could keep the other waiting for 5 ms.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    gc.collect()
-    gc.freeze()  # A full collection over torch's objects would pause both for a tenth of a second.
+    tune_heap()
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 

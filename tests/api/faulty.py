@@ -8,9 +8,31 @@ from pathlib import Path
 
 FOLDER_VARIABLE = "FAULT_FOLDER"
 POISON = "\x01"  # Its embedding is NaN.
-NEVER_FITS, FITS_ALONE, KILLS_THE_DEVICE, HELD = 1001, 1002, 1003, 1004
+NEVER_FITS, FITS_ALONE, KILLS_THE_DEVICE, HELD, HELD_REPLY = 1001, 1002, 1003, 1004, 2000
 CACHE_TOKENS = 1000  # As if memory held no more.
 HELD_PASS = 3  # A HELD request's pass of this number lasts while the file "held" exists in the folder.
+
+
+def hold():
+    held = Path(os.environ[FOLDER_VARIABLE]) / "held"
+    held.touch()
+    while held.exists():
+        time.sleep(0.005)
+
+
+def hold_replies():
+    """A HELD_REPLY request is held while its first text or log-probabilities are rendered."""
+    from acdir_server.api.replies import ReplyBuilder
+
+    render, seen = ReplyBuilder._choice, set()
+
+    def held_render(self, job, text, logprobs):
+        if job.settings.seed == HELD_REPLY and (logprobs or text.get("text")) and job.request_id not in seen:
+            seen.add(job.request_id)
+            hold()
+        return render(self, job, text, logprobs)
+
+    ReplyBuilder._choice = held_render
 
 
 def with_faults(service, setup):
@@ -34,10 +56,7 @@ def with_faults(service, setup):
             runner.recover = lost_device
             lost_device()
         if HELD in seeds and seeds[HELD].passes + 1 == HELD_PASS:
-            held = Path(os.environ[FOLDER_VARIABLE]) / "held"
-            held.touch()
-            while held.exists():
-                time.sleep(0.005)
+            hold()
         return launch(sequences, cache_starts)
 
     runner.launch = faulty_launch
@@ -49,4 +68,5 @@ if __name__ == "__main__":
 
     load_service = serve.load_service
     serve.load_service = lambda setup: with_faults(load_service(setup), setup)
+    hold_replies()
     sys.exit(main())

@@ -1,16 +1,24 @@
 """Limits, and bodies that no client should send. None gives a 500."""
 
+import asyncio
 import http.client
 import json
 import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.requests import Request
 
+from acdir_server.api.intake import Intake
+from acdir_server.api.options import ServerOptions
+from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import ChatRequest, CompletionRequest
+from acdir_server.api.wire import encode_in_pieces
+from acdir_server.options import EngineOptions
+from acdir_server.planner import Planner
+from acdir_server.setup import Setup
 from tests.api.harness import CHAT, COMPLETIONS, chat_body, error_of, read_reply, text_of, wait_for
 
 MIB = 2**20
@@ -78,7 +86,6 @@ def test_a_client_that_sends_all_before_it_reads_still_gets_the_413(server):
 
 def test_a_declared_length_is_refused_before_any_of_it_arrives(server):
     with server.pending({}, missing_bytes=2**40) as connection:
-        connection.settimeout(5)
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
@@ -110,17 +117,82 @@ def test_a_prompt_must_leave_room_for_one_token(server, context):
 
 
 @pytest.mark.parametrize("text", ["word 123 ", " " * 9])
-def test_oversized_prompts_are_refused_without_stalling_others(server, text):
-    huge = json.dumps(chat_body(text * (7 * MIB // 9) + "?", use_chat_template=False))
-    before = server.metrics()["process_cpu_seconds_total"]
-    with ThreadPoolExecutor(8) as threads:
-        refusals = [threads.submit(server.http.post, CHAT, content=huge) for _ in range(8)]
-        started = time.monotonic()
-        server.chat(**TINY)
-        waited = time.monotonic() - started
-        assert {error_of(each.result())["code"] for each in refusals} == {"context_length_exceeded"}
-    # Tokenising just one of them whole takes several seconds.
-    assert server.metrics()["process_cpu_seconds_total"] - before < 3 and waited < 3
+def test_oversized_prompts_are_refused_without_stalling_others(text, monkeypatch):
+    setup = Setup(EngineOptions())
+    intake, encode = Intake(Planner(setup), ServerOptions()), setup.tokenizer.encode
+    huge = chat_body(text * (7 * MIB // 9) + "?", use_chat_template=False)
+    small_is_done, tokenised = threading.Event(), []
+
+    def slow_encode(piece, *more):
+        if text * 9 in piece:
+            small_is_done.wait(120)
+            tokenised.append(len(piece))
+        return encode(piece, *more)
+
+    def plan(body):
+        async def receive():
+            return {"type": "http.request", "body": json.dumps(body).encode()}
+
+        return asyncio.ensure_future(intake.plan(Request({"type": "http", "headers": []}, receive), ChatRequest, 0))
+
+    async def run():
+        refusals = [plan(huge) for _ in range(4)]
+        await plan(chat_body(**TINY))
+        assert not tokenised
+        small_is_done.set()
+        return await asyncio.gather(*refusals, return_exceptions=True)
+
+    monkeypatch.setattr(setup.tokenizer, "encode", slow_encode)
+    assert {error.code for error in asyncio.run(run())} == {"context_length_exceeded"}
+    assert 0 < sum(tokenised) / 4 < MIB / 4
+
+
+@pytest.mark.parametrize(
+    ("param", "fields"),
+    [
+        ("stop", {"stop": [chr(0x1F600 + each) * 4096 for each in range(64)]}),
+        ("top_logprobs", {"gen_length": 512, "steps": 1, "logprobs": 20}),
+        ("trace", {"prompt": ["a"] * 8, "gen_length": 512, "steps": 1, "trace": True}),
+        ("logit_bias", {"prompt": ["a"] * 32, "logit_bias": dict.fromkeys(range(1024), 1.5)}),
+        ("echo", {"prompt": ["🙂" * 900] * 32, "echo": True}),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_product_of_allowed_values_is_refused_before_any_work(server, param, fields, stream):
+    passes = server.health()["passes"]
+    error = error_of(server.post(COMPLETIONS, {"prompt": "a", "n": 128, "stream": stream, **TINY, **fields}))
+    assert (error["param"], error["code"]) == (param, "limit_exceeded") and "--max_reply_bytes" in error["message"]
+    assert server.health()["passes"] == passes
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"stop": ["🙂" * 4096] * 4},
+        {"logprobs": 20},
+        {"trace": True},
+        {"trace": True, "remask_method": "random", "remask_rate": 1},
+        {"prompt": [[5] * 2000], "echo": True},
+    ],
+    ids=lambda fields: "+".join(fields),
+)
+def test_the_estimate_of_a_reply_is_near_its_size(server, fields):
+    data = {"prompt": "a", "n": 2, "gen_length": 64, "ignore_eos": True, "remask_method": "actor_only", **fields}
+    body = CompletionRequest.model_validate(data)
+    jobs = Planner(Setup(EngineOptions())).jobs(body.inputs(), body.settings())
+    assert 0.2 < len(server.post(COMPLETIONS, data).content) / sum(estimate_reply_bytes(body, jobs).values()) < 2
+
+
+def containers(inner):
+    repeated = st.builds(lambda item, count: [item] * count, inner, st.sampled_from([0, 1, 32, 33, 64]))
+    return st.dictionaries(st.text(max_size=2), inner | repeated.filter(lambda it: len(str(it)) < 9999), max_size=3)
+
+
+@given(st.recursive(st.none() | st.floats(0, 1) | st.text(max_size=3), containers, max_leaves=9))
+def test_content_encoded_in_pieces_is_the_same_json(content):
+    whole = json.dumps({"choices": [content, content], "none": []}, separators=(",", ":")).encode()
+    assert encode_in_pieces({"choices": iter([content, content]), "none": iter([])}) == whole
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,26 @@ def test_a_slow_reader_holds_nobody_up_and_loses_nothing(server, mark):
     assert len(text) > 8e6 and text.count('"acdir":') == 128 and text.endswith("data: [DONE]\n\n")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": "a", "gen_length": 128, "block_length": 128, "logprobs": 20},
+        {"prompt": "🙂" * 99, "echo": True, "n": 40},
+    ],
+    ids=["logprobs", "echo"],
+)
+def test_others_are_served_while_a_large_reply_is_rendered(server, mark, fields, stream):
+    flag = server.folder / "held"
+    with server.pending(
+        {**SHORT, "steps": 1, **fields, "seed": faulty.HELD_REPLY, "stream": stream}, COMPLETIONS
+    ) as large:
+        wait_for(flag.exists)
+        assert server.choice(**SHORT)["finish_reason"]
+        flag.unlink()
+        assert read_reply(large)[0] == 200
+
+
 def test_long_requests_in_every_slot_do_not_starve_a_short_one(server, mark):
     with server.pending(chat_body("a", **ENDLESS, n=BATCH)):
         server.wait_until(running=BATCH)

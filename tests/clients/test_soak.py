@@ -114,6 +114,4 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
     print(f"{REQUESTS} requests in {seconds:.0f} s: {dict(Counter(outcomes.values()))}")
     print(f"rows: {dict(statuses)}; median MiB by quarter: {quarters}")
     assert statuses["cancelled"] > REQUESTS / 100
-    # Memory rises by about 40 MiB, sooner or later, and then levels off. A leak would gain in every quarter.
-    gains = [quarters[2] - quarters[1], quarters[3] - quarters[2]]
-    assert min(gains) < 4 and sum(gains) < 50
+    assert quarters[3] - quarters[1] < 10  # The first quarter warms the allocators up.

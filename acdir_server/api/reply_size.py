@@ -1,0 +1,57 @@
+"""The limit on a reply's size. Each field has a limit of its own, but a reply grows with their products."""
+
+import json
+from collections.abc import Sequence
+
+from acdir_server.api.options import ServerOptions
+from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
+from acdir_server.errors import RequestError
+from acdir_server.jobs import Job
+
+# Typical sizes in bytes of JSON.
+_ROW = 2000
+_LOGPROB = 70
+_TRACED_TOKEN = 100
+_TRACED_STEP = 100
+_TRACED_REMASKS = 600  # A position's remasks and refills at their most, with the passes that they add.
+
+_REMEDIES = {
+    "n": "Ask for fewer choices",
+    "stop": "Each choice's stats row repeats the stop strings. Shorten them, or lower n",
+    "logit_bias": "Each choice's stats row repeats logit_bias. Shorten it, or lower n",
+    "echo": "Each choice repeats its prompt. Leave out echo, or lower n",
+    "top_logprobs": "Ask for fewer log-probabilities, a shorter canvas or fewer choices",
+    "trace": "Leave out trace, or ask for a shorter canvas or fewer choices",
+}
+
+
+def check_reply_size(body: GenerationRequest, jobs: Sequence[Job], options: ServerOptions) -> None:
+    sizes = estimate_reply_bytes(body, jobs)
+    if (total := sum(sizes.values())) > options.max_reply_bytes:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise RequestError(
+            f"A reply may have at most {options.max_reply_bytes} bytes (--max_reply_bytes), and these {len(jobs)} "
+            f"choices could take {total}. {_REMEDIES[largest]}.",
+            largest,
+            "limit_exceeded",
+        )
+
+
+def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[str, int]:
+    """By the field that causes them. The generated text is left out: it grows only with the model's work."""
+    settings = jobs[0].settings
+    tokens = sum(job.settings.gen_length for job in jobs)
+    sizes = {
+        "n": len(jobs) * _ROW,
+        "stop": len(jobs) * len(json.dumps(settings.stop)),
+        "logit_bias": len(jobs) * len(json.dumps(settings.logit_bias)),
+    }
+    if isinstance(body, CompletionRequest) and body.echo:
+        prompts = zip(split_prompts(body.prompt), jobs[:: settings.n], strict=True)
+        sizes["echo"] = settings.n * sum(max(len(json.dumps(prompt)), job.prompt.chars) for prompt, job in prompts)
+    if settings.top_logprobs is not None:
+        sizes["top_logprobs"] = tokens * (1 + settings.top_logprobs) * _LOGPROB
+    if settings.trace:
+        per_token = _TRACED_TOKEN + _TRACED_REMASKS * (settings.remask_method != "actor_only")
+        sizes["trace"] = tokens * per_token + sum(job.settings.steps for job in jobs) * _TRACED_STEP
+    return sizes

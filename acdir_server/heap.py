@@ -1,0 +1,27 @@
+"""Keeping a long-running process's memory flat and its pauses short."""
+
+import ctypes
+import gc
+import threading
+import time
+from collections.abc import Callable
+
+_LEAST_PAUSE_S = 1.0
+_PAUSE_PER_TRIM = 200  # Trimming then takes at most 0.5% of the time, however large the heap is.
+
+
+def tune_heap() -> None:
+    """Call this once, when the models have loaded."""
+    gc.collect()
+    gc.freeze()  # A full collection over torch's objects would pause every thread for a tenth of a second.
+    # glibc keeps freed memory that lies below a live allocation. Other C libraries have no such function.
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim.argtypes = [ctypes.c_size_t]
+        threading.Thread(target=_keep_trimming, args=(malloc_trim,), name="acdir-trim", daemon=True).start()
+
+
+def _keep_trimming(malloc_trim: Callable[[int], int]) -> None:
+    while True:
+        began = time.thread_time()
+        malloc_trim(0)  # ctypes releases the GIL.
+        time.sleep(max(_LEAST_PAUSE_S, _PAUSE_PER_TRIM * (time.thread_time() - began)))
