@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 
-from acdir_server.cluster.link import Link, Remote, PendingJob
+from acdir_server.cluster.link import Link, PendingJob, Remote
 from acdir_server.cluster.messages import Cancel, Greeting, Notice, key_of
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.decoding.sequence import Sequence as Canvas
