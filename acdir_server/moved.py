@@ -29,4 +29,5 @@ MOVED: dict[str, str] = {
     "endpoint:shown_url": "client.address:shown_url",
     # Evaluation
     # Training
+    "training.demo_data:Feed": "training.demo_data:BatchQueue",
 }

@@ -1,4 +1,4 @@
-"""The critic: a small transformer over the committed tokens of a window, which says what to remask."""
+"""The critic: small transformers over committed tokens. One says what to remask, one whether an answer is right."""
 
 import math
 from dataclasses import dataclass
@@ -59,8 +59,53 @@ class _Layer(nn.Module):
         return states + self.mlp(states)
 
 
+def _head_roles(heads: int) -> Tensor:
+    return torch.tensor([_ROLES[head % len(_ROLES)] for head in range(heads)]).T[..., None, None].contiguous()
+
+
+def _nearness(roles: Tensor, width: int) -> Tensor:
+    """[heads, width, width]: each attention head's preference for tokens near its offset."""
+    places, (offsets, slopes) = torch.arange(width, device=roles.device), roles
+    return (places - places[:, None] - offsets).abs() * -slopes
+
+
+class AnswerHead(nn.Module):
+    """Judges a finished answer. Each token gives odds that it spoils the answer, and they add up: one flaw is enough.
+
+    It shares no weights with the token network, so a check costs the same with it, and either can be trained alone.
+    """
+
+    roles: Tensor
+    calibration: Tensor  # The slope and the offset that turn its raw logit into calibrated log-odds.
+
+    def __init__(self, config: CriticConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.register_buffer("roles", _head_roles(config.heads), persistent=False)
+        self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
+        self.from_hidden = nn.Linear(len(config.actor["hidden_layers"]) * config.actor["width"], width)
+        self.from_scalars = nn.Linear(5, width)
+        self.layers: Any = nn.ModuleList(_Layer(width, config.heads) for _ in range(config.answer_layers))
+        self.norm = nn.LayerNorm(width)
+        self.heads = nn.Linear(width, 2)
+        with torch.no_grad():
+            self.heads.bias.fill_(-4)
+
+    def forward(self, seen: VisibleSet) -> AnswerVerdict:
+        hidden = functional.layer_norm(seen.hidden.float(), seen.hidden.shape[-1:]).flatten(2)
+        probabilities = torch.stack((seen.probability, seen.commit_probability), dim=-1)
+        scalars = torch.cat((2 * probabilities - 1, probabilities.logit(1e-6) / 4, seen.agrees[..., None]), dim=-1)
+        states = self.from_hidden(hidden) + self.from_scalars(scalars)
+        bias = _nearness(self.roles, states.shape[1]) + seen.present.float().log()[:, None, None]
+        for layer in self.layers:
+            states = layer(states, bias)
+        token_scores, flaws = self.heads(self.norm(states)).unbind(-1)
+        raw = -flaws.masked_fill(~seen.present, _IMPOSSIBLE).logsumexp(-1)
+        return AnswerVerdict(raw * self.calibration[0] + self.calibration[1], token_scores)
+
+
 class Critic(nn.Module):
-    """It stays in float32. A token's score is the log-odds that a refill would correct it.
+    """It stays in float32. A token's score is the log-odds that it is a mistake.
 
     The count and window logits start from what those odds imply if mistakes are independent. A learned summary token
     joins the set and corrects both: of two tokens that clash, for instance, exactly one should go.
@@ -74,8 +119,7 @@ class Critic(nn.Module):
         self.config = config
         width = config.width
         self.register_buffer("frequencies", torch.linspace(1, 32, config.time_embed_dim) * math.pi / 2)
-        roles = torch.tensor([_ROLES[head % len(_ROLES)] for head in range(config.heads)])
-        self.register_buffer("roles", roles.T[..., None, None].contiguous(), persistent=False)
+        self.register_buffer("roles", _head_roles(config.heads), persistent=False)
         self.from_hidden = nn.Linear(len(config.actor["hidden_layers"]) * config.actor["width"], width)
         self.from_scalars = nn.Linear(8, width)
         self.from_time = nn.Linear(config.time_embed_dim, width)
@@ -86,6 +130,7 @@ class Critic(nn.Module):
         with torch.no_grad():
             self.from_time.weight.mul_(0.1)
             self.heads.bias[0] = -4  # Nearly all tokens are right.
+        self.answer_head = AnswerHead(config) if config.judges_answers else None
 
     def forward(self, seen: VisibleSet, allowed: Tensor | None = None) -> Verdict:
         """`allowed` marks the tokens that may be remasked. Doubts about the others do not raise the count."""
@@ -107,9 +152,7 @@ class Critic(nn.Module):
 
     def _attention_bias(self, present: Tensor) -> Tensor:
         """[sequences, heads, 1 + width, 1 + width]. The summary is equally near to all, and padding is hidden."""
-        places, (offsets, slopes) = torch.arange(present.shape[1], device=present.device), self.roles
-        nearness = (places - places[:, None] - offsets).abs() * -slopes
-        size = 1 + len(places)
+        nearness, size = _nearness(self.roles, present.shape[1]), 1 + present.shape[1]
         spare = -size % 16  # Attention would copy rows that are not aligned, in every layer.
         hidden_padding = functional.pad(present.float().log(), (1, spare))[:, None, None]
         return (functional.pad(nearness, (1, spare, 1, 0)) + hidden_padding)[..., :size]

@@ -8,7 +8,7 @@ from .card import ActorCard
 from .checkpoint import CheckpointError, read_json
 
 FORMAT = "acdir-critic"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no answer head, which is what the defaults describe.
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "critic.safetensors"
 HOW_TO_TRAIN = "Train one with: acdir train-critic --ckpt_path ACTOR --data FILE --output DIR"
@@ -34,6 +34,13 @@ class CriticConfig:
     time_embed_dim: int = 32
     safe_confidence: float | None = None  # No closing pass is spent on last commits that were all this confident.
     training: dict[str, Any] = field(default_factory=dict)
+    answer_layers: int = 0  # The answer head's; 0 is no head.
+    accept_score: float = 0.9  # With tries left, an answer that scores below this is decoded again.
+    remask_above: float = 0.0  # A step's third and further remasks need a token score above this.
+
+    @property
+    def judges_answers(self) -> bool:
+        return self.answer_layers > 0
 
     @classmethod
     def read(cls, path: Path) -> "CriticConfig":
@@ -47,15 +54,20 @@ class CriticConfig:
         found = read_json(file)
         if found.get("format") != FORMAT or not isinstance(found.get("actor"), dict):
             raise CheckpointError(f"{file} does not describe an ACDiR critic. {HOW_TO_TRAIN}")
-        if found.get("format_version") != FORMAT_VERSION:
+        if found.get("format_version") not in range(1, FORMAT_VERSION + 1):
             raise CheckpointError(
                 f"{file} has format version {found.get('format_version')!r}, and this release reads "
-                f"{FORMAT_VERSION}. Upgrade ACDiR."
+                f"up to {FORMAT_VERSION}. Upgrade ACDiR."
             )
         config = cls(**{each.name: found[each.name] for each in fields(cls) if each.name in found})
         sizes = (config.width, config.layers, config.heads, config.time_embed_dim)
-        if not all(isinstance(size, int) and size > 0 for size in sizes) or config.width % config.heads:
+        whole = all(isinstance(size, int) for size in (*sizes, config.answer_layers))
+        if not whole or min(sizes) < 1 or config.answer_layers < 0 or config.width % config.heads:
             raise CheckpointError(f"{file} holds impossible sizes. {HOW_TO_TRAIN}")
+        if not isinstance(config.accept_score, int | float) or not 0 <= config.accept_score <= 1:
+            raise CheckpointError(f"accept_score in {file} is {config.accept_score!r}. Give a number from 0 to 1.")
+        if not isinstance(config.remask_above, int | float):
+            raise CheckpointError(f"remask_above in {file} is {config.remask_above!r}. Give a number.")
         return config
 
     def as_json(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from acdir_server.networks.llada import Block, LLaDA
 from acdir_server.networks.llada_config import LLaDAConfig
 from acdir_server.networks.llada_store import save_llada
 from acdir_server.networks.rotary import rotary_table, rotate
-from acdir_server.training.demo_data import Batches, Conversations, Feed, Masking
+from acdir_server.training.demo_data import Batches, BatchQueue, Conversations, Masking
 from acdir_server.training.demo_tokenizer import BOS, EOS, MASK, SPECIAL_TOKENS, save_tokenizer, train_tokenizer
 from acdir_server.training.muon import Muon
 from acdir_server.training.recipes import DemoRecipe
@@ -117,7 +117,7 @@ def build_actor(recipe: DemoRecipe, tokenizer: Tokenizer) -> LLaDA:
     return LLaDA(config)
 
 
-def _run_schedule(recipe: DemoRecipe, learner: Learner, feed: Feed) -> dict[str, Any]:
+def _run_schedule(recipe: DemoRecipe, learner: Learner, batches: BatchQueue) -> dict[str, Any]:
     """Returns the figures of the run."""
     learn = Replay(learner) if learner.on_gpu else learner
     started = reported = time.monotonic()
@@ -125,7 +125,7 @@ def _run_schedule(recipe: DemoRecipe, learner: Learner, feed: Feed) -> dict[str,
     while progress < 1:
         step += 1
         learner.rate.fill_(recipe.learning_rate * min(1, step / _WARMUP_STEPS, (1 - progress) / _DECAY_SHARE))
-        learn(next(feed))
+        learn(next(batches))
         if step % _STEPS_AHEAD == 0:
             learner.loss_sum.item()  # Waits for the device, so that the clock below is its own.
         seconds = time.monotonic() - started
@@ -137,7 +137,7 @@ def _run_schedule(recipe: DemoRecipe, learner: Learner, feed: Feed) -> dict[str,
             learner.loss_sum.zero_()
             reported, reported_step = time.monotonic(), step
             logger.info("%3.0f%%  step %d  loss %.4f  %.0f s", 100 * min(progress, 1), step, loss, seconds)
-    figures = {"steps_taken": step, "distinct_batches": feed.fresh_count}
+    figures = {"steps_taken": step, "distinct_batches": batches.fresh_count}
     return figures | {"seconds": round(seconds), "final_loss": round(loss, 4)}
 
 
@@ -146,9 +146,9 @@ def train_demo_actor(recipe: DemoRecipe, device: torch.device, folder: Path) -> 
     torch.manual_seed(recipe.seed)
     tokenizer = build_tokenizer(recipe)
     # The workers start here, and write batches while the layer compiles.
-    feed = Feed(Batches(tokenizer, recipe.batch_tokens, recipe.seed), recipe.workers, device)
+    batches = BatchQueue(Batches(tokenizer, recipe.batch_tokens, recipe.seed), recipe.workers, device)
     model = build_actor(recipe, tokenizer).to(device)
-    record = recipe.model_dump() | _run_schedule(recipe, Learner(model, Masking(tokenizer)), feed)
+    record = recipe.model_dump() | _run_schedule(recipe, Learner(model, Masking(tokenizer)), batches)
 
     save_llada(model, folder, torch.float16)
     save_tokenizer(tokenizer, folder)

@@ -108,7 +108,7 @@ class Batches(IterableDataset[np.ndarray]):
                 return [*tokens, *[self.eos] * (length - len(tokens)), len(prompt), len(tokens)]
 
 
-class Feed:
+class BatchQueue:
     """Batches for the training loop. Where the workers cannot keep up, it repeats recent ones rather than wait."""
 
     def __init__(self, batches: Batches, workers: int, device: torch.device) -> None:

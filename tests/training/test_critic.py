@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 from acdir_server.networks.critic import VisibleSet
-from acdir_server.networks.critic_store import load_critic, save_critic
+from acdir_server.networks.critic_store import load_critic, random_critic, save_critic
 
 from acdir_server.errors import CheckpointError
 
@@ -40,6 +40,24 @@ def test_padding_and_neighbours_do_not_change_a_verdict(critic):
         torch.testing.assert_close(own[0].exp(), in_batch[0, : own.shape[1]].exp())
 
 
+def test_padding_and_neighbours_do_not_change_an_answers_score(critic):
+    head = random_critic(dataclasses.replace(critic.config, answer_layers=2)).answer_head
+    padded = visible_set(3, 9)
+    padded.present[0, 5:] = False
+    alone = VisibleSet(**{name: each[:1, :5] if each.dim() > 1 else each[:1] for name, each in vars(padded).items()})
+    torch.testing.assert_close(head(alone).logit[0], head(padded).logit[0])
+
+
+def test_a_version_1_critic_loads_without_an_answer_head(critic, tmp_path):
+    save_critic(critic, tmp_path)
+    released = ("format", "actor", "width", "layers", "heads", "time_embed_dim", "safe_confidence", "training")
+    config = {key: critic.config.as_json()[key] for key in released}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 1}))
+    loaded = load_critic(tmp_path)
+    assert loaded.answer_head is None and not loaded.config.judges_answers
+    torch.testing.assert_close(loaded.state_dict(), critic.state_dict(), atol=0, rtol=0)
+
+
 def test_the_counts_start_from_the_odds_of_the_allowed_tokens(critic):
     seen, allowed = visible_set(1, 5), torch.tensor([[True, False, True, True, False]])
     with torch.no_grad():
@@ -68,7 +86,10 @@ def test_a_stored_critic_loads_by_its_folder_or_either_file(critic, tmp_path):
     ("change", "told"),
     [
         ({"format": "other"}, "does not describe"),
-        ({"format_version": 2}, "Upgrade"),
+        ({"format_version": 3}, "Upgrade"),
+        ({"answer_layers": -1}, "impossible sizes"),
+        ({"answer_layers": 1}, "answer_head"),
+        ({"accept_score": 90}, "from 0 to 1"),
         ({"heads": 5}, "impossible sizes"),
         ({"width": 64}, "train-critic"),
     ],

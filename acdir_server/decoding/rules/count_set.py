@@ -1,7 +1,7 @@
 """Remask what the learned critic doubts."""
 
 from acdir_server.decoding.remask import Rule, Window
-from acdir_server.networks.critic import Critic, Verdict
+from acdir_server.networks.critic import AnswerVerdict, Critic, Verdict, VisibleSet
 
 
 class CountSet(Rule):
@@ -11,9 +11,15 @@ class CountSet(Rule):
     def __init__(self, critic: Critic) -> None:
         self.critic = critic
         self.safe_confidence = critic.config.safe_confidence
+        self.judges_answers = critic.config.judges_answers
+        self.accept_score = critic.config.accept_score
+        self.remask_above = critic.config.remask_above
 
     def judge(self, window: Window) -> Verdict:
         return self.critic(window.visible, window.allowed)
+
+    def judge_answer(self, answer: VisibleSet) -> AnswerVerdict | None:
+        return self.critic.answer_head(answer) if self.critic.answer_head else None
 
 
 def build(critic: Critic | None) -> Rule | None:
