@@ -23,6 +23,7 @@ MOVED: dict[str, str] = {
     # The API and its clients
     "api.replies:Reply": "api.replies:ReplyBuilder",
     "cluster.link:Task": "cluster.link:PendingJob",
+    "evaluation.local_source:fingerprint": "identity:fingerprint",
     "endpoint": "client.responses",
     "endpoint:base_url": "client.address:base_url",
     "endpoint:bearer": "client.address:bearer",

@@ -105,8 +105,4 @@ class EngineOptions(DecodingSettings):
 
     def with_preset(self) -> "EngineOptions":
         """These options, with the preset's values wherever none was given."""
-        named = self.named(EngineOptions)
-        for name in ("steps", "block_steps"):
-            if not named.get(name):
-                named.pop(name, None)
-        return EngineOptions(**{**PRESETS.get(self.preset or "", {}), **named})
+        return EngineOptions(**{**PRESETS.get(self.preset or "", {}), **self.named(EngineOptions)})

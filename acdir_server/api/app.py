@@ -6,8 +6,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
-from acdir_server.api import playground, routes
+from acdir_server.api import playground, routes, swagger
 from acdir_server.api.context import Context
 from acdir_server.api.gate import Gate
 from acdir_server.api.options import ServerOptions
@@ -28,17 +29,36 @@ class Application(FastAPI):
             [(body, "validation") for body in routes.BODIES], ref_template="#/components/schemas/{model}"
         )
         description.setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
+        if self.state.context.options.api_key:
+            description["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+            description["security"] = [{"bearer": []}]
         return description
 
 
 def create_app(planner: Planner, service: Service, options: ServerOptions, stats: StatsFile | None = None) -> FastAPI:
     """The caller starts `service` with `app.state.context.recorder.on_result`, and closes it and `stats` at the end."""
-    app = Application(title="ACDiR", version=__version__, redoc_url=None, redirect_slashes=False)
+    app = Application(
+        title="ACDiR",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        root_path=options.root_path,
+    )
     app.state.context = context = Context(planner, service, options, stats)
     app.include_router(routes.router)
     app.include_router(playground.router)
-    context.open_paths.update(playground.FILES)
+    app.include_router(swagger.router)
+    context.open_paths.update(playground.FILES, swagger.OPEN_PATHS)
     app.add_middleware(Gate, context=context)
+    if options.allowed_origins:  # Outside the gate: a preflight has no key, and errors need the headers too.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-should-retry", "retry-after"],
+        )
     app.add_exception_handler(HTTPException, _leave_to_gate)
     app.add_exception_handler(RequestValidationError, _leave_to_gate)
     return app

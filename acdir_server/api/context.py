@@ -25,7 +25,7 @@ class Context:
         self.intake = Intake(planner, options)
         self.error_log = ErrorLog()
         self.metrics = Metrics(service, stats)
-        self.recorder = Recorder(self.metrics, stats)
+        self.recorder = Recorder(self.metrics, stats, original_lines=self.setup.options.preset == "original")
         self.open_paths = {"/health"}  # Every other path needs the API key, where there is one.
 
     @staticmethod

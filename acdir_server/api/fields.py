@@ -2,15 +2,20 @@
 
 import difflib
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
+from acdir_server.api.official_fields import OFFICIAL_FIELDS
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import split_prompts
 from acdir_server.errors import RequestError
 from acdir_server.introspection import field_names
+from acdir_server.options import PATH_OPTIONS, EngineOptions
+from acdir_server.settings import RequestSettings
+from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +49,16 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "best_of": ((1, 0), _BEAMS),
     "use_beam_search": ((False,), _BEAMS),
     "num_beams": ((1,), _BEAMS),
+    "alg_temp": ((0,), "The order of unmasking is not sampled"),
     "prompt_logprobs": ((), "A diffusion model has no left-to-right prompt likelihoods"),
 }
 # OpenAI's fields for its own book-keeping. They never change an answer.
 BOOK_KEEPING = ("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier")
 # Fields of other servers that look like misspellings of ours, and are none.
-_FOREIGN = ("top_a", "top_n", "max_new_tokens", "prompt_cache_key")
-# The official samplers' names for settings of ours. Ignoring one would change a result unseen.
-_OUR_NAMES = {"remasking": "unmask_policy", "threshold": "confidence_threshold", "dual_cache": "llada_fast_mode"}
+_FOREIGN = ("top_a", "top_n", "prompt_cache_key")
+# The flags that choose and load the model. A request may repeat the server's value, but cannot change it.
+_START_OPTIONS = EngineOptions.model_fields.keys() - RequestSettings.model_fields.keys()
+_ROLES = ("system", "developer", "user", "assistant")
 _MOST_UNKNOWN = 64
 _MOST_LOGGED = 256
 # Other servers' switches for a final assistant message, and their values that mean continuing it.
@@ -80,6 +87,42 @@ def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
     check_count(len(split_prompts(data.get("prompt"))), "prompts", "max_prompts", options, "prompt")
 
 
+def check_start_options(data: Mapping[str, Any], setup: Setup) -> None:
+    """Ignoring a request's `adapter_path` or `preset` would pass off this model's answers as another's."""
+    effective = {
+        "model_id": setup.model_id,
+        "max_model_len": setup.context,
+        "mask_id": setup.special.mask,
+        "eos_id": setup.special.eos,
+        "critic_ckpt_path": str(setup.critic_path or ""),
+        "adapter_path": str(setup.adapter_folder or ""),
+    }
+    for name in sorted(data.keys() & _START_OPTIONS):
+        own = setup.options.model_dump(mode="json", include={name})[name]
+        if _comparable(name, data[name]) not in (_comparable(name, own), _comparable(name, effective.get(name, own))):
+            started = f"without --{name}" if own in (None, []) else f"with --{name} {own!r}"
+            raise RequestError(
+                f"A request cannot change {name}, and this server was started {started}. "
+                "Leave the field out, or start a server with that flag.",
+                name,
+                "unsupported_parameter",
+            )
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """Paths are compared as text: a request must not learn which files exist."""
+    return os.path.abspath(value) if name in PATH_OPTIONS and value and isinstance(value, str) else value
+
+
+def accept_any_role_if_flattened(data: Mapping[str, Any], defaults: RequestSettings) -> None:
+    """Flattening drops the roles, so it does not matter if one is `HUMAN`, or is missing."""
+    messages = data.get("messages")
+    if isinstance(messages, list) and data.get("flatten_messages", defaults.flatten_messages) is True:
+        for message in messages:
+            if isinstance(message, dict) and message.get("role") not in _ROLES:
+                message["role"] = "user"
+
+
 class FieldChecker:
     """Judges the fields that a request's model does not know."""
 
@@ -88,7 +131,7 @@ class FieldChecker:
 
     def check(self, data: Mapping[str, Any], model: type[BaseModel]) -> None:
         known = [each for name, field in model.model_fields.items() for each in field_names(name, field)]
-        others = sorted(data.keys() - {*known, *BOOK_KEEPING})
+        others = sorted(data.keys() - {*known, *BOOK_KEEPING, *_START_OPTIONS})
         if len(others) > _MOST_UNKNOWN:
             raise RequestError(f"The request has {len(others)} unknown fields. Send at most {_MOST_UNKNOWN}.")
         for name in others:
@@ -96,7 +139,7 @@ class FieldChecker:
                 _check_neutral(name, data)
             elif name in _CONTINUING:
                 _check_continuation(name, data)
-            elif meant := _OUR_NAMES.get(name) or _misspelling_of(name, [*known, *UNSUPPORTED]):
+            elif meant := _misspelling_of(name, [*known, *UNSUPPORTED, *OFFICIAL_FIELDS]):
                 raise RequestError(f"{name!r} is not a field. Did you mean {meant!r}?", name, "unknown_parameter")
             elif name[:100] not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(name[:100])

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import hmac
 
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from acdir_server.api.context import Context
@@ -25,6 +26,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        path = _route_path(scope)
+        if not path:  # The playground's relative addresses need the closing slash.
+            return await RedirectResponse(scope["path"] + "/")(scope, receive, send)
         started = False
         body_is_read = False
 
@@ -44,7 +48,7 @@ class Gate:
 
         try:
             scope["authorized"] = self._is_authorized(scope)
-            if not scope["authorized"] and scope["path"] not in self._context.open_paths:
+            if not scope["authorized"] and path not in self._context.open_paths:
                 message = "The API key is missing or wrong. Send the server's key as `Authorization: Bearer KEY`."
                 raise ApiError(401, message, code="invalid_api_key")
             await self._app(scope, watching_receive, counting_send)
@@ -72,6 +76,13 @@ class Gate:
         scheme, _, key = header.partition(b" ")
         # Comparing digests in constant time leaks neither the key nor its length.
         return hmac.compare_digest(_digest(key.strip()), self._key_digest) and scheme.lower() == b"bearer"
+
+
+def _route_path(scope: Scope) -> str:
+    """The path without --root_path, which a proxy may or may not have stripped."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
 
 
 def _digest(key: bytes) -> bytes:

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from acdir_server.api.errors import ApiError
-from acdir_server.api.fields import FieldChecker, check_count, check_lists
+from acdir_server.api.fields import (
+    FieldChecker,
+    accept_any_role_if_flattened,
+    check_count,
+    check_lists,
+    check_start_options,
+)
+from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import check_reply_size
 from acdir_server.api.schemas import GenerationRequest
@@ -43,6 +50,7 @@ class Intake:
         def parse_and_work() -> T:
             data = parse_object(body, self._options.max_json_depth)
             check_lists(data, self._options)
+            accept_any_role_if_flattened(data, self._planner.defaults)
             return work(data)
 
         threads = self._large if len(body) > _LARGE_BODY else self._small
@@ -61,7 +69,9 @@ class Intake:
             )
 
     def _plan(self, data: Mapping[str, Any], model: type[Body], waiting: int, retries: int) -> tuple[Body, list[Job]]:
+        data = translate_official_fields(data)
         self._fields.check(data, model)
+        check_start_options(data, self._planner.setup)
         body = model.model_validate(data)
         settings, inputs = body.settings(), body.inputs()
         check_count(body.n, "choices for each prompt, n", "max_n", self._options, "n")

@@ -1,10 +1,14 @@
 """The flags that belong to the HTTP server alone."""
 
 import os
+import re
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from acdir_server.settings import Length
+
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_OWN_PREFIXES = ("/v1", "/v1/chat", "/v1/models", "/docs", "/playground", "/health", "/metrics")
 
 
 class ServerOptions(BaseModel):
@@ -17,6 +21,11 @@ class ServerOptions(BaseModel):
         repr=False,
         description="The bearer token that requests must bring. Default: `$ACDIR_API_KEY`, else none.",
     )
+    allowed_origins: list[str] = Field(
+        default_factory=list,
+        description="Pages that may call the server (CORS), such as `http://localhost:3000`, or `*`. Default: none.",
+    )
+    root_path: str = Field("", description="The path under which a proxy serves this server, such as `/llm`.")
     stats_jsonl: str | None = Field(
         default_factory=lambda: os.environ.get("ACDIR_SERVER_STATS_JSONL"),
         description="The file that gets one JSON line per choice. Default: `$ACDIR_SERVER_STATS_JSONL`, else none.",
@@ -40,3 +49,22 @@ class ServerOptions(BaseModel):
         32 * 2**20, description="The estimated size of a reply's stats rows, log-probabilities, traces and echoes."
     )
     max_waiting_sequences: Length = Field(4096, description="Sequences that may wait for a slot; then 429.")
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _spell_origins(cls, given: list[str]) -> list[str]:
+        """As browsers send them: in lower case, and without a closing slash or the scheme's default port."""
+        origins = [each.strip().lower().rstrip("/") for entry in given for each in entry.split(",") if each.strip()]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in origins):
+            raise ValueError("give each as scheme://host or scheme://host:port, without a path, or give *")
+        return [each.removesuffix(_DEFAULT_PORTS.get(each.partition(":")[0], "")) for each in origins]
+
+    @field_validator("root_path")
+    @classmethod
+    def _spell_root_path(cls, given: str) -> str:
+        path = f"/{given.strip().strip('/')}".rstrip("/")
+        if not re.fullmatch(r"(/[\w.~@-]+)*", path, re.ASCII):
+            raise ValueError("give a path such as /llm, not a whole URL")
+        if path in _OWN_PREFIXES:
+            raise ValueError("the server's own routes begin with this. Choose another prefix")
+        return path

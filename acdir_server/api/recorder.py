@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,7 @@ from acdir_server.stats_file import StatsFile
 log = logging.getLogger(__name__)
 
 PREVIEW_VARIABLE = "ACDIR_SERVER_PROMPT_PREVIEW_CHARS"
+ORIGINAL_LOG = "acdir_server.original"  # Under --preset original, its lines go to standard output.
 _WRITE_WAIT_S = 0.25
 _SUMMED = (
     "completion_tokens",
@@ -27,6 +28,7 @@ _SUMMED = (
     "unique_remask_count",
     "effective_change_count",
 )
+_ITEM_KEYS = ("item_index", "status", "output_chars", *_SUMMED)
 
 
 def preview_chars() -> int:
@@ -45,7 +47,8 @@ class _OpenRequest:
 
 
 class Recorder:
-    def __init__(self, metrics: Metrics, stats: StatsFile | None) -> None:
+    def __init__(self, metrics: Metrics, stats: StatsFile | None, original_lines: bool = False) -> None:
+        self._original_log = logging.getLogger(ORIGINAL_LOG) if original_lines else None
         self._metrics = metrics
         self._stats = stats
         self._last_write: Future[None] | None = None
@@ -59,6 +62,8 @@ class Recorder:
         if self._logs_requests:
             preview = "\n".join(filter(None, texts_of(inputs[0])))[: self._preview_chars] if self._preview_chars else ""
             self._open[jobs[0].request_id] = _OpenRequest(len(jobs), preview)
+            figures = {"n": len(jobs), "prompt_chars": jobs[0].prompt.chars}
+            self._log_original("request start", jobs[0].request_id, figures)
 
     def on_result(self, result: Result) -> None:
         if self._stats:
@@ -66,8 +71,7 @@ class Recorder:
         self._metrics.observe(result)
         if request := self._open.get(result.job.request_id):
             request.rows.append(result.stats)
-            if len(request.rows) == request.choices:
-                log.info("%s", _line(self._open.pop(result.job.request_id)))
+            self._on_row(result.job.request_id, request)
 
     async def written(self) -> None:
         """Wait briefly for queued rows to reach the file, so that a client that has its reply finds its row."""
@@ -77,8 +81,20 @@ class Recorder:
             await asyncio.wait([asyncio.wrap_future(write)], timeout=_WRITE_WAIT_S)
             self._slow_write = write
 
+    def _on_row(self, request_id: str, request: _OpenRequest) -> None:
+        row = request.rows[-1]
+        self._log_original("request item done", request_id, {key: row[key] for key in _ITEM_KEYS if key in row})
+        if len(request.rows) == request.choices:
+            figures = _figures(self._open.pop(request_id))
+            log.info("request %s %s", request_id, _spelt(figures))
+            self._log_original("request done", request_id, figures)
 
-def _line(request: _OpenRequest) -> str:
+    def _log_original(self, what: str, request_id: str, figures: Mapping[str, Any]) -> None:
+        if self._original_log:
+            self._original_log.info("%s request_id=%s %s", what, request_id, _spelt(figures))
+
+
+def _figures(request: _OpenRequest) -> dict[str, Any]:
     rows = request.rows
     first = rows[0]
     figures = {
@@ -91,4 +107,8 @@ def _line(request: _OpenRequest) -> str:
     }
     if request.preview:
         figures["prompt"] = repr(request.preview)
-    return f"request {first['request_id']} " + " ".join(f"{key}={value}" for key, value in figures.items())
+    return figures
+
+
+def _spelt(figures: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in figures.items())

@@ -153,6 +153,8 @@ def _is_ids(prompt: Any) -> bool:
 
 
 class TokenizeRequest(BaseModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": _EXAMPLE}]})
+
     prompt: str | None = Field(None, description="Text, in which special-token strings are honoured.")
     add_special_tokens: bool = Field(False, description="Add what the tokenizer puts around a text. LLaDA's adds none.")
     messages: list[Message] | None = Field(
@@ -161,6 +163,8 @@ class TokenizeRequest(BaseModel):
 
 
 class DetokenizeRequest(BaseModel):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [40, 41, 42]}]})
+
     tokens: TokenIds
 
 

@@ -2,10 +2,7 @@
 
 import argparse
 import contextlib
-import logging
-import os
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from acdir_server.api.options import ServerOptions
@@ -14,7 +11,7 @@ from acdir_server.commands.flags import add_model_flags, read_flags
 from acdir_server.heap import tune_heap
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
-from acdir_server.stats_file import LineQueue, StatsFile
+from acdir_server.stats_file import StatsFile
 
 if TYPE_CHECKING:
     from acdir_server.service import Service
@@ -40,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
     from acdir_server.api import server
     from acdir_server.api.app import create_app
+    from acdir_server.api.background_log import ORIGINAL_PREFIX, logging_in_background
     from acdir_server.api.recorder import preview_chars
     from acdir_server.cluster.deployment import check_can_deploy, deployed
     from acdir_server.planner import Planner
@@ -60,8 +58,10 @@ def run(args: argparse.Namespace) -> int:
         service = stack.enter_context(deployed(setup, cluster)) if cluster.replicas else load_service(setup)
         app = create_app(planner, service, options, stats)
         _tune_process()
-        line = _ready_line(setup, service, server.url_of(listener))
-        with _logging_in_background():
+        line = _ready_line(setup, service, url := server.url_of(listener))
+        if setup.options.preset == "original":  # Launchers of the research server wait for this line.
+            line += f"\n{ORIGINAL_PREFIX} ready on {url}"
+        with logging_in_background():
             return asyncio.run(server.serve(app, listener, lambda: print(line, flush=True)))
 
 
@@ -94,34 +94,3 @@ def _tune_process() -> None:
         allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = 65536 if most == resource.RLIM_INFINITY else min(most, 65536)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))
-
-
-class _QueuedHandler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines = LineQueue(self._write, capacity=10_000)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self.lines.put(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-        except Exception:
-            self.handleError(record)
-
-    @staticmethod
-    def _write(line: bytes) -> None:
-        while line:
-            line = line[os.write(2, line) :]
-
-
-@contextlib.contextmanager
-def _logging_in_background() -> Iterator[None]:
-    """A paused terminal or a pipe that nobody reads must not stop the server."""
-    root, queued = logging.getLogger(), _QueuedHandler()
-    direct = root.handlers
-    queued.setFormatter(direct[0].formatter if direct else None)
-    root.handlers = [queued]
-    try:
-        yield
-    finally:
-        queued.lines.close(timeout_s=2)
-        root.handlers = direct

@@ -15,6 +15,7 @@ from acdir_server.engine.loading.models import Models
 from acdir_server.engine.report import Listener, Reporter
 from acdir_server.engine.running.runner import Runner
 from acdir_server.engine.scheduler import Scheduler
+from acdir_server.identity import identity
 from acdir_server.jobs import Job, Status
 from acdir_server.setup import Setup
 
@@ -35,6 +36,7 @@ class Core:
             "device": str(models.device),
             "dtype": str(models.dtype).removeprefix("torch."),
             "quantization": setup.options.quantization,
+            **identity(setup),
         }
         self._reporters: dict[Sequence, Reporter] = {}
         # Decoding text and waking callers wait here until the device has its next pass.

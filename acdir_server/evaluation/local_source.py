@@ -2,13 +2,12 @@
 
 import contextlib
 import gc
-import hashlib
 import logging
 import sys
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Any
 
+from acdir_server import identity
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError, UsageError
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
 from acdir_server.evaluation.sources import Ask, Reply
@@ -26,7 +25,6 @@ log = logging.getLogger(__name__)
 _PLACEMENT = ("device", "kernels", "max_batch_size", "max_batch_tokens", "max_memory_gib", "stall_timeout_s")
 # These act on requests before they reach the engine.
 _PLANNING = ("respect_request_temperature", "respect_request_max_tokens")
-_SAMPLES, _SAMPLE_BYTES = 64, 2**14
 
 
 class Engines:
@@ -49,7 +47,7 @@ class Engines:
             await service.start(lambda result: None, lambda failure: None)
             log.info("Loaded %s: %s", setup.model_id, service.description)
             self._key, self._service = key, service
-            if _fingerprints(setup) != fingerprints:
+            if identity.fingerprints(setup) != fingerprints:
                 await self.close()
                 raise UsageError("The model's files have changed since this command began. Run it again.")
         return self._service
@@ -80,7 +78,7 @@ class LocalSource:
         self.concurrency = plan.client.concurrency or max(1024, 2 * (setup.options.max_batch_size or 0))
         self.locations = {"model_id": setup.model_id, **setup.options.model_dump(include=set(PATH_OPTIONS))}
         setup.fetch_weights()
-        self._fingerprints = _fingerprints(setup)
+        self._fingerprints = identity.fingerprints(setup)
         self.settings = self._decoding_settings() | self._model_settings()
 
     def _decoding_settings(self) -> dict[str, Any]:
@@ -125,23 +123,3 @@ class LocalSource:
             raise GenerationError(result.error or result.status)
 
         yield ask
-
-
-def _fingerprints(setup: Setup) -> dict[str, str | None]:
-    paths = {"actor": setup.actor_folder, "critic": setup.critic_path, "adapter": setup.adapter_folder}
-    return {f"{name}_fingerprint": fingerprint(path) for name, path in paths.items()}
-
-
-def fingerprint(path: Path | None) -> str | None:
-    """Tells a retrained model from the one that lay at the same path, by evenly spaced samples of its files."""
-    if path is None:
-        return None
-    digest = hashlib.sha256()
-    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
-    for file in [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern)):
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                stream.seek(offset)
-                digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]

@@ -14,7 +14,7 @@ from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.memory import GIB, peak_memory_bytes
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
-from acdir_server.evaluation.local_source import fingerprint
+from acdir_server.identity import fingerprint
 from acdir_server.networks.checkpoint import locate
 from acdir_server.networks.critic import Critic
 from acdir_server.networks.critic_config import CriticConfig, actor_fit

@@ -153,8 +153,7 @@ def test_neutral_values_pass(server):
         ({"top_logprobs": 3}, "logprobs to true"),
         ({"block_lenght": 8}, "Did you mean 'block_length'?"),
         ({"maxTokens": 8}, "Did you mean 'max_tokens'?"),
-        ({"remasking": "random"}, "Did you mean 'unmask_policy'?"),
-        ({"threshold": 0.9}, "Did you mean 'confidence_threshold'?"),
+        ({"threshhold": 0.9}, "Did you mean 'threshold'?"),
         ({"continue_final_message": True}, "always continued"),
         ({"messages": [{"role": "assistant", "content": "So"}], "add_generation_prompt": True}, "always continued"),
         ({"sotp": "."}, "Did you mean 'stop'?"),
@@ -173,7 +172,7 @@ def test_what_cannot_be_honoured_is_refused_with_the_reason(server, fields, told
 def test_an_unknown_field_is_logged_once(server):
     name = f"colour_{uuid.uuid4().hex}"
     for _ in range(3):
-        last = server.chat(max_tokens=1, max_new_tokens=9, add_generation_prompt=True, **{name: 1})["id"]
+        last = server.chat(max_tokens=1, top_a=9, add_generation_prompt=True, **{name: 1})["id"]
     wait_for(lambda: last.removeprefix("chatcmpl-acdir-") in server.log())
     assert server.log().count(name) == 1
 

@@ -62,8 +62,37 @@ def test_the_original_preset(server):
     }
     assert {key: row[key] for key in expected} == expected and reply["model"] == "acdir:critic-step-9"
     assert row["prompt_tokens"] == server.choice("Ann\nhas 3 pens.\nHow many?", **QUICK)["acdir"]["prompt_tokens"]
-    (line,) = wait_for(lambda: [line for line in server.log().splitlines() if row["request_id"] in line])
+    (line,) = wait_for(lambda: [line for line in server.log().splitlines() if f"request {row['request_id']}" in line])
     assert line.endswith(r"prompt='Ann\nh'")
+
+
+def test_the_originals_lines_appear_on_standard_output(tmp_path):
+    output = tmp_path / "stdout"
+    copying_stdout = ("bash", "-c", f'exec "$@" > >(tee {output})', "-")
+    with Server(tmp_path, "--preset", "original", prefix=copying_stdout) as server:
+        identifier = server.choice(**QUICK, n=2)["acdir"]["request_id"]
+        wait_for(lambda: "request done" in output.read_text())
+    _, ready, *lines = output.read_text().splitlines()
+    assert ready == f"[acdir-server] ready on {server.url}"
+    assert [line.partition(f" request_id={identifier} ")[0] for line in lines] == [
+        f"[acdir-server] request {what}" for what in ("start", "item done", "item done", "done")
+    ]
+
+
+@pytest.mark.parametrize("role", [{"role": "HUMAN"}, {"role": None}, {}])
+def test_any_role_passes_where_messages_are_flattened(server, role):
+    messages = [{**role, "content": "Ann has 3 pens."}]
+    assert server.choice(messages, **QUICK)["message"] == server.choice("Ann has 3 pens.", **QUICK)["message"]
+    assert "role" in error_of(server.post(CHAT, chat_body(messages, flatten_messages=False)))["param"]
+
+
+def test_a_request_may_repeat_the_servers_model_flags_but_not_change_them(server):
+    critic = server.folder / "critic-step-9"
+    assert server.chat(**QUICK, preset="original", critic_ckpt_path=f"{critic}/", adapter_path="", rope_scaling=1)
+    others = {"preset": "fast", "critic_ckpt_path": "", "adapter_path": str(critic), "quantization": "fp8"}
+    for name, value in [*others.items(), ("ckpt_path", ["\0"]), ("ckpt_path", "\0")]:
+        error = error_of(server.post(CHAT, chat_body(**{name: value})))
+        assert error["param"] == name and f"--{name}" in error["message"]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +104,12 @@ def test_the_key_guards_every_route(server, header):
     assert len(routes) >= 8
     headers = {} if header is None else {"authorization": header}
     with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
-        for method, path in [*routes, ("get", "/openapi.json"), ("get", "/docs"), ("get", "/health/../metrics")]:
+        for method, path in [
+            *routes,
+            ("get", "/openapi.json"),
+            ("get", "/docs/../metrics"),
+            ("get", "/health/../metrics"),
+        ]:
             assert error_of(stranger.request(method, path, json=chat_body()), 401)["code"] == "invalid_api_key"
         assert stranger.get("/health").json() == {"status": "ok"}
     assert "running" in server.health() and KEY not in server.log()

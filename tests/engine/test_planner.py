@@ -40,6 +40,7 @@ def settle(checkpoint):
         ({}, {"steps": 2, "gen_length": 3}, 3, 21, 2),
         ({}, {"block_length": 4096, "gen_length": 16}, 16, 8, 8),
         ({"preset": "original"}, {"max_tokens": 7}, 512, 16, 256),
+        ({"preset": "original", "gen_length": 64, "steps": 64, "block_steps": 0}, {}, 64, 32, 64),
         ({"preset": "original", "steps": 128}, {}, 512, 16, 256),
         ({"preset": "original", "respect_request_max_tokens": True}, {"max_tokens": 7}, 32, 16, 16),
     ],

@@ -7,7 +7,7 @@ export class ApiError extends Error {
   }
 }
 
-async function call(path, key, options = {}) {
+export async function call(path, key, options = {}) {
   // A header holds bytes, and the server compares the key's UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key.trim()));
   const headers = { "content-type": "application/json", ...(bytes && { authorization: `Bearer ${bytes}` }) };

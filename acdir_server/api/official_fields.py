@@ -1,0 +1,68 @@
+"""The official samplers' argument names as request fields. Ignoring one would change a result unseen."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from acdir_server.errors import RequestError
+
+_RENAMED = {
+    "cfg": "cfg_scale",
+    "block_size": "block_length",
+    "max_new_tokens": "gen_length",
+    "denoising_steps": "block_steps",
+    "eb_threshold": "entropy_bound",
+    "editing_threshold": "edit_threshold",
+    "max_post_steps": "max_edit_passes",
+}
+# Dream's, LLaDA's and SDAR's names for the unmask policy, and for its values.
+_POLICIES = {
+    "alg": {
+        "entropy": "entropy",
+        "maskgit_plus": "confidence",
+        "topk_margin": "margin",
+        "confidence_threshold": "threshold",
+    },
+    "remasking": {"low_confidence": "confidence", "random": "random"},
+    "remasking_strategy": {
+        "low_confidence_static": "confidence",
+        "low_confidence_dynamic": "threshold",
+        "sequential": "sequential",
+        "entropy_bounded": "entropy_bounded",
+    },
+}
+OFFICIAL_FIELDS = (*_RENAMED, *_POLICIES, "threshold", "dual_cache")
+
+
+def translate_official_fields(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The request in our names. Two fields that disagree are refused."""
+    translated = {name: value for name, value in data.items() if name not in OFFICIAL_FIELDS}
+    sources: dict[str, str] = {}
+    for name in (each for each in OFFICIAL_FIELDS if data.get(each) is not None):
+        for field, value in _meaning(name, data).items():
+            if translated.setdefault(field, value) != value:
+                raise RequestError(
+                    f"{name} sets {field} to {value!r:.80}, and {sources.get(field, 'the request')} sets it to "
+                    f"{translated[field]!r:.80}. Send only one of them.",
+                    name,
+                    "invalid_value",
+                )
+            sources[field] = name
+    return translated
+
+
+def _meaning(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
+    value = data[name]
+    if name in _RENAMED:
+        return {_RENAMED[name]: value}
+    if name == "threshold":
+        return {"unmask_policy": "threshold", "confidence_threshold": value}
+    if name == "dual_cache":
+        if not isinstance(value, bool):
+            raise RequestError("dual_cache is true or false.", name, "invalid_value")
+        return {"llada_fast_mode": "dual_cache"} if value else {}
+    policies = _POLICIES[name]
+    if not isinstance(value, str) or value not in policies:
+        raise RequestError(f"{name} {value!r:.80} is not supported. Use {', '.join(policies)}.", name, "invalid_value")
+    # Fast-dLLM takes `remasking="low_confidence"` together with a threshold, which then decides.
+    is_overruled = value == "low_confidence" and data.get("threshold") is not None
+    return {} if is_overruled else {"unmask_policy": policies[value]}

@@ -1,0 +1,67 @@
+"""Rows of different models can be told apart, and the official samplers' fields mean what they mean there."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from acdir_server import Engine
+from acdir_server.api.official_fields import translate_official_fields
+from tests.api.harness import CHAT, chat_body, error_of
+
+
+def test_rows_tell_critics_of_one_name_adapters_and_rope_scaling_apart(tiny_llada, checkpoint, tmp_path):
+    def row(actor, **options):
+        with Engine(actor, device="cpu", **options) as engine:
+            return engine.generate("a", gen_length=1).stats
+
+    first, copy, other = (shutil.copytree(checkpoint / "critic", tmp_path / each / "final") for each in "abc")
+    weights = other / "critic.safetensors"
+    save_file({name: tensor + 1 for name, tensor in load_file(weights).items()}, weights)
+    rows = [row(checkpoint, critic_ckpt_path=each) for each in (first, copy, other)]
+    assert rows[0]["critic_fingerprint"] == rows[1]["critic_fingerprint"] != rows[2]["critic_fingerprint"]
+    assert rows[2]["critic"] == str(other) and rows[0]["torch_version"] == torch.__version__
+
+    plain, scaled = row(tiny_llada), row(tiny_llada, rope_scaling=4)
+    adapted = row(tiny_llada, adapter_path=tiny_llada.with_name("tiny-llada-lora"))
+    assert (plain["rope_scaling"], scaled["rope_scaling"]) == (1, 4)
+    assert plain["adapter_fingerprint"] is None is plain["critic"] and adapted["adapter_fingerprint"]
+    assert rows[0]["actor_fingerprint"] != plain["actor_fingerprint"] == adapted["actor_fingerprint"]
+
+
+def test_official_fields_give_the_same_reply_as_ours(server):
+    official = {"cfg": 0.5, "block_size": 8, "max_new_tokens": 20, "threshold": 0.7, "remasking": "low_confidence"}
+    ours = {"cfg_scale": 0.5, "block_length": 8, "gen_length": 20, "confidence_threshold": 0.7}
+    ours |= {"unmask_policy": "threshold", "llada_fast_mode": "dual_cache"}
+    choice = server.choice(**official, dual_cache=True, alg=None, alg_temp=0)
+    assert ours.items() <= choice["acdir"].items() and choice["message"] == server.choice(**ours)["message"]
+
+
+@pytest.mark.parametrize(
+    ("given", "policy"),
+    [
+        ({"alg": "topk_margin"}, "margin"),
+        ({"alg": "maskgit_plus", "unmask_policy": "confidence"}, "confidence"),
+        ({"alg": "confidence_threshold", "threshold": 0.9}, "threshold"),
+        ({"remasking": "random"}, "random"),
+        ({"remasking_strategy": "low_confidence_dynamic"}, "threshold"),
+    ],
+)
+def test_the_official_names_of_policies(given, policy):
+    assert translate_official_fields(given)["unmask_policy"] == policy
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"alg": "origin"}, "Use entropy, maskgit_plus"),
+        ({"alg": ["entropy"]}, "not supported"),
+        ({"alg": "entropy", "threshold": 0.9}, "and alg sets it to 'entropy'"),
+        ({"cfg": 1, "cfg_scale": 2}, "Send only one"),
+        ({"alg_temp": 0.5}, "not sampled"),
+        ({"block_size": 0}, "block_length"),
+    ],
+)
+def test_official_fields_that_cannot_be_honoured_are_refused(server, fields, said):
+    assert said in error_of(server.post(CHAT, chat_body(**fields)))["message"]
