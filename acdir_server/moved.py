@@ -29,6 +29,8 @@ MOVED: dict[str, str] = {
     "endpoint:bearer": "client.address:bearer",
     "endpoint:shown_url": "client.address:shown_url",
     # Evaluation
+    "metrics.scorers:Verdict": "metrics.scorers:Score",
+    "metrics.scorers:last_boxed": "metrics.extraction:last_boxed",
     # Training
     "training.demo_data:Feed": "training.demo_data:BatchQueue",
 }

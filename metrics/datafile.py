@@ -1,49 +1,42 @@
 """Questions and answers from a user's file or a public set."""
 
-import ast
-import re
-import unicodedata
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from .chats import Messages, are_prefills, final_reply, read_chat
+from .choices import CHOICE_FIELDS, ChoiceAnswers, Options, find_options, lettered, right_letters
+from .code_problems import SETUP_FIELDS, TEST_FIELDS, find_code_problem
+from .extraction import marked_answer
+from .item import Item, Kind, ask, last_user_turn, with_question
 from .records import DataError, Record, field_name, read_records
-from .scorers import marked_answer
+from .references import DecimalMark, answer_texts, clean_text, decimal_mark, parse_cell, reference_of
 
-QUESTION_FIELDS = ("question", "problem", "prompt", "input", "query", "messages")
+log = logging.getLogger(__name__)
+
+QUESTION_FIELDS = (
+    *("question", "problem", "prompt", "input", "query", "messages", "conversations", "conversation"),
+    *("instruction", "goal", "sentence", "ctx", "article", "document", "dialogue", "text", "question_stem"),
+)
+_SUMMARY_FIELDS = ("summary", "highlights")
 ANSWER_FIELDS = (
     *("answer", "answers", "final_answer", "ground_truth", "gold", "target", "reference", "expected"),
-    *("outputs", "output", "label", "solution"),
+    *("outputs", "output", "label", "solution", "answer_key", "correct_answer", "correct", "answer_index"),
+    *("reward_model_ground_truth", "response", "completion", *_SUMMARY_FIELDS),
 )
-_ID_FIELDS = ("id", "unique_id", "index")
-_LIST_FIELDS = ("answers", "outputs")
-_SPREADSHEET_DAMAGE = re.compile(
-    r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|#+)|\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+# They go before the question, in this order.
+_PASSAGE_FIELDS = ("instruction", "context", "passage", "body", "story", "article", "document", "paragraph")
+_SYSTEM_FIELDS = ("system", "system_prompt")
+_SOLUTION_FIELDS = ("solution", "canonical_solution", "code")
+_ID_FIELDS = ("id", "unique_id", "index", "task_id")
+# A field whose name ends in one of these words is plainly not part of the question.
+_BOOKKEEPING = (
+    *("id", "ids", "idx", "ind", "index", "subject", "level", "type", "category", "topic", "domain", "difficulty"),
+    *("source", "file", "split", "tags", "url", "year", "ability", "info", "meta", "metadata", "length", "point"),
+    *("answer", "answers", "label", "solution", "rationale", "explanation", "reasoning", "cot", "equation", "model"),
 )
-
-DecimalMark = Literal["point", "comma"]
-_MARKS: dict[DecimalMark, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}  # Decimals, thousands.
-
-
-@dataclass(frozen=True)
-class Item:
-    """One problem. `info` holds what results are grouped by, such as a needle's length and depth."""
-
-    id: str
-    messages: list[dict[str, str]]
-    references: list[str]
-    solution: str | None = None
-    info: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def question(self) -> str:
-        return self.messages[-1]["content"]
-
-
-def ask(question: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": question}]
 
 
 def read_items(
@@ -51,116 +44,136 @@ def read_items(
     question_fields: Sequence[str] = (),
     answer_field: str | None = None,
     decimal: DecimalMark | None = None,
+    choices_field: str | None = None,
+    choice_answers: ChoiceAnswers | None = None,
 ) -> list[Item]:
     """The problems of a file. Several `question_fields` are joined; without any, the usual names are tried."""
-    parts = [[field_name(name)] for name in question_fields] or [list(QUESTION_FIELDS)]
-    answer_names = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
-    records = read_records(path, [name for names in (*parts, answer_names) for name in names])
-    questions = [_messages(record, parts) for record in records]
-    answers = [answer_texts(record, answer_names) for record in records]
-    decimal = decimal or _decimal_mark(records, answers)
-    items = []
-    for index, (record, messages, texts) in enumerate(zip(records, questions, answers, strict=True)):
-        references = [_reference(text, decimal) for text in texts]
+    layout = _Layout(question_fields, answer_field, choices_field)
+    return _items(read_records(path, layout.known), layout, decimal, choice_answers)
+
+
+def items_of(records: list[Record]) -> list[Item]:
+    """The problems of records whose fields have the usual names."""
+    return _items(records, _Layout((), None, None), None, None)
+
+
+class _Layout:
+    """Which fields make a problem. It notes those that were used."""
+
+    def __init__(self, question_fields: Sequence[str], answer_field: str | None, choices_field: str | None) -> None:
+        self.named = list(map(field_name, question_fields))
+        self._names_answer, self._choices_field = bool(answer_field), choices_field and field_name(choices_field)
+        self._answers = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
+        self.known = [*(self.named or QUESTION_FIELDS), *self._answers, *TEST_FIELDS]
+        self.used = {*_SYSTEM_FIELDS, *_ID_FIELDS, *_SOLUTION_FIELDS, *ANSWER_FIELDS, *self._answers, *self.named}
+
+    def read(self, record: Record, index: int) -> tuple[Item, Options | None]:
+        """The item, with its answer as the file spells it."""
+        name, subject = record.first(_ID_FIELDS), record.first(["subject"])
+        item = Item(clean_text(index if name is None else name), self._messages(record), [])
+        item = replace(item, subject=subject if isinstance(subject, str) else None)
+        written = record.first(self.named[:1] or QUESTION_FIELDS)
+        if not self._names_answer and (code := find_code_problem(record, written if isinstance(written, str) else "")):
+            self.used.update(TEST_FIELDS, SETUP_FIELDS)
+            solution = record.first(_SOLUTION_FIELDS)
+            solution = solution.replace("\r\n", "\n") if isinstance(solution, str) else None
+            return replace(item, references=[code.tests], solution=solution, kind="code", code=code), None
+        if record.name_of(self._answers) is None and not self._names_answer and (reply := final_reply(item.messages)):
+            return replace(item, messages=item.messages[:-1], references=[reply], solution=reply), None
+        texts = answer_texts(record, self._answers)
         solution = record.first(["solution"]) or (texts[0] if marked_answer(texts[0]) else None)
-        name = record.first(_ID_FIELDS)
-        items.append(Item(_text(index if name is None else name), messages, references, solution and _text(solution)))
+        kind: Kind = "summary" if record.name_of(self._answers) in _SUMMARY_FIELDS else "answer"
+        item = replace(item, references=texts, solution=solution and clean_text(solution), kind=kind)
+        return item, self._options(record, texts[0])
+
+    def _messages(self, record: Record) -> Messages:
+        if self.named:
+            # Of several joined fields some may be blank, as Alpaca's `input` often is, but none may be missing.
+            names = [name for name in self.named if record.first([name]) is not None or name not in record.flat]
+            names = [name for name in names if name not in CHOICE_FIELDS or isinstance(record.first([name]), str)]
+            values = [record.require([name], "question") for name in names or self.named]
+        else:
+            main = record.name_of(["question_stem", *QUESTION_FIELDS]) or ""
+            names = [name for name in _PASSAGE_FIELDS if name != main and _is_text(record.first([name]))]
+            values = ["\n\n".join(map(clean_text, _as_list(record.flat[name]))) for name in names]
+            if record.first([main]) is not None or names[:1] != ["instruction"]:
+                values.append(record.require([main] if main else QUESTION_FIELDS, "question"))
+                values[-1] = parse_cell(values[-1]) if main.startswith(("messages", "conversation")) else values[-1]
+            if not isinstance(values[-1], str | int | float):  # A chat is complete in itself.
+                names, values = [], values[-1:]
+            self.used.update(names, [main, main.removesuffix("_stem")])
+        if not all(isinstance(value, str | int | float) for value in values):
+            messages = read_chat(values[0] if len(values) == 1 else None, record)
+        else:
+            messages = ask("\n\n".join(map(clean_text, values)))
+        system = None if self.named or messages[0]["role"] == "system" else record.first(_SYSTEM_FIELDS)
+        return [{"role": "system", "content": clean_text(system)}, *messages] if system else messages
+
+    def _options(self, record: Record, answer: str) -> Options | None:
+        if self._choices_field == "none":
+            self.used.update(CHOICE_FIELDS)
+            return None
+        if self._choices_field:
+            record.require([self._choices_field], "options")
+        names = [self._choices_field] if self._choices_field else CHOICE_FIELDS
+        options = find_options(record, names, answer)
+        if options is None and (name := record.name_of(names)) and record.first([name]) and name not in self.named:
+            raise DataError(
+                f'{record.place}: {name!r} is no list of options. Write it as ["a", "b"], or join it to the question '
+                f"with --question_field question {name}, or leave it out with --choices_field none."
+            )
+        if options is None or all(name in self.named and isinstance(record.flat[name], str) for name in options.fields):
+            return None  # Options that --question_field has joined to the question are not listed again.
+        self.used.update(options.fields)
+        return options
+
+
+def _items(
+    records: list[Record], layout: _Layout, decimal: DecimalMark | None, choice_answers: ChoiceAnswers | None
+) -> list[Item]:
+    read = [layout.read(record, index) for index, record in enumerate(records)]
+    items = [item for item, _ in read]
+    choices = {row: options for row, (_, options) in enumerate(read) if options}
+    plain = [row for row, item in enumerate(items) if item.kind == "answer" and row not in choices]
+    if plain:
+        decimal = decimal or decimal_mark([records[row] for row in plain], [items[row].references for row in plain])
+        for row in plain:
+            items[row] = replace(items[row], references=[reference_of(text, decimal) for text in items[row].references])
+    _drop_gold_replies(items, records)
+    if choices:
+        rows = [(records[row], options, items[row].references) for row, options in choices.items()]
+        for (row, options), letters in zip(choices.items(), right_letters(rows, choice_answers), strict=True):
+            items[row] = _with_options(items[row], options.texts, letters)
+    unused = {name for record in records for name in record.fields if record.first([name]) is not None} - layout.used
+    if not layout.named and (names := sorted(name for name in unused if name.split("_")[-1] not in _BOOKKEEPING)):
+        log.warning(
+            "%s: the model is not shown the fields %s. If one is part of the question, list the question's fields "
+            "after --question_field.",
+            records[0].place,
+            ", ".join(names),
+        )
     return items
 
 
-def answer_texts(record: Record, names: Sequence[str]) -> list[str]:
-    value = record.require(names, "answer")
-    is_list = next(name for name in names if name in record.fields) in _LIST_FIELDS
-    if is_list and isinstance(value, str) and value.startswith("["):  # A list, written into a CSV cell.
-        try:
-            value = ast.literal_eval(value)
-        except (ValueError, SyntaxError) as error:
-            raise DataError(f'{record.place}: the answers are no list. Write them as ["a", "b"].') from error
-    values = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(each, str | int | float) and _text(each) for each in values):
-        raise DataError(f"{record.place}: the answer must be text, a number, or a list of those.")
-    texts = [_text(each) for each in values]
-    if record.delimiter and _SPREADSHEET_DAMAGE.fullmatch(texts[0]):
-        raise DataError(
-            f"{record.place}: the answer {texts[0]!r} is a spreadsheet's error, or a fraction that it took for a date. "
-            "Format the column as text and enter the answer again."
+def _drop_gold_replies(items: list[Item], records: list[Record]) -> None:
+    replies = {row: reply for row, item in enumerate(items) if (reply := final_reply(item.messages))}
+    if replies and not are_prefills(list(replies.values()), [items[row].references for row in replies]):
+        log.warning(
+            "%s: the chat ends with the assistant's reply. Such replies are not sent.", records[min(replies)].place
         )
-    if record.delimiter and re.fullmatch(r"\(\d+(?:\.\d+)?\)|\(\d{1,3}(?:,\d{3})+\.\d\d\)", texts[0]):
-        raise DataError(
-            f"{record.place}: the answer {texts[0]!r} may be an accountant's negative number. "
-            "Write it with a minus sign, or without the brackets."
-        )
-    return texts
+        for row, reply in replies.items():
+            items[row] = replace(items[row], messages=items[row].messages[:-1], solution=items[row].solution or reply)
 
 
-def _messages(record: Record, parts: list[list[str]]) -> list[dict[str, str]]:
-    # Of several joined fields some may be blank, as Alpaca's `input` often is, but none may be missing.
-    present = [names for names in parts if record.first(names) is not None or names[0] not in record.fields]
-    values = [record.require(names, "question") for names in present or parts]
-    if all(isinstance(value, str | int | float) for value in values):
-        return ask("\n\n".join(map(_text, values)))
-    turns: list[Any] = values[0] if len(values) == 1 and isinstance(values[0], list) else [None]
-    for turn in turns:
-        if not (isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)):
-            raise DataError(f"{record.place}: the question must be text, or messages with a `role` and a `content`.")
-    return [{"role": turn["role"], "content": _text(turn["content"])} for turn in turns]
+def _with_options(item: Item, options: tuple[str, ...], letters: list[str]) -> Item:
+    stem = item.messages[last_user_turn(item.messages)]["content"]
+    messages = with_question(item.messages, lettered(stem, options))
+    return replace(item, messages=messages, references=letters, kind="choice", stem=stem, options=options)
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return _canonical(Decimal(repr(value)))
-    # A lone surrogate, which JSON can spell, can be neither tokenized nor sent.
-    text = str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\xa0", " ").strip()
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
-def _reference(text: str, decimal: DecimalMark) -> str:
-    if marked := marked_answer(text):
-        return _number(marked, "point") or marked
-    return _number(text, decimal) or text
-
-
-def _number(text: str, decimal: DecimalMark) -> str | None:
-    """The plain spelling of a number: `70.0`, `+70` and `7.0E+01` are `70`. None if the text is no number."""
-    point, thousands = _MARKS[decimal]
-    text = unicodedata.normalize("NFKC", text) if text.isascii() or not re.search(r"[²³¹⁰-₉]", text) else text
-    text = re.sub(r'^="(.*)"$|^\'(.*)$', r"\1\2", text).replace("−", "-")  # A spreadsheet's ways to keep text.
-    text = re.sub(r"^(-?)[$€£¥] ?| ?[€£]$", r"\1", text)
-    text = f"-{text[:-1]}" if text.endswith("-") else text
-    whole = rf"0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:[{thousands} '’][0-9]{{3}})+"
-    found = re.fullmatch(rf"([-+]?)({whole})?(?:[{point}]([0-9]+))?([eE][-+]?[0-9]{{1,2}})?", text)
-    if not found or not (found[2] or found[3]):
-        return None
-    digits = re.sub(r"\D", "", found[2] or "0")
-    return _canonical(Decimal(f"{found[1]}{digits}.{found[3] or 0}{found[4] or ''}"))
-
-
-def _canonical(number: Decimal) -> str:
-    text = format(number, "f") if number else "0"
-    return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def _decimal_mark(records: list[Record], answers: list[list[str]]) -> DecimalMark:
-    """JSON has decimal points. A CSV file may come from a spreadsheet that writes decimal commas."""
-    delimiter = records[0].delimiter
-    if delimiter is None:
-        return "point"
-    examples: dict[tuple[bool, bool], tuple[str, str]] = {}
-    for record, texts in zip(records, answers, strict=True):
-        for text in texts:
-            with_point, with_comma = _number(text, "point"), _number(text, "comma")
-            if with_point != with_comma:
-                examples.setdefault((with_point is not None, with_comma is not None), (record.place, text))
-    only_point, only_comma, either = (examples.get(key) for key in ((True, False), (False, True), (True, True)))
-    # Semicolons are what a decimal comma brings with it. Elsewhere `3,5` may as well be a list of two answers.
-    if only_comma and not only_point and delimiter == ";":
-        return "comma"
-    doubtful = only_comma or (either if delimiter != "," and not only_point else None)
-    if doubtful:
-        raise DataError(
-            f"{doubtful[0]}: the answer {doubtful[1]!r} depends on the decimal mark. "
-            "Say which the file uses, with --decimal point or --decimal comma."
-        )
-    return "point"
+def _is_text(value: Any) -> bool:
+    return all(isinstance(each, str) for each in _as_list(value))

@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .datafile import ANSWER_FIELDS, QUESTION_FIELDS, Item, answer_texts, ask
+from .datafile import ANSWER_FIELDS, QUESTION_FIELDS, Item, ask
 from .records import DataError, read_records
+from .references import answer_texts
 
 MapCell = Mapping[str, Any]  # `length`, `depth`, `count`, `refused` and the mean `score`.
 

@@ -4,9 +4,12 @@ A file gives the records of its clean form, or a `DataError` that names the line
 """
 
 import codecs
+import contextlib
 import csv
+import functools
 import gzip
 import io
+import itertools
 import json
 import logging
 import re
@@ -14,6 +17,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -40,23 +44,40 @@ class Record:
     fields: dict[str, Any]  # By `field_name`.
     delimiter: str | None = None  # Of a CSV file; it hints at how numbers are spelled.
 
+    @functools.cached_property
+    def flat(self) -> dict[str, Any]:
+        """The fields, and those of nested objects under joined names: `reward_model.ground_truth` is found too."""
+        return dict(_nested(self.fields)) | self.fields
+
+    def name_of(self, names: Sequence[str]) -> str | None:
+        """The first of these fields that the record has."""
+        return next((name for name in names if name in self.flat), None)
+
     def first(self, names: Sequence[str]) -> Any:
         """The value of the first of these fields that the record has. Blank or absent is None."""
-        value = next((self.fields[name] for name in names if name in self.fields), None)
+        value = self.flat.get(self.name_of(names) or "")
         return None if _is_blank(value) else value
 
     def require(self, names: Sequence[str], what: str) -> Any:
         value = self.first(names)
         if value is not None:
             return value
-        if present := [name for name in names if name in self.fields]:
-            raise DataError(f"{self.place}: the {what} is empty (field {present[0]!r}). Fill it in or remove the row.")
+        if present := self.name_of(names):
+            raise DataError(f"{self.place}: the {what} is empty (field {present!r}). Fill it in or remove the row.")
         raise DataError(
             f"{self.place}: no field holds the {what}. The fields are {_brief(', '.join(self.fields))}. "
             f"Name one of them {' or '.join(names[:3])}."
         )
 
 
+def _nested(fields: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        yield (path := field_name(f"{prefix}_{name}")), value
+        if isinstance(value, dict) and depth:
+            yield from _nested(value, path, depth - 1)
+
+
+@functools.lru_cache(maxsize=4096)
 def field_name(name: str) -> str:
     """`Ground Truth`, `groundTruth` and `ground-truth` are all `ground_truth`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
@@ -155,14 +176,20 @@ def _unwrap(value: Any, known: Collection[str]) -> list[Any] | None:
     if not isinstance(value, dict) or not value:
         return None
     all_objects = all(isinstance(inner, dict) for inner in value.values())
-    if any(field_name(key) in known for key in value):
-        if not all_objects:
-            return None
-        return [{name: column.get(row) for name, column in value.items()} for row in next(iter(value.values()))]
-    lists = [inner for inner in value.values() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
-    if len(lists) == 1 and any(field_name(key) in known for key in lists[0][0]):
+    named = sum(field_name(key) in known for key in value)
+    others = [inner for key, inner in value.items() if field_name(key) not in known]
+    lists = [inner for inner in others if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
+    if len(lists) == 1 and named < 2 and sum(field_name(key) in known for key in lists[0][0]) > named:
         return lists[0]
-    return list(value.values()) if all_objects else None
+    if not all_objects:
+        return None
+    rows = next(iter(value.values()))
+    if any(name in known for name, _ in _nested(value) if "_" in name and name not in map(field_name, value)):
+        return None  # A field that was named lies inside one of the objects.
+    if not named:
+        return list(value.values())
+    is_table = all(column.keys() == rows.keys() for column in value.values())
+    return [{name: column[row] for name, column in value.items()} for row in rows] if is_table else None
 
 
 def _record(value: Any, place: str, delimiter: str | None = None) -> Record:
@@ -182,8 +209,8 @@ def _csv_records(text: str, path: Path, known: Collection[str]) -> Iterator[Reco
     if not text.strip():
         return
     lines = io.StringIO(text).readlines()
-    above, delimiter, header = _find_header(lines, path, known)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Long-context prompts pass the default.
+    above, delimiter, header = _implied_header(lines) or _find_header(lines, path, known)
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
     width = max(index for index, name in enumerate(header, 1) if name.strip())
     while True:
@@ -207,6 +234,19 @@ def _csv_records(text: str, path: Path, known: Collection[str]) -> Iterator[Reco
             yield _record(_Pairs(list(zip(header, cells, strict=False))), place, delimiter)
 
 
+def _implied_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
+    """MMLU's files have no header. Each row is a question, its options, and the letter of the right one."""
+    for delimiter in _DELIMITERS:
+        with contextlib.suppress(csv.Error):
+            rows = (row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row)))
+            sample = list(itertools.islice(rows, _LINES_ABOVE_HEADER))
+            letters = list(ascii_uppercase[: len(sample[0]) - 2]) if sample and len(sample[0]) > 3 else []
+            is_header = bool(letters) and [cell.strip() for cell in sample[0][2:]] == letters
+            if letters and not is_header and all(row[-1].strip() in letters for row in sample):
+                return 0, delimiter, ["question", *letters, "answer"]
+    return None
+
+
 def _find_header(lines: list[str], path: Path, known: Collection[str]) -> tuple[int, str, list[str]]:
     """The lines up to the header's end, the delimiter and the names: whichever reading names the most known fields."""
     best, found = 0, None
@@ -221,7 +261,7 @@ def _find_header(lines: list[str], path: Path, known: Collection[str]) -> tuple[
     if found is None:
         raise DataError(
             f"{path}, line 1: {_brief(lines[0].strip())!r} is neither JSON nor a CSV header that names a known field. "
-            f"Start the file with a header that uses these names: {', '.join(known)}."
+            f"Start the file with a header that uses these names: {_brief(', '.join(known))}"
         )
     return found
 

@@ -1,150 +1,157 @@
-"""Scorers: each takes a reply and the references, and gives a verdict. All but `contains_all` accept any reference."""
+"""Scorers of text: each takes a reply and the references. All but `contains_all` accept any one reference."""
 
 import functools
 import re
-import threading
-import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
 from .demo_task import final_answer
+from .extraction import chosen_letter, final_box, marked_answer, stated_answer, tagged_answer, without_text_commands
+from .math_equality import equals_parsed, find_answer, plain_value, same_answer
+from .spelling import bare_forms, fold, plain_numbers
 
-_TIMEOUT_SECONDS = 5
-_PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-_BASED = re.compile(r"\d+_\{?(\d+)\}?")
-_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*(?:(?P<box>\{)|(?P<bare>\w[\w.]*)(?=\$))|\\.|[{}]")
-# GSM8K's last line. A Markdown heading, such as "#### 1. Add them", is not one.
-_MARKED = re.compile(r"####[ \t]*(-?\$?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)
-_AMOUNT = re.compile(r"(-?\d+(?:\.\d+)?) (?!(?:hundred|thousand|[mb]illion|dozen)\b)[a-z]+")
-_STATED = re.compile(r"answer(?: is\b:?|\**:)[\s*]*(.+)", re.IGNORECASE)
+# Raise it when a change alters any score. A resumed run then scores its stored replies again.
+VERSION = 2
+
+_AMOUNT = re.compile(r"-?\d+(?:\.\d+)?(?:(?: \d+)?/\d+)?%?")
+_CONCLUSION = re.compile(r"(?:\b(?:is|are|equals)|=) (\$?-?\d[^=\n]*)$")
+_ROUGE_KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 @dataclass(frozen=True)
-class Verdict:
-    score: float  # From 0 to 1. Only `contains_all` gives part marks.
-    extracted: str | None  # What was taken for the reply's answer.
+class Score:
+    score: float  # From 0 to 1. Only 1 counts as correct.
+    extracted: str | None = None  # What was taken for the reply's answer.
+    metrics: Mapping[str, float] = field(default_factory=dict)  # Further figures from 0 to 1, averaged in the summary.
 
     @property
     def correct(self) -> bool:
         return self.score == 1
 
 
-Scorer = Callable[[str, Sequence[str]], Verdict]
-ScorerName = Literal["auto", "math", "number", "exact", "contains", "contains_all"]
+Scorer = Callable[[str, Sequence[str]], Score]
+ScorerName = Literal["auto", "math", "number", "exact", "contains", "contains_all", "choice", "rouge"]
 
 
-def last_boxed(text: str) -> str | None:
-    """What the last whole `\\boxed{...}` holds."""
-    last: tuple[int, int] | None = None
-    opened: list[int | None] = []  # For each open brace, where its box's content starts; None if it is no box's.
-    for token in _BOX_OR_BRACE.finditer(text):
-        if token["bare"]:
-            last = token.span("bare")
-        elif token["box"] or token[0] == "{":
-            opened.append(token.end() if token["box"] else None)
-        elif token[0] == "}" and opened and (start := opened.pop()) and (last is None or start > last[0]):
-            last = (start, token.start())
-    return text[slice(*last)].strip() if last else None
+def score_math(reply: str, references: Sequence[str]) -> Score:
+    """Mathematical equality. The answer is the marked one, else the one that math-verify finds."""
+    if _repeats(reply, references):
+        return Score(1.0, reply.strip())
+    marked = final_box(reply) or marked_answer(reply)
+    if marked is None:
+        reply = tagged_answer(reply) or reply
+        stated = (stated_answer(reply) or reply).strip()
+        if _is_bare_answer(stated):  # math-verify would take the last number of `pi/3`, or of `1, 2`.
+            marked = stated
+    if marked is not None:
+        return Score(float(any(same_answer(marked, text) for text in references)), marked)
+    parsed, found = find_answer(reply)
+    return Score(float(any(equals_parsed(parsed, text) for text in references)), found)
 
 
-def marked_answer(text: str) -> str | None:
-    """The answer that a worked solution marks: in a box, or after `####`."""
-    return last_boxed(text) or next((found.replace(",", "") for found in reversed(_MARKED.findall(text))), None)
+def _is_bare_answer(text: str) -> bool:
+    if not 0 < len(text) <= 100 or "\n" in text or "=" in text:
+        return False
+    return not re.search(r"[^\W\d]{2}|\. |\b[AI] |[:≈#]", re.sub(r"\\[a-zA-Z]+|sqrt|pi\b", "", plain_value(text)))
 
 
-def score_math(reply: str, references: Sequence[str]) -> Verdict:
-    """Mathematical equality, by math-verify. The answer is the marked one, else the one that math-verify finds."""
-    reply = reply.replace("−", "-")
-    marked = marked_answer(reply)
-    if marked is not None and all(_PLAIN_NUMBER.fullmatch(text) for text in (marked, *references)):
-        return Verdict(float(any(_same_number(Decimal(marked), Decimal(text)) for text in references)), marked)
-    from math_verify import verify  # It loads SymPy, which takes a second.
-
-    found = _parse_formula(marked) if marked else _parse(reply)
-    references = [text for text in references if not _bases_differ(marked or "", text)]
-    right = any(verify(_parse_formula(text), found, timeout_seconds=_timeout()) for text in references)
-    return Verdict(float(right), marked or next((text for text in found if isinstance(text, str)), None))
-
-
-def _same_number(found: Decimal, wanted: Decimal) -> bool:
-    """Equal to six decimals, as in math-verify, but also to five digits, which tells 0.0000672 from 0.0000673."""
-    return abs(found - wanted) <= min(Decimal("5e-7"), abs(wanted) * Decimal("1e-5"))
-
-
-def _bases_differ(found: str, wanted: str) -> bool:
-    """math-verify drops a numeral's base, and so takes 52_8 for 52_9."""
-    first, second = _BASED.fullmatch(found), _BASED.fullmatch(wanted)
-    return bool(first and second and first[1] != second[1])
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse_formula(text: str) -> list[Any]:
-    text = re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]$", "", text.strip())
-    return _parse(f"$\\boxed{{{' '.join(text.split())}}}$")
-
-
-def _parse(text: str) -> list[Any]:
-    from math_verify import parse
-
-    return parse(text, parsing_timeout=_timeout())
-
-
-def _timeout() -> Any:
-    # math-verify times out by a signal, which only the main thread may set.
-    return _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None
-
-
-def score_number(reply: str, references: Sequence[str]) -> Verdict:
+def score_number(reply: str, references: Sequence[str]) -> Score:
     """The last number in the reply."""
-    found = final_answer(reply.replace("−", "-"))
-    wanted = [Decimal(number) for number in map(final_answer, references) if number is not None]
-    return Verdict(float(found is not None and Decimal(found) in wanted), found)
+    found = final_answer(plain_numbers(reply))
+    wanted = [Decimal(number) for text in references if (number := final_answer(plain_value(text))) is not None]
+    return Score(float((found is not None and Decimal(found) in wanted) or _repeats(reply, references)), found)
 
 
-def score_exact(reply: str, references: Sequence[str]) -> Verdict:
+def score_exact(reply: str, references: Sequence[str]) -> Score:
     """The reply, its boxed part or what follows "answer is", whatever the case, spacing and enclosing punctuation."""
-    stated = _STATED.findall(reply)
-    found = last_boxed(reply) or (stated[-1] if stated else reply)
-    wanted = set(map(_plain, references))
-    return Verdict(float(_plain(found) in wanted or _plain(reply) in wanted), found.strip() or None)
+    found = final_box(reply) or tagged_answer(reply)
+    candidates = [found or reply, reply]
+    if found is None and (stated := stated_answer(reply)):
+        found = stated.partition("\n")[0]
+        candidates += [stated, found, re.split(r"(?<=\w\w)[.!]\s+(?=[A-Z])", found)[0]]
+    return Score(float(bool(_forms(candidates) & _forms(references))), (found or reply).strip() or None)
 
 
-def score_contains(reply: str, references: Sequence[str]) -> Verdict:
+def _forms(texts: Sequence[str]) -> set[str]:
+    return {form for text in texts for form in bare_forms(without_text_commands(text))}
+
+
+def score_choice(reply: str, references: Sequence[str], options: Sequence[str] = ()) -> Score:
+    """The letter of the option that the reply names. With `options`, it may name one by its text."""
+    letter = chosen_letter(reply, options)
+    is_right = letter.lower() in _forms(references) if letter else _repeats(reply, references)
+    return Score(float(is_right), letter)
+
+
+def score_contains(reply: str, references: Sequence[str]) -> Score:
     """A reference occurs in the reply."""
     found = _occurring(reply, references)
-    return Verdict(float(bool(found)), ", ".join(found) or None)
+    return Score(float(bool(found)), ", ".join(found) or None)
 
 
-def score_contains_all(reply: str, references: Sequence[str]) -> Verdict:
+def score_contains_all(reply: str, references: Sequence[str]) -> Score:
     """The share of the references that occur in the reply, as RULER scores its needles."""
     found = _occurring(reply, references)
-    return Verdict(len(found) / len(references), ", ".join(found) or None)
+    return Score(len(found) / len(references), ", ".join(found) or None)
 
 
-def score_auto(reply: str, references: Sequence[str]) -> Verdict:
-    """`math` where the references are numbers or formulas, `exact` where they are words. `12 apples` is either."""
+def score_rouge(reply: str, references: Sequence[str]) -> Score:
+    """ROUGE-L's F1 against the closest reference, with the other usual kinds as `metrics`."""
+    found = _rouge().score_multi(list(references), reply)
+    metrics = {kind: float(found[kind].fmeasure) for kind in _ROUGE_KINDS}
+    return Score(metrics["rougeL"], None, metrics)
+
+
+@functools.cache
+def _rouge() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer  # It loads NLTK, which takes a second.
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    class AnyScript(DefaultTokenizer):
+        """The library's tokenizer drops all but ASCII letters and digits, so other scripts would score 0."""
+
+        def tokenize(self, text: str) -> list[str]:
+            pieces = re.split(r"([\u3040-\u9fff]|(?:[^\W\0-\u024f\u3040-\u9fff]|[\u0900-\u0e7f])+)", text.lower())
+            latin = super().tokenize
+            return [token for index, piece in enumerate(pieces) for token in ([piece] if index % 2 else latin(piece))]
+
+    return RougeScorer(list(_ROUGE_KINDS), tokenizer=AnyScript(use_stemmer=True))
+
+
+def score_auto(reply: str, references: Sequence[str]) -> Score:
+    """`math` for numbers and formulas, `choice` for a letter, `exact` for words. `12 apples` is words or a number."""
     if all(map(_is_formula, references)):
         return score_math(reply, references)
-    verdict = score_exact(reply, references)
-    amounts = [found[1] for found in map(_AMOUNT.fullmatch, references) if found]
-    return score_math(reply, amounts) if amounts and not verdict.correct else verdict
+    exact = score_exact(reply, references)
+    if exact.correct:
+        return exact
+    if all(re.fullmatch(r"\(?[A-Ja-j][.)]?", text) for text in references):
+        chosen = score_choice(reply, [text.strip("().") for text in references])
+        return chosen if chosen.extracted else exact
+    amounts = [value for value in map(_concluded_value, references) if _AMOUNT.fullmatch(value)]
+    return score_math(reply, amounts) if amounts else exact
+
+
+def _concluded_value(reference: str) -> str:
+    """The number of `6 (pears)`, or of a sentence such as "It is 17."."""
+    found = _CONCLUSION.search(reference)
+    return plain_value(stated_answer(reference) or (found[1] if found else reference))
 
 
 def _is_formula(text: str) -> bool:
+    words = re.sub(r"sqrt|\bpi\b", "", text)
     if re.search(r"\\[a-zA-Z]", text):
         return True
-    return bool(re.search(r"[\d=^]|\w\s*[+*/]\s*\w", text)) and not re.search(r"[^\W\d]{3}|\d-\d+-\d|\d:\d\d", text)
+    # Lines, or numbers in a row, are a sequence. As a formula they would be multiplied.
+    is_sequence = "\n" in text or re.search(r"\d \d+(?![\d/])", plain_numbers(text))
+    is_text = is_sequence or re.search(r"[^\W\d]{3}|\d-\d+-\d|\d:\d\d|\d\.\d+\.\d|\b[A-Za-z]{2} [A-Za-z]{2}\b", words)
+    return bool(re.search(r"[\d=^]|\w\s*[+*/]\s*\w", text)) and not is_text
 
 
-def _fold(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("’", "'").split())
-
-
-def _plain(text: str) -> str:
-    text = _fold(re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", text))
-    return text.rstrip(" .!。*`\"'”)$").lstrip(" *`\"'“($") or text
+def _repeats(reply: str, references: Sequence[str]) -> bool:
+    return any(reply.split() == text.split() for text in references if text.strip())
 
 
 def _occurring(reply: str, references: Sequence[str]) -> list[str]:
@@ -153,8 +160,8 @@ def _occurring(reply: str, references: Sequence[str]) -> list[str]:
     def edge(character: str) -> str:
         return "[0-9]" if character.isdigit() else "[a-z]" if "a" <= character <= "z" else "[^\\s\\S]"
 
-    text = _fold(reply)
-    folded = [(reference, _fold(reference)) for reference in references]
+    text = fold(reply)
+    folded = [(reference, re.sub(r"(?<=\w)\.$", "", fold(reference))) for reference in references]
     return [
         reference
         for reference, key in folded
@@ -169,4 +176,6 @@ SCORERS: dict[str, Scorer] = {
     "exact": score_exact,
     "contains": score_contains,
     "contains_all": score_contains_all,
+    "choice": score_choice,
+    "rouge": score_rouge,
 }

@@ -69,7 +69,7 @@ BAD = {
     "nan.jsonl": ('{"question": "Why?", "answer": NaN}', "line 1: the answer is empty"),
     "unnamed.jsonl": (LINES + '{"question": "Why?", "result": 1}', "line 3: no field holds the answer"),
     "twice.jsonl": ('{"question": "Why?", "answer": 1, "Answer": 2}', "line 1: the field 'answer' is there twice"),
-    "nested.jsonl": ('{"question": "Why?", "answer": {"value": 1}}', "line 1: the answer must be text"),
+    "nested.jsonl": ('{"question": "Why?", "answer": {"x": 1, "y": 2}}', "line 1: .*--answer_field answer.x"),
     "numbers.json": ("[1, 2]", "line 1: a record must be an object"),
     "comma.csv": (CSV + "One, two?,3\n", "line 4: the row has 3 cells"),
     "quote.csv": (CSV + '\n"Never closed,3\n', "line 5: a quotation mark"),

@@ -69,7 +69,7 @@ def test_a_failing_cell_costs_no_other_and_resumes(acdir, two_models, endpoint):
 
 def test_an_unforeseen_error_costs_no_other_cell(acdir, two_models, monkeypatch, caplog):
     two_models.write_text(two_models.read_text().replace('model = "old"', 'model = "old"\nscorer = "exact"'))
-    monkeypatch.setattr("acdir_server.metrics.scorers._plain", lambda text: 1 / 0)
+    monkeypatch.setattr("acdir_server.metrics.scorers._forms", lambda text: 1 / 0)
     acdir("matrix", two_models, "--output", "out", status=1)
     assert "ZeroDivisionError" in caplog.text and cells_of("out")["new"]["summary"]["complete"]
 

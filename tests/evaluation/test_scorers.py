@@ -4,7 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from acdir_server.metrics.datafile import read_items
-from acdir_server.metrics.scorers import SCORERS, last_boxed, score_math
+from acdir_server.metrics.extraction import chosen_letter, last_boxed
+from acdir_server.metrics.scorers import SCORERS, score_math, score_rouge
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 
 @pytest.mark.parametrize(("name", "count"), [("gsm8k/test", 1319), ("gsm8k/train", 7473), ("math500/test", 500)])
@@ -62,6 +65,85 @@ def test_an_answer_that_is_off_in_its_last_digit_is_wrong(shared):
         ("auto", "So she has 12.", "12 million", False),
         ("auto", r"\boxed{\frac12}", "1/2", True),
         ("auto", "Answer: 2024-01-02", "2024-02-01", False),
+        # Units
+        ("math", r"\boxed{\text{21 wooden boats}}", "21", True),
+        ("math", r"\boxed{21\,\text{km/h}}", "21", True),
+        ("math", r"\boxed{\$1,200 per month}", "1200", True),
+        ("math", r"\boxed{250ml}", "250", True),
+        ("math", r"\boxed{12 cm^2}", "12", True),
+        ("math", r"\boxed{30°C}", "30", True),
+        ("math", r"\boxed{\frac{1}{2} cups}", "0.5", True),
+        ("math", r"\boxed{3 more hens}", "3", True),
+        ("math", r"\boxed{21 boats}", "12", False),
+        ("math", r"\boxed{4 xy}", "4", False),
+        ("math", r"\boxed{2 pi}", "2", False),
+        ("math", r"\boxed{3 or more}", "3", False),
+        ("math", r"\boxed{3 and a half}", "3", False),
+        ("math", r"\boxed{3 cats and 4 dogs}", "4", False),
+        ("math", r"\boxed{1.2 million}", "1200000", True),
+        ("math", r"\boxed{1.2 million}", "1.2", False),
+        ("math", "So there are 8 plums.", "8 (plums)", True),
+        ("auto", r"\boxed{24}", "24 (square feet)", True),
+        ("auto", r"\boxed{0.75}", "3/4 (cup)", True),
+        ("auto", r"\boxed{5}", "5 (m)", True),
+        ("auto", r"\boxed{9}", "8 (plums)", False),
+        ("auto", r"\boxed{7 am}", "7 pm", False),
+        ("number", "It is 12.", "12 cm^2", True),
+        # A damaged last box
+        ("math", "First \\boxed{3}. Then 7 - 2:\n\\boxed{5\n", "5", True),
+        ("math", "First \\boxed{3}. Then 7 - 2:\n\\boxed{5\n", "3", False),
+        ("math", r"Half of $9$ is $\boxed{\frac{9}{2}$ for 7.", "4.5", True),
+        ("math", "Of 1/4: boxed{6}", "6", True),
+        ("math", "Of 1/4: \boxed{6}", "6", True),
+        ("math", r"Of 1/4: \boxed(6)", "6", True),
+        ("math", r"Of 1/4: \boxed{{6}", "6", True),
+        ("math", r"\boxed{6}, in \boxed{} as you asked.", "6", True),
+        ("math", "Of $1/4$: <answer>6</answer>", "6", True),
+        # Spellings of numbers
+        ("math", r"\boxed{8.2 \cdot 10^6}", "8200000", True),
+        ("math", r"\boxed{8.2 x 10^-3}", "0.0082", True),
+        ("math", "It is about 8.2 × 10⁶ in all.", "8.2e6", True),
+        ("math", r"\boxed{8200000}", r"8.2 \times 10^{6}", True),
+        ("math", r"\boxed{8.2E6}", "8.2", False),
+        ("math", r"\boxed{70\,000}", "70000", True),
+        ("math", r"\boxed{70 000}", "70000", True),
+        ("math", r"She has $70\,000$ left.", "70000", True),
+        ("number", r"She has 70\,000.", "70000", True),
+        ("auto", r"\boxed{70000}", r"70\,000", True),
+        ("auto", r"\boxed{42}", "42.", True),
+        ("auto", r"\boxed{0.5}", r"$\frac{1}{2}$.", True),
+        ("auto", "17", "It is 17.", True),
+        ("auto", r"\boxed{2*sqrt(3)}", r"\sqrt{12}", True),
+        ("auto", "The answer is pi/3.", r"\frac{\pi}{3}", True),
+        ("auto", "The answer is pi/3.", "3", False),
+        ("math", "The answer is 12 + 3 = 15.", "15", True),
+        ("math", "The answer is **15**.", "15", True),
+        ("math", "Answer: 15 apples.", "15", True),
+        ("math", r"\boxed{25\%}", "25", True),
+        # Tiny values, and sequences
+        ("math", r"\boxed{2^{-80}}", "2^{-81}", False),
+        ("math", r"\boxed{2^{-80}}", r"\frac{1}{4^{40}}", True),
+        ("math", r"\boxed{0}", "10^{-30}", False),
+        ("math", r"\boxed{(1, 0.00000001)}", "(1, 0.00000002)", False),
+        ("math", r"\boxed{x = 3e-9}", "0.000000004", False),
+        ("math", r"\boxed{\frac{1}{2000000000}}", "5e-10", True),
+        ("math", "So it is 0.00000002 in all.", "0.00000003", False),
+        ("math", r"\boxed{1, 2, ..., 9}", r"1, 2, \dots, 9", True),
+        ("math", r"\boxed{9}", r"1, \dots, 9", False),
+        ("math", r"\boxed{1, 9}", r"1, \ldots, 9", False),
+        ("auto", "2 3 1", "1 2 3", False),
+        ("auto", "231", "312\n231", False),
+        ("auto", "1.2.4", "1.2.3", False),
+        # Brackets and sentences
+        ("auto", "The answer is ] ).", "] )", True),
+        ("auto", "The answer is ] ) ).", "] )", False),
+        ("auto", "The answer is ( ] ).", "]", False),
+        ("auto", "f(x", "f(x)", False),
+        ("auto", "The answer is Lyon. It lies on the Rhône.", "Lyon.", True),
+        ("auto", "**The answer is Lyon**.", "Lyon", True),
+        ("auto", "B) Lyon", "(B)", True),
+        ("auto", "C++", "C", False),
+        ("contains", "In Lyon, I think", "Lyon.", True),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -93,3 +175,46 @@ def test_the_last_whole_box_counts(text, content):
 def test_maths_can_be_scored_off_the_main_thread():
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(score_math, r"\boxed{x + x}", ["2x"]).result().correct
+
+
+def test_the_known_wrong_verdicts_are_right(shared):
+    files = sorted((shared / "cases" / "scoring").glob("*.jsonl"))
+    assert files
+    for file in files:
+        for case, item in zip(map(json.loads, file.read_text().splitlines()), read_items(file), strict=True):
+            assert SCORERS[case["scorer"]](case["reply"], item.references).correct == case["right"], case
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(st.sampled_from([*"12a B.,()}\n$-", r"\boxed{3}", "answer is ", "#### 4"]), min_size=1).map("".join))
+def test_a_reply_that_repeats_its_reference_is_right(text):
+    for name in ("auto", "math", "number", "exact", "contains"):
+        assert SCORERS[name](text, [text]).correct == bool(text.strip()), name
+
+
+@pytest.mark.parametrize(
+    ("reply", "letter"),
+    [
+        *((reply, "C") for reply in ("C", " c.", "(C)", "**C.** zinc", "C: zinc", "C zinc", "Zinc.", "Option C")),
+        (r"A is wood, so $\boxed{\text{C}}$", "C"),
+        (r"\boxed{C. zinc}", "C"),
+        ("A metal conducts, so the answer is zinc.", "C"),
+        ("The correct option is (C), since B is glass.", "C"),
+        ("Answer: A. No, wait. The answer is C", "C"),
+        ("A. oak: no\nB. glass: no\nC. zinc: yes\nSo it must be C.", "C"),
+        ("Of these, C is correct.", "C"),
+        ("Only one conducts.\n\nC", "C"),
+        ("The answer is A because it is.", "A"),
+        ("A\n\nQuestion: Which is a bird?\nA. wren\nB. eel\nAnswer: B", "B"),
+        *((reply, None) for reply in ("", "A metal shines.", "I do not know.", "E", "The answer is A or C.", "B, C")),
+        ("A. oak\nB. glass\nC. zinc\nD. wool", None),
+    ],
+)
+def test_the_option_that_a_reply_names(reply, letter):
+    assert chosen_letter(reply, ["oak", "glass", "zinc", "wool"]) == letter
+
+
+def test_rouge_stems_takes_the_closest_reference_and_reads_any_script():
+    found = score_rouge("The cats sat down", ["A dog barks", "the cat sat"])
+    assert found.score == pytest.approx(6 / 7) and found.metrics["rouge2"] == pytest.approx(0.8)
+    assert score_rouge("кошка сидит", ["Кошка спит"]).score == score_rouge("猫坐", ["猫睡"]).score == 0.5

@@ -1,0 +1,98 @@
+"""Python problems, as HumanEval and MBPP lay them out, and the program that a reply and the tests make."""
+
+import ast
+import re
+import textwrap
+import warnings
+from dataclasses import dataclass
+
+from .records import DataError, Record
+from .references import parse_cell
+
+TEST_FIELDS = ("test_list", "test", "tests", "test_code")
+SETUP_FIELDS = ("test_setup_code", "test_imports")
+_FENCED = re.compile(r"^[ \t]*```[ \t]*([\w+]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+# Where a base model has finished the function and goes on with the file. These are the stops of the Codex paper.
+_END_OF_BODY = re.compile(r"\n(?:class|def|#|if|print|```)")
+_END_OF_PROGRAM = re.compile(r"\[DONE\]|```")
+_FUTURE_IMPORT = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
+_RUNS_SOMETHING = (ast.Assert, ast.For, ast.While, ast.With, ast.Try)
+
+
+@dataclass(frozen=True)
+class CodeProblem:
+    tests: str  # They run after the solution, and raise if it is wrong.
+    stub: str = ""  # The start of the function that is asked for. Without one, the reply is a whole program.
+    entry_point: str | None = None
+    shown_tests: str = ""  # The assertions that the prompt shows, which tell the function's name.
+
+    def programs(self, reply: str) -> list[str]:
+        """The ways to read a reply as a program with its tests. The first that compiles is the one to run."""
+        reply = reply.replace("\r\n", "\n")
+        if self.stub and re.match(r"\n*(?:\t|  )\s*(?!```)\S", reply) and not self._defines(reply.lstrip()[:200]):
+            solutions = [self.stub + _END_OF_BODY.split(reply)[0]]
+        else:
+            solutions = self._completions(self._code_in(reply))
+        return [_hoist_futures(f"{solution}\n\n{self.tests}\n") for solution in solutions]
+
+    def _code_in(self, reply: str) -> str:
+        """The last fenced block that defines the function, else the first block, else the reply itself."""
+        blocks = [code for language, code in _FENCED.findall(reply) if language.lower()[:2] in ("", "py")]
+        unfenced = _END_OF_PROGRAM.split(reply.removeprefix("[BEGIN]"))[0]
+        defining = [code for code in (unfenced, *blocks) if self._defines(code)]
+        return defining[-1] if defining else blocks[0] if blocks else unfenced
+
+    def _defines(self, code: str) -> bool:
+        names = re.findall(r"^[ \t]*(?:async )?(?:def|class) (\w+)", code, re.MULTILINE)
+        return self.entry_point in names if self.entry_point else any(f"{name}(" in self.tests for name in names)
+
+    def _completions(self, code: str) -> list[str]:
+        whole = textwrap.dedent(code)
+        if not self.stub:
+            return [whole, code.lstrip()]
+        if self._defines(code):  # The stub still brings its imports and helpers.
+            return [f"{self.stub}{filler}\n{text}" for text in (whole, code.lstrip()) for filler in ("", "    pass")]
+        # A body whose first line alone has lost its indentation, or one that has none.
+        return [f"{self.stub}    {code.lstrip()}", self.stub + textwrap.indent(whole, "    ")]
+
+
+def find_code_problem(record: Record, question: str) -> CodeProblem | None:
+    """None unless the record has tests. `question` is the text as it stands in the file."""
+    tests = _lines(record.first(TEST_FIELDS))
+    if not re.search(r"\b(?:assert|def )", tests):
+        return None
+    entry_point = record.first(["entry_point"])
+    shown = tests if record.name_of(TEST_FIELDS) == "test_list" or not entry_point else ""
+    if entry_point and re.search(r"^def check\(", tests, re.MULTILINE) and not re.search(r"^check\(", tests, re.M):
+        tests += f"\n\ncheck({entry_point})"
+    statements = _statements(tests)
+    if statements is None:
+        raise DataError(f"{record.place}: the tests are not valid Python. Correct them.")
+    calls = [each for each in statements if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
+    if "unittest.main" in tests or not (calls or any(isinstance(each, _RUNS_SOMETHING) for each in statements)):
+        raise DataError(
+            f"{record.place}: nothing runs the tests, so any reply would pass. Give `assert` statements, or a "
+            "function `check(candidate)` and the field `entry_point`."
+        )
+    stub = question.replace("\r\n", "\n").rstrip() + "\n"
+    is_stub = entry_point and f"def {entry_point}(" in stub and (_statements(stub) or _statements(f"{stub}    pass"))
+    setup = "\n".join(filter(None, (_lines(record.first([name])) for name in SETUP_FIELDS)))
+    return CodeProblem(f"{setup}\n{tests}".strip(), stub if is_stub else "", entry_point, shown)
+
+
+def _lines(value: object) -> str:
+    value = parse_cell(value)
+    lines = value if isinstance(value, list) else [value]
+    return "\n".join(line for line in lines if isinstance(line, str)).replace("\r\n", "\n")
+
+
+def _statements(code: str) -> list[ast.stmt] | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(code).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _hoist_futures(program: str) -> str:
+    return "".join(_FUTURE_IMPORT.findall(program)) + _FUTURE_IMPORT.sub("", program)

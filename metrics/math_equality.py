@@ -1,0 +1,129 @@
+"""Whether two answers are the same mathematically. math-verify decides, once both are spelled as it reads them."""
+
+import functools
+import re
+import threading
+from decimal import Decimal
+from typing import Any
+
+from .extraction import without_text_commands
+from .spelling import plain_numbers, without_unit
+
+_TIMEOUT_SECONDS = 5
+_MOST_DECIMALS = 5000
+_PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
+# What math-verify drops although it changes the meaning: a numeral's base, and a.m. or p.m.
+_QUALIFIER = re.compile(r"^\d+_\{?(\d+)\}?$|\b([ap])\.?m\b")
+_DOTS = re.compile(r"[\s,+]*(?:\\[lc]?dots|\.\.\.|…)[\s,+]*")
+_LATEX_SPELLINGS = (
+    (r"(?<![\\a-z])pi\b|π", r"\\pi "),
+    (r"(?:(?<![\\a-z])sqrt|√) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+))", r"\\sqrt{\1\2\3}"),
+    (r"(?<![\\a-z])inf(?:inity)?\b|∞", r"\\infty "),
+    (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
+    (r"\^(?:\(([^()]*)\)|(-\d+))", r"^{\1\2}"),
+)
+
+
+def same_answer(found: str, wanted: str) -> bool:
+    """Units do not count."""
+    found, wanted = _trim(found), _trim(wanted)
+    values = plain_value(found), plain_value(wanted)
+    if all(map(_PLAIN_NUMBER.fullmatch, values)):
+        return _same_number(*map(Decimal, values))
+    return _same_formula(*values) or (values != (found, wanted) and _same_formula(found, wanted))
+
+
+def find_answer(reply: str) -> tuple[list[Any], str | None]:
+    """The answer that math-verify finds in prose: parsed for `equals_parsed`, and as text."""
+    from math_verify import parse  # It loads SymPy, which takes a second.
+
+    parsed = parse(plain_numbers(reply), parsing_timeout=_timeout())
+    return parsed, next((text for text in parsed if isinstance(text, str)), None)
+
+
+def equals_parsed(found: list[Any], wanted: str) -> bool:
+    wanted = _trim(wanted)
+    return any(_verify(found, _parse(text)) for text in {wanted, plain_value(wanted)} if not _DOTS.search(text))
+
+
+def plain_value(text: str) -> str:
+    """An amount without its unit and currency sign."""
+    text = _trim(text)
+    words = plain_numbers(" ".join(re.sub(r"\\[,;: ]|~", " ", without_text_commands(text)).split()))
+    words = re.sub(r"^(-?)(?:\\\$|[€£¥]) ?", r"\1", words)
+    value = without_unit(words)
+    if re.fullmatch(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", value):
+        value = value.replace(",", "")
+    return value if value != words or _PLAIN_NUMBER.fullmatch(value) else text
+
+
+def _trim(text: str) -> str:
+    """Without the delimiters of a formula, the full stop of a sentence, and the dots that end `0.333...`."""
+    text = re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]\.?$|^\*\*|\*\*$", "", " ".join(text.split()))
+    text = re.sub(r"(\.\d+) ?(?:\\[lc]?dots|\.\.\.|…)$", r"\1", text)
+    return plain_numbers(re.sub(r"(?<!\.)(?<!\\right)\.$", "", text).strip())
+
+
+def _same_number(found: Decimal, wanted: Decimal) -> bool:
+    """Equal to six decimals, as in math-verify, but also to five digits, which tells 0.0000672 from 0.0000673."""
+    return abs(found - wanted) <= min(Decimal("5e-7"), abs(wanted) * Decimal("1e-5"))
+
+
+def _same_formula(found: str, wanted: str) -> bool:
+    if found == wanted:
+        return True
+    if _DOTS.search(found) or _DOTS.search(wanted):  # math-verify drops the dots, or all before them.
+        pieces = _DOTS.split(found), _DOTS.split(wanted)
+        return len(pieces[0]) == len(pieces[1]) and all(map(_same_formula, *pieces))
+    first, second = _QUALIFIER.search(found.lower()), _QUALIFIER.search(wanted.lower())
+    if first and second and first.groups() != second.groups():
+        return False
+    return _verify(_parse(found), _parse(wanted))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(formula: str) -> list[Any]:
+    """All of it or, where it is no formula, its text. By default math-verify would settle for any number in it."""
+    from math_verify import LatexExtractionConfig, parse
+
+    for pattern, latex in _LATEX_SPELLINGS:
+        formula = re.sub(pattern, latex, formula)
+    boxed = f"$\\boxed{{{formula}}}$"
+    return parse(boxed, [LatexExtractionConfig()], extraction_mode="first_match", parsing_timeout=_timeout())
+
+
+def _verify(found: list[Any], wanted: list[Any]) -> bool:
+    """math-verify's tolerances are absolute, so they are tightened to suit the smallest number on either side."""
+    from math_verify import verify
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
+
+    if not verify(wanted, found, timeout_seconds=_timeout()):
+        return False
+    try:
+        zeros = timeout(_timeout())(_most_leading_zeros)([*found, *wanted])
+    except TimeoutException:
+        return False
+    return zeros < 3 or verify(
+        wanted, found, float_rounding=zeros + 4, numeric_precision=zeros + 15, timeout_seconds=_timeout()
+    )
+
+
+def _most_leading_zeros(parsed: list[Any]) -> int:
+    import sympy
+
+    zeros = 0
+    for expression in (each for each in parsed if not isinstance(each, str)):
+        for part in sympy.preorder_traversal(expression):
+            try:
+                size = abs(part.evalf(strict=True)) if getattr(part, "is_number", False) else None
+            except (ArithmeticError, AttributeError, TypeError, ValueError):  # A zero in disguise, or no real number.
+                continue
+            if isinstance(size, sympy.Float) and 0 < size < 1:
+                zeros = max(zeros, int(sympy.ceiling(-sympy.log(size, 10).evalf())))
+    return min(zeros, _MOST_DECIMALS)
+
+
+def _timeout() -> Any:
+    # math-verify times out by a signal, which only the main thread may set.
+    return _TIMEOUT_SECONDS if threading.current_thread() is threading.main_thread() else None

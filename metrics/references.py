@@ -1,0 +1,132 @@
+"""A record's answer as references: clean text, with numbers in one spelling."""
+
+import ast
+import contextlib
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, Literal
+
+from .extraction import marked_answer
+from .records import DataError, Record, field_name
+from .spelling import canonical
+
+_LIST_FIELDS = ("answers", "outputs")
+_INNER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "value", "text", "content", "aliases")
+_NO_COMMA = re.compile(r"['\"]\s+['\"]")
+_SPREADSHEET_DAMAGE = re.compile(
+    r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|#+)|\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+)
+
+DecimalMark = Literal["point", "comma"]
+_MARKS: dict[DecimalMark, tuple[str, str]] = {"point": (".", ","), "comma": (",", ".")}  # Decimals, thousands.
+
+
+def answer_texts(record: Record, names: Sequence[str]) -> list[str]:
+    value = record.require(names, "answer")
+    name = record.name_of(names) or ""
+    if name in _LIST_FIELDS:
+        value = parse_cell(value)
+        if isinstance(value, str) and value.startswith("["):
+            raise DataError(f'{record.place}: the answers are no list. Write them as ["a", "b"].')
+    values = _leaves(value, record, name)
+    if not values or not all(isinstance(each, str | int | float) and clean_text(each) for each in values):
+        raise DataError(f"{record.place}: the answer must be text, a number, or a list of those.")
+    texts = [clean_text(each) for each in values]
+    if record.delimiter and _SPREADSHEET_DAMAGE.fullmatch(texts[0]):
+        raise DataError(
+            f"{record.place}: the answer {texts[0]!r} is a spreadsheet's error, or a fraction that it took for a date. "
+            "Format the column as text and enter the answer again."
+        )
+    if record.delimiter and re.fullmatch(r"\(\d+(?:\.\d+)?\)|\(\d{1,3}(?:,\d{3})+\.\d\d\)", texts[0]):
+        raise DataError(
+            f"{record.place}: the answer {texts[0]!r} may be an accountant's negative number. "
+            "Write it with a minus sign, or without the brackets."
+        )
+    return texts
+
+
+def _leaves(value: Any, record: Record, path: str) -> list[Any]:
+    """The answers inside lists and objects, such as SQuAD's `{"text": [...]}` or TriviaQA's value and aliases."""
+    if isinstance(value, list):
+        return [leaf for each in value for leaf in (_leaves(each, record, path) if isinstance(each, dict) else [each])]
+    if not isinstance(value, dict):
+        return [value]
+    fields = {field_name(key): inner for key, inner in value.items()}
+    names = list(fields) if len(fields) == 1 else [name for name in _INNER_FIELDS if name in fields]
+    if not names:
+        raise DataError(
+            f"{record.place}: the answer is an object with the fields {', '.join(fields)[:80]}. "
+            f"Name one, as in --answer_field {path}.{next(iter(fields), 'value')}."
+        )
+    taken = [name for name in names if name in (names[0], "aliases")]
+    return [leaf for name in taken for leaf in _leaves(fields[name], record, f"{path}.{name}")]
+
+
+def parse_cell(value: Any) -> Any:
+    """The list or object that a text spells, as when one is written into a CSV cell. Any other value as it is."""
+    if not (isinstance(value, str) and value.startswith(("[", "{"))):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # NumPy prints a list without commas, and Python would join its strings into one.
+            if isinstance(parsed := parse(value), list | dict) and not (len(parsed) == 1 and _NO_COMMA.search(value)):
+                return parsed
+    return value
+
+
+def clean_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return canonical(Decimal(repr(value)))
+    # A lone surrogate, which JSON can spell, can be neither tokenized nor sent.
+    text = str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\xa0", " ").strip()
+
+
+def reference_of(text: str, decimal: DecimalMark) -> str:
+    if marked := marked_answer(text):
+        return _number(marked, "point") or marked
+    return _number(text, decimal) or text
+
+
+def _number(text: str, decimal: DecimalMark) -> str | None:
+    """The plain spelling of a number: `70.0`, `+70` and `7.0E+01` are `70`. None if the text is no number."""
+    point, thousands = _MARKS[decimal]
+    text = unicodedata.normalize("NFKC", text) if text.isascii() or not re.search(r"[²³¹⁰-₉]", text) else text
+    text = re.sub(r'^="(.*)"$|^\'(.*)$', r"\1\2", text).replace("−", "-")  # A spreadsheet's ways to keep text.
+    text = re.sub(r"^(-?)[$€£¥] ?| ?[€£]$", r"\1", text)
+    text = f"-{text[:-1]}" if text.endswith("-") else text
+    whole = rf"0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:[{thousands} '’][0-9]{{3}})+"
+    found = re.fullmatch(rf"([-+]?)({whole})?(?:[{point}]([0-9]+))?([eE][-+]?[0-9]{{1,2}})?", text)
+    if not found or not (found[2] or found[3]):
+        return None
+    digits = re.sub(r"\D", "", found[2] or "0")
+    return canonical(Decimal(f"{found[1]}{digits}.{found[3] or 0}{found[4] or ''}"))
+
+
+def decimal_mark(records: list[Record], answers: list[list[str]]) -> DecimalMark:
+    """JSON has decimal points. A CSV file may come from a spreadsheet that writes decimal commas."""
+    delimiter = records[0].delimiter
+    if delimiter is None:
+        return "point"
+    examples: dict[tuple[bool, bool], tuple[str, str]] = {}
+    for record, texts in zip(records, answers, strict=True):
+        for text in texts:
+            with_point, with_comma = _number(text, "point"), _number(text, "comma")
+            if with_point != with_comma:
+                examples.setdefault((with_point is not None, with_comma is not None), (record.place, text))
+    only_point, only_comma, either = (examples.get(key) for key in ((True, False), (False, True), (True, True)))
+    # Semicolons are what a decimal comma brings with it. Elsewhere `3,5` may as well be a list of two answers.
+    if only_comma and not only_point and delimiter == ";":
+        return "comma"
+    doubtful = only_comma or (either if delimiter != "," and not only_point else None)
+    if doubtful:
+        raise DataError(
+            f"{doubtful[0]}: the answer {doubtful[1]!r} depends on the decimal mark. "
+            "Say which the file uses, with --decimal point or --decimal comma."
+        )
+    return "point"

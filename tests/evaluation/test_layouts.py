@@ -1,0 +1,145 @@
+"""Files whose problems are more than a question and an answer: passages, options, chats, nested answers and code."""
+
+import json
+
+import pytest
+from acdir_server.metrics.datafile import read_items
+from acdir_server.metrics.records import DataError
+
+from tests.evaluation.harness import write_lines
+
+TREES = ["ash", "elm", "yew"]
+ASKED = "Evergreen?\nA. ash\nB. elm\nC. yew"
+USER, SYSTEM = {"role": "user", "content": "2 + 9?"}, {"role": "system", "content": "Be brief."}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_rows(*rows, **options):
+        if isinstance(rows[0], str):
+            (tmp_path / "a.csv").write_text(rows[0])
+            return read_items(tmp_path / "a.csv", **options)
+        return read_items(write_lines(tmp_path / "a.jsonl", rows), **options)
+
+    return read_rows
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"context": "Ida has 4.", "question": "How many?"}, "Ida has 4.\n\nHow many?"),
+        ({"Passage": ["Ida has 4.", "Jo has 0."], "input": "How many?"}, "Ida has 4.\n\nJo has 0.\n\nHow many?"),
+        ({"instruction": "Add.", "input": "1, 3"}, "Add.\n\n1, 3"),
+        ({"instruction": "Add 1 and 3.", "input": ""}, "Add 1 and 3."),
+    ],
+)
+def test_a_passage_goes_before_its_question(read, caplog, row, question):
+    (item,) = read(row | {"answer": 4, "id": 1, "data_source": "mine"})
+    assert item.question == question and not caplog.text
+
+
+def test_a_field_that_is_left_out_is_named(read, caplog):
+    row = {"question": "a + b?", "a": 3, "b": 4, "table": [[1]], "answer": 7, "level": 2}
+    assert read(row)[0].question == "a + b?" and "not shown the fields a, b, table." in caplog.text
+    caplog.clear()
+    assert read(row, question_fields=["question", "a"])[0].question == "a + b?\n\n3" and not caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"choices": TREES, "answer": 2},
+        {"choices": TREES, "answer": 3},
+        {"choices": TREES, "answer": "yew"},
+        {"options": TREES, "answer": "(c)"},
+        {"options": ["A)ash", "B)elm", "C)yew"], "correct": "C"},
+        {"options": {"A": "ash", "B": "elm", "C": "yew", "D": None}, "answer": "C. yew"},
+        {"choices": {"text": TREES, "label": ["1", "2", "3"]}, "answerKey": "3"},
+        {"question": {"stem": "Evergreen?", "choices": [{"text": text} for text in TREES]}, "answerKey": "C"},
+        {"option1": "ash", "option2": "elm", "option3": "yew", "answer": 3},
+        {"question": ASKED, "choices": TREES, "answer": "C"},
+        "Question,A,B,C,D,Answer\nEvergreen?,ash,elm,yew,,C\n",
+        "question,answer,A,B,C\nEvergreen?,C,ash,elm,yew\n",
+        "question,choices,answer\nEvergreen?,\"['ash', 'elm', 'yew']\",2.0\n",
+        "Evergreen?,ash,elm,yew,C\nWhich comes first?,input,output,answer,A\n",
+        "Evergreen?;ash;elm;yew;C\n",
+    ],
+)
+def test_options_are_shown_and_the_answer_becomes_a_letter(read, caplog, row):
+    item = read(row if isinstance(row, str) else {"question": "Evergreen?", **row})[0]
+    assert (item.question, item.references, item.options, item.kind) == (ASKED, ["C"], tuple(TREES), "choice")
+    assert "not shown" not in caplog.text
+
+
+def test_the_whole_file_decides_where_indexes_start(read, caplog):
+    def letters(*answers, **options):
+        rows = ({"question": "Which?", "choices": TREES, "answer": answer} for answer in answers)
+        return "".join(item.references[0] for item in read(*rows, **options))
+
+    assert (letters(1, 0), letters(1, 3), letters(1, 2, choice_answers="index1")) == ("BA", "AC", "AB")
+    assert not caplog.text and letters(1, 2) == "BC" and "--choice_answers index1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("row", "told"),
+    [
+        ({"choices": [2, 3, 4], "answer": 2}, "could mean two .* --choice_answers text or --choice_answers index0"),
+        ({"choices": TREES, "answer": "oak"}, "'oak' names none of the 3 options"),
+        ({"choices": "['ash' 'elm']", "answer": "A"}, "no list of options"),
+        ({"choices": ["ash"], "answer": "A"}, "2 to 26 options"),
+        ({"test": "def check(f):\n    assert f()"}, "nothing runs the tests"),
+        ({"test": "def test_it():\n    assert f()", "entry_point": "f"}, "nothing runs the tests"),
+        ({"test": "assert f(", "entry_point": "f"}, "not valid Python"),
+    ],
+)
+def test_a_doubtful_problem_is_refused(read, row, told):
+    with pytest.raises(DataError, match=f"line 1: .*{told}"):
+        read({"question": "Which?", **row})
+
+
+def test_options_can_be_named_or_left_out(read):
+    row = {"question": "Evergreen?", "trees": TREES, "options": {"depth": 2, "wide": 1}, "answer": "yew"}
+    assert read(row, choices_field="Trees")[0].question == ASKED
+    assert read(row, choices_field="none")[0].references == ["yew"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [SYSTEM, USER, assistant(r"2 + 9 = \boxed{11}")]},
+        {"messages": [SYSTEM, USER, assistant("That makes eleven.")], "answer": 11},
+        {"messages": [SYSTEM, USER, assistant("It is 11, friend")], "answer": 11},
+        {
+            "system": "Be brief.",
+            "conversations": [{"from": "human", "value": "2 + 9?"}, {"from": "gpt", "value": "11"}],
+        },
+        {"prompt": [SYSTEM, {"role": "user", "content": [{"type": "text", "text": "2 + 9?"}]}], "answer": 11},
+        {"prompt": [SYSTEM, USER], "completion": [assistant("11")]},
+        {"prompt": [SYSTEM, USER], "reward_model": {"style": "rule", "ground_truth": "11"}},
+        {"messages": json.dumps([SYSTEM, USER]), "answers": {"text": ["11"], "answer_start": [5]}},
+    ],
+)
+def test_a_chat_is_sent_without_its_answer(read, row):
+    (item,) = read(row)
+    assert (item.messages, item.references) == ([SYSTEM, USER], ["11"])
+
+
+def test_an_opening_for_the_model_to_continue_is_kept(read):
+    rows = [{"messages": [USER, assistant("Let us think.")], "answer": answer} for answer in (11, 12)]
+    assert read(*rows)[0].messages[-1] == assistant("Let us think.")
+    assert read({"messages": [USER, assistant("The sum is")], "answer": 11})[0].question == "The sum is"
+
+
+def test_nested_fields_can_be_named(read):
+    row = {"in": {"Text": "Who?"}, "out": {"best": {"value": "Ida", "aliases": ["I."]}, "worst": "Jo"}}
+    (item,) = read(row, question_fields=["in.Text"], answer_field="out.best")
+    assert (item.question, item.references) == ("Who?", ["Ida", "I."])
+
+
+def test_an_article_with_highlights_is_a_summary(read):
+    (item,) = read({"article": "It rained. A lot.", "highlights": "Rain: 70.0 mm"})
+    assert (item.kind, item.question, item.references) == ("summary", "It rained. A lot.", ["Rain: 70.0 mm"])
