@@ -18,6 +18,16 @@ MOVED: dict[str, str] = {
     "engine.warmup": "engine.loading.warmup",
     # Decoding
     # Networks
+    "networks.kernels.fp8": "networks.layers.fp8",
+    "networks.kernels.fp8:Fp8Kernels": "networks.kernels.fused:Fp8Kernels",
+    "networks.llada": "networks.layers.transformer",
+    "networks.llada:LLaDA": "networks.layers.transformer:Transformer",
+    "networks.llada_actor:LLaDAActor": "networks.transformer_actor:TransformerActor",
+    "networks.llada_config": "networks.families.llada",
+    "networks.llada_store:load_llada": "networks.transformer_store:load_transformer",
+    "networks.llada_store:random_llada": "networks.transformer_store:random_transformer",
+    "networks.llada_store:save_llada": "networks.transformer_store:save_transformer",
+    "networks.rotary": "networks.layers.rotary",
     "networks.slots:Slots": "networks.kv_cache:KVCache",
     "networks.kernels.plain:Draw": "networks.kernels.sampling:Draw",
     # The API and its clients

@@ -16,7 +16,7 @@ from acdir_server.networks.adapter_files import find_adapter
 from acdir_server.networks.card import ActorCard
 from acdir_server.networks.checkpoint import ALL_FILES, TEXT_FILES, VOCABULARY_FILES, locate, read_json, tensor_shapes
 from acdir_server.networks.critic_config import HOW_TO_TRAIN, CriticConfig, weights_path
-from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, Length, explain
 from acdir_server.text.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class SpecialIds:
 
 
 class Setup:
-    """The checked options of one engine. For LLaDA it needs no torch, so a bad start fails within moments."""
+    """The checked options of one engine. For a family it needs no torch, so a bad start fails within moments."""
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = options = options.with_preset()
@@ -56,8 +56,8 @@ class Setup:
         self.actor_folder = locate(options.ckpt_path or str(DEMO_ACTOR), "checkpoint", TEXT_FILES)
         self.actor_config = read_actor_config(self.actor_folder)
         self.card: ActorCard = self.actor_config.card
-        self._is_llada = isinstance(self.actor_config, LLaDAConfig)
-        self.family_name = "LLaDA" if self._is_llada else self.card.architecture  # As messages spell it.
+        self._family = self.actor_config if isinstance(self.actor_config, TransformerConfig) else None
+        self.family_name = self._family.family if self._family else self.card.architecture  # As messages spell it.
         self.backend = self._backend()
         self.context = self._context()
         self.tokenizer = self._tokenizer()
@@ -71,6 +71,7 @@ class Setup:
         # The sources of a request's defaults, the lowest first.
         self.layers: list[dict[str, Any]] = [
             {"remask_method": "count_set" if self.critic_config else "actor_only"},
+            dict(self.card.defaults),
             own.named(DecodingSettings),
             _environment(),
             options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {}),
@@ -91,14 +92,17 @@ class Setup:
 
     def _backend(self) -> str:
         """The backend to try: `auto` is `hf` already where the options rule LMDeploy out."""
-        options, backend, obstacle = self.options, self.options.actor_forward_backend, None
-        if not self._is_llada:
-            obstacle = f"it runs only LLaDA, and this actor is {self.card.architecture}"
-            for name, neutral in (("quantization", "none"), ("rope_scaling", 1)):
-                if getattr(options, name) != neutral:
-                    raise UsageError(
-                        f"--{name} is for LLaDA, not a {self.card.architecture} actor. Leave the flag out."
-                    )
+        options, backend, family, obstacle = self.options, self.options.actor_forward_backend, self._family, None
+        for name, neutral in (("quantization", "none"), ("rope_scaling", 1)):
+            if not family and getattr(options, name) != neutral:
+                raise UsageError(f"--{name} is not for masked LMs like {self.family_name}. Leave the flag out.")
+        if family and family.experts and options.quantization != "none":
+            raise UsageError(
+                f"--quantization {options.quantization} is for dense models, and nearly all of {self.family_name}'s "
+                "weights are in its experts. Leave the flag out."
+            )
+        if not (family and family.runs_on_lmdeploy):
+            obstacle = f"it runs only LLaDA, and this actor is {self.family_name}"
         elif options.quantization != "none":
             obstacle = f"it has no --quantization {options.quantization}"
         if obstacle and backend == "lmdeploy":
@@ -108,29 +112,28 @@ class Setup:
         return "hf" if obstacle else backend
 
     def _tokenizer(self) -> Tokenizer:
-        options = self.options
-        folder = (
-            locate(options.tokenizer_path, "tokenizer", TEXT_FILES) if options.tokenizer_path else self.actor_folder
-        )
-        if self._is_llada or (folder / "tokenizer.json").exists():
-            return Tokenizer(folder, wrap_ids=options.random_weights)
+        options, family = self.options, self._family
+        source = options.tokenizer_path or options.ckpt_path or str(DEMO_ACTOR)
+        folder = locate(source, "tokenizer", TEXT_FILES) if options.tokenizer_path else self.actor_folder
+        if not (folder / "tokenizer.json").exists():
+            folder = locate(source, "tokenizer", VOCABULARY_FILES)
+        if family:
+            return Tokenizer(folder, options.random_weights, family.bpe_split, family.end_tokens)
+        if (folder / "tokenizer.json").exists():
+            return Tokenizer(folder, options.random_weights)
         from acdir_server.networks.masked_lm_store import convert_tokenizer
 
-        folder = locate(options.tokenizer_path or str(options.ckpt_path), "tokenizer", VOCABULARY_FILES)
         with tempfile.TemporaryDirectory() as converted:
             convert_tokenizer(folder, Path(converted))
-            return Tokenizer(Path(converted), wrap_ids=options.random_weights)
+            return Tokenizer(Path(converted), options.random_weights)
 
     def _context(self) -> int:
-        context = self.options.max_model_len or self.card.context
-        if context > self.card.context and not (self._is_llada and "rope_scaling" in self.options.model_fields_set):
+        family, trained = self._family, self.card.context
+        context = self.options.max_model_len or min(trained, (family and family.default_context) or trained)
+        if context > trained and not (family and "rope_scaling" in self.options.model_fields_set):
+            remedy = "Lower it, or give --rope_scaling: above 1 it stretches the positions." if family else "Lower it."
             raise UsageError(
-                f"--max_model_len {context} is beyond the {self.card.context} tokens that the model was trained on. "
-                + (
-                    "Lower it, or give --rope_scaling: above 1 it stretches the positions."
-                    if self._is_llada
-                    else "Lower it."
-                )
+                f"--max_model_len {context} is beyond the {trained} tokens that the model was trained on. {remedy}"
             )
         return context
 
@@ -149,13 +152,21 @@ class Setup:
         if options.mask_id not in (None, mask):
             log.warning("--mask_id %s is not used: the checkpoint's own mask token is %s.", options.mask_id, mask)
         eos = options.eos_id if options.eos_id >= 0 else _first(own_eos, tokenizer.eos_id, *tokenizer.frame[1][-1:])
-        for name, token in (("mask", mask), ("eos", eos)):
+        listed = self._family.other_end_ids if self._family and own_eos is not None and options.eos_id < 0 else ()
+        for name, token in (("mask", mask), ("eos", eos), *(("eos", token) for token in listed)):
             if token is not None and not (isinstance(token, int) and 0 <= token < card.vocab_size):
                 raise UsageError(
                     f"The {name} id {token} is not among the model's {card.vocab_size} tokens. Correct it."
                 )
-        eot = _first(*map(tokenizer.token_id, ("<|eot_id|>", tokenizer.named_tokens.get("eot_token", ""))))
-        return SpecialIds(mask, eos, eot)
+        names = self._family.end_tokens if self._family else ()
+        named = [tokenizer.token_id(name) for name in names]
+        eot = _first(*named, *map(tokenizer.token_id, ("<|eot_id|>", tokenizer.named_tokens.get("eot_token", ""))))
+        others = tuple(
+            token for token in dict.fromkeys((*named, *listed)) if token is not None and token not in (eos, eot)
+        )
+        if len(others) > 2:
+            raise UsageError("The checkpoint names more than four end tokens. Give the one to stop at as --eos_id.")
+        return SpecialIds(mask, eos, eot, others)
 
     def _critic(self) -> tuple[Path | None, CriticConfig | None]:
         options = self.options

@@ -29,3 +29,4 @@ class ActorCard:
     # A candidate's confidence comes from the plain softmax, that after temperature, or that after top-p and top-k too.
     confidence: Literal["plain", "tempered", "truncated"] = "plain"
     top_p_first: bool = False  # Whether top-p cuts before top-k.
+    eos_after_continuation: bool = False  # Whether a likelihood is that of the continuation and an eos.

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 
 from .actor import Layout, PackedBatch, Reading, Span, tile_table
-from .llada_actor import LLaDAActor
+from .transformer_actor import TransformerActor
 
 _BUILDING = threading.Lock()
 _BLOCK_NAMES = {
@@ -33,9 +33,9 @@ _BLOCK_NAMES = {
 
 
 class LMDeployActor:
-    """It shares the weights, slots and rotary table of `base`, so it takes no memory of its own."""
+    """It shares the weights, KV cache and rotary table of `base`, so it takes no memory of its own."""
 
-    def __init__(self, base: LLaDAActor) -> None:
+    def __init__(self, base: TransformerActor) -> None:
         self._base = base
         self.card = base.card
         self.capturable = base.capturable
@@ -74,17 +74,17 @@ class LMDeployActor:
 
 
 class _SelfAttention(nn.Module):
-    """LMDeploy's projections around attention on our slots."""
+    """LMDeploy's projections around attention on our KV cache."""
 
-    def __init__(self, stock: Any, base: LLaDAActor, layer: int) -> None:
+    def __init__(self, stock: Any, base: TransformerActor, layer: int) -> None:
         super().__init__()
         self.qkv_proj, self.o_proj = stock.qkv_proj, stock.o_proj
         self.base, self.layer = base, layer
 
     def forward(self, hidden_states: Tensor, attn_metadata: PackedBatch, **unused: Any) -> Tensor:
         base, qkv = self.base, self.qkv_proj(hidden_states)
-        queries = base.kernels.rotate_and_store(qkv, base.table, attn_metadata, base.slots, self.layer)
-        return self.o_proj(base.kernels.attend(queries, attn_metadata.layout, base.slots, self.layer))
+        queries = base.kernels.rotate_and_store(qkv, base.table, attn_metadata, base.kv_cache, self.layer)
+        return self.o_proj(base.kernels.attend(queries, attn_metadata.layout, base.kv_cache, self.layer))
 
 
 class _NoRotaryTable(nn.Module):
@@ -92,7 +92,7 @@ class _NoRotaryTable(nn.Module):
         return [None], [None]
 
 
-def _build(base: LLaDAActor) -> Any:
+def _build(base: TransformerActor) -> Any:
     model, config = base.model, base.model.config
     llama_config = LlamaConfig(
         vocab_size=config.embedding_size,

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from .checkpoint import CheckpointError, check_tensors, first_few, first_line, read_json
+from .families import all_families
 
 _PEFT_PREFIX = "base_model.model."
 
 
 @torch.no_grad()
 def merge_adapter(weights: dict[str, Tensor], folder: Path) -> None:
-    """Change LLaDA's `weights`, named as in their checkpoint, in place."""
+    """Change a family's `weights`, named as in their checkpoint, in place."""
     merged = merge_into_model(_skeleton(weights), folder).state_dict()
     for name, tensor in weights.items():
         tensor.copy_(merged[name])
@@ -104,21 +105,27 @@ def _merge_in_place(layer: Any) -> None:
 
 def _skeleton(weights: dict[str, Tensor]) -> nn.Module:
     """Modules with the checkpoint's names, which share its memory and never run."""
+    embeddings = {family.tensor_names.embedding for family in all_families()}
     root = nn.Module()
     for name, tensor in weights.items():
-        *path, leaf_name, _ = name.split(".")
-        parent = root
-        for part in path:
-            if not hasattr(parent, part):
-                parent.add_module(part, nn.Module())
-            parent = parent.get_submodule(part)
-        leaf: nn.Module
-        if tensor.dim() == 1:
-            leaf = nn.RMSNorm(len(tensor), device="meta")
-        elif leaf_name == "wte":
-            leaf = nn.Embedding(tensor.shape[0], tensor.shape[1], device="meta")
-        else:
-            leaf = nn.Linear(tensor.shape[1], tensor.shape[0], bias=False, device="meta")
-        leaf.weight = nn.Parameter(tensor, requires_grad=False)
-        parent.add_module(leaf_name, leaf)
+        module_name, _, kind = name.rpartition(".")
+        if kind == "weight":
+            *path, leaf_name = module_name.split(".")
+            parent = root
+            for part in path:
+                if not hasattr(parent, part):
+                    parent.add_module(part, nn.Module())
+                parent = parent.get_submodule(part)
+            parent.add_module(leaf_name, _module_for(tensor, module_name in embeddings))
+    for name, tensor in weights.items():  # Weights, and the biases beside them.
+        module_name, _, kind = name.rpartition(".")
+        setattr(root.get_submodule(module_name), kind, nn.Parameter(tensor, requires_grad=False))
     return root
+
+
+def _module_for(weight: Tensor, is_embedding: bool) -> nn.Module:
+    if weight.dim() == 1:
+        return nn.RMSNorm(len(weight), device="meta")
+    if is_embedding:
+        return nn.Embedding(weight.shape[0], weight.shape[1], device="meta")
+    return nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")

@@ -6,11 +6,9 @@ from typing import Any
 
 from .card import ActorCard
 from .checkpoint import CheckpointError, first_line, read_json, tensor_shapes, weight_files
+from .config_file import ConfigFile
+from .families import family_list
 
-_REMEDY = (
-    "Give a LLaDA checkpoint, such as GSAI-ML/LLaDA-8B-Instruct, or a masked language model that "
-    "AutoModelForMaskedLM loads without remote code, such as answerdotai/ModernBERT-base."
-)
 _USUAL_CONTEXT = 512  # For models with relative positions, whose configs name no limit.
 
 
@@ -45,13 +43,20 @@ class MaskedLMConfig:
                 hidden_layers=(0, layers // 2, layers),
             )
         except Exception as error:  # Each architecture checks its config in its own way.
-            raise CheckpointError(f"transformers cannot build {path} ({first_line(error)}). {_REMEDY}") from error
+            raise CheckpointError(f"transformers cannot build {path} ({first_line(error)}). {_remedy()}") from error
         return cls(card, config)
 
     def check_weights(self, folder: Path) -> None:
         """The files are whole. transformers renames tensors as it loads them, so their names are checked then."""
         for file in weight_files(folder):
             tensor_shapes(file)
+
+
+def _remedy() -> str:
+    return (
+        f"Give a checkpoint of one of these families: {family_list()}. Or give a masked language model that "
+        "AutoModelForMaskedLM loads without remote code, such as answerdotai/ModernBERT-base."
+    )
 
 
 def _check_architecture(found: dict[str, Any], path: Path) -> None:
@@ -63,10 +68,11 @@ def _check_architecture(found: dict[str, Any], path: Path) -> None:
     decodes = kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
     if (causal and not masked) or decodes or found.get("is_decoder") or found.get("causal"):
         raise CheckpointError(
-            f"{path} describes an autoregressive model ({kind}), which cannot fill masks in parallel. {_REMEDY}"
+            f"{path} describes an autoregressive model ({kind}), which cannot fill masks in parallel. {_remedy()}"
         )
     if not masked:
-        raise CheckpointError(f"{path} describes an unknown architecture (model_type {kind}). {_REMEDY}")
+        names = "".join(f"{name}, " for name in ConfigFile(path.parent).architectures)
+        raise CheckpointError(f"{path} describes an unknown architecture ({names}model_type {kind}). {_remedy()}")
 
 
 def _context(model: Any) -> int:

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -34,6 +35,16 @@ def checkpoint(tmp_path_factory):
     from tests.tiny import write_checkpoint
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family_checkpoint(checkpoint, tmp_path_factory):
+    """Call it with `llada`, `dream`, `sdar` or `llada2`."""
+    from tests.tiny import write_family
+
+    return functools.cache(
+        lambda name: checkpoint if name == "llada" else write_family(tmp_path_factory.mktemp(name), name)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,7 @@
 """The official samplers' outputs on a tiny checkpoint, token for token, on every device that is here."""
 
-import json
-
 import pytest
 import torch
-from acdir_server.networks.checkpoint import check_tensors
-from acdir_server.networks.llada import LLaDA
-from acdir_server.networks.llada_config import LLaDAConfig
 from acdir_server.networks.padded import padded_forward
 
 from acdir_server import Engine
@@ -68,14 +63,3 @@ def test_reference_logits(engines, golden):
         model, ids = models.actor.model, torch.tensor([entry["input_ids"]], device=models.device)
         logits = model.head(padded_forward(model, ids).features)[0, entry["positions"]]
         torch.testing.assert_close(logits.cpu(), torch.tensor(entry["logits"]), atol=2e-3, rtol=0)
-
-
-def test_the_real_models_tensors_fit_the_loader(shared):
-    folder = shared / "llada" / "llada-8b-instruct"
-    listed = {name: tuple(shape) for name, shape in json.loads((folder / "tensors.json").read_text()).items()}
-    config = LLaDAConfig.read(folder)
-    with torch.device("meta"):
-        places = LLaDA(config).disk_tensors()
-    check_tensors(listed, config.tensor_shapes(), folder)
-    assert {name: tuple(place.shape) for name, place in places.items()} == listed
-    assert len(listed) == 291

@@ -9,7 +9,7 @@ from acdir_server.networks.critic import Verdict
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache
-from acdir_server.networks.rotary import rotary_table
+from acdir_server.networks.layers.rotary import rotary_table
 
 from acdir_server.decoding.remask import Controls, answer
 

@@ -18,8 +18,8 @@ from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
 from acdir_server.metrics.floors import Floors, Pass, Work, in_turn
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
-from acdir_server.networks.llada_actor import LLaDAActor
 from acdir_server.networks.padded import padded_forward
+from acdir_server.networks.transformer_actor import TransformerActor
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
@@ -34,7 +34,7 @@ class Baselines:
         self._setup = Setup(options.model_copy(update={"quantization": "none", "actor_forward_backend": "hf"}))
         self._planner = Planner(self._setup)
         self._models = load_models(self._setup)
-        if not isinstance(self._models.actor, LLaDAActor):
+        if not isinstance(self._models.actor, TransformerActor):
             raise UsageError("The floors and the plain loop are LLaDA's. For another actor, use --ab.")
         self._actor = self._models.actor
         self._floors = self._new_floors()
@@ -108,7 +108,7 @@ class Baselines:
         return Floors(partial(_products, self._actor), model.head.weight, len(model.blocks), model.config.n_heads)
 
 
-def _products(actor: LLaDAActor, tokens: int) -> Work:
+def _products(actor: TransformerActor, tokens: int) -> Work:
     layers = [layer for layer in actor.model.blocks.modules() if isinstance(layer, nn.Linear)]
     widths = {layer.in_features for layer in layers}
     inputs = {width: actor.kernels.as_input(actor.model.ln_f.new_empty(tokens, width).normal_()) for width in widths}

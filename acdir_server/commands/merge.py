@@ -16,7 +16,7 @@ from acdir_server.networks.checkpoint import (
     read_json,
     weight_files,
 )
-from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.training.files import new_folder
 
 # A local checkpoint's own code and licence come along, so that other tools load the result as they did the base.
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
                 shutil.copyfile(file, folder / file.name)
         if not Path(args.ckpt_path).expanduser().exists():
             _point_at_hub_code(folder / "config.json", args.ckpt_path)
-        (_merge_llada if isinstance(config, LLaDAConfig) else _merge_masked_lm)(base, adapter, folder)
+        (_merge_transformer if isinstance(config, TransformerConfig) else _merge_masked_lm)(base, adapter, folder)
     print(f"Wrote {args.output}. Serve it with: acdir serve --ckpt_path {args.output}")
     return 0
 
@@ -54,7 +54,7 @@ def _point_at_hub_code(path: Path, hub_id: str) -> None:
         path.write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _merge_llada(base: Path, adapter: Path, folder: Path) -> None:
+def _merge_transformer(base: Path, adapter: Path, folder: Path) -> None:
     """Every tensor keeps its dtype and its shard."""
     from safetensors.torch import load_file, save_file
 

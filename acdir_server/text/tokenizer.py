@@ -26,9 +26,12 @@ def well_formed(text: str) -> str:
 class Tokenizer:
     """Text to ids and back. Nothing in it changes after it is built, so any thread may use it."""
 
-    def __init__(self, folder: Path, wrap_ids: bool = False) -> None:
+    def __init__(
+        self, folder: Path, wrap_ids: bool = False, bpe_split: str | None = None, end_tokens: Iterable[str] = ()
+    ) -> None:
+        """With `bpe_split`, the pattern that cuts text into words, vocab.json and merges.txt do for tokenizer.json."""
         try:
-            self._backend = _load(folder / "tokenizer.json")
+            self._backend = _load(folder, bpe_split)
             config = _read_config(folder)
             _add_declared_tokens(self._backend, config)
             self.named_tokens = _named_tokens(config)
@@ -44,7 +47,7 @@ class Tokenizer:
         self.frame = _frame(self._backend)
 
         # The mask and the end tokens steer decoding, so they are special even where the files do not say so.
-        steering = {"<|mdm_mask|>", "<|eot_id|>", *self.named_tokens.values()}
+        steering = {"<|mdm_mask|>", "<|eot_id|>", *end_tokens, *self.named_tokens.values()}
         added = self._backend.get_added_tokens_decoder()
         self._backend.add_special_tokens([t.content for t in added.values() if t.content in steering and not t.special])
         self._added = {number: token.content for number, token in added.items()}
@@ -120,15 +123,32 @@ def _frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else ([], [])
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
+def _load(folder: Path, bpe_split: str | None) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if bpe_split and not path.is_file() and (folder / "vocab.json").is_file():
+        return _byte_level_bpe(folder, bpe_split)
     if not path.is_file():
-        raise CheckpointError(f"{path} is missing.")
+        raise CheckpointError(f"{path} is missing{', and so is vocab.json' if bpe_split else ''}.")
     try:
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.
         raise CheckpointError(f"{path} is not a readable tokenizer ({error}).") from error
     backend.no_truncation()
     backend.no_padding()
+    return backend
+
+
+def _byte_level_bpe(folder: Path, split: str) -> tokenizers.Tokenizer:
+    try:
+        model = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    except Exception as error:
+        raise CheckpointError(f"vocab.json and merges.txt in {folder} are not readable ({error}).") from error
+    backend, steps = tokenizers.Tokenizer(model), tokenizers.pre_tokenizers
+    backend.normalizer = tokenizers.normalizers.NFC()
+    backend.pre_tokenizer = steps.Sequence(
+        [steps.Split(tokenizers.Regex(split), "isolated"), steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
     return backend
 
 

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import sdpa_kernel
 
+from acdir_server.networks.families.llada import LLaDAConfig
 from acdir_server.networks.kernels.plain import ATTENTION_BACKENDS, PlainKernels
-from acdir_server.networks.llada import Block, LLaDA
-from acdir_server.networks.llada_config import LLaDAConfig
-from acdir_server.networks.llada_store import save_llada
-from acdir_server.networks.rotary import rotary_table, rotate
+from acdir_server.networks.layers.block import Block
+from acdir_server.networks.layers.rotary import rotary_table, rotate
+from acdir_server.networks.layers.transformer import Transformer
+from acdir_server.networks.transformer_store import save_transformer
 from acdir_server.training.demo_data import Batches, BatchQueue, Conversations, Masking
 from acdir_server.training.demo_tokenizer import BOS, EOS, MASK, SPECIAL_TOKENS, save_tokenizer, train_tokenizer
 from acdir_server.training.muon import Muon
@@ -44,7 +45,7 @@ def _after_attention(block: Block, residual: Tensor, mixed: Tensor) -> Tensor:
     return residual + update
 
 
-def _weighted_loss(model: LLaDA, residual: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+def _weighted_loss(model: Transformer, residual: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
     features = PlainKernels().add_norm(residual, None, model.ln_f, model.config.rms_norm_eps)[1]
     losses = functional.cross_entropy(model.head(features).float(), targets, reduction="none")
     return (losses * weights).sum() / weights.sum().clamp(min=1)
@@ -56,7 +57,7 @@ class Learner:
     All but attention works on flat rows of tokens, so that three compiled functions serve every layer and length.
     """
 
-    def __init__(self, model: LLaDA, masking: Masking) -> None:
+    def __init__(self, model: Transformer, masking: Masking) -> None:
         config, device = model.config, model.ln_f.device
         self.model, self.masking, self.on_gpu = model, masking, device.type == "cuda"
         self.table = rotary_table(config.max_sequence_length, HEAD_SIZE, config.rope_theta, device)
@@ -103,7 +104,7 @@ def build_tokenizer(recipe: DemoRecipe) -> Tokenizer:
     return train_tokenizer((piece for text in texts for piece in special.split(text)), recipe.vocab_size)
 
 
-def build_actor(recipe: DemoRecipe, tokenizer: Tokenizer) -> LLaDA:
+def build_actor(recipe: DemoRecipe, tokenizer: Tokenizer) -> Transformer:
     config = LLaDAConfig(
         d_model=recipe.heads * HEAD_SIZE,
         n_layers=recipe.layers,
@@ -114,7 +115,7 @@ def build_actor(recipe: DemoRecipe, tokenizer: Tokenizer) -> LLaDA:
         eos_token_id=tokenizer.token_to_id(EOS),
         rope_theta=10000.0,
     )
-    return LLaDA(config)
+    return Transformer(config)
 
 
 def _run_schedule(recipe: DemoRecipe, learner: Learner, batches: BatchQueue) -> dict[str, Any]:
@@ -150,7 +151,7 @@ def train_demo_actor(recipe: DemoRecipe, device: torch.device, folder: Path) -> 
     model = build_actor(recipe, tokenizer).to(device)
     record = recipe.model_dump() | _run_schedule(recipe, Learner(model, Masking(tokenizer)), batches)
 
-    save_llada(model, folder, torch.float16)
+    save_transformer(model, folder, torch.float16)
     save_tokenizer(tokenizer, folder)
     generation = {"bos_token_id": tokenizer.token_to_id(BOS), "eos_token_id": tokenizer.token_to_id(EOS)}
     record["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -1,1 +1,1 @@
-"""The operations around the matrix products: in PyTorch (`plain`), in Triton (`fused`), and in FP8 (`fp8`)."""
+"""The operations of a pass, in PyTorch (`plain`) and in Triton (`fused`)."""

@@ -9,75 +9,112 @@ from torch import Tensor
 
 from ..actor import TILE_ROWS, Layout, PackedBatch
 from ..kv_cache import KVCache
+from ..layers.attention import HeadNorm
+from ..layers.experts import Experts
+from ..layers.fp8 import Fp8Linear, Scaled
+from . import fused_experts
 from .fused_sampling import FusedSampling
+from .launch import pipeline_stages, row_launch
 from .plain import PlainKernels
 from .triton_attention import attend_kernel, rotate_and_store_kernel
-from .triton_norm import add_norm_kernel, swiglu_kernel
-
-# For 16-bit types. On an H200 it is the best all-rounder from one block of queries to thousands.
-_ATTENTION_LAUNCH = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": 3}
-
-
-def row_launch(width: int) -> dict[str, int]:
-    """Launch options for a kernel that holds a whole row."""
-    block = triton.next_power_of_2(width)
-    return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+from .triton_norm import add_norm_kernel, quantize_kernel, swiglu_kernel
 
 
 class FusedKernels(FusedSampling, PlainKernels):
     name = "triton"
     capturable = True
 
+    def as_input(self, rows: Tensor) -> Any:
+        if not self.linear_method.fp8_inputs:
+            return super().as_input(rows)
+        out = Scaled.empty(rows, rows.shape[1])
+        quantize_kernel[(len(rows),)](rows, *out, **row_launch(rows.shape[1]))
+        return out
+
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
+        if self.linear_method.fp8_inputs:
+            scaled = Scaled.empty(residual, residual.shape[1])
+            return _add_norm(residual, update, weight, epsilon, *scaled), scaled
         out = torch.empty_like(residual)
-        return self._add_norm(residual, update, weight, epsilon, out, None), out
+        return _add_norm(residual, update, weight, epsilon, out, None), self.as_input(out)
 
     def final_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return FusedKernels.add_norm(self, residual, update, weight, epsilon)[1]
+        out = torch.empty_like(residual)
+        _add_norm(residual, update, weight, epsilon, out, None)
+        return out
 
     def swiglu(self, gate_up: Tensor) -> Any:
         rows, width = len(gate_up), gate_up.shape[1] // 2
+        if self.linear_method.fp8_inputs:
+            scaled = Scaled.empty(gate_up, width)
+            swiglu_kernel[rows, 1](gate_up, *scaled, QUANTIZE=True, **row_launch(width))
+            return scaled
         out = gate_up.new_empty(rows, width)
         swiglu_kernel[rows, triton.cdiv(width, 2048)](gate_up, out, None, WIDTH=width, BLOCK=2048, QUANTIZE=False)
-        return out
+        return self.as_input(out)
 
-    def rotate_and_store(self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int) -> Tensor:
-        heads, slots_per_head, head_size = slots.keys.shape
+    def rotate_and_store(
+        self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
+    ) -> Tensor:
+        key_heads, slots_per_head, head_size = slots.keys.shape
+        heads = qkv.shape[1] // head_size - 2 * key_heads
         queries = qkv.new_empty(len(qkv), heads * head_size)
-        at_once = math.gcd(heads, 16)
-        rotate_and_store_kernel[len(qkv), heads // at_once](
+        at_once = math.gcd(key_heads, 16)
+        # With grouped heads, keys and values get programs of their own.
+        rotate_and_store_kernel[len(qkv), (heads + key_heads * (heads > key_heads)) // at_once](
             *(qkv, table, batch.positions, batch.slots, queries, slots.keys, slots.values),
-            *(slots.scratch, layer * slots.cache, slots_per_head),
+            *(slots.scratch, layer * slots.cache, slots_per_head, *(norm or (None, 0.0))),
             HEADS=heads,
+            KEY_HEADS=key_heads,
             HEAD_SIZE=head_size,
+            ROTARY_SIZE=table.shape[1],
             HEADS_AT_ONCE=at_once,
         )
         return queries
 
     def attend(self, queries: Tensor, layout: Layout, slots: KVCache, layer: int) -> Tensor:
-        heads, slots_per_head, head_size = slots.keys.shape
-        out = torch.empty_like(queries)
-        launch = _ATTENTION_LAUNCH if queries.element_size() == 2 else {"KEYS_AT_ONCE": 32, "num_stages": 1}
-        # Enough programs for a tile each, if the sequences have a block of 32 rows or more.
-        attend_kernel[max(triton.cdiv(len(queries), 32), len(layout.spans)), heads](
+        key_heads, slots_per_head, head_size = slots.keys.shape
+        heads, out = queries.shape[1] // head_size, torch.empty_like(queries)
+        # For 16-bit types, the best all-rounder on an H200 from one block of queries to thousands.
+        launch = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": pipeline_stages(queries.device, 3)}
+        if queries.element_size() == 4:
+            launch = {"KEYS_AT_ONCE": 32, "num_stages": 1}
+        # A program for each tile, if blocks have 32 rows or more. Block-causal ones may have 4.
+        programs = max(triton.cdiv(len(queries), 32), len(layout.spans))
+        if layout.key_limits is not None:
+            programs = max(programs, min(triton.cdiv(len(queries), 4), 64))
+        attend_kernel[programs, heads](
             *(queries, slots.keys, slots.values, out, layout.tiles),
             *(slots.scratch, layer * slots.cache, slots_per_head, math.log2(math.e) / math.sqrt(head_size)),
+            layout.key_limits,
             HEADS=heads,
+            KEY_HEADS=key_heads,
             HEAD_SIZE=head_size,
             TILE_ROWS=TILE_ROWS,
             **launch,
         )
         return out
 
-    @staticmethod
-    def _add_norm(
-        residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor, scales: Tensor | None
-    ) -> Tensor:
-        new_residual = residual if update is None else torch.empty_like(residual)
-        add_norm_kernel[(len(residual),)](
-            *(residual, update, weight, new_residual, out, scales, epsilon),
-            ADD=update is not None,
-            QUANTIZE=scales is not None,
-            **row_launch(residual.shape[1]),
-        )
-        return new_residual
+    def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
+        routing = fused_experts.route(normed, experts)
+        return fused_experts.combine(fused_experts.run_experts(normed, experts, routing), routing, shared)
+
+
+class Fp8Kernels(FusedKernels):
+    """The released name of `FusedKernels(Fp8Linear())`."""
+
+    def __init__(self) -> None:
+        super().__init__(Fp8Linear())
+
+
+def _add_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, out: Tensor, scales: Tensor | None
+) -> Tensor:
+    new_residual = residual if update is None else torch.empty_like(residual)
+    add_norm_kernel[(len(residual),)](
+        *(residual, update, weight, new_residual, out, scales, epsilon),
+        ADD=update is not None,
+        QUANTIZE=scales is not None,
+        **row_launch(residual.shape[1]),
+    )
+    return new_residual

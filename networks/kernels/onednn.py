@@ -12,8 +12,8 @@ _SMALLEST_WEIGHT = 2**16  # Below this, a call costs more than it saves.
 _ROW_STEP, _MOST_ROWS = 16, 256  # oneDNN keeps half a MiB of code for each shape that it meets, so let it meet few.
 
 
-def _product(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 class OneDnnKernels(PlainKernels):
@@ -29,8 +29,9 @@ class OneDnnKernels(PlainKernels):
         return works and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
-        if layer.weight.numel() < _SMALLEST_WEIGHT:
+        if layer.weight.numel() < _SMALLEST_WEIGHT or layer.weight.dtype != torch.float32:
             return super().linear(inputs, layer)
+        weights = (layer.weight, layer.bias)
         *whole, rest = inputs.split(_MOST_ROWS)
-        last = _product(functional.pad(rest, (0, 0, 0, -len(rest) % _ROW_STEP)), layer.weight)[: len(rest)]
-        return torch.cat([*(_product(part, layer.weight) for part in whole), last]) if whole else last
+        last = _product(functional.pad(rest, (0, 0, 0, -len(rest) % _ROW_STEP)), *weights)[: len(rest)]
+        return torch.cat([*(_product(part, *weights) for part in whole), last]) if whole else last

@@ -9,7 +9,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..actor import Layout, PackedBatch
 from ..kv_cache import KVCache
-from ..rotary import rotate
+from ..layers.attention import HeadNorm, rms_norm, split_heads
+from ..layers.experts import Experts
+from ..layers.linear import LinearMethod
 from .sampling import PlainSampling
 
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
@@ -19,57 +21,93 @@ ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 class PlainKernels(PlainSampling):
     name = "torch"
     capturable = False
+    linear_method = LinearMethod()
+
+    def __init__(self, linear_method: LinearMethod | None = None) -> None:
+        if linear_method:
+            self.linear_method = linear_method
+            self.name = f"{self.name} {linear_method.name}".strip()
 
     def prepare(self, blocks: nn.Module) -> None:
         """Bring the linear layers of `blocks` into the form that `linear` reads."""
+        for layer in blocks.modules():
+            if isinstance(layer, nn.Linear):
+                self.linear_method.prepare(layer)
 
     def as_input(self, rows: Tensor) -> Any:
         """`rows` in the form that `linear` reads, which `add_norm` and `swiglu` return too."""
-        return rows
+        return self.linear_method.as_input(rows)
 
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
-        return functional.linear(inputs, layer.weight)
+        return self.linear_method.multiply(inputs, layer)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
         """The new residual, and its RMS norm as an input for `linear`."""
         if update is not None:
             residual = residual + update
-        wide = residual.float()
-        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)
-        return residual, normed.to(residual.dtype) * weight
+        return residual, self.as_input(rms_norm(residual, weight, epsilon))
 
     def final_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return self.add_norm(residual, update, weight, epsilon)[1]
+        return rms_norm(residual + update, weight, epsilon)
 
     def swiglu(self, gate_up: Tensor) -> Any:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return self.as_input(_swiglu(gate_up))
 
-    def rotate_and_store(self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int) -> Tensor:
-        """Write the keys and values of [tokens, 3 * width] to their slots, and return the queries, [tokens, width]."""
-        heads, _, head_size = slots.keys.shape
-        split = qkv.view(-1, 3 * heads, head_size)
-        queries, keys = rotate(split[:, : 2 * heads], table[batch.positions]).chunk(2, dim=1)
+    def rotate_and_store(
+        self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
+    ) -> Tensor:
+        """Write the tokens' keys and values to their slots, and return the queries, [tokens, heads * head_size]."""
+        key_heads, _, head_size = slots.keys.shape
+        queries, keys, values = split_heads(qkv, key_heads, head_size, table[batch.positions], norm)
         places = slots.places(batch.slots, layer)
         slots.keys.index_copy_(1, places, keys.transpose(0, 1))
-        slots.values.index_copy_(1, places, split[:, 2 * heads :].transpose(0, 1))
+        slots.values.index_copy_(1, places, values.transpose(0, 1))
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, layout: Layout, slots: KVCache, layer: int) -> Tensor:
-        """Bidirectional attention within each span. The spans follow one another and cover all rows."""
-        heads, _, head_size = slots.keys.shape
-        by_head = queries.view(1, -1, heads, head_size).transpose(1, 2)
+        """Attention within each span. The spans follow one another and cover all rows."""
+        key_heads, _, head_size = slots.keys.shape
+        # The query heads that share a key head become rows of it, which every backend can do under a mask.
+        group = queries.shape[1] // (key_heads * head_size)
+        by_head = queries.view(-1, key_heads, group, head_size).transpose(0, 1).flatten(1, 2)[None]
+        limits = None if layout.key_limits is None else layout.key_limits.repeat_interleave(group)[:, None]
         keys, values = slots.keys[None], slots.values[None]
         mixed = []
         with sdpa_kernel(ATTENTION_BACKENDS):
             for span in layout.spans:
-                start = slots.place(span.first_slot, layer)
+                start, rows = slots.place(span.first_slot, layer), (span.first_row * group, span.rows * group)
                 key, value = keys.narrow(2, start, span.slots), values.narrow(2, start, span.slots)
-                query = by_head.narrow(2, span.first_row, span.rows)
-                seen = None
-                if layout.key_limits is not None:
-                    limits = layout.key_limits.narrow(0, span.first_row, span.rows)
-                    seen = torch.arange(span.slots, device=limits.device) < limits[:, None]
-                output = functional.scaled_dot_product_attention(query, key, value, attn_mask=seen)
-                mixed.append(output[0].transpose(0, 1))
+                seen = None if limits is None else torch.arange(span.slots, device=key.device) < limits.narrow(0, *rows)
+                output = functional.scaled_dot_product_attention(by_head.narrow(2, *rows), key, value, attn_mask=seen)
+                mixed.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
         return torch.cat(mixed).flatten(1)
+
+    def route(self, rows: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their float32 weights, both [rows, per_token]."""
+        config = experts.config
+        scores = functional.linear(rows.float(), experts.router.float()).sigmoid()
+        by_group = (scores + experts.bias).unflatten(1, (config.groups, -1))
+        best_groups = by_group.topk(2).values.sum(-1).topk(config.groups_per_token).indices
+        barred = torch.full_like(by_group[..., 0], -torch.inf).scatter(1, best_groups, 0.0)
+        chosen = (by_group + barred[..., None]).flatten(1).topk(config.per_token).indices
+        weights = scores.gather(1, chosen)
+        return chosen, weights / (weights.sum(1, keepdim=True) + 1e-20) * config.scale
+
+    def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
+        """`shared`, the shared expert's output, plus the weighted outputs of each token's routed experts."""
+        rows = normed.flatten(0, -2)
+        chosen, weights = self.route(rows, experts)
+        order = chosen.flatten().argsort(stable=True)
+        inputs = rows[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())
+        outputs = [
+            functional.linear(_swiglu(functional.linear(own, experts.gate_up[expert])), experts.down[expert])
+            for expert, own in enumerate(inputs)
+            if len(own)
+        ]
+        by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
+        return shared + (by_token * weights[..., None]).sum(1).to(shared.dtype).view_as(shared)
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up

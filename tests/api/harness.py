@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import httpx
-from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.families.llada import LLaDAConfig
 from prometheus_client.parser import text_string_to_metric_families
 
 from acdir_server.setup import DEMO_ACTOR

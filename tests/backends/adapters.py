@@ -4,7 +4,7 @@ import json
 
 import peft
 import torch
-from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.families.llada import LLaDAConfig
 from safetensors.torch import load_file, save_file
 from torch import nn
 

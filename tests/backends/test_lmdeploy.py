@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.families.llada import LLaDAConfig
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.llada_actor import LLaDAActor
-from acdir_server.networks.llada_config import LLaDAConfig
-from acdir_server.networks.llada_store import random_llada
+from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.transformer_store import random_transformer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -91,7 +91,7 @@ def test_the_critic_sees_the_same_hidden_states(layers):
     from acdir_server.networks.lmdeploy_actor import LMDeployActor
 
     config = LLaDAConfig(d_model=32, n_layers=layers, n_heads=2, mlp_hidden_size=48, embedding_size=50)
-    ours = LLaDAActor(random_llada(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
+    ours = TransformerActor(random_transformer(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
     theirs = LMDeployActor(ours)
     theirs.reserve(50, 0)
     torch.testing.assert_close(one_pass(theirs, torch.arange(50)), one_pass(ours, torch.arange(50)))
@@ -131,16 +131,16 @@ def logit_errors(config, kernels, device, tokens):
     """By pair of backends in bfloat16, or plain PyTorch in float32: relative L2 error, and share of the same argmax."""
     from acdir_server.networks.lmdeploy_actor import LMDeployActor
 
-    model = random_llada(config, device, torch.bfloat16).requires_grad_(False)
+    model = random_transformer(config, device, torch.bfloat16).requires_grad_(False)
     ids = torch.randint(config.embedding_size, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)
 
     def logits(actor):
         actor.reserve(tokens, 0)
         return one_pass(actor, ids)[0]
 
-    ours = logits(LLaDAActor(model, kernels, tokens))
-    theirs = logits(LMDeployActor(LLaDAActor(model, kernels, tokens)))
-    exact = logits(LLaDAActor(model.float(), PlainKernels(), tokens))
+    ours = logits(TransformerActor(model, kernels, tokens))
+    theirs = logits(LMDeployActor(TransformerActor(model, kernels, tokens)))
+    exact = logits(TransformerActor(model.float(), PlainKernels(), tokens))
     pairs = {"lmdeploy, hf": (theirs, ours), "lmdeploy, float32": (theirs, exact), "hf, float32": (ours, exact)}
     return {
         name: (((a - b).norm() / b.norm()).item(), (a.argmax(1) == b.argmax(1)).float().mean().item())

@@ -160,8 +160,8 @@ def test_a_cached_mode_is_refused(engine, mode):
     [
         ({"preset": "fast"}, "no cache for dual_cache"),
         ({"actor_forward_backend": "lmdeploy"}, "runs only LLaDA"),
-        ({"quantization": "fp8"}, "--quantization is for LLaDA"),
-        ({"rope_scaling": 2}, "--rope_scaling is for LLaDA"),
+        ({"quantization": "fp8"}, "--quantization is not for masked LMs"),
+        ({"rope_scaling": 2}, "--rope_scaling is not for masked LMs"),
         ({"max_model_len": 97}, "beyond the 96 tokens"),
     ],
 )

@@ -4,7 +4,7 @@ import math
 
 import torch
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.rotary import rotary_table, rotate
+from acdir_server.networks.layers.rotary import rotary_table, rotate
 
 from tests.tiny import EOS, EOT, MASK
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 import torch
-from acdir_server.networks.llada_store import load_llada
 from acdir_server.networks.padded import padded_forward
+from acdir_server.networks.transformer_store import load_transformer
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
@@ -42,7 +42,7 @@ def llama_logits(checkpoint, ids, theta):
 
 
 def test_padded_batches_match_llama_with_all_tokens_visible(checkpoint):
-    model = load_llada(checkpoint, torch.device("cpu"), torch.float32)
+    model = load_transformer(checkpoint, torch.device("cpu"), torch.float32)
     ids = torch.randint(264, (2, 40), generator=torch.Generator().manual_seed(0))
     logits = model.head(padded_forward(model, ids, torch.arange(40) < torch.tensor([[40], [23]])).features)
     for row, length in enumerate((40, 23)):

@@ -9,7 +9,7 @@ import matplotlib.image
 import pytest
 import torch
 from acdir_server.metrics import niah
-from acdir_server.networks.llada_store import load_llada
+from acdir_server.networks.transformer_store import load_transformer
 from matplotlib import colormaps
 
 from acdir_server import Engine
@@ -46,7 +46,7 @@ def prompt_of(length):
 @pytest.mark.parametrize("mode", FAST_MODES)
 def test_up_to_the_limit_the_answer_is_right_and_one_above_is_refused(engine, short, mode):
     limit, scaling = engine.setup.context, engine.setup.options.rope_scaling
-    model = load_llada(short, torch.device("cpu"), torch.float32).requires_grad_(False)
+    model = load_transformer(short, torch.device("cpu"), torch.float32).requires_grad_(False)
     model.config = dataclasses.replace(model.config, rope_theta=model.config.rope_theta * scaling)
     settings = {"llada_fast_mode": mode, "gen_length": CANVAS, "ignore_eos": True, "remask_method": "actor_only"}
     prompts = [prompt_of(limit - CANVAS - 1), prompt_of(limit - CANVAS)]

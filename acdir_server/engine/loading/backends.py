@@ -12,10 +12,10 @@ from acdir_server.errors import UsageError
 from acdir_server.networks.actor import Actor
 from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.llada_actor import LLaDAActor
-from acdir_server.networks.llada_config import LLaDAConfig
-from acdir_server.networks.llada_store import load_llada, random_llada
 from acdir_server.networks.masked_lm_config import MaskedLMConfig
+from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.transformer_config import TransformerConfig
+from acdir_server.networks.transformer_store import load_transformer, random_transformer
 from acdir_server.setup import Setup
 
 # PEFT, transformers and LMDeploy each take seconds to import, so that waits until one is needed.
@@ -29,7 +29,7 @@ def load_actor(setup: Setup, kernels: PlainKernels, device: torch.device, dtype:
     if isinstance(config, MaskedLMConfig):
         return _masked_lm(setup, config, device, dtype), "hf"
     on_lmdeploy = _import_lmdeploy(setup) if setup.backend != "hf" else None  # Before the weights, which take long.
-    actor = _llada(setup, config, kernels, device, dtype)
+    actor = _transformer(setup, config, kernels, device, dtype)
     if on_lmdeploy:
         try:
             return on_lmdeploy(actor), "lmdeploy"
@@ -40,7 +40,7 @@ def load_actor(setup: Setup, kernels: PlainKernels, device: torch.device, dtype:
     return actor, "hf"
 
 
-def _import_lmdeploy(setup: Setup) -> Callable[[LLaDAActor], Actor] | None:
+def _import_lmdeploy(setup: Setup) -> Callable[[TransformerActor], Actor] | None:
     try:
         with _logging_kept():
             return importlib.import_module("acdir_server.networks.lmdeploy_actor").LMDeployActor
@@ -71,19 +71,19 @@ def _give_up(setup: Setup, reason: str, error: Exception) -> None:
     log.warning("Using the hf backend instead of LMDeploy: %s.", reason)
 
 
-def _llada(
-    setup: Setup, config: LLaDAConfig, kernels: PlainKernels, device: torch.device, dtype: torch.dtype
-) -> LLaDAActor:
+def _transformer(
+    setup: Setup, config: TransformerConfig, kernels: PlainKernels, device: torch.device, dtype: torch.dtype
+) -> TransformerActor:
     if setup.options.random_weights:
-        model = random_llada(config, device, dtype)
+        model = random_transformer(config, device, dtype)
     else:
-        model = load_llada(setup.fetch_weights(), device, dtype)
+        model = load_transformer(setup.fetch_weights(), device, dtype)
     if setup.adapter_folder:
         from acdir_server.networks.lora import merge_adapter
 
         merge_adapter(model.disk_tensors(), setup.adapter_folder)
     kernels.prepare(model.blocks)
-    return LLaDAActor(model.requires_grad_(False), kernels, setup.context, setup.options.rope_scaling)
+    return TransformerActor(model.requires_grad_(False), kernels, setup.context, setup.options.rope_scaling)
 
 
 def _masked_lm(setup: Setup, config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:

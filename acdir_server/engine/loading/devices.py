@@ -5,8 +5,13 @@ import logging
 import torch
 
 from acdir_server.errors import UsageError
+from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.layers.fp8 import Fp8Linear
+from acdir_server.networks.layers.linear import LinearMethod
+from acdir_server.networks.transformer_config import TransformerConfig
+from acdir_server.networks.trial import try_kernels, try_linear_method
 from acdir_server.options import EngineOptions
 
 log = logging.getLogger(__name__)
@@ -45,47 +50,72 @@ def choose_dtype(name: str | None, device: torch.device) -> torch.dtype:
 
 
 def choose_kernels(
-    options: EngineOptions, device: torch.device, dtype: torch.dtype, head_size: int | None
+    options: EngineOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int | None,
+    config: TransformerConfig | None = None,
 ) -> PlainKernels:
-    """`head_size` is None for an actor that brings its own attention."""
-    obstacle = "--kernels torch was given" if options.kernels == "torch" else _triton_obstacle(device, head_size)
-    if options.quantization == "fp8":
-        if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 9):
-            obstacle = f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'a CPU'} has no FP8"
-        elif dtype != torch.bfloat16:
-            obstacle = f"the dtype is {dtype}"
-        if obstacle:
-            raise UsageError(
-                f"--quantization fp8 needs Triton, bfloat16 and a GPU of compute capability 8.9 or more, but "
-                f"{obstacle}. Leave the flag out."
-            )
-        from acdir_server.networks.kernels.fp8 import Fp8Kernels
-
-        return Fp8Kernels()
-    if not obstacle:
-        from acdir_server.networks.kernels.fused import FusedKernels
-
-        return FusedKernels()
+    """`head_size` is None for an actor that brings its own attention. With `config`, a layer of it is tried."""
+    method = _linear_method(options, device, dtype)
+    if options.kernels == "torch":
+        return PlainKernels(method)
+    if not (obstacle := _triton_obstacle(device, head_size, config)):
+        try:
+            return _tried_triton(method, config, device, dtype)
+        except Exception as error:  # Not installed, no C compiler, too little shared memory: each raises its own.
+            log.debug("Triton failed.", exc_info=error)
+            obstacle = f"Triton does not work ({first_line(error)})"
     if options.kernels == "triton":
         raise UsageError(f"--kernels triton cannot run here: {obstacle}. Leave the flag out.")
-    if options.kernels == "auto" and device.type == "cuda":
+    if device.type == "cuda":
         log.warning("Serving with plain PyTorch, which is slower: %s.", obstacle)
-    if options.kernels == "auto" and device.type == "cpu" and dtype == torch.float32 and OneDnnKernels.available():
-        return OneDnnKernels()
-    return PlainKernels()
+    if device.type == "cpu" and dtype == torch.float32 and OneDnnKernels.available():
+        return OneDnnKernels(method)
+    return PlainKernels(method)
 
 
-def _triton_obstacle(device: torch.device, head_size: int | None) -> str | None:
+def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> LinearMethod:
+    if options.quantization == "none":
+        return LinearMethod()
+    if device.type != "cuda":
+        obstacle = "a CPU has no FP8"
+    elif dtype != torch.bfloat16:
+        obstacle = f"the dtype is {dtype}"
+    else:
+        try:
+            try_linear_method(Fp8Linear(), device, dtype)
+            return Fp8Linear()
+        except (RuntimeError, ValueError) as error:  # Which cards can do it differs with each release of torch.
+            obstacle = (
+                f"a trial product failed on {torch.cuda.get_device_name(device)} with torch {torch.__version__} "
+                f"({first_line(error)})"
+            )
+    raise UsageError(f"--quantization fp8 needs bfloat16 and a GPU with FP8, but {obstacle}. Leave the flag out.")
+
+
+def _triton_obstacle(device: torch.device, head_size: int | None, config: TransformerConfig | None) -> str | None:
     if device.type != "cuda":
         return "the device is a CPU"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the GPU is older than Ampere"
     if head_size not in (None, 16, 32, 64, 128):
         return f"the kernels do not take heads of size {head_size}"
-    try:
-        from acdir_server.networks.kernels.fused import FusedKernels
-
-        FusedKernels().swiglu(torch.zeros(1, 32, device=device))
-    except Exception as error:  # Not installed, no C compiler, an unwritable cache: each raises something else.
-        return f"Triton does not work ({error})"
+    if config and config.rotary_size.bit_count() > 1:
+        return f"the kernels do not rotate {config.rotary_size} elements of a head"
+    if config and config.experts and config.experts.count.bit_count() > 1:
+        return f"the kernels do not take {config.experts.count} experts"
     return None
+
+
+def _tried_triton(
+    method: LinearMethod, config: TransformerConfig | None, device: torch.device, dtype: torch.dtype
+) -> PlainKernels:
+    from acdir_server.networks.kernels.fused import FusedKernels
+
+    kernels = FusedKernels(method)
+    if config:
+        try_kernels(kernels, config, device, dtype)
+    else:
+        kernels.swiglu(torch.zeros(1, 32, device=device))
+    return kernels

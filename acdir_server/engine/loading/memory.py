@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from acdir_server.engine.loading.host_memory import free_host_bytes
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.running.encoder import graph_sizes
 from acdir_server.errors import UsageError
@@ -71,7 +72,7 @@ def _spare_bytes(setup: Setup, models: Models) -> int:
         free, held = torch.cuda.mem_get_info(models.device)[0], torch.cuda.memory_reserved(models.device)
         spare, held = max(int(0.9 * (free + held)) - held, 0), held + _CUDA_OVERHEAD
     else:
-        free, held = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+        free, held = free_host_bytes(), psutil.Process().memory_info().rss
         spare = free // 2
     limit = setup.options.max_memory_gib
     return min(int(limit * GIB) - held, free) if limit else spare

@@ -6,19 +6,19 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 from acdir_server.decoding.remask import Rule
 from acdir_server.decoding.rules import rule_names
 from acdir_server.engine.loading.backends import load_actor
 from acdir_server.engine.loading.devices import choose_device, choose_dtype, choose_kernels
+from acdir_server.engine.loading.host_memory import free_host_bytes
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.actor import Actor
 from acdir_server.networks.critic import Critic
 from acdir_server.networks.critic_store import load_critic, random_critic
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.llada_config import LLaDAConfig
+from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,10 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     options = setup.options
     device = choose_device(options.device)
     dtype = choose_dtype(options.actor_forward_dtype, device)
-    head_size = setup.actor_config.head_size if isinstance(setup.actor_config, LLaDAConfig) else None
-    kernels = choose_kernels(options, device, dtype, head_size)
-    if device.type == "cpu" and isinstance(setup.actor_config, LLaDAConfig):
-        _check_cpu_will_do(setup, setup.actor_config, dtype)
+    config = setup.actor_config if isinstance(setup.actor_config, TransformerConfig) else None
+    kernels = choose_kernels(options, device, dtype, config.head_size if config else None, config)
+    if device.type == "cpu" and config:
+        _check_cpu_will_do(setup, config, dtype)
     critic = _critic(setup, device)
     built = {
         name: importlib.import_module(f"acdir_server.decoding.rules.{name}").build(critic) for name in rule_names()
@@ -64,10 +64,10 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     return Models(actor, all_rules, kernels, device, dtype, backend)
 
 
-def _check_cpu_will_do(setup: Setup, config: LLaDAConfig, dtype: torch.dtype) -> None:
+def _check_cpu_will_do(setup: Setup, config: TransformerConfig, dtype: torch.dtype) -> None:
     """Before any download. A process that outgrows the machine's memory is killed without a word."""
     needed = sum(map(math.prod, config.tensor_shapes().values())) * dtype.itemsize / 2**30
-    room = min(psutil.virtual_memory().available / 2**30, setup.options.max_memory_gib or math.inf)
+    room = min(free_host_bytes() / 2**30, setup.options.max_memory_gib or math.inf)
     no_gpu = (
         "" if setup.options.device == "cpu" else f" Torch {torch.__version__} sees no GPU: check it and the driver."
     )

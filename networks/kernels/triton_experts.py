@@ -1,0 +1,129 @@
+"""Triton kernels for routed experts. No launch depends on the routing, so a CUDA graph can hold them.
+
+An assignment is one token's choice of one expert, numbered `token * PER_TOKEN + choice`. Routing appends each to its
+expert's list, in no fixed order. That changes no result, because each row of a product is computed on its own.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def router_kernel(
+    inputs,
+    router,
+    logits,
+    counts,
+    tokens,
+    EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """The router's logits, which stay float32. It also clears `counts` for `route_kernel`."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    experts = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK, BLOCK], tl.float32)
+    for start in range(0, WIDTH, DEPTH):
+        columns = start + tl.arange(0, DEPTH)[None, :]
+        values = tl.load(inputs + rows * WIDTH + columns, mask=rows < tokens, other=0.0)
+        weights = tl.load(router + experts[:, None] * WIDTH + columns, mask=experts[:, None] < EXPERTS, other=0.0)
+        total = tl.dot(values, tl.trans(weights), total, input_precision="ieee")
+    tl.store(logits + rows * EXPERTS + experts[None, :], total, mask=(rows < tokens) & (experts[None, :] < EXPERTS))
+    if tl.program_id(0) == 0:
+        tl.store(counts + experts, 0, mask=experts < EXPERTS)
+
+
+@triton.jit
+def route_kernel(
+    logits,
+    bias,
+    weights,
+    counts,
+    lists,
+    scale,
+    GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUPS_PER_TOKEN: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+):
+    """One program for each token. Of equal scores, the first wins."""
+    EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
+    token, groups, members = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, GROUP_SIZE)[None, :]
+    experts = groups[:, None] * GROUP_SIZE + members
+    scores = tl.sigmoid(tl.load(logits + token.to(tl.int64) * EXPERTS + experts))
+    # A token whose state is NaN must still take PER_TOKEN different experts, or the lists would overflow.
+    biased = tl.where(scores == scores, scores, 0.0) + tl.load(bias + experts)
+
+    best, best_member = tl.max(biased, axis=1, return_indices=True)
+    group_scores = best + tl.max(tl.where(members == best_member[:, None], float("-inf"), biased), axis=1)
+    own, other = group_scores[:, None], group_scores[None, :]
+    ahead = (other > own) | ((other == own) & (groups[None, :] < groups[:, None]))
+    left = tl.where(tl.sum(ahead.to(tl.int32), axis=1)[:, None] < GROUPS_PER_TOKEN, biased, float("-inf"))
+
+    choices = tl.full([GROUPS, GROUP_SIZE], -1, tl.int32)
+    for choice in tl.static_range(PER_TOKEN):
+        winner = experts == tl.min(tl.where(left == tl.max(left), experts, EXPERTS))
+        choices, left = tl.where(winner, choice, choices), tl.where(winner, float("-inf"), left)
+    chosen, assignments = choices >= 0, token * PER_TOKEN + choices
+    tl.store(weights + assignments, scores / (tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20) * scale, mask=chosen)
+    places = tl.atomic_add(counts + experts, 1, mask=chosen, sem="relaxed")
+    tl.store(lists + experts * tl.num_programs(0) + places, assignments, mask=chosen)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def expert_product_kernel(
+    inputs,
+    matrices,
+    out,
+    counts,
+    lists,
+    tokens,
+    EXPERTS: tl.constexpr,
+    SHARING: tl.constexpr,
+    IN_WIDTH: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    """Row a of `out` is row `a // SHARING` of `inputs` times the matrix of assignment a's expert.
+
+    Each expert's list is cut into tiles of `ROWS`, and a program takes `COLUMNS` outputs of one tile. With `SWIGLU`, a
+    matrix is a gate above an up projection.
+    """
+    tile, column_block = tl.program_id(0) // (OUT_WIDTH // COLUMNS), tl.program_id(0) % (OUT_WIDTH // COLUMNS)
+    tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERTS)), ROWS)
+    earlier = tl.cumsum(tiles, axis=0) <= tile
+    expert = tl.sum(earlier.to(tl.int32), axis=0)
+    if expert < EXPERTS:
+        places = (tile - tl.sum(tl.where(earlier, tiles, 0), axis=0)) * ROWS + tl.arange(0, ROWS)
+        present = places < tl.load(counts + expert)
+        assignments = tl.load(lists + expert * tokens + places, mask=present, other=0).to(tl.int64)[:, None]
+        columns, depths = column_block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+        sources = inputs + assignments // SHARING * IN_WIDTH + depths[None, :]
+        matrix = matrices + expert.to(tl.int64) * ((1 + SWIGLU) * OUT_WIDTH * IN_WIDTH)
+        weights = matrix + columns[None, :] * IN_WIDTH + depths[:, None]
+        total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+        for start in range(0, IN_WIDTH, DEPTH):
+            values = tl.load(sources + start, mask=present[:, None], other=0.0)
+            total = tl.dot(values, tl.load(weights + start), total, input_precision="ieee")
+            if SWIGLU:
+                up = tl.dot(values, tl.load(weights + OUT_WIDTH * IN_WIDTH + start), up, input_precision="ieee")
+        dtype = out.dtype.element_ty
+        if SWIGLU:  # Rounded where the plain path rounds.
+            gate = total.to(dtype).to(tl.float32)
+            total = tl.fdiv(gate, 1.0 + tl.exp(-gate)).to(dtype).to(tl.float32) * up.to(dtype).to(tl.float32)
+        tl.store(out + assignments * OUT_WIDTH + columns[None, :], total.to(dtype), mask=present[:, None])
+
+
+@triton.jit
+def combine_kernel(outputs, weights, shared, out, PER_TOKEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(PER_TOKEN):
+        assignment = token * PER_TOKEN + choice
+        total += tl.load(outputs + assignment * WIDTH + columns).to(tl.float32) * tl.load(weights + assignment)
+    own = tl.load(shared + token * WIDTH + columns)
+    tl.store(out + token * WIDTH + columns, (total.to(own.dtype).to(tl.float32) + own.to(tl.float32)).to(own.dtype))

@@ -1,0 +1,43 @@
+"""What lies between a layer's QKV product and its attention: grouped heads, their norm and their rotation."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .rotary import rotate
+
+
+class Attention(Protocol):
+    """How the tokens of a pass are laid out, and where their keys and values live."""
+
+    def store(self, layer: int, qkv: Tensor) -> Tensor:
+        """Keep the keys and values that `split_heads` makes of `qkv`, and return the queries."""
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor: ...
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm over each query and key head."""
+
+    weights: Tensor  # [2, head_size]: the queries', then the keys'.
+    epsilon: float
+
+
+def rms_norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    wide = rows.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(rows.dtype) * weight
+
+
+def split_heads(
+    qkv: Tensor, key_heads: int, head_size: int, table_rows: Tensor, norm: HeadNorm | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries and keys, both normed and rotated, and values: each [..., its heads, head_size]."""
+    heads = qkv.unflatten(-1, (-1, head_size))
+    turned, values = heads[..., :-key_heads, :], heads[..., -key_heads:, :]
+    query_heads = turned.shape[-2] - key_heads
+    if norm:
+        weights = torch.cat((norm.weights[0].expand(query_heads, -1), norm.weights[1].expand(key_heads, -1)))
+        turned = rms_norm(turned, weights, norm.epsilon)
+    queries, keys = rotate(turned, table_rows).split([query_heads, key_heads], dim=-2)
+    return queries, keys, values

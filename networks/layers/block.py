@@ -1,0 +1,47 @@
+"""One layer of the transformer, with the products that share an input fused."""
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.plain import PlainKernels
+from ..transformer_config import TransformerConfig
+from .attention import HeadNorm, split_heads
+from .experts import Experts
+
+
+class Block(nn.Module):
+    """Attention happens between `begin` and `end`. Beside routed experts, `gate_up` and `ff_out` are the shared one."""
+
+    def __init__(self, config: TransformerConfig, layer: int = 0) -> None:
+        super().__init__()
+        width, inner, experts = config.d_model, config.dense_width(layer), config.experts_in(layer)
+        self.config = config
+        self.epsilon = config.rms_norm_eps
+        self.attn_norm = nn.Parameter(torch.ones(width))
+        self.qkv = nn.Linear(width, sum(config.qkv_widths), bias=config.qkv_bias)
+        self.qk_norm = nn.Parameter(torch.ones(2, config.head_size)) if config.qk_norm else None
+        self.attn_out = nn.Linear(config.qkv_widths[0], width, bias=False)
+        self.ff_norm = nn.Parameter(torch.ones(width))
+        self.gate_up = nn.Linear(width, 2 * inner, bias=False)
+        self.ff_out = nn.Linear(inner, width, bias=False)
+        self.experts = Experts(experts, width) if experts else None
+
+    @property
+    def head_norm(self) -> HeadNorm | None:
+        return None if self.qk_norm is None else HeadNorm(self.qk_norm, self.epsilon)
+
+    def begin(self, residual: Tensor, update: Tensor | None, kernels: PlainKernels) -> tuple[Tensor, Tensor]:
+        """Add the previous block's update; return this block's input, and its queries, keys and values."""
+        residual, normed = kernels.add_norm(residual, update, self.attn_norm, self.epsilon)
+        return residual, kernels.linear(normed, self.qkv)
+
+    def heads(self, qkv: Tensor, table_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`split_heads` for this block."""
+        return split_heads(qkv, self.config.n_kv_heads, self.config.head_size, table_rows, self.head_norm)
+
+    def end(self, residual: Tensor, mixed: Tensor, kernels: PlainKernels) -> tuple[Tensor, Tensor]:
+        """The residual after attention, and the MLP's update, which the next norm adds."""
+        update = kernels.linear(kernels.as_input(mixed), self.attn_out)
+        residual, normed = kernels.add_norm(residual, update, self.ff_norm, self.epsilon)
+        update = kernels.linear(kernels.swiglu(kernels.linear(normed, self.gate_up)), self.ff_out)
+        return residual, kernels.add_experts(normed, self.experts, update) if self.experts else update

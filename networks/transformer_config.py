@@ -1,0 +1,128 @@
+"""The sizes and switches of the transformer, without torch. Each family in `families/` is a subclass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from .card import ActorCard
+from .checkpoint import Shape, check_tensors, tensor_shapes, weight_files
+from .config_file import ConfigFile
+from .tensor_names import TensorNames, stored_tensors
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    """Routed experts beside a shared one. The router takes the best groups first, then the best experts in them."""
+
+    count: int
+    per_token: int
+    width: int
+    shared_width: int
+    groups: int
+    groups_per_token: int
+    scale: float  # The sum of a token's weights.
+    dense_layers: int  # The first layers have no experts.
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    family: ClassVar[str]  # As messages spell it.
+    architectures: ClassVar[tuple[str, ...]]  # The names in config.json that select this family.
+    model_type: ClassVar[str]
+    tensor_names: ClassVar[TensorNames] = TensorNames()
+    end_tokens: ClassVar[tuple[str, ...]] = ()  # These end a reply as eos does, if the tokenizer has them.
+    bpe_split: ClassVar[str | None] = None  # The pattern that cuts text for BPE, if there may be no tokenizer.json.
+    default_context: ClassVar[int | None] = None  # If config.json claims more than should be reserved unasked.
+    runs_on_lmdeploy: ClassVar[bool] = False
+
+    d_model: int
+    n_layers: int
+    n_heads: int
+    mlp_hidden_size: int
+    embedding_size: int
+    mask_token_id: int | None = None
+    eos_token_id: int | None = None
+    max_sequence_length: int = 4096
+    rope_theta: float = 500000.0
+    rms_norm_eps: float = 1e-5
+    key_value_heads: int = 0  # 0 is as many as `n_heads`.
+    head_dim: int = 0  # 0 is `d_model / n_heads`.
+    rotary_dim: int = 0  # How many of a head's elements are rotated; 0 is all.
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    tied_head: bool = False
+    experts: ExpertsConfig | None = None
+    other_end_ids: tuple[int, ...] = ()
+    source: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # config.json, if it was read.
+
+    @classmethod
+    def fields_from(cls, file: ConfigFile) -> dict[str, Any]:
+        """This class's fields, from the keys of the family's config.json."""
+        return file.llama_sizes()
+
+    def decoding(self) -> dict[str, Any]:
+        """The fields of `ActorCard` in which the family differs from LLaDA."""
+        return {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        file = ConfigFile(folder)
+        config = cls(**cls.fields_from(file), source=file.values)
+        if config.n_heads % config.n_kv_heads:
+            raise file.damaged("the number of key heads must divide that of query heads")
+        if config.rotary_size % 2 or not 0 < config.rotary_size <= config.head_size:
+            raise file.damaged("the rotated part of a head must have an even size, and fit in it")
+        return config
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(self.source)
+
+    @property
+    def card(self) -> ActorCard:
+        return ActorCard(
+            architecture=self.model_type,
+            width=self.d_model,
+            layers=self.n_layers,
+            vocab_size=self.embedding_size,
+            context=self.max_sequence_length,
+            mask_id=self.mask_token_id,
+            eos_id=self.eos_token_id,
+            supports_cache=True,
+            hidden_layers=(0, self.n_layers // 2, self.n_layers),
+            **self.decoding(),
+        )
+
+    @property
+    def n_kv_heads(self) -> int:
+        return self.key_value_heads or self.n_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.d_model // self.n_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return self.rotary_dim or self.head_size
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
+
+    def experts_in(self, layer: int) -> ExpertsConfig | None:
+        return self.experts if self.experts and layer >= self.experts.dense_layers else None
+
+    def dense_width(self, layer: int) -> int:
+        """Of the MLP that every token goes through: in a layer with experts, the shared one."""
+        experts = self.experts_in(layer)
+        return experts.shared_width if experts else self.mlp_hidden_size
+
+    def tensor_shapes(self) -> dict[str, Shape]:
+        """Every tensor of the checkpoint, by its name on disk."""
+        return {tensor.name: tensor.shape for tensor in stored_tensors(self)}
+
+    def check_weights(self, folder: Path) -> None:
+        found = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
+        if self.tied_head:  # Some trainers save the copy.
+            found.pop(f"{self.tensor_names.head}.weight", None)
+        check_tensors(found, self.tensor_shapes(), f"The checkpoint {folder}")

@@ -1,0 +1,60 @@
+"""Reading and writing the transformer's weights in the Hugging Face layout."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from .checkpoint import WEIGHTS_FILE, CheckpointError, weight_files
+from .families import family_list, read_family_config
+from .layers.transformer import Transformer
+from .transformer_config import TransformerConfig
+
+
+def load_transformer(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
+    """Check the checkpoint, then copy it tensor by tensor into its place on the device."""
+    config = read_family_config(folder)
+    if config is None:
+        raise CheckpointError(f"{folder} holds no model of these families: {family_list()}.")
+    config.check_weights(folder)
+    model = _empty(config, device, dtype)
+    places = model.disk_tensors()
+    for file in weight_files(folder):
+        with safe_open(file, framework="pt") as tensors:
+            names = tensors.keys()
+            for name in filter(places.__contains__, names):  # All but the saved copy of a tied head.
+                places[name].copy_(tensors.get_tensor(name))
+    return model
+
+
+def random_transformer(
+    config: TransformerConfig, device: torch.device, dtype: torch.dtype, seed: int = 0
+) -> Transformer:
+    model = _empty(config, device, dtype)
+    generator = torch.Generator(device).manual_seed(seed)
+    for name, tensor in model.disk_tensors().items():
+        if tensor.dim() == 1:
+            tensor.fill_(0 if name.endswith("bias") else 1)
+        else:
+            tensor.normal_(std=0.02, generator=generator)
+    return model
+
+
+def save_transformer(model: Transformer, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Write config.json and the weights. The tokenizer's files are the caller's to add."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {name: tensor.to("cpu", dtype, copy=True) for name, tensor in model.disk_tensors().items()}
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(model.config.as_json(), indent=2) + "\n")
+
+
+def _empty(config: TransformerConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
+    with torch.device("meta"):
+        model = Transformer(config).to(dtype)
+    for block in model.blocks:
+        if block.experts:
+            block.experts.bias.data = block.experts.bias.float()
+    model.to_empty(device=device).tie_head()
+    return model
