@@ -9,11 +9,15 @@ from acdir_server.networks.critic import Verdict
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache
+from acdir_server.networks.layers.attention import HeadNorm
+from acdir_server.networks.layers.experts import Experts
+from acdir_server.networks.layers.fp8 import Fp8Linear
 from acdir_server.networks.layers.rotary import rotary_table
+from acdir_server.networks.transformer_config import ExpertsConfig
 
 from acdir_server.decoding.remask import Controls, answer
 
-# With TRITON_INTERPRET=1 and triton installed, the float32 cases also run on a CPU.
+# With TRITON_INTERPRET=1 and triton installed, the float32 cases also run on a CPU: .ci/checks/triton.sh.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
@@ -60,32 +64,66 @@ def test_swiglu(fused, dtype, width):
     assert_rows_close(fused.swiglu(gate_up), PLAIN.swiglu(gate_up))
 
 
+def attention_shape(heads, key_heads, head_size, rotary_size=None, normed=False, block=None):
+    return heads, key_heads, head_size, rotary_size or head_size, normed, block
+
+
+ATTENTION_SHAPES = {
+    "odd": attention_shape(3, 3, 32),
+    "llada": attention_shape(*((2, 2) if INTERPRETED else (32, 32)), 128),
+    "dream": attention_shape(*((3, 1, 32) if INTERPRETED else (28, 4, 128))),
+    "sdar": attention_shape(*((4, 2, 32) if INTERPRETED else (32, 8, 128)), normed=True, block=4),
+    "llada2": attention_shape(*((2, 1, 32, 16) if INTERPRETED else (16, 4, 128, 64)), normed=True, block=96),
+}
+
+
 @every_dtype
-@pytest.mark.parametrize(("heads", "head_size"), [(3, 32), (2 if INTERPRETED else 32, 128)])
-def test_attention_in_scratch_and_cache_slots(fused, dtype, heads, head_size):
+@pytest.mark.parametrize("shape", ATTENTION_SHAPES)
+def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
     """Unwritten slots hold NaN, so a read beyond a span shows. There are more tiles than programs."""
-    first = [Span(0, 131, 0, 131), Span(131, 200, 512, 200), *(Span(331 + i, 1, 331 + i, 1) for i in range(16))]
+    heads, key_heads, head_size, rotary_size, normed, block = ATTENTION_SHAPES[shape]
+    norm = HeadNorm(normal(2, head_size, dtype=dtype), 1e-6) if normed else None
+    ones = 16 if shape == "odd" or not INTERPRETED else 1
+    first = [Span(0, 131, 0, 131), Span(131, 200, 512, 200), *(Span(331 + i, 1, 331 + i, 1) for i in range(ones))]
     second = [Span(0, 32, 512, 200), Span(32, 64, 32, 64)]
     passes = [
-        (first, [*range(131), *range(200), *[0] * 16], [*range(131), *range(512, 712), *range(331, 347)]),
+        (first, [*range(131), *range(200), *[0] * ones], [*range(131), *range(512, 712), *range(331, 331 + ones)]),
         (second, [*range(100, 132), *range(64)], [*range(612, 644), *range(32, 96)]),
     ]
-    table = rotary_table(256, head_size, 500000.0, DEVICE)
-    stores = [KVCache(512, 256, 2, heads, head_size, normal(1, dtype=dtype)) for _ in range(2)]
+    table = rotary_table(256, rotary_size, 500000.0, DEVICE)
+    stores = [KVCache(512, 256, 2, key_heads, head_size, normal(1, dtype=dtype)) for _ in range(2)]
     for store in stores:
         store.keys.fill_(torch.nan)
         store.values.fill_(torch.nan)
     for spans, positions, slots in passes:
-        qkv = normal(len(slots), 3 * heads * head_size, dtype=dtype)
+        qkv = normal(len(slots), (heads + 2 * key_heads) * head_size, dtype=dtype)
+        limits = block and (integers(positions) // block + 1) * block
         outputs = []
         for kernels, store in zip((fused, PLAIN), stores, strict=True):
-            layout = Layout([] if kernels is fused else spans, integers(tile_table(spans)))
+            layout = Layout([] if kernels is fused else spans, integers(tile_table(spans)), limits)
             batch = PackedBatch(integers(slots), integers(positions), integers(slots), layout)
-            queries = kernels.rotate_and_store(qkv, table, batch, store, 1)
+            queries = kernels.rotate_and_store(qkv, table, batch, store, 1, norm)
             outputs.append((queries, kernels.attend(queries, layout, store, 1)))
         for got, expected in zip(*outputs, strict=True):
             assert_rows_close(got, expected)
         assert torch.equal(stores[0].keys.isnan(), stores[1].keys.isnan())
+
+
+@every_dtype
+@pytest.mark.parametrize("tokens", [1, 45 if INTERPRETED else 700])
+@torch.no_grad()
+def test_experts(fused, dtype, tokens):
+    """One expert is everyone's choice, so it has several tiles. A row of NaN, as padding may hold, harms no other."""
+    sizes, width = ((8, 3, 32, 32, 4, 2), 96) if INTERPRETED else ((256, 8, 512, 512, 8, 4), 2048)
+    with DEVICE:
+        experts = Experts(ExpertsConfig(*sizes, scale=2.5, dense_layers=0), width).to(dtype)
+    experts.bias.data = normal(sizes[0]) / 10 - 1
+    experts.bias[5] = 1
+    rows, shared = normal(tokens + 1, width, dtype=dtype), normal(tokens + 1, width, dtype=dtype) / 8
+    rows[-1] = torch.nan
+    got = fused.add_experts(rows, experts, shared)
+    assert_rows_close(got[:-1], PLAIN.add_experts(rows[:-1], experts, shared[:-1]))
+    assert torch.equal(fused.add_experts(rows[:1], experts, shared[:1]), got[:1])
 
 
 @every_dtype
@@ -150,15 +188,16 @@ def test_remask_answer(fused, width, sequences=40):
 
 
 @pytest.mark.gpu
-def test_fp8_products_are_close_and_rows_do_not_affect_each_other(fused):
+@pytest.mark.parametrize("in_triton", [True, False])
+def test_fp8_products_are_close_and_rows_do_not_affect_each_other(fused, in_triton):
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
-    from acdir_server.networks.kernels.fp8 import Fp8Kernels
+    fp8 = (type(fused) if in_triton else PlainKernels)(Fp8Linear())
 
     def block(kernels, residual):
         torch.manual_seed(1)
         layers = torch.nn.ModuleList(
-            torch.nn.Linear(*size, bias=False) for size in ((512, 1536), (768, 512), (512, 512))
+            [torch.nn.Linear(512, 1536, bias=False), torch.nn.Linear(768, 512, bias=False), torch.nn.Linear(512, 512)]
         )
         kernels.prepare(layers.to(DEVICE, torch.bfloat16).requires_grad_(False))
         _, normed = kernels.add_norm(residual, residual, torch.ones_like(residual[0]), 1e-5)
@@ -166,7 +205,7 @@ def test_fp8_products_are_close_and_rows_do_not_affect_each_other(fused):
         return kernels.linear(kernels.as_input(update), layers[2])
 
     residual = normal(37, 512, dtype=torch.bfloat16)
-    quantized = block(Fp8Kernels(), residual)
+    quantized = block(fp8, residual)
     assert_rows_close(quantized, block(PLAIN, residual), tolerance=0.12)
     residual[0, :3] = 1e4
-    assert torch.equal(block(Fp8Kernels(), residual)[1:], quantized[1:])
+    assert torch.equal(block(fp8, residual)[1:], quantized[1:])

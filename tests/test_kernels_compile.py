@@ -1,0 +1,70 @@
+"""A layer's kernels at the real shapes, compiled without a GPU: they must fit the shared memory of each card."""
+
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from acdir_server.networks.actor import Layout, PackedBatch
+from acdir_server.networks.families import read_family_config
+from acdir_server.networks.layers.transformer import Transformer
+from acdir_server.networks.transformer_actor import TransformerActor
+
+from acdir_server.bench.options import SHAPES
+
+pytestmark = pytest.mark.skipif(not os.environ.get("ACDIR_TEST_COMPILE"), reason="slow: .ci/checks/triton.sh runs it")
+# Triton's target, and the bytes of shared memory that a program may have.
+CARDS = {
+    "H100": (("cuda", 90, 32), 232448),
+    "RTX4090": (("cuda", 89, 32), 101376),
+    "MI300": (("hip", "gfx942", 64), 65536),
+}
+
+
+def compile_layer(monkeypatch, card, shape, dtype=torch.bfloat16):
+    """The compiled kernels of one layer. Nothing runs: the tensors have no memory, and a launch only compiles."""
+    import triton
+    from acdir_server.networks.kernels import launch
+    from acdir_server.networks.kernels.fused import FusedKernels
+    from triton.backends.compiler import GPUTarget
+
+    target, shared_bytes = CARDS[card]
+    driver = SimpleNamespace(
+        get_current_device=lambda: card,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget(*target),
+    )
+    run, compiled = triton.JITFunction.run, []
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(launch, "shared_memory_bytes", lambda device: shared_bytes)
+    monkeypatch.setattr(
+        triton.JITFunction, "run", lambda *given, warmup, **named: compiled.append(run(*given, warmup=True, **named))
+    )
+    config = read_family_config(SHAPES / shape)
+    config = replace(config, n_layers=1, experts=config.experts and replace(config.experts, dense_layers=0))
+    with torch.device("meta"), torch.no_grad():
+        model, rows = Transformer(config).to(dtype), torch.zeros(32, dtype=torch.int32)
+        for block in filter(lambda block: block.experts, model.blocks):
+            block.experts.bias.data = block.experts.bias.float()
+        actor, layout = (
+            TransformerActor(model, FusedKernels(), 32),
+            Layout([], rows, rows if config.card.block_causal else None),
+        )
+        actor.reserve(32, 32)
+        actor.read(actor.encode(PackedBatch(rows, rows, rows, layout)), layout, with_hidden=False)
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("card", "shape"),
+    [
+        ("H100", "dream-7b"),
+        ("H100", "sdar-8b"),
+        *((card, shape) for card in CARDS for shape in ("llada-8b", "llada2-mini")),
+    ],
+)
+def test_every_kernel_fits_the_card(monkeypatch, card, shape):
+    needs = {(kernel.name, kernel.metadata.shared) for kernel in compile_layer(monkeypatch, card, shape)}
+    assert "attend_kernel" in dict(needs)
+    assert not [(name, shared) for name, shared in needs if shared > CARDS[card][1]]
