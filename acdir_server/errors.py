@@ -1,5 +1,8 @@
 """The errors that callers are meant to handle. Each message names the cause and the remedy."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from acdir_server.networks.checkpoint import CheckpointError
 
 __all__ = ["CheckpointError", "EngineStoppedError", "GenerationError", "OverloadedError", "RequestError", "UsageError"]
@@ -23,7 +26,14 @@ class OverloadedError(RuntimeError):
 
 
 class GenerationError(RuntimeError):
-    """One accepted request failed. The engine goes on."""
+    """One accepted request failed. The engine goes on.
+
+    Where several jobs ran together, `results` has the `Result` of each in order, and its `status` tells which failed.
+    """
+
+    def __init__(self, *message: object, results: Sequence[Any] = ()) -> None:
+        super().__init__(*message)
+        self.results = list(results)
 
 
 class EngineStoppedError(RuntimeError):

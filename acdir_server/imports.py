@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from acdir_server.moved import MOVED
+from acdir_server.moved import MOVED, RENAMED_ATTRIBUTES
 
 _PACKAGE = "acdir_server"
 _SIBLINGS = ("networks", "metrics")
@@ -46,7 +47,7 @@ def _moved_name(path: str, name: str) -> Any:
 
 
 def _lost_names(path: str) -> bool:
-    modules = {old.partition(":")[0] for old in MOVED if ":" in old}
+    modules = {old.partition(":")[0] for old in (*MOVED, *RENAMED_ATTRIBUTES) if ":" in old}
     return path in modules or any(MOVED.get(old) == path for old in modules)
 
 
@@ -90,4 +91,8 @@ class _SourceWithOldNamesLoader(SourceFileLoader):
 
 
 def _serve_old_names(module: ModuleType) -> None:
-    vars(module)["__getattr__"] = partial(_moved_name, module.__name__.removeprefix(f"{_PACKAGE}."))
+    path = module.__name__.removeprefix(f"{_PACKAGE}.")
+    vars(module)["__getattr__"] = partial(_moved_name, path)
+    for name, owner in vars(module).items():
+        for old, new in RENAMED_ATTRIBUTES.get(f"{path}:{name}", {}).items():
+            setattr(owner, old, getattr(owner, new, None) or property(attrgetter(new)))

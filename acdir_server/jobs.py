@@ -1,6 +1,7 @@
 """What goes into an engine and what comes out of it: plain, picklable data."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,25 @@ from acdir_server.settings import RequestSettings
 from acdir_server.text.prompts import Prompt
 
 Status = Literal["ok", "cancelled", "failed"]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Continuations of a job's prompt, to be scored."""
+
+    indices: tuple[int, ...]  # Of their items in the request.
+    continuations: tuple[tuple[int, ...], ...]
+    samples: int
+    is_greedy: bool
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    index: int
+    loglikelihood: float  # The diffusion bound, in nats, summed over the tokens.
+    std_error: float | None  # 0 if it is exact, and None if a single sample cannot tell.
+    is_greedy: bool | None  # None unless asked for.
+    tokens: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +41,8 @@ class Job:
     retry_count: int = 0
     received: float = field(default_factory=time.time)
     streamed: bool = True  # False if only the result will be read. A service may then leave the other events out.
+    candidate: int = 0  # Under `best_of`, its number among its prompt's candidates.
+    scoring: Scoring | None = None  # With this, the job scores and generates nothing.
 
 
 @dataclass(frozen=True)
@@ -47,7 +69,15 @@ class Step:
 
     It holds `pass` (from 0), `block`, `commits` (position, token_id, token, confidence, and for a refill
     previous_token_id and previous_token) and `remasks` (position, token_id, token, confidence, score). The first
-    also holds `canvas` (length, block_length, end_token_ids), which is all that it takes to draw the rest.
+    also holds `canvas` (length, block_length, end_token_ids, and for a block-causal model block_offset, the prompt's
+    tokens in the first block), which is all that it takes to draw the rest. Some settings add keys:
+
+    - `edit_threshold`: `edits`, shaped like refills.
+    - `trace_scores`: `scores` (position, score) of the check, and beside `answer_score` the `answer_token_scores`.
+    - `max_tries`: `try` (from 0). The pass that ends a try holds `reopened`, the positions that are masked for the
+      next, or else `kept_try`, the try whose canvas is returned.
+
+    The pass in which a critic judges the answer holds `answer_score`.
     """
 
     job: Job
@@ -69,6 +99,21 @@ class Result:
     trace: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
     too_large: bool = False  # It failed for its size, so sending it again is of no use.
+    likelihoods: list[Likelihood] = field(default_factory=list)  # Of a job that scores.
 
 
 Event = Delta | Step | Result
+
+
+def pick_best(results: Sequence[Result]) -> list[Result]:
+    """Of one request's results in order, each prompt's `n` candidates that were judged best, the best first."""
+    settings = results[0].job.settings if results else RequestSettings()
+    if settings.candidates == settings.n:
+        return list(results)
+    groups = (results[start : start + settings.candidates] for start in range(0, len(results), settings.candidates))
+    return [each for group in groups for each in sorted(group, key=_doubt)[: settings.n]]
+
+
+def _doubt(result: Result) -> float:
+    score = result.stats["answer_score"]
+    return 2.0 if score is None else 1 - score

@@ -9,14 +9,28 @@ MOVED: dict[str, str] = {
     "engine.backends": "engine.loading.backends",
     "engine.devices": "engine.loading.devices",
     "engine.encoder": "engine.running.encoder",
+    "engine.encoder:graph_sizes": "engine.loading.memory:graph_sizes",
     "engine.loading:Models": "engine.loading.models:Models",
     "engine.loading:load_models": "engine.loading.models:load_models",
     "engine.memory": "engine.loading.memory",
     "engine.packing": "engine.running.packing",
     "engine.replays": "engine.running.cuda_graphs",
+    "engine.replays:Replays": "engine.running.cuda_graphs:GraphCache",
+    "engine.report:STATS_SCHEMA_VERSION": "engine.stats_row:STATS_SCHEMA_VERSION",
+    "engine.report:settings_row": "engine.stats_row:settings_row",
     "engine.runner": "engine.running.runner",
     "engine.warmup": "engine.loading.warmup",
     # Decoding
+    "decoding.decision": "decoding.outputs",
+    "decoding.decision:Decision": "decoding.outputs:PendingOutputs",
+    "decoding.rows:Rows": "decoding.rows:LogitRows",
+    "decoding.sequence:Feed": "decoding.cache:View",
+    "decoding.sequence:Outcome": "decoding.work:StepOutput",
+    "decoding.sequence:Turn": "decoding.work:Query",
+    "decoding.unmask:Needs": "decoding.sampling_plan:SamplingPlan",
+    "decoding.unmask:row_settings": "decoding.sampling_plan:row_settings",
+    "decoding.upload": "engine.running.upload",
+    "decoding.upload:Parcel": "engine.running.upload:StagingBuffer",
     # Networks
     "networks.kernels.fp8": "networks.layers.fp8",
     "networks.kernels.fp8:Fp8Kernels": "networks.kernels.fused:Fp8Kernels",
@@ -43,4 +57,16 @@ MOVED: dict[str, str] = {
     "metrics.scorers:last_boxed": "metrics.extraction:last_boxed",
     # Training
     "training.demo_data:Feed": "training.demo_data:BatchQueue",
+}
+
+# For a class at its present place: the released name of each attribute that was renamed, and the present one.
+RENAMED_ATTRIBUTES: dict[str, dict[str, str]] = {
+    "decoding.outputs:PendingOutputs": {"outcomes": "wait"},
+    "decoding.rows:LogitRows": {
+        "turns": "queries",
+        "positions_by_turn": "positions_by_query",
+        "place_in_turn": "place_in_query",
+    },
+    "decoding.sequence:Sequence": {"feed": "view", "turn": "query"},
+    "engine.running.runner:Runner": {"replays": "graphs"},
 }

@@ -39,6 +39,9 @@ class EngineOptions(DecodingSettings):
         None, description="A PEFT LoRA adapter, merged at load: its folder, a trainer's output, or a hub id."
     )
     tokenizer_path: str | None = Field(None, description="A folder or hub id. Default: the checkpoint.")
+    plugins: list[str] = Field(
+        default_factory=list, description="Python files or modules with your own rules, policies or scorers."
+    )
     random_weights: bool = Field(False, description="For benchmarks: build actor and critic from their configs alone.")
     model_id: str | None = Field(
         None, description="The model name in replies. Default: `acdir:` and the critic's name."
@@ -97,6 +100,11 @@ class EngineOptions(DecodingSettings):
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _list_plugins(cls, value: Any) -> Any:
+        return [cls._path_as_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
     @field_validator("actor_forward_dtype", mode="before")
     @classmethod

@@ -7,16 +7,21 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.networks.critic_config import HOW_TO_TRAIN
-from acdir_server.settings import CACHED_MODES, RequestSettings
+from acdir_server.plugins import check_options_are_taken
+from acdir_server.scoring_jobs import ScoredItem, scoring_jobs
+from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
 from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
 
 log = logging.getLogger(__name__)
+
+NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Planner:
         self.defaults = RequestSettings(**{name: value for layer in setup.layers for name, value in layer.items()})
         try:
             self._check(self.defaults)
+            check_options_are_taken(self.defaults.plugin_options, setup.plugins.values())
+            self._plugin_options(RequestSettings(), self.defaults)
             asked = setup.options.named().get("gen_length", 0)
             if asked >= setup.context:
                 raise RequestError(f"gen_length {asked} leaves no room in a context of {setup.context}. Lower it.")
@@ -47,24 +54,60 @@ class Planner:
         self._block_steps(RequestSettings(), self.defaults.gen_length, self.defaults.block_length)
 
     def jobs(self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0) -> list[Job]:
-        """The jobs of one request, `n` for each input, or a `RequestError`. Any thread may call this."""
+        """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
         received = time.time()
         settings = self._merge(request)
         self._check(settings)
+        options = self._plugin_options(request, settings)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
             length = self._canvas(prompt, isinstance(given, Raw) and bool(given.suffix), request, settings)
-            block_steps = self._block_steps(request, length, settings.block_length)
-            steps = Schedule(length, settings.block_length, block_steps).steps
-            settled = {"gen_length": length, "block_steps": block_steps, "steps": min(steps, self.setup.context)}
-            if block_steps > self.setup.context:  # One huge block, said in terms that a request may send again.
-                settled |= {"block_length": length, "block_steps": min(steps, length)}
-            seed = self._seeds.getrandbits(31) if settings.seed is None else settings.seed
-            for choice in range(settings.n):
+            settled = {**self._schedule(request, settings, length), "plugin_options": options}
+            seed = self._seed(settings.seed)
+            for choice in range(settings.candidates):
                 own = settings.model_copy(update={**settled, "seed": seed + choice})
-                jobs.append(Job(request_id, len(jobs), prompt, own, retry_count, received))
+                candidate = choice if settings.candidates > settings.n else 0
+                jobs.append(Job(request_id, len(jobs), prompt, own, retry_count, received, candidate=candidate))
         return jobs
+
+    def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
+        """The jobs that score the items, or a `RequestError`. Each result's `likelihoods` name their items."""
+        block_length, seed = self.defaults.block_length, self._seed(request.seed)
+        settings = RequestSettings(block_length=block_length, cfg_scale=request.cfg_scale, seed=seed)
+        return scoring_jobs(self.setup, items, request, settings, retry_count)
+
+    def _seed(self, given: int | None) -> int:
+        return self._seeds.getrandbits(31) if given is None else given
+
+    def _plugin_options(self, request: RequestSettings, settings: RequestSettings) -> dict[str, Any]:
+        """Those of the rule and the policy in use. A request's keys are laid over the flag's."""
+        setup = self.setup
+        chosen = (setup.rule_plugins.get(settings.remask_method), setup.policy_plugins.get(settings.unmask_policy))
+        in_use = [plugin for plugin in chosen if plugin]
+        check_options_are_taken(request.plugin_options, in_use)
+        given = self.defaults.plugin_options | request.plugin_options
+        return {key: value for plugin in in_use for key, value in plugin.effective_options(given).items()}
+
+    def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
+        card, context, block_length = self.setup.card, self.setup.context, settings.block_length
+        if card.schedule == "dream":  # Its own sampler has no blocks.
+            in_blocks = "block_length" in settings.model_fields_set or settings.llada_fast_mode != "full_window"
+            block_length = min(block_length, length) if in_blocks else length
+        block_steps = self._block_steps(request, length, block_length)
+        steps = Schedule(length, block_length, block_steps).steps
+        if block_steps > context:  # One huge block, said in terms that a request may send again.
+            block_length, block_steps = (
+                (block_length, block_length) if card.block_causal else (length, min(steps, length))
+            )
+        cached_dream = card.schedule == "dream" and settings.llada_fast_mode in CACHED_MODES
+        if cached_dream and block_steps == 1 < block_length and settings.unmask_policy not in STEPLESS_POLICIES:
+            raise RequestError(
+                "With a cache, Dream's first step in a block commits one token. Give each block two steps or more.",
+                "block_steps",
+            )
+        sizes = {"gen_length": length, "block_length": block_length}
+        return sizes | {"block_steps": block_steps, "steps": min(steps, context)}
 
     def _merge(self, request: RequestSettings) -> RequestSettings:
         named = request.named(RequestSettings)
@@ -85,6 +128,20 @@ class Planner:
         if settings.remask_method not in setup.remask_methods:
             known = ", ".join(sorted(setup.remask_methods))
             raise RequestError(f"remask_method {settings.remask_method!r} is unknown. Use {known}.", "remask_method")
+        if settings.unmask_policy not in setup.unmask_policies:
+            known = ", ".join(sorted(setup.unmask_policies))
+            raise RequestError(f"unmask_policy {settings.unmask_policy!r} is unknown. Use {known}.", "unmask_policy")
+        if 1 < settings.best_of < settings.n:
+            raise RequestError("best_of is below n, the choices that are picked from it. Raise it.", "best_of")
+        if settings.needs_judge and setup.judges.isdisjoint((settings.remask_method, "count_set")):
+            raise RequestError(NO_JUDGE, "max_tries" if settings.max_tries > 1 else "best_of")
+        if settings.edit_threshold is not None and not setup.card.edits:
+            raise RequestError(
+                f"{setup.family_name} was not trained to edit its tokens, as LLaDA2.1 was. Leave edit_threshold out.",
+                "edit_threshold",
+            )
+        if setup.card.block_causal:
+            self._check_block_causal(settings)
         if settings.llada_fast_mode in CACHED_MODES and not setup.card.supports_cache:
             raise RequestError(
                 f"A {setup.card.architecture} actor has no cache for {settings.llada_fast_mode}. "
@@ -95,6 +152,17 @@ class Planner:
             if getattr(settings, name) > setup.context:
                 raise RequestError(f"{name} may be at most the context length, {setup.context}. Lower it.", name)
         self._check_ids(settings.logit_bias, "logit_bias")
+
+    def _check_block_causal(self, settings: RequestSettings) -> None:
+        setup = self.setup
+        if settings.llada_fast_mode not in setup.card.fast_modes:
+            raise RequestError(
+                f"{setup.family_name} is block-causal: its exact cache is always on, and {settings.llada_fast_mode} "
+                "has nothing to save. Leave llada_fast_mode out.",
+                "llada_fast_mode",
+            )
+        if settings.block_length > setup.context:
+            raise RequestError(f"block_length may be at most the context, {setup.context}. Lower it.", "block_length")
 
     def _check_ids(self, ids: Sequence[int] | Mapping[int, float], field: str) -> None:
         size = self.setup.card.vocab_size
@@ -115,6 +183,12 @@ class Planner:
         """A tokenizer's closing token, such as BERT's [SEP], follows the canvas too, but is no suffix."""
         taken = len(prompt.ids) + len(prompt.suffix_ids)
         room = self.setup.context - taken
+        if self.setup.card.block_causal:
+            room -= self.setup.context % settings.block_length  # The last block is always whole.
+            if has_suffix:
+                raise RequestError(
+                    f"{self.setup.family_name} cannot see what follows a block. Leave suffix out.", "suffix"
+                )
         if has_suffix and settings.llada_fast_mode == "truncate_future":
             raise RequestError("truncate_future would hide the suffix. Use another llada_fast_mode.", "suffix")
         if "gen_length" in request.model_fields_set:
@@ -149,7 +223,7 @@ class Planner:
                 return block_steps
             if steps:
                 return steps_per_block(steps, canvas, block_length)
-        return divide_up(block_length, 2)
+        return block_length if self.setup.card.schedule == "dream" else divide_up(block_length, 2)
 
 
 @functools.cache

@@ -59,6 +59,12 @@ class Plugin:
         except ValidationError as error:
             raise RequestError(f"plugin_options of {self.name}: {explain(error)}.", "plugin_options") from error
 
+    def effective_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """As JSON that a request can send again: its own keys as they were given, and the defaults of the others."""
+        options = self.options(given)
+        defaults = options.model_dump(mode="json", by_alias=True, exclude=options.model_fields_set) if options else {}
+        return defaults | {key: value for key, value in given.items() if key in self.option_names}
+
 
 def load_plugins(sources: Sequence[str] = ()) -> dict[str, Plugin]:
     """The installed plug-ins and those that `--plugins` names, by name. A file is read anew at every call."""

@@ -4,19 +4,31 @@ A field's default is the built-in one. Which fields a source really named is `mo
 is laid over the flags, a preset and the checkpoint's defaults. Null names nothing.
 """
 
+import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
 CACHED_MODES = ("block_cache", "dual_cache")
+STEPLESS_POLICIES = ("threshold", "entropy_bounded")  # They decide for themselves how much a step commits.
 MAX_WINDOW = 3
-MAX_REMASKS_PER_STEP = 2
+MAX_REMASKS_PER_STEP = 2  # By default, and the most that a count head can ask for by itself.
 MAX_REMASKS_PER_POSITION = 2
 MAX_NAME_LENGTH = 64
 
 _LARGEST_COUNT = 2**31 - 1
+_PLUGIN_OPTIONS_CHARS = 4096  # Every stats row repeats them.
 _FAST_MODE_SPELLINGS = {
     "full": "full_window",
     "exact": "full_window",
@@ -52,16 +64,28 @@ class DecodingSettings(BaseModel):
     block_length: Length = Field(32, description="Tokens in a block. The last block may be shorter.")
     steps: Count = Field(0, description="Steps over the whole canvas. 0 is unset: two tokens a step.")
     block_steps: Count = Field(0, description="Steps in a block; wins over `steps`. 0 is unset.")
-    unmask_policy: Literal["confidence", "threshold", "random"] = Field(
-        "confidence", description="What a step commits: its most confident tokens, all above a threshold, or any."
+    unmask_policy: str = Field(
+        "confidence",
+        max_length=MAX_NAME_LENGTH,
+        description="What a step commits: `confidence`, `threshold`, `entropy`, `margin`, `sequential`, "
+        "`entropy_bounded`, `random` or a plug-in.",
     )
     confidence_threshold: Share = Field(
         0.85,
         validation_alias=AliasChoices("confidence_threshold", "sdar_confidence_threshold"),
         description="The confidence at which the `threshold` policy commits a token.",
     )
+    entropy_bound: float = Field(
+        0.35, ge=0, le=1e9, description="The sum of entropies, in nats, that an `entropy_bounded` step stays below."
+    )
+    edit_threshold: Share | None = Field(
+        None, description="LLaDA2.1: replace a token of the open block by one more confident than this. Default: off."
+    )
+    max_edit_passes: int = Field(16, ge=0, le=256, description="Passes that may still edit a block once it is full.")
     llada_fast_mode: FastMode = Field(
-        "full_window", description="What a pass computes. Only `full_window` is exactly the official sampler."
+        "full_window",
+        validation_alias=AliasChoices("llada_fast_mode", "fast_mode"),
+        description="What a pass computes. Only `full_window` is exactly the official sampler.",
     )
     temperature: float = Field(0.0, ge=0, le=100, description="Sampling temperature. 0 is greedy.")
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
@@ -70,10 +94,14 @@ class DecodingSettings(BaseModel):
 
     remask_method: str = Field(
         "actor_only",
-        max_length=64,
-        description="`count_set` (the critic; the default where there is one), `actor_only`, `low_confidence` or "
-        "`random`.",
+        max_length=MAX_NAME_LENGTH,
+        description="`count_set` (the critic; the default where there is one), `actor_only`, `low_confidence`, "
+        "`random` or a plug-in.",
     )
+    max_tries: int = Field(
+        1, ge=1, le=64, description="Decode an answer that the critic doubts again, up to this often in all."
+    )
+    max_remasks_per_step: Length = Field(MAX_REMASKS_PER_STEP, description="Tokens that one check may remask.")
     reforward_after_remask: bool = Field(
         True, description="Refill remasked tokens within the step, from an extra pass. Off: from the next pass."
     )
@@ -100,6 +128,9 @@ class DecodingSettings(BaseModel):
         0.5, description="The `low_confidence` method remasks tokens whose present probability is below this."
     )
     remask_rate: Share = Field(0.1, description="The share of checks at which the `random` method remasks a token.")
+    plugin_options: dict[str, JsonValue] = Field(
+        default_factory=dict, description="A JSON object for the plug-ins in use, which check it themselves."
+    )
 
     use_chat_template: bool = Field(True, description="Render messages with the tokenizer's chat template.")
     flatten_messages: bool = Field(False, description="Join all message texts with newlines into one user turn.")
@@ -124,6 +155,24 @@ class DecodingSettings(BaseModel):
         value = canonical_name(value)
         return "actor_only" if value in _ACTOR_ONLY_SPELLINGS else value
 
+    @field_validator("unmask_policy", mode="before")
+    @classmethod
+    def _spell_policy(cls, value: Any) -> Any:
+        return canonical_name(value)
+
+    @field_validator("plugin_options", mode="before")
+    @classmethod
+    def _parse_plugin_options(cls, value: Any) -> Any:
+        try:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            parsed = json.loads(text) if len(text) <= _PLUGIN_OPTIONS_CHARS else None
+            json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()  # As a stats row will be written.
+        except (ValueError, TypeError, RecursionError):
+            parsed = None
+        if not isinstance(parsed, dict):
+            raise ValueError(f'give a JSON object of at most {_PLUGIN_OPTIONS_CHARS} characters, as in {{"limit": 3}}')
+        return parsed
+
     @field_validator("count_logit_bias", mode="before")
     @classmethod
     def _split_bias(cls, value: Any) -> Any:
@@ -143,6 +192,7 @@ class RequestSettings(DecodingSettings):
 
     max_tokens: int | None = Field(None, description="The longest reply; it also sets the canvas. 0 or less is unset.")
     n: Count = Field(1, description="Choices for each prompt. 0 means 1.")
+    best_of: Count = Field(0, description="Decode this many candidates, and return the `n` that are judged best.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64 + 2**31, description="Choice i uses seed + i.")
     top_p: Share = Field(1.0, description="Sample from the likeliest tokens that together have this probability.")
     top_k: int = Field(0, ge=-1, le=_LARGEST_COUNT, description="Sample from this many tokens. 0 or -1 is all.")
@@ -155,6 +205,23 @@ class RequestSettings(DecodingSettings):
         None, ge=0, le=20, description="Return log-probabilities, with this many alternatives for each token."
     )
     trace: bool = Field(False, description="Return the commits and remasks of every pass.")
+    trace_scores: bool = Field(False, description="A `trace` that also has the critic's score for every visible token.")
+
+    @property
+    def candidates(self) -> int:
+        """The answers that are decoded for each prompt."""
+        return max(self.n, self.best_of)
+
+    @property
+    def needs_judge(self) -> bool:
+        return self.max_tries > 1 or self.best_of > self.n
+
+    @model_validator(mode="after")
+    def _scores_imply_trace(self) -> Self:
+        if self.trace_scores:
+            vars(self)["trace"] = True  # The model is frozen.
+            self.model_fields_set.add("trace")
+        return self
 
     @field_validator("max_tokens")
     @classmethod
@@ -171,3 +238,14 @@ class RequestSettings(DecodingSettings):
     def _list_stops(cls, value: Any) -> Any:
         value = [value] if isinstance(value, str) else value
         return [stop for stop in value if stop not in ("", None)] if isinstance(value, list | tuple) else value
+
+
+class ScoringSettings(BaseModel):
+    """Those of a request for likelihoods. No flag changes them."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    samples: int = Field(128, ge=1, le=4096, description="Masks for each item. One that has no more is scored exactly.")
+    cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="It decides which masks are drawn.")
+    is_greedy: bool = Field(False, description="Also tell whether greedy decoding writes the continuation.")

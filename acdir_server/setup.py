@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.rules import rule_names
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.actor_config import read_actor_config
@@ -18,6 +19,7 @@ from acdir_server.networks.checkpoint import ALL_FILES, TEXT_FILES, VOCABULARY_F
 from acdir_server.networks.critic_config import HOW_TO_TRAIN, CriticConfig, weights_path
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
+from acdir_server.plugins import load_plugins, of_kind
 from acdir_server.settings import DecodingSettings, Length, explain
 from acdir_server.text.tokenizer import Tokenizer
 
@@ -64,7 +66,17 @@ class Setup:
         self.special = self._special_ids()
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._critic_name()}"
-        self.remask_methods = {"actor_only", *rule_names()} - (set() if self.critic_config else {"count_set"})
+        self.plugins = load_plugins(options.plugins)
+        self.rule_plugins = of_kind(self.plugins, "rule", ["actor_only", *rule_names()])
+        self.policy_plugins = of_kind(self.plugins, "policy", policy_names())
+        self.remask_methods = {"actor_only", *rule_names(), *self.rule_plugins}
+        self.remask_methods -= set() if self.critic_config else {"count_set"}
+        self.unmask_policies = {*policy_names(), *self.policy_plugins}
+        # The methods that may judge whole answers. Whether a plug-in does is known only once it is built.
+        self.judges = {
+            *self.rule_plugins,
+            *(["count_set"] if self.critic_config and self.critic_config.judges_answers else []),
+        }
 
         own = self._checkpoint_defaults()
         self.max_gen_length = options.max_gen_length or own.max_gen_length or self.context

@@ -10,7 +10,7 @@ def _share(part: float, whole: float) -> float:
 
 @dataclass
 class RemaskCounters:
-    decisions: list[int] = field(default_factory=lambda: [0, 0, 0])  # By the number of tokens remasked.
+    decisions: list[int] = field(default_factory=lambda: [0, 0, 0])  # By tokens remasked: none, one, and two or more.
     positions: set[int] = field(default_factory=set)
     candidates: int = 0
     score_sum: float = 0.0
@@ -18,15 +18,17 @@ class RemaskCounters:
     same_step_refills: int = 0
     deferred_refills: int = 0
     changes: int = 0
+    remasks_beyond_two: int = 0
 
     @property
     def remasks(self) -> int:
-        return self.decisions[1] + 2 * self.decisions[2]
+        return self.decisions[1] + 2 * self.decisions[2] + self.remasks_beyond_two
 
     def decision(
         self, positions: Sequence[int], scores: Sequence[float], candidates: int, log_probability: float
     ) -> None:
-        self.decisions[len(positions)] += 1
+        self.decisions[min(len(positions), 2)] += 1
+        self.remasks_beyond_two += max(len(positions) - 2, 0)
         self.positions.update(positions)
         self.candidates += candidates
         self.score_sum += sum(scores)

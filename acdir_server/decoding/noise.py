@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from acdir_server.decoding.sequence import Sequence
+from acdir_server.decoding.work import Work
 
 
 class Use(IntEnum):
@@ -16,6 +16,8 @@ class Use(IntEnum):
     REMASK_SET = auto()
     REMASK_HEADS = auto()
     RULE = auto()
+    WAIT = auto()
+    RETRY = auto()
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
@@ -26,7 +28,7 @@ def _mix(bits: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
-def pass_keys(sequences: Iterable[Sequence]) -> np.ndarray:
+def pass_keys(sequences: Iterable[Work]) -> np.ndarray:
     """One key for each sequence's next pass."""
     seeds, passes = np.array([((each.settings.seed or 0) % 2**64, each.passes) for each in sequences], np.uint64).T
     return _mix(_mix(seeds) ^ passes)
@@ -40,3 +42,7 @@ def noise_bits(keys: np.ndarray, positions: np.ndarray, use: Use) -> np.ndarray:
 def uniform(keys: np.ndarray, positions: np.ndarray, use: Use) -> np.ndarray:
     """Strictly between 0 and 1, in float32."""
     return (((noise_bits(keys, positions, use) & (2**23 - 1)) + 0.5) / 2**23).astype(np.float32)
+
+
+def gumbel(uniform_noise: np.ndarray) -> np.ndarray:
+    return -np.log(-np.log(uniform_noise))

@@ -1,15 +1,16 @@
 """Remasking: what a rule sees, and how its verdict becomes a set of tokens. Nothing here waits for the device."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from acdir_server.decoding.retry import Retry
 from acdir_server.jobs import Job
-from acdir_server.networks.critic import COUNTS, WINDOWS, Verdict, VisibleSet
+from acdir_server.networks.critic import COUNTS, WINDOWS, AnswerVerdict, Verdict, VisibleSet
 
 RULED_OUT = -1e30  # Finite, so that a row without candidates stays free of NaN.
 ANSWER_SIZE = 7  # Count, candidates, log-probability, two picks and their scores.
@@ -44,17 +45,36 @@ class Window:
     passes: list[int]
     positions: np.ndarray
     tokens: np.ndarray
+    # Of the actor's distribution at each token. They are empty unless the rule `needs_distribution`.
+    entropy: Tensor = field(default_factory=lambda: torch.empty(0))  # In nats.
+    runner_up: Tensor = field(default_factory=lambda: torch.empty(0))  # The second likeliest token.
+    runner_up_probability: Tensor = field(default_factory=lambda: torch.empty(0))
+    options: Any = None  # The plug-in's `Options`, from `plugin_options`. All sequences of a window share them.
 
 
 class Rule(ABC):
     """A remask method. The window, gates, bias, budget, refills and stats around it are the same for all."""
 
     needs_hidden = False
+    needs_distribution = True
     capturable = False  # Whether `judge` may be replayed as a CUDA graph: it reads only tensors, and never waits.
     safe_confidence: float | None = None  # No closing pass is spent on last commits that were all this confident.
+    # Where `max_remasks_per_step` allows more than two, a count of two also takes the candidates that score above this.
+    remask_above = 0.0
+    judges_answers = False  # Whether it has `judge_answer`.
+    accept_score = 0.5  # Under `max_tries`, an answer that is judged below this is decoded again.
+    retry = Retry()
 
     @abstractmethod
     def judge(self, window: Window) -> Verdict: ...
+
+    def judge_answer(self, window: Window) -> AnswerVerdict:
+        """The window holds a finished reply with its end token, from an exact pass. Every `distance` is 0."""
+        raise NotImplementedError("A rule that sets judges_answers must define judge_answer.")
+
+
+class CertainVerdict(Verdict):
+    wanted: Tensor  # [sequences]; its count, which may be above two.
 
 
 class Action(NamedTuple):
@@ -69,7 +89,9 @@ def certain_verdict(token_scores: Tensor, count: Tensor) -> Verdict:
     """For a rule without heads: remask the `count` best candidates of the widest window, or as many as may go."""
     counts, windows = (torch.arange(size, device=count.device) for size in (COUNTS, WINDOWS))
     count_logits = -50.0 * (counts - count.clamp(max=COUNTS - 1)[:, None]).abs()
-    return Verdict(token_scores, count_logits, (50.0 * windows).expand(len(count), -1))
+    verdict = CertainVerdict(token_scores, count_logits, (50.0 * windows).expand(len(count), -1))
+    verdict.wanted = count
+    return verdict
 
 
 def select_remasks(verdict: Verdict, allowed: Tensor, distance: Tensor, controls: Controls) -> Action:

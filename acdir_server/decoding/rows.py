@@ -1,34 +1,56 @@
-"""The rows of a pass that get logits: the turns of all its sequences, one after another."""
+"""The rows of a pass that get logits: the queries of all its sequences, one after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from itertools import chain
 
 import numpy as np
 
 from acdir_server.decoding.noise import pass_keys
-from acdir_server.decoding.sequence import Sequence
+from acdir_server.decoding.work import Work
 from acdir_server.settings import RequestSettings
 
 
-class Rows:
-    def __init__(self, sequences: list[Sequence]) -> None:
+class Kind(IntEnum):
+    """The fields of a `Query` that hold rows, in their order."""
+
+    OPEN, REFILL, VISIBLE, JUDGED, ASKED = range(5)
+
+
+class LogitRows:
+    def __init__(self, sequences: Sequence[Work]) -> None:
         self.sequences = sequences
-        self.turns = [sequence.turn() for sequence in sequences]
+        self.queries = queries = [sequence.query() for sequence in sequences]
         self.keys = pass_keys(sequences)
-        self.positions_by_turn = [np.array(turn.open + turn.refills + turn.visible) for turn in self.turns]
-        sizes = np.array([(len(turn.open), len(turn.refills), len(turn.visible)) for turn in self.turns])
-        self.counts = sizes.sum(axis=1)
-        self.stops = self.counts.cumsum()
-        self.starts = self.stops - self.counts
+        # [sequences, kinds]
+        self.sizes = np.array(
+            [(len(q.open), len(q.refills), len(q.visible), len(q.judged), len(q.asked)) for q in queries]
+        )
+        self.kind_starts = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
+        self.counts = self.sizes.sum(axis=1)
+        self.starts = self.kind_starts[:, 0]
+        self.stops = self.starts + self.counts
 
         # One entry for each row.
-        self.position = np.concatenate(self.positions_by_turn)
         self.owner = np.repeat(np.arange(len(sequences)), self.counts)
-        self.place_in_turn = np.arange(len(self.owner)) - self.starts[self.owner]
-        kind = np.repeat(np.tile(np.arange(3), len(sequences)), sizes.ravel())
-        self.is_open, self.is_refill, self.is_visible = kind == 0, kind == 1, kind == 2
-        self.token = np.concatenate(
-            [sequence.canvas[own] for sequence, own in zip(sequences, self.positions_by_turn, strict=True)]
+        self.place_in_query = np.arange(len(self.owner)) - self.starts[self.owner]
+        self.kind = np.repeat(np.tile(np.arange(len(Kind)), len(sequences)), self.sizes.ravel())
+        self.is_open, self.is_refill, self.is_visible = (self.kind == kind for kind in range(3))
+        self.is_asked = self.kind == Kind.ASKED
+        self.view, self.position = np.zeros((2, len(self.owner)), np.int64)
+        self.token = np.empty(len(self.owner), np.int32)
+        on_canvas = [[*query.open, *query.refills, *query.visible, *query.judged] for query in queries]
+        self.position[~self.is_asked] = list(chain.from_iterable(on_canvas))
+        self.token[~self.is_asked] = np.concatenate(
+            [each.views[0].tokens[each.offset :].take(own) for each, own in zip(sequences, on_canvas, strict=True)]
         )
+        if self.is_asked.any():
+            asked = np.concatenate([query.asked for query in queries]).T
+            self.view[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
+
+    @property
+    def positions_by_query(self) -> list[np.ndarray]:
+        return np.split(self.position, self.starts[1:])
 
     def setting(self, read: Callable[[RequestSettings], float]) -> np.ndarray:
         """Each row's value of a setting."""

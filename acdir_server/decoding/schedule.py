@@ -1,6 +1,14 @@
-"""The arithmetic of blocks and steps."""
+"""The arithmetic of blocks and steps. Each family of models counts in its own way."""
 
+import functools
 from dataclasses import dataclass
+
+import numpy as np
+
+from acdir_server.networks.card import ActorCard
+from acdir_server.settings import CACHED_MODES, DecodingSettings
+
+_DREAM_LAST_TIME = 0.001
 
 
 def divide_up(count: int, size: int) -> int:
@@ -17,15 +25,16 @@ def steps_per_block(steps: int, gen_length: int, block_length: int) -> int:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A canvas cut into blocks. Positions count from the canvas's start."""
+    """A canvas cut into blocks, with LLaDA's even shares. Positions count from the canvas's start."""
 
     gen_length: int
     block_length: int
     block_steps: int
+    lead: int = 0  # Tokens of the prompt that lie in the first block.
 
     @property
     def blocks(self) -> int:
-        return divide_up(self.gen_length, self.block_length)
+        return divide_up(self.lead + self.gen_length, self.block_length)
 
     @property
     def steps(self) -> int:
@@ -33,10 +42,13 @@ class Schedule:
 
     def start(self, block: int) -> int:
         """Where a block starts; blocks before the first and after the last are empty."""
-        return min(max(block, 0) * self.block_length, self.gen_length)
+        return min(max(block * self.block_length - self.lead, 0), self.gen_length)
 
     def stop(self, block: int) -> int:
         return self.start(block + 1)
+
+    def block_of(self, positions: np.ndarray) -> np.ndarray:
+        return (positions + self.lead) // self.block_length
 
     def steps_in(self, block: int) -> int:
         """A short last block takes its share of the steps, rounded up."""
@@ -46,3 +58,65 @@ class Schedule:
         """The tokens that a step commits. Earlier steps take the remainder."""
         even, remainder = divmod(self.stop(block) - self.start(block), self.steps_in(block))
         return even + (step < remainder)
+
+    def competing(self, masks: list[int], step: int) -> list[int]:
+        """Those of the block's masks that a step may commit."""
+        return masks
+
+
+class CausalSchedule(Schedule):
+    """SDAR's and LLaDA2's: blocks count from the prompt's first token, and the first has a whole block's shares."""
+
+    def steps_in(self, block: int) -> int:
+        return self.block_steps
+
+    def share(self, block: int, step: int) -> int:
+        even, remainder = divmod(self.block_length, self.block_steps)
+        return even + (step < remainder)
+
+
+class DreamSchedule(Schedule):
+    """The masks fall in proportion to a time that runs from 1 to nearly 0. Steps with a share of 0 are skipped."""
+
+    def share(self, block: int, step: int) -> int:
+        shares = self._shares(self.stop(block) - self.start(block), self.steps_in(block))
+        return shares[min(step, len(shares) - 1)]
+
+    def _shares(self, masks: int, steps: int) -> tuple[int, ...]:
+        return dream_shares(masks, steps)
+
+
+class CachedDreamSchedule(DreamSchedule):
+    """Fast-dLLM's: a block's first step commits its first position alone, whose logits lie before the block."""
+
+    def competing(self, masks: list[int], step: int) -> list[int]:
+        return masks if step else masks[:1]
+
+    def _shares(self, masks: int, steps: int) -> tuple[int, ...]:
+        return 1, *dream_shares(masks - 1, steps, first_step=1)
+
+
+@functools.lru_cache(maxsize=256)
+def dream_shares(masks: int, steps: int, first_step: int = 0) -> tuple[int, ...]:
+    """The shares that are not 0. They depend on the rounding of `torch.linspace` in float32, which this repeats."""
+    first, last = np.float32(1), np.float32(_DREAM_LAST_TIME)
+    stride, index = np.float64((last - first) / np.float32(steps)), np.arange(steps + 1)
+    times = np.where(index < (steps + 1) // 2, first + stride * index, last - stride * (steps - index))
+    times = times.astype(np.float32)
+    shares = []
+    for fraction in (1 - times[1:] / times[:-1])[first_step:-1]:
+        shares.append(int(np.float32(masks) * fraction))
+        masks -= shares[-1]
+    return tuple(share for share in (*shares, masks) if share)
+
+
+def schedule_of(settings: DecodingSettings, card: ActorCard, prompt_length: int) -> Schedule:
+    """A block-causal canvas is longer than `gen_length` where that ends inside a block."""
+    length, block_length, block_steps = settings.gen_length, settings.block_length, settings.block_steps
+    if card.block_causal:
+        lead = prompt_length % block_length
+        return CausalSchedule(length + -(lead + length) % block_length, block_length, block_steps, lead)
+    if card.schedule == "dream":
+        kind = CachedDreamSchedule if settings.llada_fast_mode in CACHED_MODES else DreamSchedule
+        return kind(length, block_length, block_steps)
+    return Schedule(length, block_length, block_steps)

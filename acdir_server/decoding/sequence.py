@@ -1,131 +1,96 @@
-"""One answer being decoded: its canvas, what it needs from the next pass, and how the outcome moves it on.
+"""One answer being decoded: its canvas, what it needs from the next pass, and how the output moves it on.
 
 Two blocks matter. Tokens are committed in `block`. Checks look at the window that ends with `checked_block`, which is
 the same block or, until a check of it finds no mask and remasks nothing, the one before. So a block's closing check
 rides on the next block's first pass. All positions here count from the start of the canvas.
 """
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from acdir_server.decoding.schedule import Schedule
+from acdir_server.decoding.cache import Focus, View, cache_policy
+from acdir_server.decoding.editing import BlockEditor
+from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
+from acdir_server.decoding.schedule import schedule_of
+from acdir_server.decoding.work import Change, Check, Commit, Judgement, Query, Remask, StepOutput, Work, WorkContext
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
-from acdir_server.settings import CACHED_MODES, MAX_REMASKS_PER_STEP, MAX_WINDOW
+from acdir_server.settings import MAX_WINDOW
 from acdir_server.setup import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
 from acdir_server.text.transcript import Transcript
 
 
-class Feed(NamedTuple):
-    """A pass computes tokens [start, stop) of the whole sequence, and they attend to its first `seen`."""
-
-    start: int
-    stop: int
-    seen: int
+class _Try(NamedTuple):
+    canvas: np.ndarray
+    last_commits: dict[int, Commit]
+    transcript: Transcript
 
 
-class Turn(NamedTuple):
-    """The positions that a pass decides for one sequence. Their rows come in this order."""
-
-    open: list[int]  # The block's masks, which compete for the step's share.
-    refills: list[int]  # Remasked positions; all are filled.
-    visible: list[int]  # The tokens to check; none if this pass has no check.
-    share: int
-
-
-class Commit(NamedTuple):
-    position: int
-    token: int
-    confidence: float
-    logprob: float
-    top: list[tuple[int, float]]
-
-
-class Remask(NamedTuple):
-    position: int
-    token: int
-    probability: float
-    score: float
-
-
-class Check(NamedTuple):
-    remasks: list[Remask]
-    candidates: int
-    log_probability: float
-
-
-@dataclass(slots=True)
-class Outcome:
-    commits: list[Commit] = field(default_factory=list)
-    check: Check | None = None
-    finite: bool = True
-
-
-class Change(NamedTuple):
-    """What a pass really did."""
-
+class Sequence(Work):
+    # The state of the present try:
+    transcript: Transcript
+    times_remasked: np.ndarray
     block: int
-    commits: list[Commit]
-    replaced: dict[int, int]  # For each refill, the token that was there before.
-    remasks: list[Remask]
+    checked_block: int
+    open: list[int]  # The block's masks that were never committed.
+    _step: int
+    _editor: BlockEditor | None
+    _refills: dict[int, int]  # Remasked positions, and the tokens that they held.
+    _unchecked: set[int]  # Commits that must pass a check before the answer may end.
 
-
-class Sequence:
-    def __init__(self, job: Job, special: SpecialIds, tokenizer: Tokenizer, safe_confidence: float | None) -> None:
-        self.job = job
-        self.settings = settings = job.settings
-        self.schedule = Schedule(settings.gen_length, settings.block_length, settings.block_steps)
-        self._mask = special.mask
+    def __init__(
+        self,
+        job: Job,
+        special: SpecialIds,
+        tokenizer: Tokenizer,
+        safe_confidence: float | None,
+        context: WorkContext | None = None,
+    ) -> None:
+        super().__init__(job, context or WorkContext())
+        self.schedule = schedule_of(job.settings, self.context.card, self.offset)
+        self._special, self._tokenizer, self._mask = special, tokenizer, special.mask
         self._safe_confidence = np.inf if safe_confidence is None else safe_confidence
 
-        length = settings.gen_length
-        self.offset = len(job.prompt.ids)
+        length = self.schedule.gen_length
         self.tokens = np.array([*job.prompt.ids, *[special.mask] * length, *job.prompt.suffix_ids], np.int32)
         self.canvas = self.tokens[self.offset : self.offset + length]
         self.commit_probability = np.zeros(length, np.float32)
         self.commit_pass = np.zeros(length, np.int32)
-        self.times_remasked = np.zeros(length, np.int8)
         self.last_commits: dict[int, Commit] = {}
+        self.cache = cache_policy(job, self.context.card, self.context.chunk_tokens // self.copies)
+        self.cache_slots = self.copies * len(self.tokens) if self.cache.keeps_cache else 0
 
-        self.passes = self.block = self.checked_block = self._step = 0
-        self.checking = settings.remask_method != "actor_only"
+        self.checking = job.settings.remask_method != "actor_only"
         self.counters = RemaskCounters()
-        self.open = list(range(self.schedule.stop(0)))
-        self._refills: dict[int, int] = {}  # Remasked positions, and the tokens that they held.
-        self._just_refilled: list[int] = []  # The cache still holds masks there.
-        self._unchecked: set[int] = set()  # Commits that must pass a check before the answer may end.
-        self._cached_block: int | None = None
-
-        ends = () if settings.ignore_eos else special.ends
-        limit = min(settings.max_tokens or length, length)
-        self.transcript = Transcript(tokenizer, ends, settings.stop, limit, after=job.prompt.ids)
-        self.copies = 2 if settings.cfg_scale else 1  # Guidance also runs the sequence with its prompt masked.
-        self.cache_slots = self.copies * len(self.tokens) if settings.llada_fast_mode in CACHED_MODES else 0
-        self.feed = self._feed()
+        self.edit_count = 0
+        self.answer_scores: list[float] = []  # One for each try that has been judged.
+        self.kept_try: int | None = None  # Set once no further try will follow.
+        self._best: _Try | None = None
+        self._wait_share = 0.0
+        if job.candidate and not job.settings.temperature:  # Greedy candidates would all be the same.
+            self._explore()
+        self._begin_try()
+        self._plan()
 
     @property
-    def cost(self) -> int:
-        """The tokens that the next pass computes."""
-        return self.copies * (self.feed.stop - self.feed.start)
-
-    @property
-    def relies_on_cache(self) -> bool:
-        return self.feed.stop - self.feed.start < self.feed.seen
+    def view(self) -> View:
+        """The canvas's own view in the next pass."""
+        return self.views[0]
 
     @property
     def finished(self) -> bool:
-        end = self.transcript.end
-        if end is None or self._refills:
-            return False
-        return not self.checking or all(position >= end.reach for position in self._unchecked)
+        return self.kept_try is not None if self.context.judge else self._try_finished
 
     @property
     def final_tokens(self) -> int:
-        """How many of the first tokens no check can reach any more."""
-        return self._window_start() if self.checking else self._first_mask()
+        """How many of the first tokens no check, edit or retry can reach any more."""
+        if self.settings.max_tries > 1:
+            return 0
+        if self.checking:
+            return self._window_start()
+        return self.schedule.start(self.block) if self._editing else self._first_mask()
 
     @property
     def masked_share(self) -> float:
@@ -133,36 +98,87 @@ class Sequence:
 
     @property
     def remask_room(self) -> int:
-        budget = self.settings.max_total_remask_per_sample
-        return min(budget - self.counters.remasks, MAX_REMASKS_PER_STEP) if budget else MAX_REMASKS_PER_STEP
+        budget, per_step = self.settings.max_total_remask_per_sample, self.settings.max_remasks_per_step
+        return min(budget - self.counters.remasks, per_step) if budget else per_step
 
     def without_prompt(self) -> np.ndarray:
-        tokens = np.full_like(self.tokens, self._mask)
-        tokens[self.offset : self.offset + len(self.canvas)] = self.canvas
-        return tokens
+        return self._mask_prompt(self.tokens)
 
-    def turn(self) -> Turn:
+    @property
+    def _editing(self) -> bool:
+        return self._editor is not None and not self._editor.done
+
+    @property
+    def _reply_written(self) -> bool:
+        """Only a check can still change it. A block-causal model always finishes the block in which the reply ends."""
+        end = self.transcript.end
+        if end is None or self._refills:
+            return False
+        in_open_block = (self.open or self._editing) and end.reach > self.schedule.start(self.block)
+        return not (in_open_block and self.context.card.block_causal)
+
+    @property
+    def _try_finished(self) -> bool:
+        end = self.transcript.end
+        if end is None or not self._reply_written:
+            return False
+        return not self.checking or all(position >= end.reach for position in self._unchecked)
+
+    def _plan(self) -> None:
+        offset, stop = self.offset, self.offset + self.schedule.stop(self.block)
+        # The judge shares a closing check's pass where that is exact, and else gets one of its own.
+        self._judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
+        if self._judging:
+            view = self.cache.exact_view(self.tokens, Focus(offset, stop, offset))
+        else:
+            start = self._window_start() if self.checking else self.schedule.start(self.block)
+            first_read = start if self.checking or self._editing else self._first_mask()
+            view = self.cache.view(
+                self.tokens, Focus(offset + start, stop, offset + min(first_read, self._first_mask()))
+            )
+        self.views = self._with_twins([view], [self._mask_prompt(view.tokens)]) if self.copies > 1 else [view]
+
+    def _query(self) -> Query:
+        judged = range(self.transcript.end.reach) if self._judging and self.transcript.end else ()
+        if judged and self._try_finished:
+            return Query([], [], [], 0, judged)
         visible = []
         if self.checking and not (self._refills and self.settings.reforward_after_remask):
-            start, stop = self._window_start(), self.schedule.stop(self.checked_block)
-            visible = (np.flatnonzero(self.canvas[start:stop] != self._mask) + start).tolist()
-        share = 1 if self.settings.unmask_policy == "threshold" else self.schedule.share(self.block, self._step)
-        return Turn(self.open, list(self._refills), visible, min(share, len(self.open)))
+            visible = self._committed(self._window_start(), self.schedule.stop(self.checked_block)).tolist()
+        competing = self.schedule.competing(self.open, self._step)
+        share = min(max(self.schedule.share(self.block, self._step), 1), len(competing))
+        query = Query(competing, list(self._refills), visible, share, judged, wait_share=self._wait_share)
+        if self._editing:
+            editable = self._committed(self.schedule.start(self.block), self.schedule.stop(self.block))
+            query = query._replace(asked=np.stack((np.zeros_like(editable), editable, self.canvas[editable]), axis=1))
+        return query
 
-    def update(self, outcome: Outcome) -> Change:
-        block, check, commits = self.block, outcome.check, outcome.commits
+    def _update(self, output: StepOutput) -> Change:
+        if self._judging and self._try_finished:
+            change = Change(self.block, [], {}, [], try_index=len(self.answer_scores))
+        else:
+            change = self._take_step(output)
+        if output.judgement and self._try_finished and not (change.remasks or change.edits):
+            change = change._replace(judgement=output.judgement, reopened=self._end_try(output.judgement))
+        return change
+
+    def _take_step(self, output: StepOutput) -> Change:
+        block, check, commits, was_full = self.block, output.check, output.commits, not (self.open or self._refills)
         remasks = check.remasks if check else []
         if check:
             self._note_check(check)
+        edits = self._editor.select(output.candidates, self.canvas) if self._editor else []
         if remasks and self.settings.reforward_after_remask:
-            commits = []  # They were chosen beside the tokens that now go; the next pass chooses again.
-        replaced = self._commit(commits)
+            commits, edits = [], []  # They were chosen beside the tokens that now go; the next pass chooses again.
+        elif remasks:
+            edits = [edit for edit in edits if all(edit.position != remask.position for remask in remasks)]
+        replaced = self._commit(commits) | self._edit(edits)
         self._remask(remasks)
-        self.passes += 1
-        self._cached_block = block
-        self.transcript.extend(self.canvas[len(self.transcript.tokens) : self._first_mask()].tolist())
+        if self._editor:
+            self._editor.note_pass(was_full, not (self.open or self._refills), bool(edits))
+        self._extend_transcript()
         self._move_on()
-        return Change(block, commits, replaced, remasks)
+        return Change(block, commits, replaced, remasks, edits, check.scores if check else (), len(self.answer_scores))
 
     def _note_check(self, check: Check) -> None:
         positions, scores = [each.position for each in check.remasks], [each.score for each in check.remasks]
@@ -177,50 +193,111 @@ class Sequence:
     def _commit(self, commits: list[Commit]) -> dict[int, int]:
         replaced = {}
         for commit in commits:
-            position = commit.position
-            self.canvas[position] = commit.token
-            self.last_commits[position] = commit
-            if position in self._refills:
-                replaced[position] = self._refills.pop(position)
-                self.counters.refill(self.settings.reforward_after_remask, replaced[position] != commit.token)
-            if self.checking:
-                self.commit_probability[position] = probability = np.exp(commit.logprob)
-                self.commit_pass[position] = self.passes
-                if probability < self._safe_confidence:
-                    self._unchecked.add(position)
+            self._write(commit)
+            if commit.position in self._refills:
+                replaced[commit.position] = previous = self._refills.pop(commit.position)
+                self.counters.refill(self.settings.reforward_after_remask, previous != commit.token)
         if len(commits) > len(replaced):
             self.open = [position for position in self.open if position not in self.last_commits]
             self._step += 1
-        self._just_refilled = list(replaced)
         return replaced
+
+    def _edit(self, edits: list[Commit]) -> dict[int, int]:
+        replaced = {edit.position: int(self.canvas[edit.position]) for edit in edits}
+        for edit in edits:
+            self._write(edit)
+            self.transcript.take_back(edit.position)
+        self.edit_count += len(edits)
+        return replaced
+
+    def _write(self, commit: Commit) -> None:
+        position = commit.position
+        self.canvas[position] = commit.token
+        self.last_commits[position] = commit
+        self.cache.invalidate(self.offset + position)
+        if self.checking or self.context.judge:
+            self.commit_probability[position] = probability = np.exp(commit.logprob)
+            self.commit_pass[position] = self.passes
+            if probability < self._safe_confidence:
+                self._unchecked.add(position)
 
     def _remask(self, remasks: list[Remask]) -> None:
         for position, token, *_ in remasks:
             self.canvas[position] = self._mask
             self.times_remasked[position] += 1
             self._refills[position] = token
+            self.cache.invalidate(self.offset + position)
             self.transcript.take_back(position)
 
     def _move_on(self) -> None:
         if not self.checking:
             self.checked_block = self.block
         # The last block, once full, always establishes an end.
-        if not (self.open or self._refills or self.transcript.end) and self.checked_block == self.block:
-            self.block += 1
-            self._step = 0
-            self.open = list(range(self.schedule.start(self.block), self.schedule.stop(self.block)))
-        self.feed = self._feed()
+        if (
+            not (self.open or self._refills or self._editing or self.transcript.end)
+            and self.checked_block == self.block
+        ):
+            self._open_block(self.block + 1)
 
-    def _feed(self) -> Feed:
-        mode, whole = self.settings.llada_fast_mode, len(self.tokens)
-        block_stop = self.offset + self.schedule.stop(self.block)
-        if mode == "truncate_future":
-            return Feed(0, block_stop, block_stop)
-        if mode not in CACHED_MODES or self._cached_block != self.block:
-            return Feed(0, whole, whole)
-        start = self._window_start() if self.checking else self.schedule.start(self.block)
-        start = min([start, *self._refills, *self._just_refilled])
-        return Feed(self.offset + start, block_stop if mode == "dual_cache" else whole, whole)
+    def _open_block(self, block: int) -> None:
+        """This block, or the next that has a mask: a retry may have kept whole blocks."""
+        while True:
+            start, stop = self.schedule.start(block), self.schedule.stop(block)
+            self.block, self._step = block, 0
+            self.open = [position for position in range(start, stop) if position not in self.last_commits]
+            self._extend_transcript()
+            if self.open or self.transcript.end:
+                break
+            block += 1
+        threshold = self.settings.edit_threshold
+        self._editor = None if threshold is None else BlockEditor(threshold, self.settings.max_edit_passes)
+
+    def _begin_try(self) -> None:
+        settings = self.settings
+        ends = () if settings.ignore_eos else self._special.ends
+        limit = min(settings.max_tokens or settings.gen_length, settings.gen_length)
+        self.transcript = Transcript(self._tokenizer, ends, settings.stop, limit, after=self.job.prompt.ids)
+        self.times_remasked = np.zeros(len(self.canvas), np.int8)
+        self._refills, self._unchecked = {}, set()
+        self._open_block(0)
+        self.checked_block = self.block
+
+    def _end_try(self, judgement: Judgement) -> list[int]:
+        """Keep the best try if this is the last. Else begin another, and return the positions that it reopens."""
+        if self._best is None or judgement.score > max(self.answer_scores):
+            self._best = _Try(self.canvas.copy(), self.last_commits, self.transcript)
+        scores = self.answer_scores = [*self.answer_scores, judgement.score]
+        if judgement.score >= self.context.accept_score or len(scores) == self.settings.max_tries:
+            self.canvas[:], self.last_commits, self.transcript = self._best
+            self.kept_try = scores.index(max(scores))
+            return []
+        reach = len(judgement.token_scores)
+        noise = gumbel(uniform(pass_keys([self]), np.arange(reach), Use.RETRY))
+        masked = {*self.context.retry.reopened(judgement.token_scores, noise).tolist(), *range(reach, len(self.canvas))}
+        reopened = sorted(masked & self.last_commits.keys())
+        self.canvas[reopened] = self._mask
+        self.last_commits = {position: each for position, each in self.last_commits.items() if position not in masked}
+        self.cache.invalidate(self.offset + reopened[0])
+        self.cache.clear()
+        self._explore()
+        self._begin_try()
+        return reopened
+
+    def _explore(self) -> None:
+        self.settings = self.context.retry.settings(self.job.settings)
+        self._wait_share = self.context.retry.wait_share
+
+    def _extend_transcript(self) -> None:
+        self.transcript.extend(self.canvas[len(self.transcript.tokens) : self._first_mask()].tolist())
+
+    def _mask_prompt(self, tokens: np.ndarray) -> np.ndarray:
+        masked = np.full_like(tokens, self._mask)
+        canvas = slice(self.offset, len(tokens) - len(self.job.prompt.suffix_ids))
+        masked[canvas] = tokens[canvas]
+        return masked
+
+    def _committed(self, start: int, stop: int) -> np.ndarray:
+        return np.flatnonzero(self.canvas[start:stop] != self._mask) + start
 
     def _window_start(self) -> int:
         """Where the widest window that the settings allow starts."""

@@ -1,123 +1,137 @@
 """Unmasking: a token for every row, and which of them to commit. Nothing here waits for the device."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.noise import Use, noise_bits, uniform
-from acdir_server.decoding.rows import Rows
-from acdir_server.decoding.upload import upload
+from acdir_server.decoding.blame import blamed_on
+from acdir_server.decoding.policy import Candidates, rank
+from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan
 from acdir_server.networks.actor import Actor
+from acdir_server.networks.card import ActorCard
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.kernels.sampling import Draw
-from acdir_server.settings import RequestSettings
+from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE, Draw
 from acdir_server.setup import SpecialIds
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
 TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, TOP = range(6)
-
-
-@dataclass(frozen=True)
-class Needs:
-    """The optional work that some request of a pass asks for. Passes with equal needs run the same operations."""
-
-    sampled: bool
-    truncated: bool  # By `top_k` or `top_p`.
-    shuffled: bool
-    alternatives: int
-    edits: tuple[tuple[int, int, RequestSettings], ...]  # The rows, from and to, whose logits these settings change.
-
-    @classmethod
-    def of(cls, rows: Rows) -> "Needs":
-        settings = [sequence.settings for sequence in rows.sequences]
-        places = zip(rows.starts.tolist(), rows.stops.tolist(), settings, strict=True)
-        return cls(
-            sampled=any(each.temperature for each in settings),
-            truncated=any(each.temperature and (each.top_k > 0 or each.top_p < 1) for each in settings),
-            shuffled=any(each.unmask_policy == "random" for each in settings),
-            alternatives=max(each.top_logprobs or 0 for each in settings),
-            edits=tuple(place for place in places if place[2].logit_bias or place[2].logits_eos_inf),
-        )
-
-
-def row_settings(rows: Rows, needs: Needs) -> dict[str, np.ndarray]:
-    """What `unmask` is given, with an entry for each row. Rows of zeros may follow, and change nothing."""
-    keys = rows.keys[rows.owner]
-    threshold = rows.setting(lambda each: each.confidence_threshold if each.unmask_policy == "threshold" else np.inf)
-    arrays = {
-        # A visible row is only asked for the actor's first choice.
-        "temperature": np.where(rows.is_visible, 0.0, rows.setting(lambda each: each.temperature)),
-        "key": noise_bits(keys, rows.position, Use.TOKEN),
-        "floor": np.full(len(keys), -np.inf),
-        "ends_last": rows.setting(lambda each: each.confidence_eos_eot_inf).astype(np.int32),
-        "current": rows.token,
-        "group": (2 * (rows.owner.astype(np.int64) - len(rows.sequences)) + ~rows.is_open) << 32,
-        "in_share": rows.place_in_turn < np.array([turn.share for turn in rows.turns])[rows.owner],
-        "threshold": np.where(rows.is_open, threshold, np.where(rows.is_refill, -np.inf, np.inf)),
-    }
-    if needs.truncated:
-        arrays["top_k"] = rows.setting(lambda each: min(each.top_k, 2**31 - 1)).astype(np.int32)
-        arrays["top_p"] = rows.setting(lambda each: float(each.top_p))
-    if needs.shuffled:
-        arrays["shuffled"] = rows.setting(lambda each: each.unmask_policy == "random")
-        arrays["order"] = uniform(keys, rows.position, Use.UNMASK_ORDER)
-    return arrays
+# If the plan asks for the distribution, the last columns are what `kernels.distribution` gives.
+_CHOSEN_PROBABILITY, ENTROPY, TOP_PROBABILITY, RUNNER_UP, RUNNER_UP_PROBABILITY, CURRENT_LOGPROB = range(
+    -DISTRIBUTION_SIZE, 0
+)
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def unmask(
     features: Tensor,
-    given: Mapping[str, Tensor],
-    needs: Needs,
+    given: RowInputs[Tensor],
+    needs: SamplingPlan,
     actor: Actor,
     kernels: PlainKernels,
     special: SpecialIds,
 ) -> Tensor:
     """Decide every row. The logits exist for a bounded number of rows at a time."""
-    chunk = kernels.rows_at_once(actor.card.vocab_size)
-    choices, tops = [], []
+    card, chunk = actor.card, kernels.rows_at_once(actor.card.vocab_size)
+    choices, tops, distributions = [], [], []
     for start in range(0, len(features), chunk):
         part = slice(start, start + chunk)
         logits = actor.logits(features[part])
-        for first, stop, settings in needs.edits:
-            if first < part.stop and stop > start:
-                _edit_logits(logits[max(first - start, 0) : stop - start], settings, special)
-        fields = {name: given[name][part] for name in ("temperature", "key", "floor", "ends_last", "current")}
-        if needs.truncated:
-            limits = (fields["temperature"], given["top_k"][part], given["top_p"][part])
-            fields["floor"] = kernels.sampling_floor(logits, *limits, special.mask)
-        draw = Draw(**fields, mask_id=special.mask, end_ids=special.ends, sampled=needs.sampled)
+        _edit_logits(logits, start, given, needs, special)
+        temperature, floor, current = given["temperature"][part], given["floor"][part], given["current"][part]
+        cut = _sampling_floor(logits, given, part, card, kernels, special.mask) if needs.truncated else floor
+        key, ends_last = given["key"][part], given["ends_last"][part]
+        draw = Draw(temperature, key, cut, ends_last, current, special.mask, special.ends, needs.sampled)
         choices.append(kernels.choose(logits, draw))
         if needs.alternatives:
             tops.append(_top_logprobs(logits, needs.alternatives, special.mask))
-    choice = choices[0] if len(choices) == 1 else torch.cat(choices)
-
-    priority = choice[:, CONFIDENCE]
-    if needs.shuffled:
-        priority = torch.where(given["shuffled"], given["order"], priority)
-    committed = select_commits(priority, given["group"], given["in_share"], given["threshold"])
-    return torch.cat((choice, committed[:, None].float(), *([torch.cat(tops)] if tops else [])), dim=1)
-
-
-def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold: Tensor) -> Tensor:
-    """Which rows to commit: the best of each group, as many as it has `in_share`, and all that reach their threshold.
-
-    Groups are runs of rows, numbered upwards in the high half of an int64. The bits of a float32 that is not negative
-    are ordered like its value, so one sort ranks every group. Of equals, the earlier position goes first.
-    """
-    ranking = (group - priority.view(torch.int32)).argsort(stable=True)
-    return torch.empty_like(in_share).scatter_(0, ranking, in_share) | (priority >= threshold)
+        if needs.distribution:
+            shaping = replace(
+                draw,
+                temperature=torch.zeros_like(temperature) if card.confidence == "plain" else temperature,
+                floor=cut if card.confidence == "truncated" else floor,
+            )
+            distributions.append(kernels.distribution(logits, shaping, choices[-1][:, TOKEN].int()))
+    choice, distribution = _joined(choices), _joined(distributions) if distributions else None
+    if distribution is not None and "reshaped" in given:
+        reshaped = given["reshaped"] & ~_is_postponed_end(choice, given)
+        choice[:, CONFIDENCE] = torch.where(reshaped, distribution[:, _CHOSEN_PROBABILITY], choice[:, CONFIDENCE])
+    committed = _apply_policies(choice, distribution, given, needs)
+    optional = [_joined(parts) for parts in (tops, distributions) if parts]
+    return torch.cat((choice, committed[:, None].float(), *optional), dim=1)
 
 
-def _edit_logits(logits: Tensor, settings: RequestSettings, special: SpecialIds) -> None:
-    if settings.logit_bias:
-        bias = settings.logit_bias
-        on_device = upload(logits.device, ids=np.array(list(bias), np.int64), values=np.array(list(bias.values())))
-        logits[:, on_device["ids"]] += on_device["values"].to(logits.dtype)
-    if settings.logits_eos_inf and special.eos is not None:
-        logits[:, special.eos].fill_(-torch.inf)
+def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold: Tensor | None = None) -> Tensor:
+    """The best rows of each group, as many as it has `in_share`, and all that reach their threshold."""
+    best = torch.empty_like(in_share).scatter_(0, rank(priority, group), in_share)
+    return best if threshold is None else best | (priority >= threshold)
+
+
+def _apply_policies(
+    choice: Tensor, distribution: Tensor | None, given: RowInputs[Tensor], plan: SamplingPlan
+) -> Tensor:
+    """Every policy in the plan sees all rows, and decides those of its own sequences."""
+    nothing = choice[:0, 0]
+    candidates = Candidates(
+        position=given["position"],
+        token=choice[:, TOKEN].long(),
+        confidence=choice[:, CONFIDENCE],
+        entropy=nothing if distribution is None else distribution[:, ENTROPY],
+        top_probability=nothing if distribution is None else distribution[:, TOP_PROBABILITY],
+        runner_up=nothing if distribution is None else distribution[:, RUNNER_UP].long(),
+        runner_up_probability=nothing if distribution is None else distribution[:, RUNNER_UP_PROBABILITY],
+        noise=given.get("order", nothing),
+        threshold=given["threshold"],
+        entropy_bound=given["entropy_bound"],
+        group=given["group"],
+        first_row=given["first_row"],
+    )
+    priority, committed = candidates.confidence, given["forced"]
+    postponed = (
+        _is_postponed_end(choice, given) if any(each.postpones_end_tokens for _, each in plan.policies) else None
+    )
+    for index, (method, policy) in enumerate(plan.policies):
+        shown = candidates if method.options is None else replace(candidates, options=method.options)
+        with blamed_on("unmask policy", method.name):
+            own, added = policy.priority(shown), policy.also_commit(shown)
+            if postponed is not None and policy.postpones_end_tokens:
+                own = own.float().nan_to_num(_LOWEST).masked_fill(postponed, -torch.inf)
+                added = None if added is None else added & ~postponed
+            if own is not candidates.confidence:
+                priority = torch.where(given["policy"] == index, own.float(), priority)
+            if added is not None:
+                committed = committed | (added & given["competes"] & (given["policy"] == index))
+    return committed | select_commits(priority, given["group"], given["in_share"])
+
+
+def _is_postponed_end(choice: Tensor, given: RowInputs[Tensor]) -> Tensor:
+    return (given["ends_last"] != 0) & (choice[:, CONFIDENCE] == 0)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _sampling_floor(
+    logits: Tensor, given: RowInputs[Tensor], part: slice, card: ActorCard, kernels: PlainKernels, mask_id: int
+) -> Tensor:
+    temperature, top_k, top_p = given["filter_temperature"][part], given["top_k"][part], given["top_p"][part]
+    if not card.top_p_first:
+        return kernels.sampling_floor(logits, temperature, top_k, top_p, mask_id)
+    by_count = kernels.sampling_floor(logits, temperature, top_k, torch.ones_like(top_p), mask_id)
+    return by_count.maximum(kernels.sampling_floor(logits, temperature, torch.zeros_like(top_k), top_p, mask_id))
+
+
+def _edit_logits(logits: Tensor, start: int, given: RowInputs[Tensor], plan: SamplingPlan, special: SpecialIds) -> None:
+    """`logits` are those of the rows from `start` on."""
+    biases = slice(0, 0)
+    for first, stop, settings in plan.edits:
+        own = logits[max(first - start, 0) : max(stop - start, 0)]
+        biases = slice(biases.stop, biases.stop + len(settings.logit_bias))
+        if len(own) and settings.logit_bias:
+            own[:, given["bias_ids"][biases]] += given["bias_values"][biases].to(logits.dtype)
+        if len(own) and settings.logits_eos_inf and special.eos is not None:
+            own[:, special.eos].fill_(-torch.inf)
 
 
 def _top_logprobs(logits: Tensor, count: int, mask_id: int) -> Tensor:

@@ -3,20 +3,26 @@
 import gc
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 
 import torch
 
-from acdir_server.decoding.sequence import Outcome, Sequence
+from acdir_server.decoding.blame import blamed
+from acdir_server.decoding.scoring import Scorer
+from acdir_server.decoding.sequence import Sequence
+from acdir_server.decoding.work import StepOutput, Work
 from acdir_server.engine.loading.memory import plan_capacity
+from acdir_server.engine.loading.methods import default_methods, work_context
 from acdir_server.engine.loading.models import Models
-from acdir_server.engine.report import Listener, Reporter
+from acdir_server.engine.outbox import Ending, Outbox
+from acdir_server.engine.prefix_cache import PrefixCache
+from acdir_server.engine.report import Listener, Reporter, ScoreReporter, WorkReporter, empty_result
 from acdir_server.engine.running.runner import Runner
 from acdir_server.engine.scheduler import Scheduler
+from acdir_server.errors import RequestError
 from acdir_server.identity import identity
 from acdir_server.jobs import Job, Status
+from acdir_server.networks.checkpoint import first_line
 from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -27,8 +33,10 @@ class Core:
         self.setup = setup
         self.models, self.device = models, models.device
         self.capacity = capacity = plan_capacity(setup, models)
-        self.runner = Runner(models, capacity, setup.special)
-        self.scheduler = Scheduler[Sequence](capacity.batch_size, capacity.batch_tokens, capacity.cache_slots)
+        self.runner = Runner(models, capacity, setup.special, default_methods(setup, models.policies))
+        self.scheduler = Scheduler[Work](
+            capacity.batch_size, capacity.batch_tokens, capacity.cache_slots, rotate=setup.card.block_causal
+        )
         self.passes = self.graph_passes = 0
         self.facts = {
             "model": setup.model_id,
@@ -38,98 +46,147 @@ class Core:
             "quantization": setup.options.quantization,
             **identity(setup),
         }
-        self._reporters: dict[Sequence, Reporter] = {}
-        # Decoding text and waking callers wait here until the device has its next pass.
-        self._reports: deque[Callable[[], None]] = deque()
+        self._reporters: dict[Work, WorkReporter] = {}
+        self._added_at: dict[Work, int] = {}  # By the count of passes.
+        self._outbox = Outbox(self.facts)
+        self._prefixes = PrefixCache(self.runner.copy_cache)
+        self._without_prefix: set[Work] = set()  # Those that the prefix cache has yet to see.
 
     @property
     def busy(self) -> bool:
-        return bool(self._reporters or self._reports)
+        return bool(self._reporters or self._outbox)
 
     def add(self, job: Job, listener: Listener) -> None:
-        rule = self.models.rules.get(job.settings.remask_method)
-        sequence = Sequence(job, self.setup.special, self.setup.tokenizer, rule.safe_confidence if rule else None)
-        self._reporters[sequence] = Reporter(sequence, self.setup.tokenizer, listener)
-        if sequence.cache_slots <= self.capacity.cache_slots:
-            self.scheduler.add(sequence, job.request_id)
+        try:
+            work, reporter = self._work_for(job, listener)
+        except Exception as error:
+            self._refuse(job, listener, error)
             return
-        self._end(
-            sequence,
-            "failed",
-            f"The request needs a cache of {sequence.cache_slots} tokens; memory holds {self.capacity.cache_slots}. "
-            "Use llada_fast_mode full_window, shorten it, or give the server more memory.",
-            too_large=True,
-        )
+        self._reporters[work], self._added_at[work] = reporter, self.passes
+        if work.cache_slots > self.capacity.cache_slots:
+            remedy = "Shorten" if self.setup.card.block_causal else "Use llada_fast_mode full_window, shorten"
+            problem = (
+                f"The request needs a cache of {work.cache_slots} tokens; memory holds {self.capacity.cache_slots}."
+            )
+            self._end(work, Ending("failed", f"{problem} {remedy} it, or give the server more memory.", too_large=True))
+            return
+        self.scheduler.add(work, job.request_id)
+        if self.setup.card.block_causal:
+            self._without_prefix.add(work)
 
     def cancel(self, request_id: str) -> None:
-        for sequence in self.scheduler.remove_request(request_id):
-            self._end(sequence, "cancelled")
+        for work in self.scheduler.remove_request(request_id):
+            self._end(work, Ending("cancelled"))
 
     def abort(self, status: Status, error: str | None = None) -> None:
         """End every job at once. The core is of no use afterwards."""
-        for sequence in list(self._reporters):
-            self._end(sequence, status, error)
+        for work in list(self._reporters):
+            self._end(work, Ending(status, error))
         self._flush()
 
     def release(self) -> None:
         """Give back the memory of the models, the cache and the graphs."""
-        del self.runner, self.models
+        del self.runner, self.models, self._prefixes
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
     def step(self) -> None:
-        batch = self.scheduler.schedule()
+        batch = self.scheduler.schedule(self._is_ready if self._without_prefix else None)
         if not batch or self.device.type != "cuda":  # A CPU has nothing to overlap the reports with.
             self._flush()
-        outcomes = self._run(batch) if batch else None
-        if outcomes:
+        outputs = self._run(batch) if batch else None
+        if outputs:
             self.passes += 1
             self.graph_passes += self.runner.encoder.replayed
             self.scheduler.succeeded(batch)
-            for sequence, outcome in zip(batch, outcomes, strict=True):
-                self._update(sequence, outcome)
+            for work, output in zip(batch, outputs, strict=True):
+                self._update(work, output)
 
-    def _run(self, batch: list[Sequence]) -> list[Outcome] | None:
+    def _work_for(self, job: Job, listener: Listener) -> tuple[Work, WorkReporter]:
+        setup, rules = self.setup, self.models.rules
+        # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
+        context = work_context(setup, rules, job, max(self.capacity.batch_tokens // 2, 1))
+        if job.scoring:
+            scorer = Scorer(job, job.scoring, setup.special, context)
+            return scorer, ScoreReporter(scorer, listener)
+        rule = rules.get(job.settings.remask_method)
+        sequence = Sequence(job, setup.special, setup.tokenizer, rule.safe_confidence if rule else None, context)
+        return sequence, Reporter(sequence, setup.tokenizer, listener)
+
+    def _refuse(self, job: Job, listener: Listener, error: Exception) -> None:
+        reason = str(error)
+        if not isinstance(error, RequestError):
+            log.error("Request %s could not be started.", job.request_id, exc_info=error)
+            reason = f"The request could not be started ({type(error).__name__}). See the server's log."
+        with suppress(Exception):
+            listener(empty_result(job, "failed", self.facts, reason))
+
+    def _is_ready(self, work: Work) -> bool:
+        running = self.scheduler.running
+        if work in self._without_prefix and self._prefixes.begin(work, running[work].first_slot, running):
+            self._without_prefix.remove(work)
+        return work not in self._without_prefix
+
+    def _run(self, batch: list[Work]) -> list[StepOutput] | None:
         """A pass changes no sequence, so after a failure the same work can be tried again in smaller batches."""
         began = time.time()
         try:
-            decision = self.runner.launch(batch, [self.scheduler.running[each].first_slot for each in batch])
-            for sequence in batch:
-                self._reporters[sequence].started = self._reporters[sequence].started or began
+            pending = self.runner.launch(batch, [self.scheduler.running[each].first_slot for each in batch])
+            reporters = [self._reporters[work] for work in batch]
+            for reporter in reporters:
+                reporter.started = reporter.started or began
             self._flush()
-            return decision.outcomes()
+            outputs, duration = pending.wait(), time.time() - began
+            for reporter in reporters:
+                reporter.running_s += duration
+            return outputs
         except Exception as error:
             out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
             log.warning("A pass of %d sequences failed: %s", len(batch), error, exc_info=not out_of_memory)
             cause = "The device ran out of memory" if out_of_memory else f"A pass failed ({type(error).__name__})"
+            reason = f"{cause} with this request alone. Shorten it, or see the server's log."
+            if blamed(error) and not out_of_memory:
+                reason = f"The {blamed(error)} raised {type(error).__name__}: {first_line(error)}. Correct its code."
         self.runner.recover()  # Only here has the traceback let go of the pass's tensors.
         self._flush()
         self.scheduler.failed(batch)
         if len(batch) == 1:
-            self._fail(batch[0], f"{cause} with this request alone. Shorten it, or see the server's log.")
+            self._fail(batch[0], reason)
         return None
 
-    def _update(self, sequence: Sequence, outcome: Outcome) -> None:
-        if not outcome.finite:
+    def _update(self, work: Work, output: StepOutput) -> None:
+        reporter = self._reporters[work]
+        if reporter.failure or not output.finite:
             self._fail(
-                sequence,
-                "The model computed NaN or infinite values for this request. Check the weights, and use bfloat16 or "
+                work,
+                reporter.failure
+                or "The model computed NaN or infinite values for this request. Check the weights, and use bfloat16 or "
                 "float32 rather than float16.",
             )
             return
-        self._reports.append(partial(self._reporters[sequence].progress, sequence.update(outcome)))
-        if sequence.finished:
-            self.scheduler.remove(sequence)
-            self._end(sequence, "ok")
+        try:
+            change = work.update(output)
+        except Exception as error:
+            log.exception("Request %s could not take its step.", work.job.request_id)
+            self._fail(work, f"A step failed ({type(error).__name__}). See the server's log.")
+            return
+        if change:
+            self._outbox.put(reporter, change)
+        if work.finished:
+            self.scheduler.remove(work)
+            self._end(work, Ending("ok"))
 
-    def _fail(self, sequence: Sequence, error: str) -> None:
-        self.scheduler.remove(sequence)
-        self._end(sequence, "failed", error)
+    def _fail(self, work: Work, error: str) -> None:
+        self.scheduler.remove(work)
+        self._end(work, Ending("failed", error))
 
-    def _end(self, sequence: Sequence, status: Status, error: str | None = None, too_large: bool = False) -> None:
-        self._reports.append(partial(self._reporters.pop(sequence).finish, status, self.facts, error, too_large))
+    def _end(self, work: Work, ending: Ending) -> None:
+        reporter = self._reporters.pop(work)
+        reporter.waited_passes = self.passes - self._added_at.pop(work) - work.passes - work.prefill_passes
+        self._without_prefix.discard(work)
+        self._prefixes.end(work)
+        self._outbox.put(reporter, ending)
 
     def _flush(self) -> None:
-        while self._reports:
-            self._reports.popleft()()
+        self._outbox.flush()

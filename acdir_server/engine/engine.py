@@ -2,18 +2,22 @@
 
 import queue
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Self
 
 from acdir_server.decoding.remask import Rule
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.worker import Worker
 from acdir_server.errors import GenerationError, RequestError
-from acdir_server.jobs import Event, Job, Result
+from acdir_server.jobs import Event, Job, Likelihood, Result, pick_best
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Input, Planner
-from acdir_server.settings import RequestSettings
+from acdir_server.scoring_jobs import ScoredItem
+from acdir_server.settings import RequestSettings, ScoringSettings, canonical_name
 from acdir_server.setup import Setup
+
+_CLOSED = "The engine was closed before the answer was done."
 
 
 class Engine:
@@ -28,7 +32,9 @@ class Engine:
 
     def __init__(self, ckpt_path: Any = None, *, rules: Mapping[str, Rule] | None = None, **options: Any) -> None:
         self.setup = Setup(EngineOptions(ckpt_path=ckpt_path, **options))
-        self.setup.remask_methods.update(rules or ())
+        for name, rule in (rules or {}).items():
+            self.setup.remask_methods.add(canonical_name(name))
+            self.setup.judges.update([canonical_name(name)] if rule and rule.judges_answers else [])
         self.planner = Planner(self.setup)
         self.worker = Worker(self.setup, rules)
         weakref.finalize(self, self.worker.close)
@@ -43,34 +49,53 @@ class Engine:
         request = RequestSettings(**settings)
         if request.n > 1:
             raise RequestError("generate returns one answer. For several, call generate_many([prompt], n=...).", "n")
-        return self.run(self.planner.jobs([prompt], request))[0]
+        return pick_best(self.run(self.planner.jobs([prompt], request)))[0]
 
     def generate_many(self, prompts: Sequence[Input], **settings: Any) -> list[Result]:
-        """`n` answers for each prompt, in order, decoded together."""
+        """`n` answers for each prompt, in order, decoded together.
+
+        If one fails, the others still finish, and the `GenerationError` has them all as `results`.
+        """
         if isinstance(prompts, str):
             raise RequestError("generate_many takes a list of prompts. For one, call generate.", "prompts")
-        return self.run(self.planner.jobs(prompts, RequestSettings(**settings)))
+        return pick_best(self.run(self.planner.jobs(prompts, RequestSettings(**settings))))
+
+    def loglikelihood(self, items: Sequence[ScoredItem], **settings: Any) -> list[Likelihood]:
+        """For each pair of context and continuation, as text or ids. The keywords are those of `ScoringSettings`."""
+        results = self.run(self.planner.scoring_jobs(items, ScoringSettings(**settings)))
+        return sorted((each for result in results for each in result.likelihoods), key=lambda each: each.index)
 
     def stream(self, prompt: Input, **settings: Any) -> Iterator[Event]:
         """Each `Delta` of final text, each `Step` with `trace=True`, and last the `Result`. Closing it cancels."""
-        return self.events(self.planner.jobs([prompt], RequestSettings(**settings)))
+        request = RequestSettings(**settings)
+        if request.candidates > request.n:
+            raise RequestError("The best of several candidates cannot be streamed. Use max_tries instead.", "best_of")
+        return self.events(self.planner.jobs([prompt], request))
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """The results of jobs from `planner`, which may differ in their settings."""
-        results = {event.job: event for event in self.events(jobs) if isinstance(event, Result)}
-        return [results[job] for job in jobs]
+        by_job = {event.job: event for event in self._events(jobs) if isinstance(event, Result)}
+        results = [by_job[job] for job in jobs]
+        if failed := [result for result in results if result.status != "ok"]:
+            raise GenerationError(failed[0].error or _CLOSED, results=results)
+        return results
 
     def events(self, jobs: Sequence[Job]) -> Iterator[Event]:
+        """The first job that fails raises, and cancels the others."""
+        with closing(self._events(jobs)) as events:
+            for event in events:
+                if isinstance(event, Result) and event.status != "ok":
+                    raise GenerationError(event.error or _CLOSED)
+                yield event
+
+    def _events(self, jobs: Sequence[Job]) -> Generator[Event, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.worker.submit(jobs, events.put)
         unfinished = len(jobs)
         try:
             while unfinished:
                 event = events.get()
-                if isinstance(event, Result):
-                    unfinished -= 1
-                    if event.status != "ok":
-                        raise GenerationError(event.error or "The engine was closed before the answer was done.")
+                unfinished -= isinstance(event, Result)
                 yield event
         finally:
             if unfinished:

@@ -138,7 +138,9 @@ def _start(setup: Setup, rules: Mapping[str, Rule] | None) -> Core:
         with torch.inference_mode():
             core = Core(setup, models)
             if models.device.type == "cuda":
-                warm_up(core, [name for name in models.rules if name not in (rules or {})])
+                # A caller's own rule may keep state, so it meets no trial request unless it asks for a graph.
+                given = [rule for rule in (rules or {}).values() if rule and not rule.capturable]
+                warm_up(core, [name for name, rule in models.rules.items() if rule not in given])
     except torch.OutOfMemoryError as error:
         raise UsageError(
             f"The weights fit on {models.device}, but the buffers for passes do not. Lower --max_memory_gib, "

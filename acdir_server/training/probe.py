@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from acdir_server.decoding.upload import upload
 from acdir_server.engine.engine import Engine
+from acdir_server.engine.running.upload import upload
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.settings import RequestSettings

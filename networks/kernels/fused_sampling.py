@@ -4,8 +4,8 @@ import torch
 import triton
 from torch import Tensor
 
-from .sampling import Draw, PlainSampling
-from .triton_choose import choose_kernel, sampling_floor_kernel
+from .sampling import DISTRIBUTION_SIZE, Draw, PlainSampling
+from .triton_choose import choose_kernel, distribution_kernel, sampling_floor_kernel
 
 
 def _logits_launch(vocabulary: int) -> dict[str, int]:
@@ -27,10 +27,17 @@ class FusedSampling(PlainSampling):
     def choose(self, logits: Tensor, draw: Draw) -> Tensor:
         rows, vocabulary = logits.shape
         out = logits.new_empty(rows, 4, dtype=torch.float32)
-        first_end, second_end, *_ = *set(draw.end_ids), -1, -1
+        end_ids = [*set(draw.end_ids), -1, -1, -1, -1][:4]
         choose_kernel[(rows,)](
             *(logits, draw.temperature, draw.key, draw.floor, draw.ends_last, draw.current, out),
-            *(draw.mask_id, first_end, second_end),
+            *(draw.mask_id, *end_ids),
             **_logits_launch(vocabulary),
         )
+        return out
+
+    def distribution(self, logits: Tensor, draw: Draw, chosen: Tensor) -> Tensor:
+        rows, vocabulary = logits.shape
+        out = logits.new_empty(rows, DISTRIBUTION_SIZE, dtype=torch.float32)
+        inputs = (logits, draw.temperature, draw.floor, chosen, draw.current)
+        distribution_kernel[(rows,)](*inputs, out, draw.mask_id, **_logits_launch(vocabulary))
         return out

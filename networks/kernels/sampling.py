@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+DISTRIBUTION_SIZE = 6
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -75,3 +77,19 @@ class PlainSampling:
             among_ordinary = among_ordinary.masked_fill(token == end_id, 0)
         confidence = torch.where(draw.ends_last != 0, among_ordinary, (chosen - total).exp())
         return torch.stack((token.float(), confidence, chosen - total, (current - total).exp()), dim=1)
+
+    def distribution(self, logits: Tensor, draw: Draw, chosen: Tensor) -> Tensor:
+        """[rows, DISTRIBUTION_SIZE] in float32, of the softmax from `floor` up, at `temperature` or else 1.
+
+        The columns are the probability of `chosen`, the entropy, the likeliest token's probability, the second
+        likeliest token and its probability, and the log-probability of `current`. The mask is neither of the likeliest.
+        """
+        logits = logits.float()
+        scaled = logits / torch.where(draw.temperature > 0, draw.temperature.clamp(min=1e-6), 1)[:, None]
+        logprobs = scaled.masked_fill_(logits < draw.floor[:, None], -torch.inf).log_softmax(-1)
+        own, current = logprobs.gather(1, torch.stack((chosen, draw.current), dim=1).long()).unbind(1)
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1)
+        logprobs[:, draw.mask_id] = -torch.inf
+        top, first = logprobs.max(-1, keepdim=True)
+        second, runner_up = logprobs.scatter_(1, first, -torch.inf).max(-1)
+        return torch.stack((own.exp(), entropy, top[:, 0].exp(), runner_up.float(), second.exp(), current), dim=1)

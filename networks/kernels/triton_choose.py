@@ -16,7 +16,12 @@ def _logit_or_nothing(row_logits, token):
     return tl.load(row_logits + token, mask=token >= 0, other=float("-inf")).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["mask_id", "first_end", "second_end"])
+@triton.jit
+def _is_among(tokens, a, b, c, d):
+    return (tokens == a) | (tokens == b) | (tokens == c) | (tokens == d)
+
+
+@triton.jit(do_not_specialize=["mask_id", "end_a", "end_b", "end_c", "end_d"])
 def choose_kernel(
     logits,
     temperatures,
@@ -26,8 +31,10 @@ def choose_kernel(
     current_tokens,
     out,
     mask_id,
-    first_end,
-    second_end,
+    end_a,
+    end_b,
+    end_c,
+    end_d,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -54,7 +61,7 @@ def choose_kernel(
         better = (ranked > best) & (columns != mask_id)
         best = tl.where(better, ranked, best)
         best_token = tl.where(better, columns, best_token)
-        ordinary = tl.where((columns == first_end) | (columns == second_end), float("-inf"), values)
+        ordinary = tl.where(_is_among(columns, end_a, end_b, end_c, end_d), float("-inf"), values)
         ratio = tl.exp(-tl.abs(ordinary - peak))
         mass = tl.where(ordinary > peak, mass * ratio + 1.0, mass + ratio)
         peak = tl.maximum(peak, ordinary)
@@ -64,16 +71,68 @@ def choose_kernel(
     current = tl.load(row_logits + tl.load(current_tokens + row)).to(tl.float32)
     ordinary_peak = tl.max(peak, axis=0)
     ordinary_mass = tl.sum(mass * tl.exp(peak - ordinary_peak), axis=0)
-    first, second = _logit_or_nothing(row_logits, first_end), _logit_or_nothing(row_logits, second_end)
-    top = tl.maximum(ordinary_peak, tl.maximum(first, second))
-    log_mass = tl.log(ordinary_mass * tl.exp(ordinary_peak - top) + tl.exp(first - top) + tl.exp(second - top))
+    a, b = _logit_or_nothing(row_logits, end_a), _logit_or_nothing(row_logits, end_b)
+    c, d = _logit_or_nothing(row_logits, end_c), _logit_or_nothing(row_logits, end_d)
+    top = tl.maximum(ordinary_peak, tl.maximum(tl.maximum(a, b), tl.maximum(c, d)))
+    all_mass = ordinary_mass * tl.exp(ordinary_peak - top) + tl.exp(a - top) + tl.exp(b - top)
+    log_mass = tl.log(all_mass + tl.exp(c - top) + tl.exp(d - top))
     logprob = chosen - top - log_mass
-    is_end = (token == first_end) | (token == second_end)
+    is_end = _is_among(token, end_a, end_b, end_c, end_d)
     among_ordinary = tl.where(is_end, 0.0, tl.exp(chosen - ordinary_peak) / ordinary_mass)
     tl.store(out + 4 * row, token.to(tl.float32))
     tl.store(out + 4 * row + 1, tl.where(tl.load(ends_last + row) != 0, among_ordinary, tl.exp(logprob)))
     tl.store(out + 4 * row + 2, logprob)
     tl.store(out + 4 * row + 3, tl.exp(current - top - log_mass))
+
+
+@triton.jit
+def _kept(values, floor):
+    values = values.to(tl.float32)
+    return tl.where(values < floor, float("-inf"), values)
+
+
+@triton.jit(do_not_specialize=["mask_id"])
+def distribution_kernel(
+    logits, temperatures, floors, chosen, current, out, mask_id, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The first read finds the two likeliest tokens, and the second sums the softmax and its entropy."""
+    row = tl.program_id(0).to(tl.int64)
+    row_logits = logits + row * VOCABULARY
+    temperature, floor = tl.load(temperatures + row), tl.load(floors + row)
+    sharpness = 1 / tl.where(temperature > 0, tl.maximum(temperature, 1e-6), 1.0)
+    best, second = tl.full([BLOCK], float("-inf"), tl.float32), tl.full([BLOCK], float("-inf"), tl.float32)
+    best_token, second_token = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+    for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=2):
+        columns = start + tl.arange(0, BLOCK)
+        values = _kept(_samplable(row_logits, start, mask_id, VOCABULARY, BLOCK), floor)
+        second_token = tl.where(values > best, best_token, tl.where(values > second, columns, second_token))
+        second = tl.maximum(second, tl.minimum(best, values))
+        best_token = tl.where(values > best, columns, best_token)
+        best = tl.maximum(best, values)
+    top = tl.max(best, axis=0)
+    in_top_lane = best_token == tl.min(tl.where(best == top, best_token, VOCABULARY), axis=0)
+    others, other_tokens = tl.where(in_top_lane, second, best), tl.where(in_top_lane, second_token, best_token)
+    runner_up = tl.max(others, axis=0)
+    runner_up_token = tl.min(tl.where(others == runner_up, other_tokens, VOCABULARY - 1), axis=0)
+
+    peak = tl.maximum(top, _kept(tl.load(row_logits + mask_id), floor))
+    mass, weighted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=2):
+        columns = start + tl.arange(0, BLOCK)
+        values = _kept(tl.load(row_logits + columns, mask=columns < VOCABULARY, other=float("-inf")), floor)
+        scaled = tl.maximum((values - peak) * sharpness, -1e30)
+        mass += tl.exp(scaled)
+        weighted += tl.exp(scaled) * scaled
+    total = tl.sum(mass, axis=0)
+    own = _kept(tl.load(row_logits + tl.load(chosen + row)), floor)
+    asked = _kept(tl.load(row_logits + tl.load(current + row)), floor)
+    out += 6 * row
+    tl.store(out, tl.exp((own - peak) * sharpness) / total)
+    tl.store(out + 1, tl.log(total) - tl.sum(weighted, axis=0) / total)
+    tl.store(out + 2, tl.exp((top - peak) * sharpness) / total)
+    tl.store(out + 3, runner_up_token.to(tl.float32))
+    tl.store(out + 4, tl.exp((runner_up - peak) * sharpness) / total)
+    tl.store(out + 5, (asked - peak) * sharpness - tl.log(total))
 
 
 @triton.jit

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acdir_server.engine.scheduler import TURN_PASSES, Scheduler, SlotRanges
+from acdir_server.engine.scheduler import TURN_PASSES, Scheduler
+from acdir_server.engine.slot_ranges import SlotRanges
 
 
 @dataclass(eq=False)
@@ -30,17 +31,18 @@ def step(scheduler):
 works = st.builds(Work, st.integers(1, 30), st.sampled_from([0, 5, 17, 40]), st.integers(1, 9), st.booleans())
 
 
-@given(st.lists(st.tuples(works, st.integers(0, 3), st.integers(0, 3)), max_size=25), st.integers(1, 6))
-def test_every_pass_keeps_the_limits_and_all_work_ends(monkeypatch, arrivals, batch_size):
+@given(st.lists(st.tuples(works, st.integers(0, 3), st.integers(0, 3)), max_size=25), st.integers(1, 6), st.booleans())
+def test_every_pass_keeps_the_limits_and_all_work_ends(monkeypatch, arrivals, batch_size, rotate):
     monkeypatch.setattr("acdir_server.engine.scheduler.TURN_PASSES", 2)
-    scheduler = Scheduler(batch_size, 20, 40)
+    scheduler = Scheduler(batch_size, 20, 40, rotate)
 
     def checked_step():
         batch = scheduler.schedule()
         assert bool(batch) == bool(list(scheduler))
         assert len(batch) == 1 or sum(work.cost for work in batch) <= 20
         assert len(scheduler.running) <= batch_size
-        seats = scheduler.running.items()
+        seats = [(work, seat) for work, seat in (*scheduler.running.items(), *scheduler._paused) if seat.holds_cache]
+        assert all(seat.holds_cache for work, seat in scheduler.running.items() if work.cache_slots)
         slots = [slot for work, seat in seats for slot in range(seat.first_slot, seat.first_slot + work.cache_slots)]
         assert len(set(slots)) == len(slots) == scheduler.cache.used
         assert all(0 <= slot < 40 for slot in slots)
@@ -53,7 +55,7 @@ def test_every_pass_keeps_the_limits_and_all_work_ends(monkeypatch, arrivals, ba
     while checked_step():
         pass
     assert [work.passes for work, *_ in arrivals] == [0] * len(arrivals)
-    assert scheduler.waiting_count == scheduler.cache.used == 0
+    assert scheduler.waiting_count == scheduler.cache.used == len(scheduler._served) == 0
 
 
 def test_a_sequence_over_the_budget_takes_turns_with_small_ones():
@@ -73,13 +75,44 @@ def test_a_large_cache_is_not_overtaken_for_ever():
     assert large.passes == 0
 
 
-def test_a_long_sequence_yields_its_seat_but_not_while_it_needs_its_cache():
+def test_a_long_sequence_yields_its_seat_and_keeps_the_cache_that_it_needs():
     scheduler, long, short = Scheduler(1, 100, 10), Work(1, 10, 9999, relies_on_cache=True), Work()
     scheduler.add(long, "long")
     scheduler.add(short, "short")
-    assert all(step(scheduler) == [long] for _ in range(TURN_PASSES + 5))
-    long.relies_on_cache = False
-    assert [step(scheduler), step(scheduler)] == [[short], [long]]
+    assert all(step(scheduler) == [long] for _ in range(TURN_PASSES))
+    assert (step(scheduler), scheduler.cache.used, step(scheduler)) == ([short], 10, [long])
+
+
+def test_a_short_cache_pauses_only_a_holder_that_can_do_without_it():
+    scheduler, uncached, holder = Scheduler(8, 100, 10), Work(passes=9999), Work(1, 10, 9999, relies_on_cache=True)
+    for request, work in enumerate((uncached, holder, newcomer := Work(cache_slots=5))):
+        scheduler.add(work, request)
+    assert all(step(scheduler) == [uncached, holder] for _ in range(TURN_PASSES + 5))
+    holder.relies_on_cache = False
+    assert [step(scheduler), step(scheduler)] == [[uncached, newcomer], [uncached, holder]]
+
+
+@pytest.mark.parametrize("choices", [1, 32])
+def test_passes_are_shared_by_request_and_not_by_choice(choices):
+    scheduler, chat = Scheduler(64, 128, 0), Work(128, passes=16)
+    for _ in range(choices):
+        scheduler.add(Work(128, passes=64), "many")
+    step(scheduler)
+    scheduler.add(chat, "chat")
+    for _ in range(64):
+        step(scheduler)
+    assert chat.passes == 0
+
+
+def test_the_pass_is_whole_again_once_the_request_that_broke_it_has_gone():
+    scheduler, works = Scheduler(16, 100, 0), [Work(passes=9999) for _ in range(16)]
+    for request, work in enumerate(works):
+        scheduler.add(work, request)
+    while (batch := scheduler.schedule()) != [works[5]]:
+        (scheduler.failed if works[5] in batch else scheduler.succeeded)(batch)
+    scheduler.failed(batch)
+    scheduler.remove(works[5])
+    assert len(scheduler.schedule()) == 15
 
 
 def finishing_times(scheduler, works):

@@ -58,5 +58,5 @@ def offered_examples(setup: Setup) -> list[dict[str, Any]]:
         return EXAMPLES["any"]
     options = setup.options
     other_weights = options.critic_ckpt_path is not None or options.adapter_path or options.random_weights
-    as_bundled = not (other_weights or any(setup.layers[2:]))  # Those above the checkpoint's own defaults.
+    as_bundled = not (other_weights or any(setup.layers[-2:]))  # Those above the checkpoint's own defaults.
     return [example for example in EXAMPLES["demo"] if as_bundled or "outcome" not in example]

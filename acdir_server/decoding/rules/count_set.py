@@ -1,11 +1,12 @@
 """Remask what the learned critic doubts."""
 
 from acdir_server.decoding.remask import Rule, Window
-from acdir_server.networks.critic import AnswerVerdict, Critic, Verdict, VisibleSet
+from acdir_server.networks.critic import AnswerVerdict, Critic, Verdict
 
 
 class CountSet(Rule):
     needs_hidden = True
+    needs_distribution = False
     capturable = True
 
     def __init__(self, critic: Critic) -> None:
@@ -18,8 +19,9 @@ class CountSet(Rule):
     def judge(self, window: Window) -> Verdict:
         return self.critic(window.visible, window.allowed)
 
-    def judge_answer(self, answer: VisibleSet) -> AnswerVerdict | None:
-        return self.critic.answer_head(answer) if self.critic.answer_head else None
+    def judge_answer(self, window: Window) -> AnswerVerdict:
+        head = self.critic.answer_head
+        return head(window.visible) if head else super().judge_answer(window)
 
 
 def build(critic: Critic | None) -> Rule | None:

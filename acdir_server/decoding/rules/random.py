@@ -5,6 +5,7 @@ from acdir_server.networks.critic import Critic, Verdict
 
 
 class Random(Rule):
+    needs_distribution = False
     capturable = True
 
     def judge(self, window: Window) -> Verdict:

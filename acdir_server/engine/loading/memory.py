@@ -8,7 +8,6 @@ import torch
 
 from acdir_server.engine.loading.host_memory import free_host_bytes
 from acdir_server.engine.loading.models import Models
-from acdir_server.engine.running.encoder import graph_sizes
 from acdir_server.errors import UsageError
 from acdir_server.planner import Planner
 from acdir_server.settings import CACHED_MODES
@@ -20,6 +19,7 @@ GIB = 2**30
 _BATCH_TOKENS = 4096
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
+_GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
 _CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
 
@@ -29,6 +29,15 @@ class Capacity:
     batch_tokens: int
     scratch_slots: int  # Also the most tokens that any pass can have.
     cache_slots: int
+
+
+def graph_sizes(max_tokens: int) -> list[int]:
+    """The sizes of pass, in tokens, that get a CUDA graph."""
+    sizes = [0]
+    for limit, step in _GRAPH_STEPS:
+        while sizes[-1] < min(limit, max_tokens):
+            sizes.append(sizes[-1] + step)
+    return sizes[1:]
 
 
 def plan_capacity(setup: Setup, models: Models) -> Capacity:

@@ -1,18 +1,18 @@
 """From checked options to models on a device."""
 
-import importlib
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from acdir_server.decoding.policy import Policy
 from acdir_server.decoding.remask import Rule
-from acdir_server.decoding.rules import rule_names
 from acdir_server.engine.loading.backends import load_actor
 from acdir_server.engine.loading.devices import choose_device, choose_dtype, choose_kernels
 from acdir_server.engine.loading.host_memory import free_host_bytes
+from acdir_server.engine.loading.methods import build_policies, build_rules
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.actor import Actor
 from acdir_server.networks.critic import Critic
@@ -34,6 +34,7 @@ class Models:
     device: torch.device
     dtype: torch.dtype
     backend: str
+    policies: Mapping[str, Policy] = field(default_factory=dict)
 
     @property
     def uses_graphs(self) -> bool:
@@ -49,11 +50,7 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     kernels = choose_kernels(options, device, dtype, config.head_size if config else None, config)
     if device.type == "cpu" and config:
         _check_cpu_will_do(setup, config, dtype)
-    critic = _critic(setup, device)
-    built = {
-        name: importlib.import_module(f"acdir_server.decoding.rules.{name}").build(critic) for name in rule_names()
-    }
-    all_rules = {name: rule for name, rule in {**built, **(rules or {})}.items() if rule}
+    all_rules, policies = build_rules(setup, _critic(setup, device), rules), build_policies(setup)
     try:
         actor, backend = load_actor(setup, kernels, device, dtype)
     except torch.OutOfMemoryError as error:
@@ -61,7 +58,7 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
             f"The weights do not fit in the free memory of {device}. Stop what else runs there, or pick another "
             "--device."
         ) from error
-    return Models(actor, all_rules, kernels, device, dtype, backend)
+    return Models(actor, all_rules, kernels, device, dtype, backend, policies)
 
 
 def _check_cpu_will_do(setup: Setup, config: TransformerConfig, dtype: torch.dtype) -> None:

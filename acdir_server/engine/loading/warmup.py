@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from acdir_server.engine.core import Core
+from acdir_server.engine.loading.methods import default_methods
 from acdir_server.engine.running.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
@@ -14,6 +15,7 @@ from acdir_server.text.prompts import Prompt
 _SAMPLED: dict[str, Any] = {"temperature": 1.0, "deterministic_joint_argmax": False, "force_remask_window": 0}
 _VARIANTS: list[dict[str, Any]] = [
     {},
+    {"unmask_policy": "entropy"},
     {**_SAMPLED, "top_p": 0.9, "top_logprobs": 2, "logit_bias": {0: 1.0}, "unmask_policy": "random"},
     {**_SAMPLED, "top_k": 2, "cfg_scale": 1.0, "logits_eos_inf": True},
 ]
@@ -21,21 +23,25 @@ _VARIANTS: list[dict[str, Any]] = [
 
 def warm_up(core: Core, remask_methods: list[str]) -> None:
     """Capture what follows `encode`. Then run each variant, and crowds, since libraries pick their kernels by size."""
-    core.runner.replays.capturing = True
-    for method in ["actor_only", *remask_methods]:
+    core.runner.graphs.capturing = True
+    for method in (each.name for each in default_methods(core.setup, ["actor_only", *remask_methods])):
         for width in CHECK_WIDTHS:  # One step fills the first block, and the next pass checks all of it.
             _try(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method)
         for variant in _VARIANTS:
             for crowd in (1,) if variant else (4, 16, 48):
                 _try(core, crowd, 32, block_steps=2, remask_method=method, **variant)
         torch.cuda.empty_cache()
-    core.runner.replays.capturing = False
+    core.runner.graphs.capturing = False
     core.passes = core.graph_passes = 0
 
 
 def _try(core: Core, crowd: int, length: int, **given: Any) -> None:
-    base = {"gen_length": min(length, core.setup.context - 1), "ignore_eos": True, "max_total_remask_per_sample": 1}
-    prompt, settings = Prompt(ids=(0,), suffix_ids=(), chars=0, sha256=""), RequestSettings(**base, **given, seed=0)
+    setup = core.setup
+    block_length = min(given.pop("block_length", 32), setup.context)
+    room = setup.context - 1 - (setup.context % block_length if setup.card.block_causal else 0)
+    given |= {"gen_length": min(length, room), "block_length": block_length, "max_total_remask_per_sample": 1}
+    settings = RequestSettings(**given, ignore_eos=True, seed=0, plugin_options=setup.options.plugin_options)
+    prompt = Prompt(ids=(0,), suffix_ids=(), chars=0, sha256="")
     events: list[Event] = []
     for index in range(crowd):
         core.add(Job("warm-up", index, prompt, settings), events.append)

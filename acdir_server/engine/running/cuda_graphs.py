@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.upload import Parcel
+from acdir_server.engine.running.upload import StagingBuffer
 
 Result = TypeVar("Result")
 Arrays = Mapping[str, np.ndarray]
 Work = Callable[[dict[str, Tensor]], Result]
 
 
-class Replays:
+class GraphCache:
     """Runs work on arrays from the host, which it pads with rows of zeros to the next size that has a graph.
 
     The first call with a key captures its graphs, for as long as `capturing` is on. The key must therefore stand for
@@ -26,16 +26,16 @@ class Replays:
     def __init__(self, device: torch.device) -> None:
         self.capturing = False
         self._device = device
-        self._graphs: dict[Hashable, list[tuple[int, Parcel, torch.cuda.CUDAGraph, Any]]] = {}
+        self._graphs: dict[Hashable, list[tuple[int, StagingBuffer, torch.cuda.CUDAGraph, Any]]] = {}
 
     def run(self, key: Hashable, sizes: Sequence[int], work: Work[Result], arrays: Arrays) -> Result | None:
         """None if no graph fits."""
         if self.capturing and key not in self._graphs:
             self._capture(key, sizes, work, arrays)
         rows = max(map(len, arrays.values()))
-        for size, parcel, graph, result in self._graphs.get(key, ()):
+        for size, buffer, graph, result in self._graphs.get(key, ()):
             if rows <= size:
-                parcel.send(arrays)
+                buffer.send(arrays)
                 graph.replay()
                 return result
         return None
@@ -44,11 +44,11 @@ class Replays:
         stream, pool = side_stream(self._device), torch.cuda.graph_pool_handle()
         graphs = []
         for size in sorted(sizes, reverse=True):  # They share their memory, so the largest goes first.
-            parcel = Parcel(self._device, arrays, size)
-            parcel.send({})
+            buffer = StagingBuffer(self._device, arrays, size)
+            buffer.send({})
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                graphs.append((size, parcel, *capture(functools.partial(work, parcel.tensors), pool)))
+                graphs.append((size, buffer, *capture(functools.partial(work, buffer.tensors), pool)))
             stream.synchronize()
         self._graphs[key] = graphs[::-1]
 

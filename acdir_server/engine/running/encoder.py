@@ -11,16 +11,6 @@ from acdir_server.engine.running.cuda_graphs import capture
 from acdir_server.engine.running.packing import Packing
 from acdir_server.networks.actor import Actor, Layout, PackedBatch, Span
 
-_GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
-
-
-def graph_sizes(max_tokens: int) -> list[int]:
-    sizes = [0]
-    for limit, step in _GRAPH_STEPS:
-        while sizes[-1] < min(limit, max_tokens):
-            sizes.append(sizes[-1] + step)
-    return sizes[1:]
-
 
 class Encoder:
     """Every pass reads its inputs from one buffer on the device, which one copy fills."""
@@ -31,8 +21,9 @@ class Encoder:
         self._sizes: list[int] = []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self.outputs: list[Tensor] = []  # Where every graph leaves its states.
-        # Ids, positions and slots, and at worst a tile for each token. A pass ends before the next is written.
-        self._host = torch.zeros(7 * max_tokens + 64, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._fields = 4 if actor.card.block_causal else 3  # Ids, positions, slots and key limits.
+        # The fields, and at worst a tile for each token. A pass ends before the next is written.
+        self._host = torch.zeros(8 * max_tokens + 64, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._inputs = self._host.to(device)
 
     def capture(self, sizes: list[int]) -> None:
@@ -71,5 +62,5 @@ class Encoder:
             self._inputs[:used].copy_(self._host[:used], non_blocking=True)
 
     def _batch(self, size: int, spans: list[Span], tokens: int | None = None) -> PackedBatch:
-        ids, positions, slots = self._inputs[: 3 * size].view(3, size)[:, :tokens]
-        return PackedBatch(ids, positions, slots, Layout(spans, self._inputs[3 * size :]))
+        ids, positions, slots, *key_limits = self._inputs[: self._fields * size].view(-1, size)[:, :tokens]
+        return PackedBatch(ids, positions, slots, Layout(spans, self._inputs[self._fields * size :], *key_limits))

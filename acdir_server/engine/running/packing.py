@@ -1,50 +1,95 @@
-"""Laying the sequences of a pass end to end."""
+"""Laying the views of a pass end to end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from acdir_server.decoding.sequence import Sequence
+from acdir_server.decoding.cache import View
+from acdir_server.decoding.rows import LogitRows
+from acdir_server.decoding.work import Work
 from acdir_server.networks.actor import Span, tile_table
 
 
 @dataclass
 class Packing:
-    """First comes a span for each sequence, then one more for each that uses guidance, with its prompt masked."""
+    """A span for each view, sequence by sequence."""
 
     spans: list[Span] = field(default_factory=list)
     tokens: int = 0
     _ids: list[np.ndarray] = field(default_factory=list)
     _shifts: list[tuple[int, int]] = field(default_factory=list)  # From a row to its position, and to its slot.
+    _views: list[View] = field(default_factory=list)
+    _first_views: list[int] = field(default_factory=list)  # Of each sequence.
 
     @classmethod
-    def of(cls, sequences: list[Sequence], first_slots: list[int]) -> "Packing":
+    def of(cls, sequences: Sequence[Work], first_slots: list[int]) -> "Packing":
         """`first_slots` says where each sequence's cache starts, if it has one."""
         packing = cls()
         for sequence, first_slot in zip(sequences, first_slots, strict=True):
-            packing._add(sequence, sequence.tokens, first_slot)
-        for sequence, first_slot in zip(sequences, first_slots, strict=True):
-            if sequence.copies > 1:
-                packing._add(sequence, sequence.without_prompt(), first_slot + len(sequence.tokens))
+            packing._first_views.append(len(packing._views))
+            for view in sequence.views:
+                packing._add(view, first_slot)
         return packing
 
-    def _add(self, sequence: Sequence, tokens: np.ndarray, cache_slot: int) -> None:
-        start, stop, seen = sequence.feed
-        first_slot = cache_slot if sequence.cache_slots else self.tokens
+    @property
+    def block_causal(self) -> bool:
+        return self._views[0].block_length > 0
+
+    def _add(self, view: View, cache_slot: int) -> None:
+        start, stop, seen, tokens, cache_offset = view[:5]
+        first_slot = self.tokens if cache_offset is None else cache_slot + cache_offset
         self.spans.append(Span(self.tokens, stop - start, first_slot, seen))
+        self._views.append(view)
         self._ids.append(tokens[start:stop])
         self._shifts.append((start - self.tokens, first_slot + start - self.tokens))
         self.tokens += stop - start
 
     def write(self, out: np.ndarray, size: int) -> int:
-        """Write ids, positions and slots, each padded to `size`, and then the tile table. Returns the length."""
-        ids, positions, slots = out[: 3 * size].reshape(3, size)
-        np.concatenate(self._ids, out=ids[: self.tokens])
-        ids[self.tokens :] = positions[self.tokens :] = 0
-        slots[:] = np.arange(size)  # Padding keeps the scratch slots of its own rows.
-        shifts = np.repeat(np.array(self._shifts, np.int32).T, [span.rows for span in self.spans], axis=1)
-        np.add(slots[: self.tokens], shifts[0], out=positions[: self.tokens])
-        slots[: self.tokens] += shifts[1]
+        """Write ids, positions, slots and any key limits, each padded to `size`, then the tiles. Returns the length."""
+        fields = 4 if self.block_causal else 3
+        table, counts = out[: fields * size].reshape(fields, size), [span.rows for span in self.spans]
+        table[:, self.tokens :] = 0
+        table[2] = np.arange(size)  # Padding keeps the scratch slots of its own rows.
+        ids, positions, slots = table[:3, : self.tokens]
+        np.concatenate(self._ids, out=ids)
+        shifts = np.repeat(np.array(self._shifts, np.int32).T, counts, axis=1)
+        np.add(slots, shifts[0], out=positions)
+        slots += shifts[1]
+        for view, span in zip(self._views, self.spans, strict=True):
+            if view.unstored:
+                slots[span.first_row : span.first_row + view.unstored] = span.first_row + np.arange(view.unstored)
+        if self.block_causal:
+            table[3, : self.tokens] = _block_stops(positions, np.repeat([v.block_length for v in self._views], counts))
         tiles = tile_table(self.spans)
-        out[3 * size : 3 * size + len(tiles)] = tiles
-        return 3 * size + len(tiles)
+        out[fields * size : fields * size + len(tiles)] = tiles
+        return fields * size + len(tiles)
+
+    def locate(self, rows: LogitRows, logit_shift: int) -> tuple[np.ndarray, list[Span], np.ndarray | None]:
+        """Where the rows lie among the packed tokens, their own spans, and any key limits.
+
+        The rows of views that have a twin come again after all others, from that twin.
+        """
+        views = np.array(self._first_views)[rows.owner] + rows.view
+        offsets = np.array([sequence.offset for sequence in rows.sequences])[rows.owner]
+        positions = np.maximum(offsets + rows.position - logit_shift, 0)
+        if any(sequence.copies > 1 for sequence in rows.sequences):
+            twins = np.full(len(self._views), -1)
+            for first, sequence in zip(self._first_views, rows.sequences, strict=True):
+                for index, view in enumerate(sequence.views):
+                    if view.twin_of is not None:
+                        twins[first + view.twin_of] = first + index
+            guided = twins[views] >= 0
+            views, positions = np.append(views, twins[views[guided]]), np.append(positions, positions[guided])
+        picked = positions - np.array([shift for shift, _ in self._shifts])[views]
+        firsts = np.flatnonzero(np.diff(views, prepend=-1))
+        runs = zip(views[firsts].tolist(), firsts.tolist(), np.diff(firsts, append=len(views)).tolist(), strict=True)
+        spans = [Span(first, count, *self.spans[view][2:]) for view, first, count in runs]
+        if not self.block_causal:
+            return picked, spans, None
+        block_lengths = np.array([view.block_length for view in self._views])[views]
+        return picked, spans, _block_stops(positions, block_lengths).astype(np.int32)
+
+
+def _block_stops(positions: np.ndarray, block_lengths: np.ndarray) -> np.ndarray:
+    return (positions // block_lengths + 1) * block_lengths

@@ -1,25 +1,29 @@
 """One pass on the device: encode all tokens, read the rows being decided, unmask and check."""
 
-from collections.abc import Sequence as Many
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NotRequired, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from acdir_server.decoding.checks import CheckGroup, group_checks
-from acdir_server.decoding.decision import Decision
-from acdir_server.decoding.rows import Rows
-from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.unmask import TOP, Needs, row_settings, unmask
-from acdir_server.decoding.upload import upload
-from acdir_server.engine.loading.memory import Capacity
+from acdir_server.decoding.outputs import PendingOutputs
+from acdir_server.decoding.rows import LogitRows
+from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, row_settings
+from acdir_server.decoding.unmask import TOP, unmask
+from acdir_server.decoding.window import WindowInputs
+from acdir_server.decoding.work import Method, Work
+from acdir_server.engine.loading.memory import Capacity, graph_sizes
 from acdir_server.engine.loading.models import Models
-from acdir_server.engine.running.cuda_graphs import Replays
-from acdir_server.engine.running.encoder import Encoder, graph_sizes
+from acdir_server.engine.running.cuda_graphs import GraphCache
+from acdir_server.engine.running.encoder import Encoder
 from acdir_server.engine.running.packing import Packing
+from acdir_server.engine.running.upload import upload
 from acdir_server.networks.actor import Layout, Span, tile_table
+from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
 from acdir_server.setup import SpecialIds
 
 # What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
@@ -29,32 +33,50 @@ CHECK_WIDTHS = (32, 64, 96)
 _CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
 
 
+class ReadInputs(RowInputs[Array]):
+    """What `Packing.locate` adds."""
+
+    picked: Array
+    tiles: Array
+    key_limits: NotRequired[Array]
+
+
 class Runner:
-    def __init__(self, models: Models, capacity: Capacity, special: SpecialIds) -> None:
+    def __init__(
+        self, models: Models, capacity: Capacity, special: SpecialIds, policies: Sequence[Method] = ()
+    ) -> None:
+        """`policies` are the unmask policies with their default options. The capturable ones get a graph."""
         self.models = models
         self._scratch_slots = capacity.scratch_slots
         self._special = special
         models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
         self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
-        self.replays = Replays(models.device)
+        self.graphs = GraphCache(models.device)
+        self._captured_plans = _plans_to_capture(models, policies)
         if models.uses_graphs:
             self.encoder.capture(graph_sizes(capacity.batch_tokens))
             card = models.actor.card
             # Captured checks read these, wherever the pass's own tensors lie.
-            self._choices = torch.zeros(_CHECKED_ROWS, TOP, device=models.device)
+            self._choices = torch.zeros(_CHECKED_ROWS, TOP + DISTRIBUTION_SIZE, device=models.device)
             self._hidden = self._choices.new_zeros(
                 _CHECKED_ROWS, len(card.hidden_layers), card.width, dtype=models.dtype
             )
 
-    def launch(self, sequences: list[Sequence], cache_starts: list[int]) -> Decision:
+    def launch(self, sequences: Sequence[Work], cache_starts: list[int]) -> PendingOutputs:
         """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that."""
         models = self.models
         packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts])
         states = self.encoder.encode(packing)
-        rows = Rows(sequences)
+        rows = LogitRows(sequences)
         groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.uses_graphs else ())
-        choices, hidden = self._unmask(states, packing.spans, rows, any(group.rule.needs_hidden for group in groups))
-        return Decision(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
+        plan = SamplingPlan.of(rows, models.policies)
+        if any(group.rule.needs_distribution for group in groups):
+            plan = replace(plan, distribution=True)
+        choices, hidden = self._unmask(states, packing, rows, plan, any(group.rule.needs_hidden for group in groups))
+        return PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        self.models.actor.copy_cache(self._scratch_slots + source, self._scratch_slots + target, length)
 
     def recover(self) -> None:
         """Clean up after a failed pass. This raises if the device is beyond use."""
@@ -63,74 +85,72 @@ class Runner:
             torch.cuda.empty_cache()
 
     def _unmask(
-        self, states: Many[Tensor], spans: list[Span], rows: Rows, with_hidden: bool
+        self, states: Sequence[Tensor], packing: Packing, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
     ) -> tuple[Tensor, Tensor | None]:
         """What `unmask` returns, and the hidden states of the same rows."""
-        models, needs, count = self.models, Needs.of(rows), len(rows.owner)
-        picked, read_spans = _rows_to_read(spans, rows)
+        models, count = self.models, len(rows.owner)
+        picked, read_spans, key_limits = packing.locate(rows, models.actor.card.logit_shift)
         guided = len(picked) > count
-        usual = self.encoder.replayed and not (guided or needs.shuffled or needs.alternatives or needs.edits)
-        if usual:
-            needs = replace(needs, sampled=True, truncated=True)  # The kernels skip both for a row that has no use.
+        fits_graph = self.encoder.replayed and not guided and count <= _UNMASKED_ROWS[-1]
+        captured = next((each for each in self._captured_plans if each.covers(plan)), None) if fits_graph else None
+        plan = captured or plan
 
-        def work(given: dict[str, Tensor], spans: list[Span]) -> tuple[Tensor, Tensor | None]:
+        def work(uploaded: Mapping[str, Tensor], spans: list[Span]) -> tuple[Tensor, Tensor | None]:
+            given = cast(ReadInputs[Tensor], uploaded)
             own_states = [state.index_select(0, given["picked"]) for state in states]
-            features, hidden = models.actor.read(own_states, Layout(spans, given["tiles"].view(-1)), with_hidden)
+            layout = Layout(spans, given["tiles"].view(-1), given.get("key_limits"))
+            features, hidden = models.actor.read(own_states, layout, with_hidden)
             features = _guide(features, rows) if guided else features
-            return unmask(features, given, needs, models.actor, models.kernels, self._special), hidden
+            return unmask(features, given, plan, models.actor, models.kernels, self._special), hidden
 
         tiles = np.array(tile_table(read_spans), np.int32).reshape(-1, 4)
-        arrays = {"picked": picked, "tiles": tiles, **row_settings(rows, needs)}
-        replayed = self.replays.run(with_hidden, _UNMASKED_ROWS, partial(work, spans=[]), arrays) if usual else None
+        inputs = ReadInputs[np.ndarray](picked=picked, tiles=tiles, **row_settings(rows, plan))
+        if key_limits is not None:
+            inputs["key_limits"] = key_limits
+        arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
+        replayed = self.graphs.run(key, _UNMASKED_ROWS, partial(work, spans=[]), arrays) if captured else None
         choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
         return choices[:count], None if hidden is None else hidden[:count]
 
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
-        arrays, (sequences, width) = group.arrays(), group.row.shape
-        if (
-            self.models.uses_graphs
-            and group.rule.capturable
-            and width in CHECK_WIDTHS
-            and len(choices) <= _CHECKED_ROWS
-        ):
-            self._choices[: len(choices)] = choices[:, :TOP]
+        arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
+        if self.models.uses_graphs and group.capturable and width in CHECK_WIDTHS and len(choices) <= _CHECKED_ROWS:
+            self._choices[: len(choices), :TOP] = choices[:, :TOP]
+            if group.rule.needs_distribution:
+                self._choices[: len(choices), TOP:] = choices[:, -DISTRIBUTION_SIZE:]
             if hidden is not None and group.rule.needs_hidden:
                 self._hidden[: len(hidden)] = hidden
             sizes = [size for size in _CHECKED_SEQUENCES if size * width <= _CHECKED_ROWS]
             work = partial(self._captured_check, group)
-            if (answers := self.replays.run((group.method, width), sizes, work, arrays)) is not None:
+            if (answers := self.graphs.run((group.configured, width), sizes, work, arrays)) is not None:
                 return answers[:sequences]
-        return group.judge(choices, hidden, upload(choices.device, **arrays))
+        return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
 
-    def _captured_check(self, group: CheckGroup, given: dict[str, Tensor]) -> Tensor:
+    def _captured_check(self, group: CheckGroup, uploaded: Mapping[str, Tensor]) -> Tensor:
         from acdir_server.decoding.fused_remask import fused_answer  # It needs Triton.
 
         precision = torch.get_float32_matmul_precision()
         if self.models.dtype != torch.float32:  # TF32 rounds no more than the hidden states have been rounded already.
             torch.set_float32_matmul_precision("high")
         try:
-            return group.judge(self._choices, self._hidden, given, fused_answer)
+            return group.judge(self._choices, self._hidden, cast(WindowInputs[Tensor], uploaded), fused_answer)
         finally:
             torch.set_float32_matmul_precision(precision)
 
 
-def _rows_to_read(spans: list[Span], rows: Rows) -> tuple[np.ndarray, list[Span]]:
-    """Where the rows lie among the packed tokens, and their own spans. Guided rows come again, without a prompt."""
-    guided = [index for index, sequence in enumerate(rows.sequences) if sequence.copies > 1]
-    picked, read_spans, count = [], [], 0
-    for index, span in zip([*range(len(rows.sequences)), *guided], spans, strict=True):
-        sequence, positions = rows.sequences[index], rows.positions_by_turn[index]
-        picked.append(positions + (span.first_row + sequence.offset - sequence.feed.start))
-        read_spans.append(span._replace(first_row=count, rows=len(positions)))
-        count += len(positions)
-    return np.concatenate(picked), read_spans
+def _plans_to_capture(models: Models, methods: Sequence[Method]) -> list[SamplingPlan]:
+    """A lean plan for the policies that read confidence alone, and one for all. Kernels skip unused sampling by row."""
+    every = tuple((method, policy) for method in methods if (policy := models.policies[method.name]).capturable)
+    lean = tuple((method, policy) for method, policy in every if method.name in ("confidence", "threshold"))
+    base = SamplingPlan(sampled=True, truncated=True, shuffled=False, alternatives=0, edits=(), policies=lean)
+    return [base, replace(base, shuffled=True, distribution=True, policies=every)]
 
 
-def _guide(features: Tensor, rows: Rows) -> Tensor:
+def _guide(features: Tensor, rows: LogitRows) -> Tensor:
     """Push the guided rows away from their twins without a prompt, which follow all other rows."""
     scale = rows.setting(lambda each: each.cfg_scale)
     guided = np.flatnonzero(scale)
-    given = upload(features.device, rows=guided, scale=scale[guided, None])
-    with_prompt, without = features[given["rows"]].float(), features[len(scale) :].float()
-    mixed = with_prompt + given["scale"] * (with_prompt - without)
-    return features[: len(scale)].index_copy(0, given["rows"], mixed.to(features.dtype))
+    indices, scales = upload(features.device, indices=guided, scales=scale[guided, None]).values()
+    with_prompt, without = features[indices].float(), features[len(scale) :].float()
+    mixed = with_prompt + scales * (with_prompt - without)
+    return features[: len(scale)].index_copy(0, indices, mixed.to(features.dtype))

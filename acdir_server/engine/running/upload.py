@@ -10,7 +10,7 @@ from torch import Tensor
 _ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise.
 
 
-class Parcel:
+class StagingBuffer:
     """Room on the host and on the device for arrays like these, or for `rows` rows of each."""
 
     def __init__(self, device: torch.device, like: Mapping[str, np.ndarray], rows: int | None = None) -> None:
@@ -40,9 +40,9 @@ class Parcel:
 def upload(device: torch.device, **arrays: np.ndarray) -> dict[str, Tensor]:
     if device.type == "cpu":
         return {name: torch.from_numpy(np.ascontiguousarray(a, _arriving_dtype(a))) for name, a in arrays.items()}
-    parcel = Parcel(device, arrays)
-    parcel.send(arrays)
-    return parcel.tensors
+    buffer = StagingBuffer(device, arrays)
+    buffer.send(arrays)
+    return buffer.tensors
 
 
 def _arriving_dtype(array: np.ndarray) -> np.dtype:

@@ -1,0 +1,19 @@
+"""Naming the rule or policy whose code raised, so that the request's error can say so."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_ATTRIBUTE = "acdir_blamed"
+
+
+@contextmanager
+def blamed_on(kind: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        setattr(error, _ATTRIBUTE, f"{kind} {name}")
+        raise
+
+
+def blamed(error: BaseException) -> str | None:
+    return getattr(error, _ATTRIBUTE, None)

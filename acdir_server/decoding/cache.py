@@ -1,0 +1,162 @@
+"""Cache policies: which tokens a pass computes, what they attend to, what is kept, and what a change invalidates.
+
+Positions here count from the first token of the prompt.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from acdir_server.jobs import Job
+from acdir_server.networks.card import ActorCard
+
+_NO_TOKENS = np.empty(0, np.int32)
+_NOWHERE = 2**62
+
+
+class View(NamedTuple):
+    """A pass computes `tokens[start:stop]`, and they attend to the first `seen` positions."""
+
+    start: int
+    stop: int
+    seen: int
+    tokens: np.ndarray = _NO_TOKENS
+    cache_offset: int | None = None  # Where position 0 lies in the work's cache slots. None keeps nothing.
+    block_length: int = 0  # Above 0, a token attends only to its own block and earlier ones.
+    unstored: int = 0  # This many first tokens are computed for their logits alone, and leave the cache as it is.
+    twin_of: int | None = None  # Under guidance: the view of the same work that this repeats with its prompt masked.
+
+
+class Focus(NamedTuple):
+    """The part of the sequence that a step works on."""
+
+    start: int  # Of the block, or of the check's window if that begins earlier.
+    stop: int  # Of the block. It tells one block from another.
+    first_read: int  # No position before this gets logits.
+
+
+class CachePolicy(ABC):
+    """One for each sequence."""
+
+    keeps_cache: ClassVar[bool] = False
+    exact: ClassVar[bool] = False  # Whether logits always equal those of a pass over all that the model can see.
+
+    @abstractmethod
+    def view(self, tokens: np.ndarray, focus: Focus) -> View: ...
+
+    def exact_view(self, tokens: np.ndarray, focus: Focus) -> View:
+        """A view without approximation, from which the whole answer is judged."""
+        return View(0, len(tokens), len(tokens), tokens, 0 if self.keeps_cache else None)
+
+    def store(self, view: View) -> None:  # noqa: B027
+        """A pass has computed the view."""
+
+    def invalidate(self, position: int) -> None:  # noqa: B027
+        """The token at `position` has changed since."""
+
+    def clear(self) -> None:  # noqa: B027
+        """A new try begins, which must not inherit an approximation."""
+
+
+class FullWindow(CachePolicy):
+    exact = True
+
+    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+        return self.exact_view(tokens, focus)
+
+
+class TruncateFuture(CachePolicy):
+    """Later blocks do not exist. A tokenizer's closing tokens, such as BERT's [SEP], follow the block."""
+
+    def __init__(self, closing_tokens: int) -> None:
+        self._closing_tokens = closing_tokens
+
+    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+        shown = np.concatenate((tokens[: focus.stop], tokens[len(tokens) - self._closing_tokens :]))
+        return View(0, len(shown), len(shown), shown)
+
+
+class BlockCache(CachePolicy):
+    """Fast-dLLM's prefix cache. A block's first pass computes everything, and later ones the block and all after it."""
+
+    keeps_cache = True
+
+    def __init__(self, logit_shift: int) -> None:
+        self._logit_shift = logit_shift
+        self._planned_for = self._refreshed_for = 0  # Blocks, by their stop.
+        self._first_changed = _NOWHERE
+
+    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+        self._planned_for = focus.stop
+        if self._refreshed_for != focus.stop:
+            return self.exact_view(tokens, focus)
+        start = min(focus.start, self._first_changed)
+        unstored = max(start - max(focus.first_read - self._logit_shift, 0), 0)
+        return View(start - unstored, self._stop(tokens, focus), len(tokens), tokens, 0, unstored=unstored)
+
+    def store(self, view: View) -> None:
+        self._refreshed_for, self._first_changed = self._planned_for, _NOWHERE
+
+    def invalidate(self, position: int) -> None:
+        self._first_changed = min(self._first_changed, position)
+
+    def clear(self) -> None:
+        self._refreshed_for = 0
+
+    def _stop(self, tokens: np.ndarray, focus: Focus) -> int:
+        return len(tokens)
+
+
+class DualCache(BlockCache):
+    """Fast-dLLM's dual cache: what follows the block comes from the cache too."""
+
+    def _stop(self, tokens: np.ndarray, focus: Focus) -> int:
+        return focus.stop
+
+
+class CausalCache(CachePolicy):
+    """For block-causal attention. A block's keys are final once a pass has seen its final tokens.
+
+    So the pass that stores a finished block is the next block's first, and a remask recomputes from its block on.
+    """
+
+    keeps_cache = exact = True
+
+    def __init__(self, block_length: int, prompt_length: int, chunk_tokens: int) -> None:
+        self.block_length = block_length
+        self.prompt_blocks_stop = self._round_down(prompt_length)
+        self.valid = 0  # The cache holds the keys of this many first tokens as they are now.
+        self._chunk = max(self._round_down(chunk_tokens), block_length)
+
+    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+        start, stop = self._round_down(min(self.valid, focus.start)), focus.stop
+        if stop - start > self._chunk and start < self.prompt_blocks_stop:
+            stop = min(start + self._chunk, self.prompt_blocks_stop)
+        return View(start, stop, stop, tokens, 0, self.block_length)
+
+    def exact_view(self, tokens: np.ndarray, focus: Focus) -> View:
+        return self.view(tokens, focus)
+
+    def store(self, view: View) -> None:
+        self.valid = view.stop
+
+    def invalidate(self, position: int) -> None:
+        self.valid = min(self.valid, position)
+
+    def _round_down(self, position: int) -> int:
+        return position - position % self.block_length
+
+
+def cache_policy(job: Job, card: ActorCard, chunk_tokens: int) -> CachePolicy:
+    if card.block_causal:
+        return CausalCache(job.settings.block_length, len(job.prompt.ids), chunk_tokens)
+    match job.settings.llada_fast_mode:
+        case "full_window":
+            return FullWindow()
+        case "truncate_future":
+            return TruncateFuture(len(job.prompt.suffix_ids))
+        case "block_cache":
+            return BlockCache(card.logit_shift)
+        case "dual_cache":
+            return DualCache(card.logit_shift)

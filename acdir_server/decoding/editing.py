@@ -1,0 +1,25 @@
+"""LLaDA2.1's editing: while a block is open, a step may also replace its committed tokens."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from acdir_server.decoding.work import Commit
+
+
+class BlockEditor:
+    """One for each block. Once that is full it gets up to `max_passes` more, until one of them edits nothing."""
+
+    def __init__(self, threshold: float, max_passes: int) -> None:
+        self.done = False
+        self._threshold = float(np.float32(threshold))  # Confidences are float32.
+        self._passes_left = max_passes
+
+    def select(self, candidates: Sequence[Commit], canvas: np.ndarray) -> list[Commit]:
+        return [
+            each for each in candidates if each.confidence > self._threshold and each.token != canvas[each.position]
+        ]
+
+    def note_pass(self, was_full: bool, is_full: bool, edited: bool) -> None:
+        self._passes_left -= was_full
+        self.done = self.done or (is_full and (self._passes_left <= 0 or (was_full and not edited)))

@@ -1,0 +1,72 @@
+"""The masks from which a continuation's likelihood bound is computed.
+
+For n tokens, let s(M) be the sum of their log-probabilities over a masked set M. The bound is the mean over the counts
+c = 1..n of (n / c) times the mean of s(M) over all sets of that count. A block-causal model sums it over its blocks.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Stratum(NamedTuple):
+    """Masks of one block that stand for one count, or for a run of counts."""
+
+    start: int  # Of the block, within the continuation.
+    masks: np.ndarray  # [draws, tokens of the block] of booleans.
+    weight: float  # Its share of the counts.
+    unseen: float  # The share of its possible masks that were not drawn.
+
+
+def draw_strata(blocks: Sequence[range], samples: int, seed: int) -> list[Stratum]:
+    """Every mask, if there are at most `samples`. Else that many in all, but two for each of several blocks."""
+    generator, strata = np.random.default_rng(seed % 2**64), []
+    for done, block in enumerate(sorted(blocks, key=len)):
+        budget = max(samples // (len(blocks) - done), min(len(blocks), 2))
+        by_count = budget >= min(2 * len(block), 2 ** len(block) - 1)
+        own = list((_by_count if by_count else _by_runs_of_counts)(block, budget, generator))
+        samples -= sum(len(stratum.masks) for stratum in own)
+        strata += own
+    return strata
+
+
+def estimate(strata: Sequence[Stratum], sums: Sequence[np.ndarray]) -> tuple[float, float | None]:
+    """The bound and its standard error, from s(M) of every mask. One draw alone gives no error."""
+    bound, variance = 0.0, 0.0
+    for stratum, own in zip(strata, sums, strict=True):
+        values = stratum.weight * own * stratum.masks.shape[1] / stratum.masks.sum(axis=1)
+        bound += values.mean()
+        if stratum.unseen:
+            variance += stratum.unseen * values.var(ddof=1) / len(values) if len(values) > 1 else math.nan
+    return float(bound), None if math.isnan(variance) else math.sqrt(variance)
+
+
+def _by_count(block: range, budget: int, generator: np.random.Generator) -> Iterator[Stratum]:
+    """The counts share the budget evenly. One that has few sets takes them all, and leaves the rest to the others."""
+    size = len(block)
+    for done, count in enumerate(sorted(range(1, size + 1), key=lambda count: min(count, size - count))):
+        possible = math.comb(size, count)
+        draws = min(possible, budget // (size - done))
+        budget -= draws
+        if possible <= 2 * draws:
+            every = list(combinations(range(size), count))
+            sets = [every[index] for index in sorted(generator.permutation(possible)[:draws])]
+        else:
+            distinct: dict[tuple[int, ...], None] = {}
+            while len(distinct) < draws:
+                distinct[tuple(sorted(generator.permutation(size)[:count].tolist()))] = None
+            sets = list(distinct)
+        masks = np.zeros((draws, size), bool)
+        np.put_along_axis(masks, np.array(sets), True, axis=1)
+        yield Stratum(block.start, masks, 1 / size, 1 - draws / possible)
+
+
+def _by_runs_of_counts(block: range, budget: int, generator: np.random.Generator) -> Iterator[Stratum]:
+    """Too few draws for two of each count. So each run of counts gets two, and each draw picks a count in it."""
+    size = len(block)
+    for counts in np.array_split(np.arange(1, size + 1), max(budget // 2, 1)):
+        masks = np.array([generator.permutation(size) < count for count in generator.choice(counts, min(budget, 2))])
+        yield Stratum(block.start, masks, len(counts) / size, 1.0)

@@ -1,0 +1,26 @@
+"""How a try differs from the one that the judge doubted."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from acdir_server.settings import RequestSettings
+
+
+@dataclass(frozen=True)
+class Retry:
+    """An actor that is sure of a mistake repeats it. So a retry samples, and commits in another order."""
+
+    temperature: float = 1.0  # The least that a retry samples at.
+    wait_share: float = 0.5  # The chance that a step passes over a mask, however confident it is.
+    masked_share: float = 1.0  # Of the reply's tokens. What follows the reply is always masked.
+
+    def settings(self, own: RequestSettings) -> RequestSettings:
+        """It may change how tokens are drawn and committed, but not the canvas, the schedule or the methods."""
+        return own.model_copy(update={"temperature": max(own.temperature, self.temperature)})
+
+    def reopened(self, token_scores: np.ndarray, gumbel_noise: np.ndarray) -> np.ndarray:
+        """The reply's positions to mask: at least one, drawn in proportion to the judge's odds that they are wrong."""
+        count = max(math.ceil(self.masked_share * len(token_scores)), 1)
+        return np.argsort(-(token_scores + gumbel_noise), kind="stable")[:count]

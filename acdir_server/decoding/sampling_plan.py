@@ -1,0 +1,141 @@
+"""On the host: what the requests of a pass ask of `unmask`, as a plan for all and as inputs for each row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, NotRequired, TypedDict, TypeVar
+
+import numpy as np
+
+from acdir_server.decoding.noise import Use, noise_bits, uniform
+from acdir_server.decoding.policy import Policy, built_in_policy
+from acdir_server.decoding.rows import Kind, LogitRows
+from acdir_server.decoding.work import Method
+from acdir_server.settings import RequestSettings
+
+Array = TypeVar("Array")  # NumPy's on the host, and a tensor once uploaded.
+
+
+@dataclass(frozen=True)
+class SamplingPlan:
+    """The optional work that some request of a pass asks for. Passes with equal plans run the same operations."""
+
+    sampled: bool
+    truncated: bool  # By `top_k` or `top_p`.
+    shuffled: bool  # Whether a policy reads noise.
+    alternatives: int
+    edits: tuple[tuple[int, int, RequestSettings], ...]  # The rows, from and to, whose logits these settings change.
+    distribution: bool = False  # Whether anyone reads entropy, the runner-up or a reshaped confidence.
+    policies: tuple[tuple[Method, Policy], ...] = ()
+
+    @classmethod
+    def of(cls, rows: LogitRows, policies: Mapping[str, Policy] | None = None) -> "SamplingPlan":
+        """Without `policies`, the built-in ones."""
+        card = rows.sequences[0].context.card
+        settings = [sequence.settings for sequence in rows.sequences]
+        places = zip(rows.starts.tolist(), rows.stops.tolist(), settings, strict=True)
+        methods = dict.fromkeys(sequence.policy for sequence in rows.sequences)
+        used = {each: policies[each.name] if policies else built_in_policy(each.name) for each in methods}
+        sampled = any(each.temperature for each in settings)
+        truncated = any((each.temperature or card.top_p_first) and _is_filtered(each) for each in settings)
+        return cls(
+            sampled=sampled,
+            truncated=truncated,
+            shuffled=any(policy.needs_noise for policy in used.values()),
+            alternatives=max(each.top_logprobs or 0 for each in settings),
+            edits=tuple(place for place in places if place[2].logit_bias or place[2].logits_eos_inf),
+            distribution=any(policy.needs_distribution for policy in used.values())
+            or any(sequence.needs_distribution for sequence in rows.sequences)
+            or (card.confidence != "plain" and (sampled or truncated)),
+            policies=tuple(used.items()),
+        )
+
+    def covers(self, other: "SamplingPlan") -> bool:
+        """Whether running this plan gives all that the other asks for."""
+        options = ("sampled", "truncated", "shuffled", "distribution")
+        return (
+            all(getattr(self, name) >= getattr(other, name) for name in options)
+            and (self.alternatives, self.edits) == (other.alternatives, other.edits)
+            and all(policy in self.policies for policy in other.policies)
+        )
+
+
+class RowInputs(TypedDict, Generic[Array]):
+    """One entry for each row, unless noted. Rows of zeros may follow, and change nothing."""
+
+    temperature: Array
+    key: Array
+    floor: Array
+    ends_last: Array
+    current: Array
+    policy: Array  # Its index in the plan.
+    position: Array
+    first_row: Array
+    group: Array
+    in_share: Array  # Whether the row that is ranked into this place is committed.
+    forced: Array
+    competes: Array
+    threshold: Array
+    entropy_bound: Array
+    top_k: NotRequired[Array]
+    top_p: NotRequired[Array]
+    filter_temperature: NotRequired[Array]  # 0 turns both filters off.
+    order: NotRequired[Array]
+    reshaped: NotRequired[Array]  # Whether confidence comes from the distribution after temperature or filters.
+    bias_ids: NotRequired[Array]  # The `logit_bias` of each of the plan's edits, end to end.
+    bias_values: NotRequired[Array]
+
+
+def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
+    card, keys, owner = rows.sequences[0].context.card, rows.keys[rows.owner], rows.owner
+    # A row that is checked or judged is only asked for the actor's first choice, and its plain probabilities.
+    writes = (rows.kind != Kind.VISIBLE) & (rows.kind != Kind.JUDGED)
+    table = np.array([_numbers(sequence.settings) for sequence in rows.sequences])
+    temperature, ends_last, threshold, entropy_bound, top_k, top_p = table[owner].T
+    temperature, threshold = temperature * writes, threshold.astype(np.float32)
+    if card.block_causal:  # Their samplers commit above the threshold, and the others at it too.
+        threshold = np.nextafter(threshold, np.float32(2))
+    competes = rows.is_open
+    if any(wait_shares := [query.wait_share for query in rows.queries]):
+        competes = competes & (uniform(keys, rows.position, Use.WAIT) >= np.array(wait_shares)[owner])
+    indices = {method: index for index, (method, _) in enumerate(needs.policies)}
+    own_policy = [indices[sequence.policy] for sequence in rows.sequences]
+    shares = [
+        needs.policies[at][1].share(query.share, card) for at, query in zip(own_policy, rows.queries, strict=True)
+    ]
+    inputs = RowInputs[np.ndarray](
+        temperature=temperature,
+        key=noise_bits(keys, rows.position, Use.TOKEN),
+        floor=np.full(len(keys), -np.inf),
+        ends_last=ends_last.astype(np.int32),
+        current=rows.token,
+        policy=np.array(own_policy)[owner],
+        position=rows.position,
+        first_row=rows.starts[owner],
+        # In each sequence the masks that compete rank first, then those that wait, then all other rows.
+        group=(3 * (owner.astype(np.int64) - len(rows.sequences)) + ~competes + ~rows.is_open) << 32,
+        in_share=rows.is_open & (rows.place_in_query < np.maximum(shares, 1)[owner]),
+        forced=rows.is_refill,
+        competes=competes,
+        threshold=threshold,
+        entropy_bound=entropy_bound,
+    )
+    if needs.truncated:
+        inputs["top_k"], inputs["top_p"] = top_k.astype(np.int32), top_p
+        inputs["filter_temperature"] = np.where(temperature > 0, temperature, writes & card.top_p_first)
+    if needs.shuffled:
+        inputs["order"] = uniform(keys, rows.position, Use.UNMASK_ORDER)
+    if needs.distribution and card.confidence != "plain":
+        inputs["reshaped"] = (temperature > 0) | (writes & card.top_p_first & ((top_k > 0) | (top_p < 1)))
+    if biases := [bias for _, _, settings in needs.edits for bias in settings.logit_bias.items()]:
+        inputs["bias_ids"] = np.array([token for token, _ in biases], np.int64)
+        inputs["bias_values"] = np.array([value for _, value in biases], np.float32)
+    return inputs
+
+
+def _is_filtered(settings: RequestSettings) -> bool:
+    return settings.top_k > 0 or settings.top_p < 1
+
+
+def _numbers(each: RequestSettings) -> tuple[float, ...]:
+    policy = (each.confidence_eos_eot_inf, each.confidence_threshold, each.entropy_bound)
+    return each.temperature, *policy, each.top_k, each.top_p

@@ -1,0 +1,183 @@
+"""What the scheduler and the runner know of a job, whether it generates or scores. Nothing here needs torch.
+
+For each pass a `Work` offers *views*, the tokens to compute, and a *query*, the positions that need logits. It gets a
+`StepOutput` back, and only then changes. Positions count from the first token after the prompt, except in a view.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from acdir_server.decoding.cache import CachePolicy, View
+from acdir_server.decoding.retry import Retry
+from acdir_server.jobs import Job
+from acdir_server.networks.card import ActorCard
+
+_NO_ROWS = np.empty((0, 3), np.int64)
+_PLAIN_CARD = ActorCard("", 0, 0, 0, 0, None, None, True, ())
+
+
+class Query(NamedTuple):
+    """The positions that get logits in one pass. Their rows come in the order of these fields."""
+
+    open: list[int]  # The block's masks, which compete for the step's share.
+    refills: list[int]  # Remasked positions; all are filled.
+    visible: list[int]  # The tokens to check; none if this pass has no check.
+    share: int  # What the schedule gives this step. The unmask policy has the last word.
+    judged: Sequence[int] = ()  # The tokens of a finished reply, to be judged as a whole.
+    # [rows, 3], in the order of the views: a view, a position in it, and a token whose probability is of interest.
+    # The work itself decides what to do with these. All other rows are read from its first view.
+    asked: np.ndarray = _NO_ROWS
+    wait_share: float = 0.0  # The chance that an open position is passed over in this step.
+
+
+class Commit(NamedTuple):
+    position: int
+    token: int
+    confidence: float
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Remask(NamedTuple):
+    position: int
+    token: int
+    probability: float
+    score: float
+
+
+class Check(NamedTuple):
+    remasks: list[Remask]
+    candidates: int
+    log_probability: float
+    scores: Sequence[tuple[int, float]] = ()  # Each visible position and its score, under `trace_scores`.
+
+
+class Judgement(NamedTuple):
+    score: float  # The probability that the answer is right.
+    token_scores: np.ndarray  # For each judged token, the log-odds that it is wrong.
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """What the device decided for one work in one pass."""
+
+    commits: list[Commit] = field(default_factory=list)
+    check: Check | None = None
+    finite: bool = True
+    judgement: Judgement | None = None
+    candidates: Sequence[Commit] = ()  # For each asked row, what the actor would write there.
+    asked_logprobs: Sequence[float] = ()  # For each asked row, if the work `needs_distribution`.
+
+
+class Change(NamedTuple):
+    """What a pass did to the canvas, for the trace."""
+
+    block: int
+    commits: list[Commit]
+    replaced: dict[int, int]  # For each refill and edit, the token that was there before.
+    remasks: list[Remask]
+    edits: Sequence[Commit] = ()
+    scores: Sequence[tuple[int, float]] = ()
+    try_index: int = 0
+    judgement: Judgement | None = None
+    reopened: Sequence[int] = ()  # The committed positions that the next try starts without.
+
+
+@dataclass(frozen=True)
+class Method:
+    """A remask rule or an unmask policy with its plug-in options. Equal methods run as one batch."""
+
+    name: str
+    options_json: str = ""
+    options: Any = field(default=None, compare=False)  # An instance of the plug-in's `Options`.
+
+
+@dataclass(frozen=True)
+class WorkContext:
+    """What the engine adds to a job's own settings. The defaults suit LLaDA with built-in methods and no judge."""
+
+    card: ActorCard = _PLAIN_CARD
+    chunk_tokens: int = 2**31  # Work that can be cut up, such as a prefill, takes at most this much of one pass.
+    rule: Method | None = None
+    policy: Method | None = None
+    judge: Method | None = None  # The rule that gives the `answer_score`.
+    accept_score: float = 0.5
+    retry: Retry = field(default_factory=Retry)
+
+
+class Work(ABC):
+    needs_distribution: ClassVar[bool] = False
+    cache: CachePolicy
+    cache_slots: int
+    views: list[View]  # Those of the next pass.
+
+    def __init__(self, job: Job, context: WorkContext) -> None:
+        self.job = job
+        self.settings = job.settings
+        self.context = context
+        self.policy = context.policy or Method(job.settings.unmask_policy)
+        self.rule = context.rule or Method(job.settings.remask_method)
+        self.offset = len(job.prompt.ids)
+        self.copies = 2 if job.settings.cfg_scale else 1  # Guidance gives each view a twin with the prompt masked.
+        # Noise and a token's age follow `passes`. It leaves prefills out, since their number depends on the load.
+        self.passes = self.prefill_passes = 0
+        self.cached_tokens = 0  # Of the prompt, taken over from another request.
+
+    @property
+    def cost(self) -> int:
+        """The tokens that the next pass computes."""
+        return sum([view.stop - view.start for view in self.views])
+
+    @property
+    def relies_on_cache(self) -> bool:
+        return self.cache_slots > 0 and self.views[0].stop - self.views[0].start < self.views[0].seen
+
+    @property
+    @abstractmethod
+    def finished(self) -> bool: ...
+
+    def query(self) -> Query:
+        view = self.views[0]
+        if view.stop > self.offset:
+            return self._query()
+        # A prefill decides nothing. One row shows whether its states are finite.
+        return Query([], [], [], 0, asked=np.array([(0, view.stop - 1 - self.offset, 0)]))
+
+    def update(self, outcome: StepOutput) -> Change | None:
+        """Take the output of the pass, and plan the next. There is a change wherever the trace gets a record."""
+        view, change = self.views[0], None
+        self.cache.store(view)
+        if view.stop > self.offset:
+            change = self._update(outcome)
+            self.passes += 1
+        else:
+            self.prefill_passes += 1
+        self._plan()
+        return change
+
+    def take_prefix(self, tokens: int) -> None:
+        """Before the first pass: the cache already holds this many tokens of the prompt."""
+        self.cached_tokens = tokens
+        self.cache.store(View(0, tokens, tokens))
+        self._plan()
+
+    def _with_twins(self, views: list[View], prompt_masked: Sequence[np.ndarray]) -> list[View]:
+        cache_offset = self.cache_slots // 2 if self.cache_slots else None
+        return views + [
+            view._replace(tokens=tokens, cache_offset=cache_offset, twin_of=index)
+            for index, (view, tokens) in enumerate(zip(views, prompt_masked, strict=True))
+        ]
+
+    @abstractmethod
+    def _plan(self) -> None:
+        """Set `views`."""
+
+    @abstractmethod
+    def _query(self) -> Query: ...
+
+    @abstractmethod
+    def _update(self, output: StepOutput) -> Change | None: ...

@@ -1,0 +1,82 @@
+"""The remask rules and unmask policies of an engine: built-in ones, plug-ins, and those that a caller hands over."""
+
+import importlib
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from acdir_server.decoding.policies import policy_names
+from acdir_server.decoding.policy import Policy, built_in_policy
+from acdir_server.decoding.remask import Rule
+from acdir_server.decoding.rules import rule_names
+from acdir_server.decoding.work import Method, WorkContext
+from acdir_server.errors import RequestError, UsageError
+from acdir_server.jobs import Job
+from acdir_server.networks.checkpoint import first_line
+from acdir_server.networks.critic import Critic
+from acdir_server.planner import NO_JUDGE
+from acdir_server.settings import canonical_name
+from acdir_server.setup import Setup
+
+
+def build_rules(setup: Setup, critic: Critic | None, given: Mapping[str, Rule] | None = None) -> dict[str, Rule]:
+    """`given` ones replace others of their name. A `build` that returns None offers no rule with this critic."""
+    rules = {
+        name: importlib.import_module(f"acdir_server.decoding.rules.{name}").build(critic) for name in rule_names()
+    }
+    for name, plugin in setup.rule_plugins.items():
+        try:
+            rules[name] = plugin.module.build(critic)
+        except Exception as error:  # It is the user's code, and can raise anything.
+            raise UsageError(
+                f"build() of the plug-in {name} raised {type(error).__name__}: {first_line(error)}. Correct it."
+            ) from error
+        if not isinstance(rules[name], Rule | None):
+            raise UsageError(f"build() of the plug-in {name} returned no rule. Return an instance of a Rule.")
+    rules |= {canonical_name(name): rule for name, rule in (given or {}).items()}
+    return {name: rule for name, rule in rules.items() if rule}
+
+
+def build_policies(setup: Setup) -> dict[str, Policy]:
+    policies = {name: built_in_policy(name) for name in policy_names()}
+    for name, plugin in setup.policy_plugins.items():
+        policies[name] = plugin.module.policy
+        if not isinstance(policies[name], Policy):
+            raise UsageError(f"`policy` in the plug-in {name} is no policy. Set it to an instance of a Policy.")
+    return policies
+
+
+def default_methods(setup: Setup, names: Iterable[str]) -> list[Method]:
+    """Each with the options of the flags. One that needs more options than those is left out."""
+    methods = []
+    for name in names:
+        with suppress(RequestError):
+            methods.append(_method(setup, name, setup.options.plugin_options))
+    return methods
+
+
+def work_context(setup: Setup, rules: Mapping[str, Rule], job: Job, chunk_tokens: int) -> WorkContext:
+    """A method without a judge of its own borrows the critic's, where the request needs one."""
+    settings = job.settings
+    rule, policy = (
+        _method(setup, name, settings.plugin_options) for name in (settings.remask_method, settings.unmask_policy)
+    )
+    if rule.name not in ("actor_only", *rules):
+        raise RequestError(f"The plug-in {rule.name} builds no rule on this server. Start it with the critic it needs.")
+    offered = [rule, Method("count_set")] if settings.needs_judge else [rule]
+    judge = next((each for each in offered if each.name in rules and rules[each.name].judges_answers), None)
+    if judge is None:
+        if settings.needs_judge:
+            raise RequestError(NO_JUDGE)
+        return WorkContext(setup.card, chunk_tokens, rule, policy)
+    return WorkContext(
+        setup.card, chunk_tokens, rule, policy, judge, rules[judge.name].accept_score, rules[judge.name].retry
+    )
+
+
+def _method(setup: Setup, name: str, plugin_options: Mapping[str, Any]) -> Method:
+    plugin = setup.rule_plugins.get(name) or setup.policy_plugins.get(name)
+    if plugin is None or (options := plugin.options(plugin_options)) is None:
+        return Method(name)
+    return Method(name, json.dumps(plugin.effective_options(plugin_options), sort_keys=True), options)

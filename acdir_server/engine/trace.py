@@ -1,0 +1,42 @@
+"""A pass as a record of the trace. `jobs.Step` lists the keys."""
+
+from typing import Any
+
+from acdir_server.decoding.sequence import Sequence
+from acdir_server.decoding.work import Change, Commit
+from acdir_server.text.tokenizer import Tokenizer
+
+
+def trace_record(number: int, change: Change, sequence: Sequence, tokenizer: Tokenizer) -> dict[str, Any]:
+    def spelt(token: int, prefix: str = "") -> dict[str, Any]:
+        return {f"{prefix}token_id": token, f"{prefix}token": tokenizer.decode([token], skip_special=False)}
+
+    def written(commit: Commit) -> dict[str, Any]:
+        previous = spelt(change.replaced[commit.position], "previous_") if commit.position in change.replaced else {}
+        return {"position": commit.position, **spelt(commit.token), "confidence": commit.confidence, **previous}
+
+    settings, schedule = sequence.job.settings, sequence.schedule
+    remasks = [
+        {"position": each.position, **spelt(each.token), "confidence": each.probability, "score": each.score}
+        for each in change.remasks
+    ]
+    record = {"pass": number, "block": change.block, "commits": list(map(written, change.commits)), "remasks": remasks}
+    if settings.edit_threshold is not None:
+        record["edits"] = list(map(written, change.edits))
+    if settings.max_tries > 1:
+        record["try"] = change.try_index
+    if settings.trace_scores:
+        record["scores"] = [{"position": position, "score": score} for position, score in change.scores]
+    if change.judgement:
+        record["answer_score"] = change.judgement.score
+        if settings.trace_scores:
+            record["answer_token_scores"] = change.judgement.token_scores.tolist()
+        if change.reopened:
+            record["reopened"] = list(change.reopened)
+        elif settings.max_tries > 1:
+            record["kept_try"] = sequence.kept_try
+    if number == 0:
+        ends = sorted(sequence.transcript.end_ids)
+        canvas = {"length": schedule.gen_length, "block_length": schedule.block_length, "end_token_ids": ends}
+        record["canvas"] = canvas | ({"block_offset": schedule.lead} if sequence.context.card.block_causal else {})
+    return record
