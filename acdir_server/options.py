@@ -30,15 +30,18 @@ class EngineOptions(DecodingSettings):
     """The keyword arguments of `Engine`, and the model and decoding flags of every command."""
 
     ckpt_path: str | None = Field(
-        None, description="The actor, LLaDA or a masked LM: a folder or hub id. Default: the bundled demo."
+        None, description="The actor, of a family or a masked LM: a folder or hub id. Default: the bundled demo."
     )
+    revision: str | None = Field(None, description="The branch, tag or commit of a `ckpt_path` on the hub.")
     critic_ckpt_path: str | None = Field(
         None, description="The critic: a folder, file or hub id. Empty is none. Default: the demo's, with the demo."
     )
     adapter_path: str | None = Field(
         None, description="A PEFT LoRA adapter, merged at load: its folder, a trainer's output, or a hub id."
     )
-    tokenizer_path: str | None = Field(None, description="A folder or hub id. Default: the checkpoint.")
+    tokenizer_path: str | None = Field(
+        None, description="A folder or hub id. Default: the adapter's, else the checkpoint's."
+    )
     plugins: list[str] = Field(
         default_factory=list, description="Python files or modules with your own rules, policies or scorers."
     )
@@ -73,7 +76,9 @@ class EngineOptions(DecodingSettings):
     stall_timeout_s: float | None = Field(
         None, gt=0, le=1e6, description="A pass this long means that the engine has hung. Default: 300 on a GPU only."
     )
-    max_model_len: Length | None = Field(None, description="The longest prompt plus canvas. Default: the checkpoint's.")
+    max_model_len: Length | None = Field(
+        None, description="The longest prompt plus canvas. Default: the checkpoint's; 2048 for Dream."
+    )
     rope_scaling: float = Field(
         1.0,
         ge=1,

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.rules import rule_names
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.actor_config import read_actor_config
-from acdir_server.networks.adapter_files import find_adapter
+from acdir_server.networks.adapter_files import find_adapter, has_tokenizer
+from acdir_server.networks.adapter_vocabulary import table_rows
 from acdir_server.networks.card import ActorCard
 from acdir_server.networks.checkpoint import ALL_FILES, TEXT_FILES, VOCABULARY_FILES, locate, read_json, tensor_shapes
 from acdir_server.networks.critic_config import HOW_TO_TRAIN, CriticConfig, weights_path
@@ -52,17 +54,30 @@ class Setup:
     """The checked options of one engine. For a family it needs no torch, so a bad start fails within moments."""
 
     def __init__(self, options: EngineOptions) -> None:
+        if sys.platform == "win32":
+            raise UsageError("ACDiR runs models on Linux, not on native Windows. Use WSL 2 or the Docker image.")
         self.options = options = options.with_preset()
         self.is_demo = not options.ckpt_path
         self._files = TEXT_FILES if options.random_weights else ALL_FILES
-        self.actor_folder = locate(options.ckpt_path or str(DEMO_ACTOR), "checkpoint", TEXT_FILES)
-        self.actor_config = read_actor_config(self.actor_folder)
+        self.actor_folder = self._checkpoint_files(TEXT_FILES)
+        self.actor_config = self._base_config = read_actor_config(self.actor_folder)
+        self.adapter_folder = find_adapter(options.adapter_path) if options.adapter_path else None
+        self.adapter_table_rows: dict[str, int] = {}
+        if self.adapter_folder and isinstance(self.actor_config, TransformerConfig):
+            self.adapter_table_rows = table_rows(self.actor_config, self.adapter_folder)
+            self.actor_config = replace(self.actor_config, embedding_size=max(self.adapter_table_rows.values()))
         self.card: ActorCard = self.actor_config.card
         self._family = self.actor_config if isinstance(self.actor_config, TransformerConfig) else None
         self.family_name = self._family.family if self._family else self.card.architecture  # As messages spell it.
         self.backend = self._backend()
         self.context = self._context()
         self.tokenizer = self._tokenizer()
+        if self.tokenizer.plain_turn_end:
+            log.warning(
+                "The tokenizer lacks the chat template's %s, so chat writes its markers as text and stops at that one. "
+                "This suits a fine-tune that was trained so. Give a base model raw prompts, at /v1/completions.",
+                self.tokenizer.plain_turn_end,
+            )
         self.special = self._special_ids()
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._critic_name()}"
@@ -88,19 +103,21 @@ class Setup:
             _environment(),
             options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {}),
         ]
-        self.adapter_folder = find_adapter(options.adapter_path) if options.adapter_path else None
 
     def fetch_weights(self) -> Path:
         """Download the actor's weights if need be, check every tensor's presence and shape, and return the folder."""
         if self.options.random_weights:
             return self.actor_folder
-        folder = locate(self.options.ckpt_path or str(DEMO_ACTOR), "checkpoint")
-        self.actor_config.check_weights(folder)
+        folder = self._checkpoint_files(ALL_FILES)
+        self._base_config.check_weights(folder)
         return folder
 
     @property
     def is_local(self) -> bool:
         return self.is_demo or Path(str(self.options.ckpt_path)).expanduser().exists()
+
+    def _checkpoint_files(self, patterns: tuple[str, ...]) -> Path:
+        return locate(self.options.ckpt_path or str(DEMO_ACTOR), "checkpoint", patterns, self.options.revision)
 
     def _backend(self) -> str:
         """The backend to try: `auto` is `hf` already where the options rule LMDeploy out."""
@@ -125,10 +142,16 @@ class Setup:
 
     def _tokenizer(self) -> Tokenizer:
         options, family = self.options, self._family
-        source = options.tokenizer_path or options.ckpt_path or str(DEMO_ACTOR)
-        folder = locate(source, "tokenizer", TEXT_FILES) if options.tokenizer_path else self.actor_folder
-        if not (folder / "tokenizer.json").exists():
-            folder = locate(source, "tokenizer", VOCABULARY_FILES)
+        files = (*TEXT_FILES, *VOCABULARY_FILES)
+        if options.tokenizer_path:
+            folder = locate(options.tokenizer_path, "tokenizer", files)
+        elif self.adapter_folder and has_tokenizer(self.adapter_folder):
+            folder = self.adapter_folder
+            log.info("Using the tokenizer and chat template that lie with the adapter.")
+        else:
+            folder = (
+                self.actor_folder if (self.actor_folder / "tokenizer.json").exists() else self._checkpoint_files(files)
+            )
         if family:
             return Tokenizer(folder, options.random_weights, family.bpe_split, family.end_tokens)
         if (folder / "tokenizer.json").exists():

@@ -4,12 +4,13 @@ import logging
 import re
 from pathlib import Path
 
-from .checkpoint import CheckpointError, locate, read_json, tensor_shapes
+from .checkpoint import TOKENIZER_FILES, CheckpointError, locate, read_json, tensor_shapes
 
 log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
 # With these, what the adapter does is not a fixed change to each weight of the same model.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 
@@ -21,15 +22,23 @@ def find_adapter(name: str) -> Path:
         raise CheckpointError(f"{name} is no file of a PEFT adapter. Give the folder that holds {ADAPTER_CONFIG}.")
     root = root.parent if root.is_file() else root
     folder = root if (root / ADAPTER_CONFIG).exists() else _latest_checkpoint(root)
-    locate(name, "adapter", [(folder / ADAPTER_WEIGHTS).relative_to(root).as_posix()])  # From a hub, only this one.
+    wanted = [(folder / file).relative_to(root).as_posix() for file in (ADAPTER_WEIGHTS, *TOKENIZER_FILES)]
+    locate(name, "adapter", wanted)  # From a hub, only this folder's.
     _check(folder)
     return folder
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Trainers save theirs beside the adapter, with the template and the added tokens that it was trained on."""
+    return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
 
 
 def _latest_checkpoint(root: Path) -> Path:
     """PEFT writes the config after the weights, so a checkpoint that a kill cut short has none."""
     found = [file.parent for file in root.glob(f"checkpoint-*/{ADAPTER_CONFIG}")]
     steps = {int(step[1]): folder for folder in found if (step := re.fullmatch(r"checkpoint-(\d+)", folder.name))}
+    if (final := root / "checkpoint-final") in found:
+        steps[max(steps, default=0) + 1] = final
     if not steps:
         raise CheckpointError(
             f"{root} holds neither {ADAPTER_CONFIG} nor a folder checkpoint-N with one. Give the folder that PEFT "

@@ -1,17 +1,28 @@
 """Finding a checkpoint's files and checking them, without torch and without reading the weights."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+log = logging.getLogger(__name__)
+
 Shape = tuple[int, ...]
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHTS_FILE = "model.safetensors"
 TEXT_FILES = ("*.json", "*.jinja")
 ALL_FILES = (*TEXT_FILES, "*.safetensors")
+TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+)
 VOCABULARY_FILES = ("vocab.txt", "merges.txt", "*.model")  # What tokenizers were stored as before tokenizer.json.
 
 
@@ -19,22 +30,40 @@ class CheckpointError(ValueError):
     """A checkpoint, adapter or critic that is missing, damaged or does not fit."""
 
 
-def locate(name: str, what: str, patterns: Sequence[str] = ALL_FILES) -> Path:
+def locate(name: str, what: str, patterns: Sequence[str] = ALL_FILES, revision: str | None = None) -> Path:
     """The local path of `name`, which is a path or a hub id. Only data files are downloaded, never code."""
     path = Path(name).expanduser()
     if path.exists():
+        if revision:
+            raise CheckpointError(f"--revision is for a hub id, and the {what} {name} is local. Leave the flag out.")
         return path
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"The {what} {name} does not exist. Give a local path, or a hub id such as owner/name.")
-    from huggingface_hub import snapshot_download  # Slow to import, and a local start does not need it.
-
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+        return _download(name, patterns, revision)
     except Exception as error:  # The hub client raises its HTTP library's errors too, and that library has changed.
+        advice = " ".join(str(error).split())[:1000].rstrip(".")  # For a gated model, the remedy is in its last line.
         raise CheckpointError(
-            f"The {what} {name} is no local path, and the hub did not supply it ({first_line(error)}). "
+            f"The {what} {name} is no local path, and the hub did not supply it ({advice}). "
             "Check the name, the network and HF_TOKEN, or download it and give the folder."
         ) from error
+
+
+def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
+    from huggingface_hub import errors, snapshot_download  # Slow to import, and a local start does not need it.
+
+    # The hub's `*` also matches a slash, and so would fetch the shards of every checkpoint-N folder.
+    ignored = None if any("/" in pattern for pattern in patterns) else ["*/*"]
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=ignored))
+    except errors.LocalEntryNotFoundError as error:
+        # Offline, with a copy that another program made of just the files that it needed. Ours are checked later.
+        try:
+            cached = snapshot_download(name, revision=revision, ignore_patterns=["*"], local_files_only=True)
+        except errors.LocalEntryNotFoundError:
+            raise error from None
+        log.warning("The hub cannot be reached, so only the cached files of %s are used.", name)
+        return Path(cached)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,15 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from .checkpoint import CheckpointError, check_tensors, first_few, first_line, read_json
 from .families import all_families
 
-_PEFT_PREFIX = "base_model.model."
-
 
 @torch.no_grad()
-def merge_adapter(weights: dict[str, Tensor], folder: Path) -> None:
-    """Change a family's `weights`, named as in their checkpoint, in place."""
+def merge_adapter(weights: dict[str, Tensor], folder: Path, table_rows: Mapping[str, int] | None = None) -> None:
+    """Change a family's `weights`, named as in their checkpoint, in place; of `table_rows`, only so many rows."""
+    weights = {name: tensor[: (table_rows or {}).get(name)] for name, tensor in weights.items()}
     merged = merge_into_model(_skeleton(weights), folder).state_dict()
     for name, tensor in weights.items():
         tensor.copy_(merged[name])
@@ -55,7 +55,7 @@ def merge_into_model(model: nn.Module, folder: Path) -> nn.Module:
 
 def _config(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> Any:
     # The tensors say what was adapted: target_modules often lists names that the model lacks.
-    named = {name.removeprefix(_PEFT_PREFIX).split(".lora_")[0] for name in tensors if ".lora_" in name}
+    named = {name.removeprefix(PEFT_PREFIX).split(".lora_")[0] for name in tensors if ".lora_" in name}
     targets = [name for name, _ in model.named_modules() if name in named]
     if not targets:
         raise CheckpointError(

@@ -1,6 +1,7 @@
 """Reading and writing the transformer's weights in the Hugging Face layout."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,20 +14,27 @@ from .layers.transformer import Transformer
 from .transformer_config import TransformerConfig
 
 
-def load_transformer(folder: Path, device: torch.device, dtype: torch.dtype) -> Transformer:
-    """Check the checkpoint, then copy it tensor by tensor into its place on the device."""
+def load_transformer(folder: Path, device: torch.device, dtype: torch.dtype, vocab_size: int = 0) -> Transformer:
+    """Check the checkpoint, then copy it tensor by tensor into its place on the device, grown to `vocab_size`."""
     config = read_family_config(folder)
     if config is None:
         raise CheckpointError(f"{folder} holds no model of these families: {family_list()}.")
     config.check_weights(folder)
-    model = _empty(config, device, dtype)
+    model = _empty(replace(config, embedding_size=max(config.embedding_size, vocab_size)), device, dtype)
     places = model.disk_tensors()
     for file in weight_files(folder):
         with safe_open(file, framework="pt") as tensors:
             names = tensors.keys()
             for name in filter(places.__contains__, names):  # All but the saved copy of a tied head.
-                places[name].copy_(tensors.get_tensor(name))
+                places[name].copy_(with_rows(tensors.get_tensor(name), len(places[name])))
     return model
+
+
+def with_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
+    """New tokens get the mean row, so that a head which was not trained on them never prefers them."""
+    if rows == len(table):
+        return table
+    return torch.cat((table, table.mean(0, keepdim=True).expand(rows - len(table), -1)))
 
 
 def random_transformer(

@@ -17,6 +17,9 @@ pytestmark = pytest.mark.skipif(not os.environ.get("ACDIR_TEST_COMPILE"), reason
 # Triton's target, and the bytes of shared memory that a program may have.
 CARDS = {
     "H100": (("cuda", 90, 32), 232448),
+    "A100": (("cuda", 80, 32), 166912),
+    "RTX3090": (("cuda", 86, 32), 101376),
+    "RTX5090": (("cuda", 120, 32), 101376),
     "RTX4090": (("cuda", 89, 32), 101376),
     "MI300": (("hip", "gfx942", 64), 65536),
 }

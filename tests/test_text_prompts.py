@@ -177,7 +177,6 @@ def test_a_token_that_only_the_config_declares_is_added_and_one_that_nothing_has
         return chat_prompt(Tokenizer(tmp_path), [user("the")], DEFAULTS)
 
     assert read(added_tokens_decoder=declared) == chat_prompt(whole, [user("the")], DEFAULTS)
-    with pytest.raises(RequestError, match="base model"):
-        read()
+    assert read().stops == ("<|eot_id|>",)
     with pytest.raises(CheckpointError, match="the id 999"):
         read(added_tokens_decoder={"999": declared[str(number)]})

@@ -23,6 +23,7 @@ class Prompt:
     suffix_ids: tuple[int, ...]
     chars: int
     sha256: str
+    stops: tuple[str, ...] = ()  # Text that ends the reply, beside the request's `stop`.
 
 
 def flatten(messages: Sequence[Mapping[str, str]]) -> str:
@@ -40,7 +41,8 @@ def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], set
     if settings.prompt_style == "math":
         _ask_for_steps(turns)
     if settings.use_chat_template:
-        return _prompt(_apply_template(tokenizer, turns), [], text, "messages")
+        prompt = _prompt(_apply_template(tokenizer, turns), [], text, "messages")
+        return replace(prompt, stops=(tokenizer.plain_turn_end,)) if tokenizer.plain_turn_end else prompt
     return _framed(tokenizer, _prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages"))
 
 
@@ -112,12 +114,6 @@ def _render(tokenizer: Tokenizer, turns: list[Message]) -> str:
     if template is None:
         raise RequestError(
             "This model's tokenizer has no chat template. Turn use_chat_template off, or send a raw prompt.",
-            "use_chat_template",
-        )
-    if "<|eot_id|>" in template.source and tokenizer.token_id("<|eot_id|>") is None:
-        raise RequestError(
-            "This is a base model, such as LLaDA-8B-Base: it lacks the tokens of its own chat template. "
-            "Turn use_chat_template off, or send a raw prompt to /v1/completions.",
             "use_chat_template",
         )
     *earlier, last = turns

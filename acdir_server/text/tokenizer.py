@@ -45,6 +45,9 @@ class Tokenizer:
             self.mask_id = self.token_id(self.named_tokens.get("mask_token", ""))
         self.eos_id = self.token_id(self.named_tokens.get("eos_token", ""))
         self.frame = _frame(self._backend)
+        # LLaDA-8B-Base lacks the tokens of its own template, so its fine-tunes learn to spell them out.
+        in_template = self.chat_template and "<|eot_id|>" in self.chat_template.source
+        self.plain_turn_end = "<|eot_id|>" if in_template and self.token_id("<|eot_id|>") is None else None
 
         # The mask and the end tokens steer decoding, so they are special even where the files do not say so.
         steering = {"<|mdm_mask|>", "<|eot_id|>", *end_tokens, *self.named_tokens.values()}

@@ -1,16 +1,20 @@
 """Writing results so that a kill leaves the old state or the new one, never half of either."""
 
+import glob
 import os
 import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from acdir_server.errors import UsageError
+
+_LOCK = ".acdir-lock"
 
 
 @contextmanager
@@ -21,7 +25,9 @@ def new_folder(folder: Path) -> Iterator[Path]:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UsageError(f"{folder} already exists. Give a new or empty folder as --output.")
         folder.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(folder)
         scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+        (lock := FileLock(scratch / _LOCK)).acquire()
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}. Give another --output.") from error
     on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folder goes.
@@ -34,5 +40,14 @@ def new_folder(folder: Path) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         raise UsageError(f"Writing {folder} failed ({error}). Make room, or give another --output.") from error
     finally:
+        lock.release()
         shutil.rmtree(scratch, ignore_errors=True)
         signal.signal(signal.SIGTERM, on_term)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """The scratch folders of earlier runs that were killed: nobody holds their lock."""
+    for lock in folder.parent.glob(f".{glob.escape(folder.name)}.*/{_LOCK}"):
+        with suppress(Timeout, OSError):
+            FileLock(lock).acquire(timeout=0).lock.release()
+            shutil.rmtree(lock.parent)

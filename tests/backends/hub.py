@@ -15,8 +15,8 @@ COMMIT = "1" * 40
 
 
 @contextmanager
-def hub(name, folder, cache):
-    """Serves `folder` as the repository `name`. Yields the list of files downloaded so far."""
+def hub(name, folder, cache, gated=False):
+    """Serves `folder` as the repository `name`. Yields the list of files downloaded so far. Its only tag is v1."""
     files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     listing = [
         {"type": "file", "path": path, "rfilename": path, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
@@ -26,8 +26,12 @@ def hub(name, folder, cache):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path, status = unquote(urlsplit(self.path).path), 200
-            if path.startswith(f"/api/models/{name}/tree/"):
+            path, status, code = unquote(urlsplit(self.path).path), 200, None
+            if "/revision/" in path and not path.endswith(("/main", "/v1")):
+                body, status, code = b"{}", 404, "RevisionNotFound"
+            elif gated and "/resolve/" in path:
+                body, status, code = b"{}", 403, "GatedRepo"
+            elif path.startswith(f"/api/models/{name}/tree/"):
                 body = json.dumps(listing).encode()
             elif path.startswith(f"/api/models/{name}"):
                 body = json.dumps({"id": name, "sha": COMMIT, "siblings": listing}).encode()
@@ -37,6 +41,9 @@ def hub(name, folder, cache):
             else:
                 body, status = b"{}", 404
             self.send_response(status)
+            if code:
+                self.send_header("x-error-code", code)
+                self.send_header("x-error-message", "Ask its owner for access.")
             self.send_header("content-length", str(len(body)))
             self.send_header("etag", hashlib.sha1(body).hexdigest())
             self.send_header("x-repo-commit", COMMIT)

@@ -77,11 +77,11 @@ def _transformer(
     if setup.options.random_weights:
         model = random_transformer(config, device, dtype)
     else:
-        model = load_transformer(setup.fetch_weights(), device, dtype)
+        model = load_transformer(setup.fetch_weights(), device, dtype, config.embedding_size)
     if setup.adapter_folder:
         from acdir_server.networks.lora import merge_adapter
 
-        merge_adapter(model.disk_tensors(), setup.adapter_folder)
+        merge_adapter(model.disk_tensors(), setup.adapter_folder, setup.adapter_table_rows)
     kernels.prepare(model.blocks)
     return TransformerActor(model.requires_grad_(False), kernels, setup.context, setup.options.rope_scaling)
 

@@ -1,6 +1,8 @@
 """Choosing the device, the dtype and the kernels, and refusing what the machine cannot do."""
 
 import logging
+import os
+import shutil
 
 import torch
 
@@ -21,6 +23,8 @@ def choose_device(name: str | None) -> torch.device:
     """A GPU also becomes the calling thread's current one."""
     if name in (None, "", "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and (reason := _why_no_gpu()):
+            log.warning("Running on the CPU. %s", reason)
     try:
         device = torch.device(str(name))
     except RuntimeError as error:
@@ -32,10 +36,31 @@ def choose_device(name: str | None) -> torch.device:
     if (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(
             f"--device {name} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices. "
-            "Use --device cpu, or check the driver, CUDA_VISIBLE_DEVICES and that torch is a CUDA build."
+            + (_why_no_gpu() or "Use --device cpu, or check the driver and CUDA_VISIBLE_DEVICES.")
         )
     torch.cuda.set_device(device.index or 0)
     return torch.device("cuda", device.index or 0)
+
+
+def _why_no_gpu() -> str | None:
+    """The cause and the remedy, if NVIDIA's driver is installed and torch cannot use it."""
+    if (
+        torch.cuda.is_available()
+        or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        or not shutil.which("nvidia-smi")
+    ):
+        return None
+    remedy = "install the torch for the CUDA version that nvidia-smi shows (pytorch.org has the command)"
+    if torch.version.cuda is None:
+        return f"This machine has an NVIDIA driver, but torch {torch.__version__} is built without CUDA: {remedy}."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return (
+            f"Torch {torch.__version__} is built for CUDA {torch.version.cuda}, and cannot use the NVIDIA driver "
+            f"({first_line(error)}). Update the driver, or {remedy}."
+        )
+    return None
 
 
 def device_of_rank(asked: str | None, local_rank: int | None) -> str | None:
