@@ -1,4 +1,4 @@
-"""A run of `acdir train-critic`: rollouts, the supervised stage, the reward stage, and a calibration after each."""
+"""Training the token network: rollouts, the supervised stage, the reward stage, and a calibration after each."""
 
 import copy
 import dataclasses
@@ -6,7 +6,7 @@ import logging
 import statistics
 import time
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,13 +16,13 @@ from acdir_server.errors import GenerationError
 from acdir_server.networks.critic import COUNTS, Critic
 from acdir_server.training.critic_stages import Stages
 from acdir_server.training.progress import Progress
+from acdir_server.training.references import choose_labels
+from acdir_server.training.rollouts import collect_rollouts
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.validation import Trial, report, run_trials, summary
 from acdir_server.training.workspace import Workspace
 
 log = logging.getLogger(__name__)
-
-_ROLLOUTS_IN_A_FILE = 250
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Notes:
     offsets: dict[str, float] = field(default_factory=dict)
     kept: str = ""  # The stage whose critic is the best so far.
     seconds: dict[str, float] = field(default_factory=dict)
+    labels: str = ""
 
 
 class CriticRun:
@@ -50,7 +51,7 @@ class CriticRun:
     def train(self) -> Critic:
         """Do whatever is left. Returns the better of the two stages' critics, calibrated."""
         if self.notes.steps["supervised"] < self.recipe.supervised_steps:
-            self._supervise(self._trajectories())
+            self._supervise(self.trajectories)
         self._calibrate("supervised")
         if self.recipe.reward_steps:
             self._reinforce()
@@ -60,6 +61,7 @@ class CriticRun:
     def record(self) -> dict[str, Any]:
         notes = self.notes
         return {
+            "chosen_labels": notes.labels,
             "kept_stage": notes.kept,
             "calibration": notes.offsets,
             "validation": summary(self._trial("actor_only"), self._trial(notes.kept)),
@@ -70,33 +72,16 @@ class CriticRun:
         trials = {stage: self._trial(stage) for stage in self.notes.offsets}
         return report(self._trial("actor_only"), trials, self.notes.kept)
 
-    def _trajectories(self) -> Trajectories:
-        total = self.recipe.rollouts
-        size = min(_ROLLOUTS_IN_A_FILE, total)
-        files = {f"rollouts-{start}": range(start, min(start + size, total)) for start in range(0, total, size)}
-        missing = [name for name in files if not self.workspace.has(name)]
-        self.ranks.gather([])  # No rank writes before all have looked.
-        done = total - sum(len(files[name]) for name in missing)
-        progress = Progress("rollouts", done, total)
-        right: list[bool] = []
-        for start in range(0, len(missing), self.ranks.count):
-            own: list[bool] = []
-            for name in missing[start + self.ranks.index :][:1]:
-                decode = partial(progress.decode, done=done + len(right), ranks=self.ranks.count)
-                trajectories, own = self.stages.roll_out(files[name], decode)
-                self.workspace.write(name, trajectories.tensors(), {})
-            right += self.ranks.gather(own)
-            if progress.due(done + len(right)) or not start:
-                progress.show(done + len(right), f"{statistics.fmean(right):.1%} right")
-            if not start and not any(right):
-                log.warning("No answer is right, so rewards teach nothing. Check --scorer, --gen_length and the data.")
+    @cached_property
+    def trajectories(self) -> Trajectories:
+        """The rollouts. They also choose the labels."""
+        stages = self.stages
+        found = collect_rollouts("rollouts", self.recipe.rollouts, stages.roll_out, self.workspace, self.ranks)
+        if self.recipe.labels == "auto":
+            stages.labels = choose_labels(found, stages.engine.setup.special.ends)
+        self.notes.labels = stages.labels
         self._clock("rollouts")
-        stored = [self.workspace.read(name) for name in files]
-        if not all(stored):
-            raise GenerationError(
-                f"Some rollouts are not in {self.workspace.folder}. All ranks must share that folder."
-            )
-        return Trajectories.join([Trajectories(**each[0]) for each in stored if each], self.critic.summary.device)
+        return Trajectories.join([found], self.critic.summary.device)
 
     def _supervise(self, trajectories: Trajectories) -> None:
         first, total = self.notes.steps["supervised"], self.recipe.supervised_steps

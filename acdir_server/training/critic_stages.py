@@ -13,13 +13,16 @@ from acdir_server.jobs import Job, Result
 from acdir_server.metrics.datafile import Item
 from acdir_server.networks.critic import WINDOWS
 from acdir_server.settings import RequestSettings
-from acdir_server.training.mistakes import MistakeMaker, supervised_loss
+from acdir_server.training.batch_cycle import BatchCycle
+from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.probe import Probe
 from acdir_server.training.problem_sets import ProblemSets
 from acdir_server.training.ranks import Ranks
 from acdir_server.training.recipes import CriticRecipe
+from acdir_server.training.references import ReferenceMistakes
 from acdir_server.training.reward import Explorer, add_policy_gradient
+from acdir_server.training.rollouts import split_tries
 from acdir_server.training.trajectories import Trajectories
 
 EXPLORE = "explore"  # The explorer's remask method.
@@ -33,7 +36,11 @@ class Stages:
     ) -> None:
         self.engine, self.explorer, self.sets, self.recipe, self.ranks = engine, explorer, sets, recipe, ranks
         self.critic = critic = explorer.critic
-        self.mistakes = MistakeMaker(Probe(engine), engine.planner.defaults.block_length, recipe.late_share)
+        self.probe = Probe(engine)
+        self.mistakes = MistakeMaker(self.probe, engine.planner.defaults.block_length, recipe.late_share)
+        self.references = ReferenceMistakes(self.probe, engine, recipe.late_share)
+        self.labels: str = "rejection" if recipe.labels == "auto" else recipe.labels  # Until the rollouts have decided.
+        self._batches = self.batch_cycle(recipe.supervised_steps, recipe.example_reuse, recipe.supervised_batch)
         matrices = [critic.from_hidden.weight, *(each for each in critic.layers.parameters() if each.dim() == 2)]
         self.optimizers = {"supervised": Optimizer(critic, matrices), "reward": Optimizer(critic)}
         self.schedules: list[dict[str, Any]] = [{}] + [
@@ -46,33 +53,50 @@ class Stages:
         """Also returns which answers were right. A critic that is being trained further takes part in them."""
         method = "count_set" if self.critic.config.training else "actor_only"
         items = self.sets.training(numbers.start, len(numbers))
-        jobs = [
-            self._job(item, number, remask_method=method, trace=True)
-            for number, item in zip(numbers, items, strict=True)
+        return self.answer(items, numbers, decode, remask_method=method)
+
+    def answer(
+        self, items: list[Item], numbers: range, decode: Callable[[Engine, list[Job]], list[Result]], **settings: Any
+    ) -> tuple[Trajectories, list[bool]]:
+        """Decode these problems, under the schedules in turn. Every try is a trajectory."""
+        jobs = [self._job(item, number, **settings, trace=True) for number, item in zip(numbers, items, strict=True)]
+        judged = [
+            (item, one_try, self.sets.is_right(item, one_try))
+            for item, result in zip(items, decode(self.engine, jobs), strict=True)
+            for one_try in split_tries(result, self.engine.setup)
         ]
-        results = zip(items, decode(self.engine, jobs), strict=True)
-        judged = [(item, result, self.sets.is_right(item, result)) for item, result in results]
-        trajectories = Trajectories.of(judged, self.engine.setup, self._seed("references", numbers.start))
+        trajectories = Trajectories.of(judged, self.engine.setup, self.seed("references", numbers.start))
         return trajectories, [right for _, _, right in judged]
+
+    def batch_cycle(self, steps: int, reuse: int, batch: int) -> BatchCycle[Any]:
+        card, length = self.engine.setup.card, self.engine.planner.defaults.gen_length
+        return BatchCycle(steps, reuse, batch * length * len(card.hidden_layers) * card.width * torch.bfloat16.itemsize)
 
     def supervised_step(self, step: int, trajectories: Trajectories) -> float:
         """Returns the loss of an example."""
         recipe, loss = self.recipe, torch.zeros(())
-        torch.manual_seed(self._seed("supervised", step, self.ranks.index))
         if own := len(self.ranks.share(recipe.supervised_batch)):
-            batch = trajectories[torch.randint(len(trajectories), (own,), device=trajectories.tokens.device)]
-            examples = self.mistakes.examples(batch, WINDOWS if step % _WIDE_EVERY == _WIDE_EVERY - 1 else 1)
+            examples = self._batches.batch(step, lambda number: self._examples(number, trajectories))
+            torch.manual_seed(self.seed("loss", step, self.ranks.index))
             loss = supervised_loss(self.critic(examples.seen), examples)
             (loss / recipe.supervised_batch).backward()
         self.ranks.sum_gradients(self.critic)
-        share = min((step + 1) / _WARMUP_STEPS, 1, 1.5 * (1 - step / recipe.supervised_steps))
-        self.optimizers["supervised"].step(recipe.supervised_learning_rate * share)
+        self.optimizers["supervised"].step(recipe.supervised_learning_rate * rate_share(step, recipe.supervised_steps))
         return loss.item() / max(own, 1)
+
+    def _examples(self, number: int, trajectories: Trajectories) -> Examples:
+        torch.manual_seed(self.seed("supervised", number, self.ranks.index))
+        own = self.ranks.share(self.recipe.supervised_batch)
+        window = WINDOWS if number % _WIDE_EVERY == _WIDE_EVERY - 1 else 1
+        if self.labels == "reference":
+            items = self.sets.training(number * self.recipe.supervised_batch + own.start, len(own))
+            return self.references.examples(trajectories, items, window)
+        rows = torch.randint(len(trajectories), (len(own),), device=trajectories.tokens.device)
+        return self.mistakes.examples(trajectories[rows], window)
 
     def reward_step(self, step: int) -> tuple[float, float]:
         """Returns the rollouts' accuracy and mean passes."""
         recipe, own = self.recipe, self.ranks.share(self.recipe.reward_batch)
-        torch.manual_seed(self._seed("reward", step, self.ranks.index))
         first = recipe.rollouts + step * recipe.reward_batch + own.start
         items, groups = self.sets.training(first, len(own)), []
         for number, item in enumerate(items, first):
@@ -97,12 +121,17 @@ class Stages:
 
     def _job(self, item: Item, number: int, **settings: Any) -> Job:
         request = RequestSettings(
-            **self.schedules[number % len(self.schedules)], **settings, seed=self._seed("job", number)
+            **self.schedules[number % len(self.schedules)], **settings, seed=self.seed("job", number)
         )
         return self.engine.planner.jobs([item.messages], request)[0]
 
-    def _seed(self, *parts: object) -> int:
+    def seed(self, *parts: object) -> int:
         return random.Random(repr((self.engine.setup.options.seed, *parts))).getrandbits(31)
+
+
+def rate_share(step: int, steps: int) -> float:
+    """The share of the peak learning rate: it warms up, stays, and falls to 0 over the last two thirds."""
+    return min((step + 1) / _WARMUP_STEPS, 1, 1.5 * (1 - step / steps))
 
 
 def group_advantages(right: list[bool], passes: list[int], pass_cost: float) -> list[float]:

@@ -23,22 +23,29 @@ from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import DecodingSettings
 from acdir_server.setup import Setup
+from acdir_server.training.answer_run import ALWAYS_RETRY, AlwaysRetry, AnswerRun
+from acdir_server.training.comparison import FINISHED, compare, comparison_report
 from acdir_server.training.critic_run import CriticRun
 from acdir_server.training.critic_stages import EXPLORE, Stages
 from acdir_server.training.problem_sets import ProblemSets
 from acdir_server.training.ranks import Ranks
-from acdir_server.training.recipes import CriticData, CriticRecipe
+from acdir_server.training.recipes import VERSION_1_DEFAULTS, CriticData, CriticRecipe
 from acdir_server.training.reward import Explorer
 from acdir_server.training.workspace import Workspace
 from acdir_server.version import __version__
 
 _ENGINE_SHARE = 0.8  # Of a GPU's free memory.
+_ANSWER_LAYERS = 2
 
 
 def train_critic(
     options: EngineOptions, data: CriticData, recipe: CriticRecipe, output: Path, save_seconds: float = 60
 ) -> str | None:
     """Train a critic into `output`, or finish the run that was begun there. The leading rank returns the report."""
+    workspace = Workspace(output)
+    if workspace.begun().get("format_version") == 1:
+        recipe = CriticRecipe(**VERSION_1_DEFAULTS | recipe.model_dump(exclude_unset=True))
+    recipe = recipe.scaled()
     if not (recipe.supervised_steps or recipe.reward_steps or options.critic_ckpt_path):
         raise UsageError("There is nothing to train. Give --supervised_steps or --reward_steps above 0.")
     with closing(Ranks()) as ranks, explain_disk_errors(output):
@@ -51,28 +58,50 @@ def train_critic(
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
         device = choose_device(setup.options.device)
         critic = _first_critic(setup, recipe, start).to(device)
-        run = {**recipe.model_dump(), **_identity(setup, planner, sets, start)}
-        workspace, finished = Workspace(output), False
+        run, finished = {**recipe.model_dump(), **_identity(setup, planner, sets, start)}, False
         try:
             if ranks.leads:
                 workspace.claim(run)
             ranks.gather([])
-            explorer = Explorer(critic)
-            rules = {"count_set": CountSet(critic), EXPLORE: explorer}
+            explorer = Explorer(_token_network(critic).to(device))
+            rules = {
+                "count_set": CountSet(explorer.critic),
+                EXPLORE: explorer,
+                ALWAYS_RETRY: AlwaysRetry(critic),
+                FINISHED: CountSet(critic),
+            }
             with Engine(rules=rules, **_memory_limit(device) | setup.options.named()) as engine:
-                training = CriticRun(Stages(engine, explorer, sets, recipe, ranks), workspace, save_seconds)
-                best = training.train()
+                record, report = _train(critic, Stages(engine, explorer, sets, recipe, ranks), workspace, save_seconds)
             ranks.gather([])
             if not ranks.leads:
                 return None
             facts = {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
             facts["peak_memory_gib"] = round(peak_memory_bytes(device) / GIB, 1)
-            best.config = dataclasses.replace(best.config, training=run | facts | training.record())
-            save_critic(best, output)
+            critic.config = dataclasses.replace(critic.config, training=run | facts | record)
+            save_critic(critic, output)
             finished = True
-            return training.report()
+            return report
         finally:
             workspace.release(finished)
+
+
+def _train(critic: Critic, stages: Stages, workspace: Workspace, save_seconds: float) -> tuple[dict[str, Any], str]:
+    """Train the token network, then the answer head, and compare. Returns the critic's record and the report."""
+    tokens = CriticRun(stages, workspace, save_seconds)
+    critic.load_state_dict(tokens.train().state_dict(), strict=False)
+    head = None
+    if critic.answer_head and stages.recipe.answer_steps:
+        head = AnswerRun(stages, critic.answer_head, workspace, save_seconds).train(tokens.trajectories)
+    points = compare(stages, workspace)
+    record = tokens.record() | {"answer_head": head, "comparison": [point.as_json() for point in points]}
+    return record, f"{tokens.report()}\n\n{comparison_report(points)}"
+
+
+def _token_network(critic: Critic) -> Critic:
+    """A copy without the answer head, for the stages that come before that."""
+    network = random_critic(dataclasses.replace(critic.config, answer_layers=0))
+    network.load_state_dict(critic.state_dict(), strict=False)
+    return network
 
 
 def _memory_limit(device: torch.device) -> dict[str, Any]:
@@ -94,8 +123,13 @@ def _first_critic(setup: Setup, recipe: CriticRecipe, start: Path | None) -> Cri
             if size not in (0, actual := getattr(critic.config, flag.removeprefix("critic_"))):
                 raise UsageError(f"--{flag} is {size}, and that of {start} is {actual}. Leave the flag out.")
     actor = actor_fit(setup.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
-    critic.config = dataclasses.replace(critic.config, actor=actor, safe_confidence=recipe.safe_confidence)
-    return critic
+    answer_layers = critic.config.answer_layers or (_ANSWER_LAYERS if recipe.answer_steps else 0)
+    own: dict[str, Any] = {"safe_confidence": recipe.safe_confidence, "accept_score": recipe.accept_score}
+    whole = random_critic(
+        dataclasses.replace(critic.config, actor=actor, answer_layers=answer_layers, **own), options.seed
+    )
+    whole.load_state_dict(critic.state_dict(), strict=False)  # An answer head may be new.
+    return whole
 
 
 def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The supervised stage: teach the critic to find the actor's own premature guesses.
+"""Rejection labels, for tasks with many right texts: they teach the critic to find the actor's premature guesses.
 
 An example is a moment in a trajectory. Its suspects are tokens that the decoder committed hastily, tokens that the
 actor now doubts, and planted guesses that the decoder had waited with. A suspect may still be a fine way to go on, so
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from acdir_server.networks.critic import COUNTS, WINDOWS, Verdict, VisibleSet
-from acdir_server.training.probe import Probe
+from acdir_server.training.probe import Opinion, Probe
 from acdir_server.training.trajectories import NEVER, Trajectories
 
 _SAMPLED_SHARE = 0.2  # The others guess greedily.
@@ -38,7 +38,7 @@ class MistakeMaker:
         when, late, delay = torch.rand(3, len(batch), 1, device=device)
         committed = passes.masked_fill(passes == NEVER, -1)
         guessed_at = (when * (committed.amax(1, keepdim=True) + 1)).int()
-        block = _block_at(guessed_at, passes, blocks)
+        block = block_at(guessed_at, passes, blocks)
         reach = committed.masked_fill(blocks >= block + window, -1).amax(1, keepdim=True)
         wait = (late < self.late_share) * (1 + 12 * window * delay**2).int()
         judged_at = 1 + torch.minimum(guessed_at + wait, reach)
@@ -48,7 +48,7 @@ class MistakeMaker:
         passes = torch.where(planted, guessed_at, passes)
         visible = passes < judged_at
         canvas = tokens.masked_fill(~visible, self.mask)
-        distance = _block_at(judged_at - 1, batch.commit_pass, blocks) - blocks
+        distance = block_at(judged_at - 1, batch.commit_pass, blocks) - blocks
         shown = visible & (distance >= 0) & (distance < window)
         opinion = self.probe(batch.prompt, canvas, shown, tokens, with_hidden=True)
         confidence = torch.where(planted, confidence, batch.probability)
@@ -56,27 +56,7 @@ class MistakeMaker:
         suspects = shown & (astray | batch.hasty | (opinion.asked_probability < _DOUBTED))
         standing = confidence * opinion.asked_probability - astray.float()
         labels = self._rejection(batch.prompt, canvas, suspects, standing)
-
-        # As in the engine, each example's visible tokens come first, and padding follows.
-        order = (~shown).to(torch.int8).argsort(dim=1, stable=True)[:, : max(2, int(shown.sum(1).max()))]
-        present = shown.gather(1, order)
-        assert opinion.hidden is not None  # Every moment follows a commit.
-        hidden = opinion.hidden.new_zeros((*present.shape, *opinion.hidden.shape[1:]))
-        hidden[present] = opinion.hidden
-        by_position = {
-            "probability": opinion.asked_probability,
-            "commit_probability": confidence,
-            "agrees": opinion.choice == tokens,
-            "age": (judged_at - passes).clamp(min=1).float(),
-            "distance": (distance * shown).float(),
-        }
-        seen = VisibleSet(
-            present=present,
-            hidden=hidden,
-            time=1 - visible.float().mean(1),
-            **{name: values.gather(1, order) for name, values in by_position.items()},
-        )
-        return Examples(seen, labels.gather(1, order))
+        return gather_examples(opinion, shown, tokens, confidence, judged_at - passes, distance, visible, labels)
 
     def _guess(self, batch: Trajectories, at: Tensor, in_block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Where a bolder decoder would have committed at pass `at`, what, and how confidently."""
@@ -107,7 +87,39 @@ class MistakeMaker:
         return (masked * (1 - support).clamp(min=0) ** 2).unflatten(0, (_PROBES, -1)).amax(0)
 
 
-def _block_at(moment: Tensor, passes: Tensor, blocks: Tensor) -> Tensor:
+def gather_examples(
+    opinion: Opinion,
+    shown: Tensor,
+    tokens: Tensor,
+    confidence: Tensor,
+    age: Tensor,
+    distance: Tensor,
+    visible: Tensor,
+    labels: Tensor,
+) -> Examples:
+    """From tensors by canvas position to the engine's layout: each example's shown tokens first, then padding."""
+    order = (~shown).to(torch.int8).argsort(dim=1, stable=True)[:, : max(2, int(shown.sum(1).max()))]
+    present = shown.gather(1, order)
+    assert opinion.hidden is not None  # Every moment follows a commit.
+    hidden = opinion.hidden.new_zeros((*present.shape, *opinion.hidden.shape[1:]), dtype=torch.bfloat16)
+    hidden[present] = opinion.hidden.bfloat16()  # Examples are kept for reuse.
+    by_position = {
+        "probability": opinion.asked_probability,
+        "commit_probability": confidence,
+        "agrees": opinion.choice == tokens,
+        "age": age.clamp(min=1).float(),
+        "distance": (distance * shown).float(),
+    }
+    seen = VisibleSet(
+        present=present,
+        hidden=hidden,
+        time=1 - visible.float().mean(1),
+        **{name: values.gather(1, order) for name, values in by_position.items()},
+    )
+    return Examples(seen, (labels * shown).float().gather(1, order))
+
+
+def block_at(moment: Tensor, passes: Tensor, blocks: Tensor) -> Tensor:
     """[examples, 1]: the block of the latest commit up to that pass."""
     return (blocks * (passes <= moment)).amax(1, keepdim=True)
 

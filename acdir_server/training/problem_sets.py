@@ -79,6 +79,11 @@ def written_solution(item: Item) -> str:
     return re.sub(r"^#### *(.+)$", r"The answer is \1.", re.sub(r"<<[^<>]*>>", "", solution), flags=re.MULTILINE)
 
 
+def reference_text(item: Item) -> str:
+    """The reply that the data gives: its worked solution, else its bare answer."""
+    return written_solution(item) if item.solution else item.references[0]
+
+
 def _hold_out(items: list[Item], most: int) -> list[Item]:
     """A tenth of the distinct questions. Their hashes choose them, so the file's order does not matter."""
     distinct = {item.question: item for item in items}

@@ -1,7 +1,8 @@
 """The options of the training commands. They import no torch, so that `--help` is quick."""
 
+import math
 import os
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -44,11 +45,26 @@ class CriticData(BaseModel):
     scorer: ScorerName = Field("auto", description="How a final answer is judged, as in `acdir eval`.")
 
 
+# What `scale` multiplies.
+_SIZES = ("rollouts", "supervised_steps", "reward_steps", "answer_rollouts", "answer_steps")
+# A run that was begun with version 1 of the training state goes on with the recipe of that version.
+VERSION_1_DEFAULTS: dict[str, Any] = {
+    "labels": "rejection",
+    "example_reuse": 1,
+    "reward_steps": 40,
+    "calibration_offsets": [-1.5, 0, 1.5],
+    "answer_steps": 0,
+}
+
+
 class CriticRecipe(BaseModel):
     """Batches are counted over all ranks together."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    scale: float = Field(
+        1, gt=0, le=1000, description="Multiplies the default rollouts and steps, and so the time. Try 0.25 on a CPU."
+    )
     rollouts: int = Field(4000, ge=1, description="Answers for the supervised stage to work on.")
     thresholds: list[Share] = Field(
         [0.7, 0.9], description="Rollouts take turns: the served schedule, then threshold decoding at each of these."
@@ -56,10 +72,16 @@ class CriticRecipe(BaseModel):
     supervised_steps: int = Field(2000, ge=0, description="Steps of the supervised stage.")
     supervised_batch: int = Field(64, ge=1, description="Canvases in a supervised step.")
     supervised_learning_rate: float = Field(2e-3, gt=0, description="The supervised stage's peak learning rate.")
+    labels: Literal["auto", "reference", "rejection"] = Field(
+        "auto",
+        description="What makes a token a mistake: that the reference has another, or that the actor rejects it when "
+        "it is masked again. `auto` takes `reference` if other texts are nearly always scored wrong.",
+    )
+    example_reuse: int = Field(4, ge=1, description="Times that a supervised example is trained on.")
     late_share: Share = Field(
         0.3, description="The share of planted guesses that are judged passes later, not at once."
     )
-    reward_steps: int = Field(40, ge=0, description="Steps of the reward stage. 0 leaves it out.")
+    reward_steps: int = Field(0, ge=0, description="Steps of the reward stage. 0 leaves it out.")
     reward_batch: int = Field(32, ge=1, description="Problems in a reward step.")
     reward_group: int = Field(4, ge=2, description="Rollouts of each problem; they are compared with each other.")
     reward_learning_rate: float = Field(1e-4, gt=0, description="The reward stage's learning rate.")
@@ -67,14 +89,28 @@ class CriticRecipe(BaseModel):
         0.2, ge=0, description="The price of passes in rewards and calibration: at 0.2, 10% more must buy 2 points."
     )
     calibration_offsets: list[float] = Field(
-        [-1.5, 0, 1.5], min_length=1, description="Calibration tries each as the count head's bias per remasked token."
+        [-20, -1.5, 0, 1.5],
+        min_length=1,
+        description="Calibration tries each as the count head's bias per remasked token.",
     )
     safe_confidence: Share = Field(
         0.97, description="Last commits that were all this confident get no closing pass. 1 nearly always spends it."
     )
+    answer_rollouts: int = Field(2000, ge=0, description="Questions that are answered twice for the answer head.")
+    answer_steps: int = Field(1500, ge=0, description="Steps of the answer head's training. 0 leaves the head out.")
+    answer_batch: int = Field(64, ge=1, description="Answers in such a step.")
+    accept_score: Share = Field(0.9, description="Under `max_tries`, an answer that scores below this is retried.")
+    sweep_thresholds: list[Share] = Field(
+        [0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999], description="The closing comparison runs the actor alone at these."
+    )
     critic_width: int = Field(128, ge=1, description="The critic's width.")
     critic_layers: int = Field(2, ge=1, description="The critic's layers.")
     critic_heads: int = Field(4, ge=1, description="The critic's attention heads.")
+
+    def scaled(self) -> "CriticRecipe":
+        """With `scale` applied to the sizes that were not given."""
+        sizes = {name: getattr(self, name) for name in _SIZES if name not in self.model_fields_set}
+        return self.model_copy(update={name: math.ceil(size * self.scale) for name, size in sizes.items()})
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:

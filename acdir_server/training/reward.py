@@ -5,13 +5,16 @@ between one's reward and its group's mean is the credit for its actions.
 """
 
 import dataclasses
+import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window, select_remasks
 from acdir_server.jobs import Job
 from acdir_server.networks.critic import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
@@ -34,6 +37,7 @@ class Explorer(Rule):
     """The critic, with its window, count and tokens sampled. Jobs must turn `deterministic_joint_argmax` off."""
 
     needs_hidden = True
+    needs_distribution = False
 
     def __init__(self, critic: Critic) -> None:
         self.critic = critic
@@ -45,7 +49,7 @@ class Explorer(Rule):
         verdict, controls = self.critic(window.visible, window.allowed), window.controls
         given = (controls.token_noise, controls.count_noise, controls.window_noise)
         # At a temperature above 0 the engine adds Gumbel noise of its own. Ours takes its place.
-        noise = [-torch.empty_like(logits).exponential_().clamp(min=1e-20).log() for logits in verdict]
+        noise = _exploration_noise(window)
         controls = dataclasses.replace(controls, token_noise=noise[0], count_noise=noise[1], window_noise=noise[2])
         action = select_remasks(verdict, window.allowed, window.visible.distance, controls)
         rows = (action.log_probability < _FOREGONE).nonzero()[:, 0]
@@ -73,6 +77,15 @@ class Explorer(Rule):
         decisions, self._decisions = self._decisions, []
         self._bytes, self._checks, self._stride = 0, 0, 1
         return decisions
+
+
+def _exploration_noise(window: Window) -> list[Tensor]:
+    """For tokens, counts and windows. It differs within a group of rollouts, and does not depend on the batch."""
+    names = [f"{job.settings.seed}:{job.item_index}:{at}" for job, at in zip(window.jobs, window.passes, strict=True)]
+    keys = np.array([[random.Random(name).getrandbits(64)] for name in names], np.uint64)
+    heads = uniform(keys, np.arange(COUNTS + WINDOWS), Use.REMASK_HEADS)
+    parts = uniform(keys, window.positions, Use.REMASK_SET), heads[:, :COUNTS], heads[:, COUNTS:]
+    return [torch.from_numpy(gumbel(part)).to(window.allowed.device) for part in parts]
 
 
 def log_probabilities(critic: Critic, tensors: Mapping[str, Tensor]) -> Tensor:

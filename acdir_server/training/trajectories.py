@@ -1,4 +1,4 @@
-"""Answers, with the order in which their tokens were committed: what the supervised stage plants mistakes in."""
+"""Answers, with the order in which their tokens were committed: what the critic learns from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -11,9 +11,10 @@ from torch.nn import functional
 from acdir_server.jobs import Result
 from acdir_server.metrics.datafile import Item
 from acdir_server.setup import Setup
-from acdir_server.training.problem_sets import written_solution
+from acdir_server.training.problem_sets import reference_text, written_solution
 
 NEVER = 2**30  # The pass of a position that was still masked when the answer ended.
+UNSCORED = -1  # The verdict on a course that no decoder wrote.
 _SURE = 0.98
 _Course = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
@@ -25,9 +26,26 @@ class Trajectories:
     commit_pass: Tensor  # [answers, canvas]; from 0
     probability: Tensor  # [answers, canvas]; the actor's, at the commit
     hasty: Tensor  # [answers, canvas]; committed unsure, in the same pass as a surer token
+    # Version 1 of the training state lacks these two.
+    verdict: Tensor | None = None  # [answers]; the scorer's 1 or 0, or UNSCORED
+    reference: Tensor | None = None  # [answers, canvas]; the tokens of the reference, then end tokens
 
     def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {field.name: tensor for field in fields(self) if (tensor := getattr(self, field.name)) is not None}
+
+    def scored(self) -> "Trajectories":
+        """Those that the decoder wrote and the scorer judged."""
+        return self[self.tokens[:0, 0] if self.verdict is None else self.verdict != UNSCORED]
+
+    def in_reply(self, ends: Sequence[int]) -> Tensor:
+        """[answers, canvas]: the reply's tokens, and the one that ends it."""
+        is_end = among(self.tokens, ends).int()
+        return (self.commit_pass != NEVER) & (is_end.cumsum(1) - is_end == 0)
+
+    def differs(self, ends: Sequence[int]) -> Tensor:
+        """[answers, canvas]: the tokens that are not the reference's. One end token is as good as another."""
+        assert self.reference is not None
+        return (self.tokens != self.reference) & ~(among(self.tokens, ends) & among(self.reference, ends))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -42,7 +60,8 @@ class Trajectories:
             part.tensors() | {"prompt": functional.pad(part.prompt, (longest - part.prompt.shape[1], 0), value=-1)}
             for part in parts
         ]
-        return cls(**{name: torch.cat([part[name] for part in padded]).to(device) for name in padded[0]})
+        names = [name for name in padded[0] if all(name in part for part in padded)]
+        return cls(**{name: torch.cat([part[name] for part in padded]).to(device) for name in names})
 
     @classmethod
     def of(cls, rollouts: Sequence[tuple[Item, Result, bool]], setup: Setup, seed: int) -> "Trajectories":
@@ -51,12 +70,36 @@ class Trajectories:
         wrong = [(item, result) for item, result, right in rollouts if not right]
         courses = [_traced(result, setup) for _, result, _ in rollouts]
         courses += [_reference(item, result, setup, generator) for item, result in wrong]
-        prompts = [result.job.prompt.ids for _, result, _ in rollouts] + [result.job.prompt.ids for _, result in wrong]
-        longest = max(map(len, prompts))
+        rows = [(item, result) for item, result, _ in rollouts] + wrong
+        verdicts = [int(right) for _, _, right in rollouts] + [UNSCORED] * len(wrong)
+        tokens, passes, probabilities, hasty = (torch.from_numpy(np.stack(each)) for each in zip(*courses, strict=True))
+        references = [_reference_tokens(item, result, setup) for item, result in rows]
         return cls(
-            torch.tensor([[-1] * (longest - len(ids)) + list(ids) for ids in prompts], dtype=torch.int32),
-            *(torch.from_numpy(np.stack(column)) for column in zip(*courses, strict=True)),
+            *(padded_prompts([result.job.prompt.ids for _, result in rows]), tokens, passes, probabilities, hasty),
+            verdict=torch.tensor(verdicts, dtype=torch.int8),
+            reference=padded_canvases(references, tokens.shape[1], setup),
         )
+
+
+def among(tokens: Tensor, ids: Sequence[int]) -> Tensor:
+    return torch.isin(tokens, tokens.new_tensor(ids))
+
+
+def padded_prompts(prompts: Sequence[Sequence[int]]) -> Tensor:
+    longest = max(map(len, prompts))
+    return torch.tensor([[-1] * (longest - len(ids)) + list(ids) for ids in prompts], dtype=torch.int32)
+
+
+def padded_canvases(replies: Sequence[Sequence[int]], length: int, setup: Setup) -> Tensor:
+    """Each reply as a whole canvas: cut to the length, or followed by end tokens."""
+    ends = setup.special.ends or (setup.special.mask,)
+    return torch.tensor([[*ids, *ends[::-1], *[ends[0]] * length][:length] for ids in replies], dtype=torch.int32)
+
+
+def _reference_tokens(item: Item, result: Result, setup: Setup) -> list[int]:
+    """An answer with the reference's very text also shows how the actor cuts it into tokens."""
+    text = reference_text(item)
+    return result.token_ids if result.text.strip() == text.strip() else setup.tokenizer.encode_plain(text)
 
 
 def _blank(result: Result, setup: Setup) -> _Course:

@@ -34,7 +34,9 @@ class Trial(NamedTuple):
         return f"{self.accuracy:.1%} right in {self.mean_passes:.1f} passes"
 
 
-def run_trials(engine: Engine, sets: ProblemSets, ranks: Ranks, settings: Sequence[dict[str, Any]]) -> list[Trial]:
+def run_trials(
+    engine: Engine, sets: ProblemSets, ranks: Ranks, settings: Sequence[dict[str, Any]], stage: str = "calibration"
+) -> list[Trial]:
     """Each of `settings` on top of the served ones. A problem has the same seed under all of them."""
     own = ranks.share(len(sets.validation))
     jobs = [
@@ -42,7 +44,7 @@ def run_trials(engine: Engine, sets: ProblemSets, ranks: Ranks, settings: Sequen
         for index in own
         for each in settings
     ]
-    results = Progress("calibration", 0, len(sets.validation) * len(settings)).decode(engine, jobs, ranks=ranks.count)
+    results = Progress(stage, 0, len(sets.validation) * len(settings)).decode(engine, jobs, ranks=ranks.count)
     outcomes = ranks.gather(
         [
             (sets.is_right(sets.validation[own[place // len(settings)]], result), result.stats["forward_passes"])
@@ -65,6 +67,7 @@ def summary(baseline: Trial, critic: Trial) -> dict[str, Any]:
 
 
 def report(baseline: Trial, trials: dict[str, Trial], kept: str) -> str:
+    """What the token network did to the served schedule, after each stage."""
     count = len(baseline.right)
     rows = [["actor_only", proportion(sum(baseline.right), count).percent(), f"{baseline.mean_passes:.1f}", "", "", ""]]
     for stage, trial in trials.items():
@@ -77,7 +80,7 @@ def report(baseline: Trial, trials: dict[str, Trial], kept: str) -> str:
     verdict = (
         "It was calibrated on them, so confirm the gain on others with `acdir eval`."
         if change.difference.low > 0
-        else "That is no clear gain: try more data and steps, or serve without it."
+        else "That is no clear gain from remasking single tokens."
     )
     outcome = f"On {count} validation problems the critic rescued {change.rescued} and broke {change.broken}."
     return f"{table}\n\n{outcome} {verdict}"

@@ -15,7 +15,7 @@ from acdir_server.errors import UsageError
 from acdir_server.networks.critic_config import CONFIG_FILE
 from acdir_server.networks.critic_store import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FOLDER = "training-state"
 
 
@@ -37,16 +37,23 @@ class Workspace:
         except Timeout as error:
             raise UsageError(f"Another run is training in {self.output}. Stop it, or give a new --output.") from error
         run = json.loads(json.dumps({"format_version": FORMAT_VERSION, **run}))
-        # Until there is work to lose, the flags may change.
-        if any(path.stem != "run" for path in self.folder.glob("*.safetensors")) and (begun := self.read("run")):
-            changed = [name for name in {**run, **begun[1]} if run.get(name) != begun[1].get(name)]
-            if changed:
-                differences = ", ".join(f"{name} was {begun[1].get(name)!r}" for name in changed)
-                raise UsageError(
-                    f"{self.output} holds another unfinished run: {differences}. Repeat its command to resume it, "
-                    "or give a new --output."
-                )
-        self.write("run", {}, run)
+        if not (begun := self.begun()):
+            self.write("run", {}, run)
+        # Settings that are newer than the stored run cannot be compared.
+        elif changed := [name for name in begun if name != "format_version" and run.get(name) != begun[name]]:
+            differences = ", ".join(f"{name} was {begun[name]!r}" for name in changed)
+            raise UsageError(
+                f"{self.output} holds another unfinished run: {differences}. Repeat its command to resume it, "
+                "or give a new --output."
+            )
+
+    def begun(self) -> dict[str, Any]:
+        """The settings of the run that has left work here. Until there is work to lose, the flags may change."""
+        has_work = any(path.stem != "run" for path in self.folder.glob("*.safetensors"))
+        begun = stored[1] if has_work and (stored := self.read("run")) else {}
+        if begun.get("format_version", 1) > FORMAT_VERSION:
+            raise UsageError(f"A newer release began the run in {self.output}. Upgrade ACDiR, or give a new --output.")
+        return begun
 
     def has(self, name: str) -> bool:
         return self._path(name).exists()

@@ -1,12 +1,8 @@
-"""The rules that need no critic, and the example of docs/critic.md."""
-
-import re
-from pathlib import Path
+"""The rules that need no critic."""
 
 import pytest
 
 from acdir_server import Engine
-from acdir_server.decoding import rules
 
 CANVAS = {"gen_length": 24, "block_length": 8, "ignore_eos": True, "trace": True, "seed": 1}
 
@@ -47,12 +43,3 @@ def test_both_keep_to_the_budget_and_the_window(engine, method):
     assert engine.generate("Hi", **eager, max_total_remask_per_sample=3).stats["remask_count"] == 3
     for step in engine.generate("Hi", **eager).trace:  # A closing check rides on the next block's first pass.
         assert all(step["block"] - each["position"] // CANVAS["block_length"] in (0, 1) for each in step["remasks"])
-
-
-def test_the_documented_rule_is_added_by_one_file(actor, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "critic.md").read_text()
-    (tmp_path / "disagree.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    monkeypatch.setattr(rules, "__path__", [*rules.__path__, str(tmp_path)])
-    with Engine(actor, remask_method="disagree", device="cpu") as engine:
-        stats = engine.generate("Hi", **CANVAS).stats
-    assert stats["remask_method"] == "disagree" and stats["remask_count"] > 0

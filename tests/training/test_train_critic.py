@@ -19,7 +19,7 @@ from tests.api.harness import environment
 
 SMALL = """--device cpu --gen_length 12 --block_length 4 --scorer number --rollouts 6 --supervised_steps 12
 --supervised_batch 4 --reward_steps 3 --reward_batch 3 --reward_group 2 --calibration_offsets 0 1 --critic_width 16
---critic_layers 1 --save_seconds 0"""
+--critic_layers 1 --save_seconds 0 --answer_rollouts 3 --answer_steps 6 --answer_batch 3 --sweep_thresholds 0.5"""
 
 
 @pytest.fixture(scope="module")

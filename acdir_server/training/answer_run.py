@@ -1,0 +1,133 @@
+"""Training the answer head: first tries and retries under the finished token network, steps, and a calibration."""
+
+import logging
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acdir_server.decoding.rules.count_set import CountSet
+from acdir_server.errors import GenerationError
+from acdir_server.networks.critic import AnswerHead, Critic
+from acdir_server.training.answers import AnswerExamples, answer_examples, answer_loss, fit_calibration
+from acdir_server.training.critic_stages import Stages, rate_share
+from acdir_server.training.optimizer import Optimizer
+from acdir_server.training.progress import Progress
+from acdir_server.training.rollouts import Decode, collect_rollouts
+from acdir_server.training.trajectories import Trajectories
+from acdir_server.training.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+ALWAYS_RETRY = "always_retry"  # The remask method of these rollouts.
+_CHECKPOINT = "answer-checkpoint"
+
+
+class AlwaysRetry(CountSet):
+    """The critic, but it accepts no answer."""
+
+    def __init__(self, critic: Critic) -> None:
+        super().__init__(critic)
+        self.accept_score = float("inf")
+
+
+class AnswerRun:
+    def __init__(self, stages: Stages, head: AnswerHead, workspace: Workspace, save_seconds: float) -> None:
+        self.stages, self.head, self.workspace, self.save_seconds = stages, head, workspace, save_seconds
+        self.recipe, self.ranks, self.device = stages.recipe, stages.ranks, head.calibration.device
+        matrices = [head.from_hidden.weight, *(each for each in head.layers.parameters() if each.dim() == 2)]
+        self.optimizer = Optimizer(head, matrices)
+        self.steps = 0
+        head.calibration.copy_(torch.tensor([1.0, 0.0]))
+        if stored := workspace.read(_CHECKPOINT):
+            self.steps = stored[1]["steps"]
+            for name, tensor in self._tensors().items():
+                tensor.copy_(stored[0][name])
+
+    def train(self, first_rollouts: Trajectories) -> dict[str, Any]:
+        """Do whatever is left, and return facts for the critic's record."""
+        parts = [first_rollouts]
+        if total := self.recipe.answer_rollouts:
+            parts.append(collect_rollouts("retries", total, self._training_tries, self.workspace, self.ranks))
+        answers = Trajectories.join(parts, self.device).scored()
+        assert answers.verdict is not None
+        self._fit(answers)
+        return {"answers": len(answers), "wrong": int((answers.verdict == 0).sum()), **self._calibrate()}
+
+    def _training_tries(self, numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
+        recipe = self.recipe
+        first = recipe.rollouts + recipe.reward_steps * recipe.reward_batch + numbers.start
+        items, own = self.stages.sets.training(first, len(numbers)), range(first, first + len(numbers))
+        return self.stages.answer(items, own, decode, remask_method=ALWAYS_RETRY, max_tries=2)
+
+    def _validation_tries(self, numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
+        items = self.stages.sets.validation[numbers.start : numbers.stop]
+        return self.stages.answer(items, numbers, decode, remask_method=ALWAYS_RETRY, max_tries=2)
+
+    def _fit(self, answers: Trajectories) -> None:
+        total, size = self.recipe.answer_steps, self.recipe.answer_batch
+        own = torch.tensor(self.ranks.share(size), dtype=torch.long)
+        order = torch.randperm(len(answers), generator=torch.Generator().manual_seed(self.stages.seed("answers")))
+        cycle = self.stages.batch_cycle(total, max(total * size // len(answers), 1), size)
+
+        def examples(number: int) -> AnswerExamples:
+            return self._examples(answers[order[(number * size + own) % len(order)].to(self.device)])
+
+        progress, losses, saved = Progress("answer head", self.steps, total), [], time.monotonic()
+        for step in range(self.steps, total):
+            losses.append(self.step(step, cycle.batch(step, examples) if len(own) else None))
+            self.steps = step + 1
+            if self.steps == total or time.monotonic() - saved >= self.save_seconds:
+                self._save()
+                saved = time.monotonic()
+            if progress.due(self.steps):
+                progress.show(self.steps, f"loss {statistics.fmean(losses):.3f}")
+                losses.clear()
+
+    def step(self, step: int, examples: AnswerExamples | None) -> float:
+        """Returns the loss of an answer. A rank may have no share of the batch."""
+        recipe, loss = self.recipe, torch.zeros(())
+        if examples is not None:
+            loss = answer_loss(self.head(examples.seen), examples)
+            (loss / recipe.answer_batch).backward()
+            loss = loss / len(examples.right)
+        self.ranks.sum_gradients(self.head)
+        self.optimizer.step(recipe.supervised_learning_rate * rate_share(step, recipe.answer_steps))
+        return loss.item()
+
+    @torch.no_grad()
+    def _calibrate(self) -> dict[str, Any]:
+        total = len(self.stages.sets.validation)
+        tries = collect_rollouts("validation", total, self._validation_tries, self.workspace, self.ranks)
+        answers = Trajectories.join([tries], self.device).scored()
+        assert answers.verdict is not None
+        own = torch.tensor(self.ranks.share(len(answers)), dtype=torch.long, device=self.device)
+        batches = (self._examples(answers[rows]) for rows in own.split(self.recipe.answer_batch) if len(rows))
+        logits = np.array(
+            self.ranks.gather([each for batch in batches for each in self.head(batch.seen).logit.tolist()])
+        )
+        right = (answers.verdict == 1).cpu().numpy()
+        slope, offset = fit_calibration(logits, right)
+        self.head.calibration.copy_(torch.tensor([slope, offset]))
+        agreement = float(np.mean((slope * logits + offset > 0) == right))
+        log.info(
+            "answer head: agrees with the scorer on %.1f%% of %d validation tries, of which %.1f%% are right",
+            *(100 * agreement, len(right), 100 * right.mean()),
+        )
+        return {"validation_tries": len(right), "validation_right": float(right.mean()), "agreement": agreement}
+
+    def _examples(self, answers: Trajectories) -> AnswerExamples:
+        return answer_examples(self.stages.probe, answers, self.stages.labels == "reference")
+
+    def _tensors(self) -> dict[str, Tensor]:
+        parts = {"head": self.head.state_dict(), "optimizer": self.optimizer.tensors()}
+        return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+    def _save(self) -> None:
+        if not all(torch.isfinite(each).all() for each in self.head.parameters()):
+            raise GenerationError("The critic's weights are no longer finite. Start anew with a lower learning rate.")
+        if self.ranks.leads:
+            self.workspace.write(_CHECKPOINT, self._tensors(), {"steps": self.steps})

@@ -1,0 +1,82 @@
+"""Collecting rollouts into the workspace, a file at a time, with the ranks taking turns."""
+
+import dataclasses
+import logging
+import statistics
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from acdir_server.engine.engine import Engine
+from acdir_server.errors import GenerationError
+from acdir_server.jobs import Job, Result
+from acdir_server.setup import Setup
+from acdir_server.text.transcript import Transcript
+from acdir_server.training.progress import Progress
+from acdir_server.training.ranks import Ranks
+from acdir_server.training.trajectories import Trajectories
+from acdir_server.training.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+Decode = Callable[[Engine, list[Job]], list[Result]]
+_PROBLEMS_IN_A_FILE = 250
+
+
+def collect_rollouts(
+    stage: str,
+    total: int,
+    roll_out: Callable[[range, Decode], tuple[Trajectories, list[bool]]],
+    workspace: Workspace,
+    ranks: Ranks,
+) -> Trajectories:
+    """The answers to problems 0 to `total`, on the CPU. Only those that the workspace lacks are decoded."""
+    size = min(_PROBLEMS_IN_A_FILE, total)
+    files = {f"{stage}-{start}": range(start, min(start + size, total)) for start in range(0, total, size)}
+    missing = [name for name in files if not workspace.has(name)]
+    ranks.gather([])  # No rank writes before all have looked.
+    done = total - sum(len(files[name]) for name in missing)
+    progress = Progress(stage, done, total)
+    right: list[bool] = []
+    for start in range(0, len(missing), ranks.count):
+        names = missing[start : start + ranks.count]
+        own: list[bool] = []
+        if ranks.index < len(names):
+            trajectories, own = roll_out(
+                files[names[ranks.index]], partial(progress.decode, done=done, ranks=ranks.count)
+            )
+            workspace.write(names[ranks.index], trajectories.tensors(), {})
+        right += ranks.gather(own)
+        done += sum(len(files[name]) for name in names)
+        if progress.due(done) or not start:
+            progress.show(done, f"{statistics.fmean(right):.1%} right")
+        if not start and not any(right):
+            log.warning("No answer is right, so verdicts teach nothing. Check --scorer, --gen_length and the data.")
+    stored = [workspace.read(name) for name in files]
+    if not all(stored):
+        raise GenerationError(f"Some rollouts are not in {workspace.folder}. All ranks must share that folder.")
+    return Trajectories.join([Trajectories(**each[0]) for each in stored if each], torch.device("cpu"))
+
+
+def split_tries(result: Result, setup: Setup) -> list[Result]:
+    """A traced result as one result for each try, with that try's trace, tokens and text."""
+    traces = [list(records) for _, records in groupby(result.trace, lambda record: record.get("try", 0))]
+    if len(traces) == 1:
+        return [result]
+    tries, settings = [], result.job.settings
+    for trace in traces:
+        tokens = {commit["position"]: commit["token_id"] for record in trace for commit in record["commits"]}
+        canvas = [tokens.get(position, setup.special.mask) for position in range(settings.gen_length)]
+        transcript = Transcript(setup.tokenizer, setup.special.ends, (), len(canvas), after=result.job.prompt.ids)
+        transcript.extend(canvas)
+        own: dict[str, Any] = {
+            "text": transcript.reply(),
+            "token_ids": transcript.tokens,
+            "canvas_ids": canvas,
+            "trace": trace,
+        }
+        tries.append(dataclasses.replace(result, **own))
+    return tries
