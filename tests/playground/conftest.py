@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 
 from tests.api.harness import Server
@@ -10,3 +13,33 @@ def server(tmp_path_factory):
     """The bundled demo, behind a key."""
     with Server(tmp_path_factory.mktemp("playground"), "--api_key", KEY, key=KEY) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.playground.browser import QUIET, playwright
+
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def locked(browser, server):
+    """The page before it has the key. No test may see it throw, break its policy or ask another host."""
+    page = browser.new_page(viewport={"width": 1180, "height": 700}, device_scale_factor=1.5)
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
+    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or problems.append(request.url))
+    page.goto(server.url)
+    page.wait_for_selector("#key:focus")
+    yield page
+    page.close()
+    assert not problems
+
+
+@pytest.fixture
+def page(locked):
+    locked.keyboard.type(KEY + "\n")
+    locked.wait_for_selector("#prompt:focus")
+    return locked

@@ -5,65 +5,11 @@ With ACDIR_SCREENSHOT=docs/playground.png, it also takes the manual's picture.
 
 import json
 import os
-import shutil
-
-import pytest
 
 from acdir_server.api.playground import EXAMPLES
 from tests.api.harness import QUESTION, Server, wait_for
+from tests.playground.browser import ACTOR, CRITIC, RESCUE, ask, expect, finish
 from tests.playground.conftest import KEY
-
-playwright = pytest.importorskip("playwright.sync_api", reason=".ci/checks/playground.sh runs it")
-expect = playwright.expect
-expect.set_options(timeout=60_000)
-
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
-]
-CRITIC, ACTOR = "[data-method=count_set]", "[data-method=actor_only]"
-RESCUE = next(example for example in EXAMPLES["demo"] if example.get("outcome") == "rescued")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=os.environ.get("CHROMIUM") or shutil.which("chromium"), args=QUIET)
-
-
-@pytest.fixture
-def locked(browser, server):
-    """The page before it has the key. No test may see it throw, break its policy or ask another host."""
-    page = browser.new_page(viewport={"width": 1180, "height": 700}, device_scale_factor=1.5)
-    problems = []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: "Content Security Policy" in message.text and problems.append(message.text))
-    page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or problems.append(request.url))
-    page.goto(server.url)
-    expect(page.locator("#key")).to_be_focused()
-    yield page
-    page.close()
-    assert not problems
-
-
-@pytest.fixture
-def page(locked):
-    locked.keyboard.type(KEY + "\n")
-    expect(locked.locator("#prompt")).to_be_focused()
-    return locked
-
-
-def ask(page, prompt=QUESTION, **settings):
-    page.locator("details").evaluate("details => details.open = true")
-    for name, value in settings.items():
-        page.fill(f"[name={name}]", str(value))
-    page.fill("#prompt", prompt)
-    page.click("#run")
-
-
-def finish(page):
-    expect(page.locator("#verdict")).not_to_be_empty()
-    page.press("#scrubber", "End")
 
 
 def test_the_rescue_is_shown_side_by_side_and_can_be_scrubbed(page, server):

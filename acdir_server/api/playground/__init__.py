@@ -8,10 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
+from acdir_server.introspection import choices
+from acdir_server.settings import DecodingSettings
 from acdir_server.setup import Setup
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_UNCACHED_MODES = ("full_window", "truncate_future")
 _HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -46,10 +49,23 @@ async def about(request: Request) -> Response:
             "model": setup.model_id,
             "is_demo": setup.is_demo,
             "remask_methods": sorted(setup.remask_methods),
+            "unmask_policies": choices(DecodingSettings.model_fields["unmask_policy"]),
+            "policies_without_steps": [] if setup.card.block_causal else ["threshold"],
+            "fast_modes": setup.card.fast_modes if setup.card.supports_cache else _UNCACHED_MODES,
+            "unavailable": unavailable_settings(setup),
             "defaults": context.planner.defaults.model_dump(mode="json"),
             "examples": offered_examples(setup),
         }
     )
+
+
+def unavailable_settings(setup: Setup) -> dict[str, str]:
+    """The page's fields that have no effect on this server, and why."""
+    reasons = {
+        "temperature": not setup.options.respect_request_temperature and "This server ignores a request's temperature.",
+        "edit_threshold": not setup.card.edits and "Only LLaDA2.1 edits its tokens.",
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def offered_examples(setup: Setup) -> list[dict[str, Any]]:

@@ -1,10 +1,12 @@
 // One method's answer on the page. Whatever comes from the server enters it as text nodes, never as markup.
 
-import { remasksOf, replay } from "./trace.js";
+import { Canvas, quoted } from "./canvas.js";
+import { revisionsOf } from "./trace.js";
 
 const TITLES = { count_set: "With the critic", actor_only: "Actor only" };
-const quoted = (token) => JSON.stringify(token);
 const counted = (count, one, many) => `${count} ${count === 1 ? one : many}`;
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const isJudged = (record) => typeof record.answer_score === "number";
 
 export function element(tag, text, properties = {}) {
   return Object.assign(document.createElement(tag), { textContent: text }, properties);
@@ -14,6 +16,7 @@ export class Pane {
   steps = [];
   text = "";
   stats = null;
+  #canvas;
   #shown = null;
 
   // `seek` takes the number of passes to show.
@@ -23,11 +26,8 @@ export class Pane {
     this.root = document.getElementById("pane").content.firstElementChild.cloneNode(true);
     this.root.dataset.method = method;
     this.root.ariaLabel = this.#part("h2").textContent = TITLES[method] ?? `Remasking by ${method}`;
-    this.say("waiting");
-  }
-
-  say(state) {
-    this.#part(".figures").textContent = state;
+    this.#canvas = new Canvas(this.#part(".canvas"), this.steps);
+    this.#say("waiting");
   }
 
   take(choice) {
@@ -37,10 +37,17 @@ export class Pane {
     }
     if (choice.acdir?.step) {
       this.steps.push(choice.acdir.step);
-      this.say(`${counted(this.steps.length, "pass", "passes")} so far`);
+      this.#say(`${counted(this.steps.length, "pass", "passes")} so far`);
     } else if (choice.finish_reason) {
       this.#finish(choice.acdir);
     }
+  }
+
+  // `how` is "stopped" or "failed".
+  abandon(how) {
+    this.#say(how);
+    this.#part(".answer-title").textContent = `Unfinished answer: ${how}`;
+    this.#part(".answer").classList.add("unfinished");
   }
 
   markDifferences(pieces) {
@@ -48,16 +55,24 @@ export class Pane {
   }
 
   show(count) {
-    const shown = Math.min(count, this.steps.length);
-    if (!this.steps.length || shown === this.#shown) return;
-    this.#shown = shown;
+    const shown = Math.min(count, this.steps.length + 1); // Every count past its last pass looks the same.
     const step = this.steps[shown - 1];
-    this.#drawCanvas(replay(this.steps, shown), step);
+    const state = `${shown} ${Boolean(step)} ${Boolean(this.stats)}`;
+    if (!this.steps.length || state === this.#shown) return;
+    this.#shown = state;
+    this.#canvas.draw(Math.min(shown, this.steps.length), step);
+    const past = `${this.stats ? "Ended after" : "Nothing since"} pass ${this.steps.length}`;
+    const present = step?.try ? `This pass, in try ${step.try + 1}` : "This pass";
+    this.#part(".pass-title").textContent = shown > this.steps.length ? past : present;
     this.#listEvents(step);
   }
 
   #part(selector) {
     return this.root.querySelector(selector);
+  }
+
+  #say(state) {
+    this.#part(".figures").textContent = state;
   }
 
   #finish(stats) {
@@ -66,65 +81,58 @@ export class Pane {
     if (this.method !== "actor_only") {
       figures.push(counted(stats.remask_count, "remask", "remasks"), `${stats.effective_change_count} changed`);
     }
+    if (stats.edit_count) figures.push(counted(stats.edit_count, "edit", "edits"));
     if (stats.finish_reason === "length") figures.push("cut at the canvas's end");
-    this.say(figures.join(" · "));
-    const buttons = remasksOf(this.steps).map(({ pass, token, refill }) => {
-      const label = `Pass ${pass + 1}: ${quoted(token)} → ${refill ? quoted(refill.token) : "mask"}`;
-      return element("button", label, { onclick: () => this.seek(pass + 1) });
-    });
-    this.#part(".remasks .row").replaceChildren(...buttons);
-    this.#part(".remasks").hidden = !buttons.length;
+    this.#say(figures.join(" · "));
+    if (isJudged(stats)) this.#part(".answer-title").textContent = `Answer, ${percent(stats.answer_score)} likely right by the critic`;
+    this.#listTries(stats);
+    this.#listRevisions();
   }
 
-  #drawCanvas(cells, step) {
-    const { block_length: blockLength, end_token_ids: ends } = this.steps[0].canvas;
-    const canvas = this.#part(".canvas");
-    while (canvas.children.length < cells.length) canvas.append(element("span", ""));
-    [...canvas.children].forEach((span, position) => {
-      const cell = cells[position];
-      const isEnd = ends.includes(cell?.token_id);
-      const isCurrent = Math.floor(position / blockLength) === step?.block;
-      const kinds = cell ? [kindOf(cell, step), isEnd && "end"] : ["mask", isCurrent && "current"];
-      const wanted = {
-        className: ["token", ...kinds].filter(Boolean).join(" "),
-        textContent: isEnd ? "∎" : (cell?.token ?? ""),
-        title: cell ? describe(cell) : "",
-      };
-      for (const [name, value] of Object.entries(wanted)) if (span[name] !== value) span[name] = value;
+  #listTries(stats) {
+    const judged = this.steps.filter(isJudged);
+    const best = judged.find((step) => step.answer_score === stats.answer_score);
+    const buttons = judged.map((step) => {
+      const label = `Try ${(step.try ?? 0) + 1}: ${percent(step.answer_score)}${step === best ? ", returned" : ""}`;
+      return element("button", label, { onclick: () => this.#goTo(step.pass, 0) });
     });
+    this.#fill(".tries", buttons.length > 1 ? buttons : []);
+  }
+
+  #listRevisions() {
+    const buttons = revisionsOf(this.steps).map(({ pass, position, token, refill }) => {
+      const label = `Pass ${pass + 1}: ${quoted(token)} → ${refill ? quoted(refill.token) : "mask"}${refill?.edit ? " (edit)" : ""}`;
+      return element("button", label, { onclick: () => this.#goTo(pass, position) });
+    });
+    this.#fill(".remasks", buttons);
+  }
+
+  #fill(selector, buttons) {
+    this.#part(`${selector} .row`).replaceChildren(...buttons);
+    this.#part(selector).hidden = !buttons.length;
+  }
+
+  #goTo(pass, position) {
+    this.seek(pass + 1);
+    this.#canvas.reveal(position);
   }
 
   #listEvents(step) {
-    const row = (action, event, token) => {
-      const cells = [action, event.position, token, event.confidence.toFixed(3), event.score?.toFixed(2) ?? ""];
+    const row = (...cells) => {
       const line = element("tr", "");
-      line.append(...cells.map((text) => element("td", text)));
+      line.append(...cells.map((text) => element("td", text, { colSpan: cells.length === 1 ? 5 : 1 })));
       return line;
     };
-    const remasks = (step?.remasks ?? []).map((each) => row("remask", each, quoted(each.token)));
+    const event = (action, each, token) => row(action, each.position, token, each.confidence.toFixed(3), each.score?.toFixed(2) ?? "");
+    const verdict = step && isJudged(step) ? [row(`The critic finds this answer ${percent(step.answer_score)} likely right.`)] : [];
+    const remasks = (step?.remasks ?? []).map((each) => event("remask", each, quoted(each.token)));
     const commits = (step?.commits ?? []).map((each) =>
       "previous_token" in each
-        ? row("refill", each, `${quoted(each.previous_token)} → ${quoted(each.token)}`)
-        : row("commit", each, quoted(each.token)),
+        ? event(each.edit ? "edit" : "refill", each, `${quoted(each.previous_token)} → ${quoted(each.token)}`)
+        : event("commit", each, quoted(each.token)),
     );
-    const rows = [...remasks, ...commits];
-    if (step && !rows.length) {
-      rows.push(element("tr", ""));
-      rows[0].append(element("td", "A check that remasked nothing.", { colSpan: 5 }));
-    }
+    const rows = [...verdict, ...remasks, ...commits];
+    if (step && !rows.length) rows.push(row("A check that changed nothing."));
     this.#part("tbody").replaceChildren(...rows);
   }
-}
-
-function kindOf(cell, step) {
-  if (cell.remasked) return "remasked";
-  if (cell.refilled) return cell.token_id === cell.first.token_id ? "kept" : "changed";
-  return cell.pass === step.pass && "fresh";
-}
-
-function describe(cell) {
-  const facts = [`position ${cell.position}`, `pass ${cell.pass + 1}`, `confidence ${cell.confidence.toFixed(3)}`];
-  if (cell.remasked) facts.push(`remasked with score ${cell.score.toFixed(2)}`);
-  else if (cell.refilled) facts.push(`first ${quoted(cell.first.token)}`);
-  return `${quoted(cell.token)}: ${facts.join(", ")}`;
 }

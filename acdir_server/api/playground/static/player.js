@@ -23,6 +23,11 @@ export class Player {
     this.#play(true);
   }
 
+  // More passes have arrived. While it plays, the next frame draws them.
+  grow() {
+    if (!this.#playing || document.hidden) this.draw();
+  }
+
   // No more passes will arrive.
   settle() {
     this.#growing = false;

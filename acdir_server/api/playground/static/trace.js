@@ -1,31 +1,52 @@
 // What can be read from a trace and from two answers. Nothing here touches the page.
 
-// The cell of each position after `count` passes: undefined for a mask that was never filled.
-export function replay(steps, count) {
-  const cells = new Array(steps[0]?.canvas.length ?? 0).fill(undefined);
-  for (const step of steps.slice(0, count)) {
+// The canvas after any number of passes. A cell that a pass leaves alone stays the same object.
+export class Replay {
+  #cells = null;
+  #count = 0;
+
+  constructor(steps) {
+    this.steps = steps;
+  }
+
+  // The cell of each position: undefined for a mask that was never filled.
+  cellsAfter(count) {
+    if (!this.#cells || count < this.#count) [this.#cells, this.#count] = [new Array(this.steps[0].canvas.length).fill(undefined), 0];
+    while (this.#count < count) this.#apply(this.steps[this.#count++]);
+    return this.#cells;
+  }
+
+  #apply(step) {
+    const cells = this.#cells;
     for (const commit of step.commits) {
       const earlier = cells[commit.position];
       cells[commit.position] = { ...commit, pass: step.pass, first: earlier?.first ?? commit, refilled: Boolean(earlier) };
+    }
+    // Scores have no common scale, so `doubt` is each one's share of the check's highest, after a softmax.
+    const highest = Math.max(...(step.scores ?? []).map((each) => each.score));
+    for (const { position, score } of step.scores ?? []) {
+      if (cells[position]) cells[position] = { ...cells[position], score, doubt: Math.exp(score - highest) };
     }
     for (const remask of step.remasks) {
       cells[remask.position] = { ...cells[remask.position], ...remask, pass: step.pass, remasked: true };
     }
   }
-  return cells;
 }
 
-// Every remask, with its pass and, once there is one, its `refill`.
-export function remasksOf(steps) {
+// Every remask and edit, with its pass and, once there is one, its `refill`. A retry's remasks are left out.
+export function revisionsOf(steps) {
   const all = [];
-  const latest = new Map();
+  const waiting = new Map();
   for (const step of steps) {
     for (const commit of step.commits) {
-      if (latest.has(commit.position)) latest.get(commit.position).refill = commit;
+      const { position } = commit;
+      if (commit.edit) all.push({ position, token: commit.previous_token, pass: step.pass, refill: commit });
+      else if (waiting.has(position)) waiting.get(position).refill = commit;
+      waiting.delete(position);
     }
-    for (const remask of step.remasks) {
+    for (const remask of typeof step.answer_score === "number" ? [] : step.remasks) {
       all.push({ ...remask, pass: step.pass });
-      latest.set(remask.position, all.at(-1));
+      waiting.set(remask.position, all.at(-1));
     }
   }
   return all;

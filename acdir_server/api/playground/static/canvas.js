@@ -1,0 +1,53 @@
+// The canvas of one pane. A pass redraws only the tokens that it changed, which keeps a long canvas smooth.
+
+import { Replay } from "./trace.js";
+
+export const quoted = (token) => JSON.stringify(token);
+
+export class Canvas {
+  #replay;
+  #drawn = []; // For each position, the cell and the classes that its span shows.
+
+  constructor(root, steps) {
+    this.root = root;
+    this.steps = steps;
+    this.#replay = new Replay(steps);
+  }
+
+  // Shows the canvas after `count` passes. `step` is the pass to highlight, if any.
+  draw(count, step) {
+    const { block_length: blockLength, first_block_length: first = blockLength, end_token_ids: ends } = this.steps[0].canvas;
+    this.#replay.cellsAfter(count).forEach((cell, position) => {
+      const isEnd = ends.includes(cell?.token_id);
+      const isCurrent = Math.floor((position + blockLength - first) / blockLength) === step?.block;
+      const kinds = cell ? [kindOf(cell, step), isEnd && "end", "doubt" in cell && "scored"] : ["mask", isCurrent && "current"];
+      const className = ["token", ...kinds].filter(Boolean).join(" ");
+      const drawn = (this.#drawn[position] ??= { span: this.root.appendChild(document.createElement("span")), cell: null });
+      if (drawn.className !== className) drawn.span.className = drawn.className = className;
+      if (drawn.cell === cell) return;
+      drawn.cell = cell;
+      const text = isEnd ? "∎" : (cell?.token ?? "");
+      if (drawn.span.textContent !== text) drawn.span.textContent = text;
+      drawn.span.title = cell ? describe(cell) : "";
+      if (cell && "doubt" in cell) drawn.span.style.setProperty("--doubt", cell.doubt);
+    });
+  }
+
+  reveal(position) {
+    this.#drawn[position].span.scrollIntoView({ block: "nearest" });
+  }
+}
+
+function kindOf(cell, step) {
+  if (cell.remasked) return "remasked";
+  if (cell.edit) return "edited";
+  if (cell.refilled) return cell.token_id === cell.first.token_id ? "kept" : "changed";
+  return cell.pass === step?.pass && "fresh";
+}
+
+function describe(cell) {
+  const facts = [`position ${cell.position}`, `pass ${cell.pass + 1}`, `confidence ${cell.confidence.toFixed(3)}`];
+  if (typeof cell.score === "number") facts.push(`${cell.remasked ? "remasked with score" : "score"} ${cell.score.toFixed(2)}`);
+  if (cell.refilled && !cell.remasked) facts.push(`first ${quoted(cell.first.token)}`);
+  return `${quoted(cell.token)}: ${facts.join(", ")}`;
+}
