@@ -2,6 +2,8 @@
 
 import { Replay } from "./trace.js";
 
+const PART_LENGTH = 128; // The browser lays out and paints each part alone, and skips those out of view.
+
 export const quoted = (token) => JSON.stringify(token);
 
 export class Canvas {
@@ -22,7 +24,7 @@ export class Canvas {
       const isCurrent = Math.floor((position + blockLength - first) / blockLength) === step?.block;
       const kinds = cell ? [kindOf(cell, step), isEnd && "end", "doubt" in cell && "scored"] : ["mask", isCurrent && "current"];
       const className = ["token", ...kinds].filter(Boolean).join(" ");
-      const drawn = (this.#drawn[position] ??= { span: this.root.appendChild(document.createElement("span")), cell: null });
+      const drawn = (this.#drawn[position] ??= { span: this.#addSpan(position), cell: null });
       if (drawn.className !== className) drawn.span.className = drawn.className = className;
       if (drawn.cell === cell) return;
       drawn.cell = cell;
@@ -31,6 +33,20 @@ export class Canvas {
       drawn.span.title = cell ? describe(cell) : "";
       if (cell && "doubt" in cell) drawn.span.style.setProperty("--doubt", cell.doubt);
     });
+    const latest = step?.remasks[0] ?? step?.commits[0];
+    if (latest) this.#keepInView(this.#drawn[latest.position].span);
+  }
+
+  #addSpan(position) {
+    if (position % PART_LENGTH === 0) this.root.appendChild(document.createElement("span")).className = "part";
+    return this.root.lastChild.appendChild(document.createElement("span"));
+  }
+
+  // Scrolls only the canvas, so that the page stays where the user has put it.
+  #keepInView(span) {
+    const below = span.getBoundingClientRect().top - this.root.getBoundingClientRect().top;
+    const height = this.root.clientHeight;
+    if (below < 0 || below > height * 0.8) this.root.scrollTop += below - height / 3;
   }
 
   reveal(position) {

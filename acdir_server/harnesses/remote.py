@@ -1,0 +1,82 @@
+"""A server as the harnesses use it: blocking calls, each of which sends many requests at once."""
+
+import asyncio
+import itertools
+import os
+import threading
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from acdir_server.client import Client, Json
+
+DEFAULT_URL = "http://127.0.0.1:23333/v1"
+T = TypeVar("T")
+Text = str | list[int]
+Messages = list[dict[str, str]]
+
+_RETRIES = 12  # With the client's growing pauses, that outlasts a server's restart of six minutes.
+_ITEMS_PER_REQUEST = 16
+
+
+class RemoteModel:
+    def __init__(self, base_url: str | None, api_key: str | None, concurrency: int) -> None:
+        client = Client(base_url or os.environ.get("ACDIR_URL") or DEFAULT_URL, api_key, retries=_RETRIES)
+        self.card = client.model_card()
+        # The loop has a thread of its own, so that connections stay open between calls, also in a notebook.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="acdir-client", daemon=True).start()
+        self._connection = client.connect(concurrency)
+        self._http = self._start(self._connection.__aenter__()).result()
+        self._slots = asyncio.Semaphore(concurrency)
+
+    def generate(self, requests: Sequence[tuple[str | Messages, Mapping[str, Any]]]) -> Iterator[str]:
+        """The text for each prompt and its request fields, in order. A string gets no chat template."""
+        calls = [
+            ("completions", {"prompt": prompt, **fields})
+            if isinstance(prompt, str)
+            else ("chat/completions", {"messages": prompt, **fields})
+            for prompt, fields in requests
+        ]
+        for reply in self._post_all(calls):
+            choice = reply["choices"][0]
+            yield choice["text"] if "text" in choice else choice["message"]["content"]
+
+    def score(self, pairs: Sequence[tuple[Text, Text]], **settings: Any) -> Iterator[Json]:
+        """An entry of `/v1/loglikelihood` for each context and continuation, in order."""
+        calls = [("loglikelihood", {"items": items, **settings}) for items in _batches(pairs)]
+        for reply in self._post_all(calls):
+            yield from reply["data"]
+
+    def tokenize(self, prompt: str | Messages) -> list[int]:
+        [reply] = self._post_all([("/tokenize", {"prompt" if isinstance(prompt, str) else "messages": prompt})])
+        return list(reply["tokens"])
+
+    def render(self, messages: Messages) -> str:
+        """The chat in the server's template. A final assistant message is left open."""
+        [reply] = self._post_all([("/detokenize", {"tokens": self.tokenize(messages)})])
+        return str(reply["prompt"])
+
+    def _post_all(self, calls: Sequence[tuple[str, Json]]) -> Iterator[Json]:
+        futures = [self._start(self._post(route, body)) for route, body in calls]
+        try:
+            for future in futures:
+                yield future.result()
+        finally:
+            for future in reversed(futures):
+                future.cancel()
+
+    async def _post(self, route: str, body: Json) -> Json:
+        async with self._slots:
+            return await self._http.post(route, body)
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+
+def _batches(pairs: Sequence[tuple[Text, Text]]) -> Iterator[list[Json]]:
+    """The options of one question go in one request, where they share their passes."""
+    for context, same_context in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        items = [{"context": context, "continuation": continuation} for _, continuation in same_context]
+        for start in range(0, len(items), _ITEMS_PER_REQUEST):
+            yield items[start : start + _ITEMS_PER_REQUEST]
