@@ -20,6 +20,7 @@ def identity(setup: Setup) -> dict[str, Any]:
         "critic": (options.critic_ckpt_path or "demo") if setup.critic_path else None,
         "tokenizer": options.tokenizer_path or None,
         **fingerprints(setup),
+        "plugins": plugin_fingerprints(setup),
         "random_weights": options.random_weights,
         "rope_scaling": options.rope_scaling,
         "torch_version": str(torch.__version__),
@@ -29,6 +30,11 @@ def identity(setup: Setup) -> dict[str, Any]:
 def fingerprints(setup: Setup) -> dict[str, str | None]:
     paths = {"actor": setup.actor_folder, "critic": setup.critic_path, "adapter": setup.adapter_folder}
     return {f"{name}_fingerprint": fingerprint(path) for name, path in paths.items()}
+
+
+def plugin_fingerprints(setup: Setup) -> dict[str, str]:
+    """Of the plug-ins that can change an answer, which scorers cannot."""
+    return {name: each.sha256[:16] for name, each in sorted((setup.rule_plugins | setup.policy_plugins).items())}
 
 
 def fingerprint(path: Path | None) -> str | None:

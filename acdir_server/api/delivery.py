@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from acdir_server.api.context import Context
 from acdir_server.api.errors import as_api_error
+from acdir_server.api.likelihood import LikelihoodReply
 from acdir_server.api.replies import ReplyBuilder
 from acdir_server.api.wire import encode_in_pieces, event, json_response
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError
@@ -27,7 +28,7 @@ _STREAM_HEADERS = [
 class Delivery(Response):
     """The response to an accepted request. When it ends for any reason, its unfinished jobs are cancelled."""
 
-    def __init__(self, context: Context, ticket: Ticket, reply: ReplyBuilder) -> None:
+    def __init__(self, context: Context, ticket: Ticket, reply: ReplyBuilder | LikelihoodReply) -> None:
         super().__init__()
         self._context = context
         self._ticket = ticket
@@ -39,8 +40,8 @@ class Delivery(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            if self._reply.body.stream:
-                await self._stream(send)
+            if isinstance(self._reply, ReplyBuilder) and self._reply.body.stream:
+                await self._stream(self._reply, send)
             else:
                 await (await self._whole())(scope, receive, send)
         finally:
@@ -61,12 +62,12 @@ class Delivery(Response):
         body = await asyncio.to_thread(lambda: encode_in_pieces(self._reply.whole_lazily(results)))
         return Response(body, headers=headers, media_type="application/json")
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, reply: ReplyBuilder, send: Send) -> None:
         headers = [*_STREAM_HEADERS, (b"x-request-id", self._request_id.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         last = b"data: [DONE]\n\n"
         try:
-            async for chunk in self._chunks():
+            async for chunk in self._chunks(reply):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 await asyncio.sleep(0)  # A backlog of events would otherwise block the event loop.
         except Exception as cause:
@@ -75,8 +76,8 @@ class Delivery(Response):
             last = b"event: error\n" + event(error.body())
         await send({"type": "http.response.body", "body": last})
 
-    async def _chunks(self) -> AsyncIterator[bytes]:
-        reply, results = self._reply, list[Result]()
+    async def _chunks(self, reply: ReplyBuilder) -> AsyncIterator[bytes]:
+        results = list[Result]()
 
         def opening() -> bytes:
             return b"".join(map(event, reply.opening_chunks()))
@@ -91,18 +92,18 @@ class Delivery(Response):
                 continue
             if isinstance(each, Result):
                 results.append(await self._settled(each))
-            yield await self._render(each)
+            yield await self._render(reply, each)
         if reply.wants_usage:
             yield event(reply.usage_chunk(results))
 
-    async def _render(self, each: Event) -> bytes:
+    async def _render(self, reply: ReplyBuilder, each: Event) -> bytes:
         """Most chunks are small even in a large reply, and a thread would only delay them."""
         is_long_delta = isinstance(each, Delta) and len(each.logprobs) > _LONG_DELTA_TOKENS
         if not (self._is_large and (is_long_delta or isinstance(each, Result))):
-            return event(self._reply.chunk(each))
+            return event(reply.chunk(each))
 
         def render() -> bytes:
-            chunk = self._reply.chunk(each)
+            chunk = reply.chunk(each)
             return b"data: %b\n\n" % encode_in_pieces(chunk | {"choices": iter(chunk["choices"])})
 
         return await asyncio.to_thread(render)

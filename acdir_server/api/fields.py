@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _TOOLS = "This model calls no tools"
 _PENALTY = "Tokens are not chosen left to right, so no penalty applies"
 _FORMAT = "The output cannot be held to a format"
-_BEAMS = "There is no search over candidates"
+_BEAMS = "There is no beam search; best_of picks among whole answers"
 
 # Fields that we cannot honour: the values that ask for nothing, and why the others are refused.
 UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -46,7 +46,6 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "min_p": ((0,), "Sampling knows only temperature, top_p and top_k"),
     "min_tokens": ((0,), "A reply cannot be held to a least length; ignore_eos fills the whole canvas"),
     "stop_token_ids": (([],), "A reply stops at strings, given in stop"),
-    "best_of": ((1, 0), _BEAMS),
     "use_beam_search": ((False,), _BEAMS),
     "num_beams": ((1,), _BEAMS),
     "alg_temp": ((0,), "The order of unmasking is not sampled"),
@@ -77,6 +76,8 @@ def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
     """The limits on lengths come before validation, which would visit every element."""
     if isinstance(messages := data.get("messages"), list):
         check_count(len(messages), "messages", "max_messages", options, "messages")
+    if isinstance(items := data.get("items"), list):
+        check_count(len(items), "items", "max_items", options, "items")
     stops = stop if isinstance(stop := data.get("stop"), list) else [stop]
     check_count(len(stops), "stop strings", "max_stop_strings", options, "stop")
     # Each choice's stats row repeats the stop strings and the biases.
@@ -148,7 +149,7 @@ class FieldChecker:
 
 def _check_neutral(name: str, data: Mapping[str, Any]) -> None:
     neutral, reason = UNSUPPORTED[name]
-    if data[name] not in neutral and not (name == "best_of" and data[name] == data.get("n")):
+    if data[name] not in neutral:
         raise RequestError(f"{name} is not supported. {reason}. Leave it out.", name, "unsupported_parameter")
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from pydantic import BaseModel
 from starlette.requests import Request
 
 from acdir_server.api.errors import ApiError
@@ -16,6 +17,7 @@ from acdir_server.api.fields import (
     check_lists,
     check_start_options,
 )
+from acdir_server.api.likelihood import LoglikelihoodRequest, refuse_generation_settings
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import check_reply_size
@@ -57,9 +59,10 @@ class Intake:
         return await asyncio.get_running_loop().run_in_executor(threads, parse_and_work)
 
     async def plan(self, request: Request, model: type[Body], waiting: int) -> tuple[Body, list[Job]]:
-        attempt = request.headers.get("x-stainless-retry-count", "")
-        retry_count = int(attempt) if attempt.isascii() and attempt.isdigit() and len(attempt) < 10 else 0
-        return await self.read(request, lambda data: self._plan(data, model, waiting, retry_count))
+        return await self.read(request, lambda data: self._plan(data, model, waiting, _retry_count(request)))
+
+    async def plan_scoring(self, request: Request, waiting: int) -> tuple[LoglikelihoodRequest, list[Job]]:
+        return await self.read(request, lambda data: self._plan_scoring(data, waiting, _retry_count(request)))
 
     def check_room(self, count: int, waiting: int) -> None:
         limit = self._options.max_waiting_sequences
@@ -68,17 +71,35 @@ class Intake:
                 f"{waiting} sequences are waiting, and at most {limit} may (--max_waiting_sequences). Try again soon."
             )
 
+    def _checked(self, data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+        translated = translate_official_fields(data)
+        if model is LoglikelihoodRequest:
+            refuse_generation_settings(translated)
+        self._fields.check(translated, model)
+        check_start_options(translated, self._planner.setup)
+        return translated
+
+    def _plan_scoring(
+        self, data: Mapping[str, Any], waiting: int, retries: int
+    ) -> tuple[LoglikelihoodRequest, list[Job]]:
+        body = LoglikelihoodRequest.model_validate(self._checked(data, LoglikelihoodRequest))
+        for each in body.inputs():
+            self._refuse_hopeless(each)
+        self.check_room(1, waiting)
+        items = [(item.context, item.continuation) for item in body.items]
+        jobs = self._planner.scoring_jobs(items, body.settings(), retries)
+        check_count(len(jobs), "different contexts", "max_waiting_sequences", self._options, "items")
+        return body, jobs
+
     def _plan(self, data: Mapping[str, Any], model: type[Body], waiting: int, retries: int) -> tuple[Body, list[Job]]:
-        data = translate_official_fields(data)
-        self._fields.check(data, model)
-        check_start_options(data, self._planner.setup)
-        body = model.model_validate(data)
+        body = model.model_validate(self._checked(data, model))
         settings, inputs = body.settings(), body.inputs()
-        check_count(body.n, "choices for each prompt, n", "max_n", self._options, "n")
-        check_count(body.n * len(inputs), "choices in all", "max_waiting_sequences", self._options, "n")
+        count, field = body.candidates, "best_of" if body.candidates > body.n else "n"
+        check_count(count, f"choices for each prompt, {field}", "max_n", self._options, field)
+        check_count(count * len(inputs), "choices in all", "max_waiting_sequences", self._options, field)
         for each in inputs:
             self._refuse_hopeless(each)
-        self.check_room(body.n * len(inputs), waiting)
+        self.check_room(count * len(inputs), waiting)
         jobs = [replace(job, streamed=body.stream) for job in self._planner.jobs(inputs, settings, retries)]
         check_reply_size(body, jobs, self._options)
         return body, jobs
@@ -96,6 +117,11 @@ class Intake:
                 f"more than {2 * setup.context}. Shorten it.",
                 code="context_length_exceeded",
             )
+
+
+def _retry_count(request: Request) -> int:
+    attempt = request.headers.get("x-stainless-retry-count", "")
+    return int(attempt) if attempt.isascii() and attempt.isdigit() and len(attempt) < 10 else 0
 
 
 def texts_of(given: Input) -> list[str]:

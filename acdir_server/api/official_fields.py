@@ -9,6 +9,7 @@ _RENAMED = {
     "cfg": "cfg_scale",
     "block_size": "block_length",
     "max_new_tokens": "gen_length",
+    "mc_num": "samples",
     "denoising_steps": "block_steps",
     "eb_threshold": "entropy_bound",
     "editing_threshold": "edit_threshold",

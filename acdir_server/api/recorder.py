@@ -97,14 +97,17 @@ class Recorder:
 def _figures(request: _OpenRequest) -> dict[str, Any]:
     rows = request.rows
     first = rows[0]
+    candidates = max(first["n"], first["best_of"])
     figures = {
         "status": "+".join(sorted({row["status"] for row in rows})),
         "choices": len(rows),
         "elapsed_s": f"{max(row['elapsed_s'] for row in rows):.2f}",
         "remask_method": first["remask_method"],
-        "prompt_tokens": sum(row["prompt_tokens"] for row in rows if row["item_index"] % row["n"] == 0),
+        "prompt_tokens": sum(row["prompt_tokens"] for row in rows if row["item_index"] % candidates == 0),
         **{key: sum(row[key] for row in rows) for key in _SUMMED},
     }
+    if "scored_items" in first:
+        figures["scored_items"] = sum(row["scored_items"] for row in rows)
     if request.preview:
         figures["prompt"] = repr(request.preview)
     return figures

@@ -7,7 +7,7 @@ from typing import Any
 
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
-from acdir_server.jobs import Delta, Event, Job, Result, Step, TokenLogprob
+from acdir_server.jobs import Delta, Event, Job, Result, Step, TokenLogprob, pick_best
 from acdir_server.setup import Setup
 
 Json = dict[str, Any]
@@ -25,6 +25,7 @@ class ReplyBuilder:
         self.body = body
         self.jobs = jobs
         self.tokenizer = setup.tokenizer
+        self._setup = setup
         self.wants_logprobs = jobs[0].settings.top_logprobs is not None
         self.wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.estimated_bytes = sum(estimate_reply_bytes(body, jobs).values())
@@ -40,11 +41,12 @@ class ReplyBuilder:
 
     def whole_lazily(self, results: Sequence[Result]) -> Json:
         """`choices` is an iterator. As Python objects, log-probabilities take ten times the memory of their JSON."""
+        picked = pick_best(sorted(results, key=lambda result: result.job.item_index))
         choices = (
-            self._choice(result.job, self._whole_text(result), result.logprobs) | _ending(result)
-            for result in sorted(results, key=lambda result: result.job.item_index)
+            self._choice(result.job, self._whole_text(result), result.logprobs) | _ending(result) | {"index": index}
+            for index, result in enumerate(picked)
         )
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": _usage(results)}
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(results)}
 
     def opening_chunks(self) -> list[Json]:
         return [self._chunk([self._choice(job, text, [])]) for job in self.jobs if (text := self._opening(job))]
@@ -56,7 +58,19 @@ class ReplyBuilder:
         return self._chunk([self._choice(event.job, self._piece(None), []) | more])
 
     def usage_chunk(self, results: Sequence[Result]) -> Json:
-        return self._chunk([]) | {"usage": _usage(results)}
+        return self._chunk([]) | {"usage": self._usage(results)}
+
+    def _usage(self, results: Sequence[Result]) -> Json:
+        """A prompt counts once, however many choices it has. Under `best_of`, every candidate's tokens count."""
+        by_prompt = defaultdict(list)
+        for each in results:
+            by_prompt[each.job.item_index // each.job.settings.candidates].append(each.stats)
+        return usage_object(
+            prompt=sum(rows[0]["prompt_tokens"] for rows in by_prompt.values()),
+            completion=sum(each.stats["completion_tokens"] for each in results),
+            cached=sum(min(row["cached_tokens"] for row in rows) for rows in by_prompt.values()),
+            setup=self._setup,
+        )
 
     def _chunk(self, choices: list[Json]) -> Json:
         usage: Json = {"usage": None} if self.wants_usage else {}
@@ -122,7 +136,7 @@ class CompletionReply(ReplyBuilder):
     def _echo(self, job: Job) -> str:
         if not self._echoed:
             return ""
-        index = job.item_index // job.settings.n
+        index = job.item_index // job.settings.candidates
         if not isinstance(self._echoed[index], str):  # Decoded once for all its choices.
             self._echoed[index] = self.tokenizer.decode(self._echoed[index], skip_special=False)
         return str(self._echoed[index])
@@ -173,8 +187,8 @@ def _ending(result: Result) -> Json:
     return {"finish_reason": result.finish_reason, "acdir": result.stats | trace}
 
 
-def _usage(results: Sequence[Result]) -> Json:
-    """A prompt counts once, however many choices it has."""
-    prompt = sum(each.stats["prompt_tokens"] for each in results if each.job.item_index % each.job.settings.n == 0)
-    completion = sum(each.stats["completion_tokens"] for each in results)
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def usage_object(prompt: int, completion: int, cached: int, setup: Setup) -> Json:
+    usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    if setup.card.block_causal:  # Only there can requests share a prefix.
+        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+    return usage

@@ -7,13 +7,16 @@ from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
+from acdir_server.settings import MAX_WINDOW
 
 # Typical sizes in bytes of JSON.
-_ROW = 2000
+ROW_BYTES = 2500
 _LOGPROB = 70
 _TRACED_TOKEN = 100
 _TRACED_STEP = 100
 _TRACED_REMASKS = 600  # A position's remasks and refills at their most, with the passes that they add.
+_TRACED_EDITS = 200
+_TRACED_SCORE = 45
 
 _REMEDIES = {
     "n": "Ask for fewer choices",
@@ -22,6 +25,7 @@ _REMEDIES = {
     "echo": "Each choice repeats its prompt. Leave out echo, or lower n",
     "top_logprobs": "Ask for fewer log-probabilities, a shorter canvas or fewer choices",
     "trace": "Leave out trace, or ask for a shorter canvas or fewer choices",
+    "trace_scores": "Leave out trace_scores, or ask for a shorter canvas, fewer tries or fewer choices",
 }
 
 
@@ -42,16 +46,22 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
     settings = jobs[0].settings
     tokens = sum(job.settings.gen_length for job in jobs)
     sizes = {
-        "n": len(jobs) * _ROW,
+        "n": len(jobs) * ROW_BYTES,
         "stop": len(jobs) * len(json.dumps(settings.stop)),
         "logit_bias": len(jobs) * len(json.dumps(settings.logit_bias)),
     }
     if isinstance(body, CompletionRequest) and body.echo:
-        prompts = zip(split_prompts(body.prompt), jobs[:: settings.n], strict=True)
+        prompts = zip(split_prompts(body.prompt), jobs[:: settings.candidates], strict=True)
         sizes["echo"] = settings.n * sum(max(len(json.dumps(prompt)), job.prompt.chars) for prompt, job in prompts)
     if settings.top_logprobs is not None:
         sizes["top_logprobs"] = tokens * (1 + settings.top_logprobs) * _LOGPROB
     if settings.trace:
         per_token = _TRACED_TOKEN + _TRACED_REMASKS * (settings.remask_method != "actor_only")
-        sizes["trace"] = tokens * per_token + sum(job.settings.steps for job in jobs) * _TRACED_STEP
+        per_token += _TRACED_EDITS * (settings.edit_threshold is not None)
+        steps = sum(job.settings.steps for job in jobs)
+        sizes["trace"] = settings.max_tries * (tokens * per_token + steps * _TRACED_STEP)
+        if settings.trace_scores:
+            blocks = settings.force_remask_window if settings.force_remask_window > 0 else MAX_WINDOW
+            window = min(blocks * settings.block_length, settings.gen_length)
+            sizes["trace_scores"] = settings.max_tries * steps * window * _TRACED_SCORE
     return sizes

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import Delivery
 from acdir_server.api.errors import ApiError
+from acdir_server.api.likelihood import LikelihoodReply, LoglikelihoodRequest
 from acdir_server.api.replies import ChatReply, CompletionReply, ReplyBuilder
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, ErrorReply, TokenizeRequest
 from acdir_server.api.wire import json_response
@@ -18,7 +19,7 @@ from acdir_server.text.prompts import chat_prompt
 from acdir_server.version import __version__
 
 router = APIRouter(responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}})
-BODIES = (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
+BODIES = (ChatRequest, CompletionRequest, LoglikelihoodRequest, TokenizeRequest, DetokenizeRequest)
 
 
 def _takes(model: type[BaseModel]) -> dict[str, Any]:
@@ -42,7 +43,15 @@ async def completions(request: Request) -> Response:
     return _submit(context, CompletionReply(body, jobs, context.setup))
 
 
-def _submit(context: Context, reply: ReplyBuilder) -> Response:
+@router.post("/v1/loglikelihood", openapi_extra=_takes(LoglikelihoodRequest))
+async def loglikelihood(request: Request) -> Response:
+    """Score continuations of contexts."""
+    context = Context.of(request)
+    body, jobs = await context.intake.plan_scoring(request, context.service.load().waiting)
+    return _submit(context, LikelihoodReply(body, jobs, context.setup))
+
+
+def _submit(context: Context, reply: ReplyBuilder | LikelihoodReply) -> Response:
     # Others may have queued while this request was tokenised. Nothing is awaited from this check to the submit.
     context.intake.check_room(len(reply.jobs), context.service.load().waiting)
     ticket = context.service.submit(reply.jobs)

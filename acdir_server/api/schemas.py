@@ -80,6 +80,12 @@ class GenerationRequest(RequestSettings):
         raise NotImplementedError
 
     def settings(self) -> RequestSettings:
+        if self.stream and self.candidates > self.n:
+            raise RequestError(
+                "The best of several candidates is known only at the end. Leave out stream, or use max_tries.",
+                "best_of",
+                "unsupported_parameter",
+            )
         return RequestSettings.model_validate(self.named(RequestSettings) | {"top_logprobs": self.alternatives()})
 
 
@@ -117,7 +123,7 @@ class CompletionRequest(GenerationRequest):
     def _check_prompt(cls, prompt: Any, _: Any) -> Any:
         # By hand, because a union would report every element of a long list once for each of its members.
         prompts = split_prompts(prompt)
-        if not prompts or not all(isinstance(each, str) or _is_ids(each) for each in prompts):
+        if not prompts or not all(isinstance(each, str) or is_ids(each) for each in prompts):
             raise ValueError("give a string, a list of token ids, or a list of either")
         return prompt
 
@@ -136,7 +142,7 @@ class CompletionRequest(GenerationRequest):
             raise RequestError(
                 "Prompt likelihoods (echo with logprobs) are not supported: a diffusion model has no left-to-right "
                 "likelihood, and its estimate needs to know where the context ends, which this request does not say. "
-                "Use a generative task.",
+                "Use /v1/loglikelihood, as the model `acdir` of acdir-lm-eval does.",
                 "echo",
                 "unsupported_parameter",
             )
@@ -148,7 +154,7 @@ def split_prompts(prompt: Any) -> list[Any]:
     return prompt if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)) else [prompt]
 
 
-def _is_ids(prompt: Any) -> bool:
+def is_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and all(type(each) is int for each in prompt)
 
 

@@ -24,6 +24,7 @@ class Canvas:
         self.passes = 0
         self.changes: list[tuple[str, str]] = []
         self._cells: list[tuple[str, str]] = []  # Text and style.
+        self._tries: list[tuple[list[tuple[str, str]], list[tuple[str, str]]]] = []  # Their cells and changes.
         self._first_ids: dict[int, int] = {}
         self._fresh: set[int] = set()
         self._ends: list[int] = []
@@ -34,11 +35,11 @@ class Canvas:
             self._cells = [(MASK, "dim")] * shape["length"]
             self._ends, self._block_length = shape["end_token_ids"], shape["block_length"]
         self.passes, self._block, self._fresh = step["pass"] + 1, step["block"], set()
-        for commit in step["commits"]:
+        for commit in (*step["commits"], *step.get("edits", ())):
             position, token = commit["position"], commit["token_id"]
             if position in self._first_ids:
                 style = KEPT if token == self._first_ids[position] else CHANGED
-                if token != commit["previous_token_id"]:
+                if token != commit.get("previous_token_id", token):
                     self.changes.append((commit["previous_token"], commit["token"]))
             else:
                 style = "dim" if token in self._ends else ""
@@ -47,6 +48,13 @@ class Canvas:
             self._cells[position] = (END if token in self._ends else harmless(commit["token"]), style)
         for remask in step["remasks"]:
             self._cells[remask["position"]] = (self._cells[remask["position"]][0], REMASKED)
+        if "answer_score" in step:
+            self._tries.append((self._cells.copy(), self.changes.copy()))
+        if "kept_try" in step:
+            self._cells, self.changes = self._tries[step["kept_try"]]
+        for position in step.get("reopened", ()):
+            self._cells[position], self.changes = (MASK, "dim"), []
+            self._first_ids.pop(position, None)
 
     def marked(self, answer: str) -> Text:
         """The final answer, styled as on the canvas up to the first token that is only part of a character."""

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Generator, Sequence
 from typing import Any
 
 import httpx
@@ -110,6 +110,13 @@ class AsyncClient:
         if not (reply := json_of(response)):
             raise GenerationError(f"{self._client.shown} sent no JSON object: {refusal(response)}")
         return reply
+
+    async def loglikelihood(self, items: Sequence[Json], **settings: Any) -> list[Json]:
+        """An entry for each `context` and `continuation`, in order. Only ACDiR has this route."""
+        entries = (await self.post("loglikelihood", {"items": list(items), **settings})).get("data")
+        if not isinstance(entries, list) or len(entries) != len(items):
+            raise GenerationError(f"{self._client.shown} did not score every item. Check that it is an ACDiR server.")
+        return entries
 
     async def stream(self, route: str, body: Json) -> AsyncIterator[Json]:
         """The chunks of a streamed reply. It is never tried again."""

@@ -11,17 +11,21 @@ import importlib.util
 import logging
 import os
 import re
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from acdir_server.cluster.link import Remote
 from acdir_server.cluster.messages import Greeting
 from acdir_server.cluster.options import ClusterOptions
+from acdir_server.cluster.plugin_files import PluginFiles, pack_plugins
 from acdir_server.cluster.private_ray import import_ray, keep_replica_on_loopback, start_private_ray
 from acdir_server.cluster.service import ClusterService
 from acdir_server.errors import UsageError
 from acdir_server.heap import tune_heap
+from acdir_server.identity import plugin_fingerprints
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.setup import Setup
 from acdir_server.version import __version__
@@ -39,7 +43,7 @@ class Lease:
 class Engine:
     """The deployment. The engine's modules are imported here, because the front end needs no torch."""
 
-    def __init__(self, options: EngineOptions, lease: str | None) -> None:
+    def __init__(self, options: EngineOptions, lease: str | None, plugins: Sequence[PluginFiles] = ()) -> None:
         from acdir_server.cluster.replica import Replica
         from acdir_server.commands import set_up_logging
         from acdir_server.engine.local import LocalService
@@ -47,6 +51,10 @@ class Engine:
         set_up_logging()
         keep_replica_on_loopback()
         self._lease = lease
+        if plugins:
+            self._scratch = tempfile.TemporaryDirectory(prefix="acdir-plugins-")
+            sources = [each.unpack(Path(self._scratch.name, str(index))) for index, each in enumerate(plugins)]
+            options = options.model_copy(update={"plugins": sources})
         self._replica = Replica(LocalService(Setup(options)))
         tune_heap()
 
@@ -111,7 +119,11 @@ def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
             graceful_shutdown_timeout_s=5,
             graceful_shutdown_wait_loop_s=0.5,
             logging_config=_QUIET,
-        ).bind(_for_replicas(setup.options, "num_gpus" in resources), name if options.ray_address else None)
+        ).bind(
+            _for_replicas(setup.options, "num_gpus" in resources),
+            name if options.ray_address else None,
+            pack_plugins(setup.options.plugins),
+        )
         log.info("Starting %d replicas, %s-0 and on.", count, name)
         try:
             handles = serve.run_many([serve.RunTarget(application, each, route_prefix=None) for each in names])
@@ -120,7 +132,7 @@ def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
             parts = [part for status in found for part in status.deployments.values() if part.status == "DEPLOY_FAILED"]
             cause = _last_cause(parts[0].message if parts else str(error))
             raise UsageError(f"A replica did not start: {cause}{_hint(options)}") from error
-        yield ClusterService(setup, [_greet(handle) for handle in handles], options)
+        yield ClusterService(setup, [_greet(handle, setup) for handle in handles], options)
 
 
 def _connect(address: str | None, count: int) -> None:
@@ -166,10 +178,13 @@ def _for_replicas(options: EngineOptions, on_gpus: bool) -> EngineOptions:
     return options.model_copy(update={**paths, "device": "cuda" if on_gpus else "cpu"})
 
 
-def _greet(handle: Any) -> tuple[Remote, Greeting]:
+def _greet(handle: Any, setup: Setup) -> tuple[Remote, Greeting]:
     greeting: Greeting = handle.call.remote("open", "").result()
     if greeting.version != __version__:
         raise UsageError(f"A node has ACDiR {greeting.version}, and this one {__version__}. Install the same on all.")
+    for name, fingerprint in plugin_fingerprints(setup).items():
+        if greeting.facts["plugins"].get(name) != fingerprint:
+            raise UsageError(f"A node lacks the plug-in {name}, or has another version. Install the same on all.")
     return functools.partial(_call, handle), greeting
 
 

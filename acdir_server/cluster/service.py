@@ -10,10 +10,9 @@ from dataclasses import astuple, replace
 from acdir_server.cluster.link import Link, PendingJob, Remote
 from acdir_server.cluster.messages import Cancel, Greeting, Notice, key_of
 from acdir_server.cluster.options import ClusterOptions
-from acdir_server.decoding.sequence import Sequence as Canvas
-from acdir_server.engine.report import Reporter
+from acdir_server.engine.report import empty_result
 from acdir_server.errors import EngineStoppedError
-from acdir_server.jobs import Event, Job, Result, Status
+from acdir_server.jobs import Job, Result, Status
 from acdir_server.service import Load, Ticket
 from acdir_server.setup import Setup
 
@@ -28,7 +27,6 @@ class ClusterService:
 
     def __init__(self, setup: Setup, replicas: Sequence[tuple[Remote, Greeting]], options: ClusterOptions) -> None:
         self.failure: str | None = None
-        self._setup = setup
         self._options = options
         self._links = [Link(index, *replica, options.replica_timeout_s) for index, replica in enumerate(replicas)]
         self._queue: OrderedDict[str, deque[PendingJob]] = OrderedDict()  # By request, served round-robin.
@@ -143,11 +141,8 @@ class ClusterService:
 
     def _end(self, task: PendingJob, status: Status, link: Link | None, error: str | None = None) -> None:
         """Make the result of a job that is queued or whose replica is lost. Its stats row shows no work."""
-        setup, told = self._setup, list[Event]()
-        reporter = Reporter(Canvas(task.job, setup.special, setup.tokenizer, None), setup.tokenizer, told.append)
-        reporter.finish(status, (link or self._links[0]).greeting.facts, error, too_large=False)
-        if isinstance(result := told[-1], Result):
-            self._finish(task, result, link.index if link else None)
+        facts = (link or self._links[0]).greeting.facts
+        self._finish(task, empty_result(task.job, status, facts, error), link.index if link else None)
 
     def _finish(self, task: PendingJob, result: Result, replica: int | None) -> None:
         now = time.time()

@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import os
 import threading
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from acdir_server.client import Client, Json
@@ -44,9 +45,8 @@ class RemoteModel:
 
     def score(self, pairs: Sequence[tuple[Text, Text]], **settings: Any) -> Iterator[Json]:
         """An entry of `/v1/loglikelihood` for each context and continuation, in order."""
-        calls = [("loglikelihood", {"items": items, **settings}) for items in _batches(pairs)]
-        for reply in self._post_all(calls):
-            yield from reply["data"]
+        for entries in self._all([partial(self._http.loglikelihood, items, **settings) for items in _batches(pairs)]):
+            yield from entries
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
         [reply] = self._post_all([("/tokenize", {"prompt" if isinstance(prompt, str) else "messages": prompt})])
@@ -58,7 +58,10 @@ class RemoteModel:
         return str(reply["prompt"])
 
     def _post_all(self, calls: Sequence[tuple[str, Json]]) -> Iterator[Json]:
-        futures = [self._start(self._post(route, body)) for route, body in calls]
+        return self._all([partial(self._http.post, route, body) for route, body in calls])
+
+    def _all(self, calls: Sequence[Callable[[], Awaitable[T]]]) -> Iterator[T]:
+        futures = [self._start(self._in_a_slot(call)) for call in calls]
         try:
             for future in futures:
                 yield future.result()
@@ -66,9 +69,9 @@ class RemoteModel:
             for future in reversed(futures):
                 future.cancel()
 
-    async def _post(self, route: str, body: Json) -> Json:
+    async def _in_a_slot(self, call: Callable[[], Awaitable[T]]) -> T:
         async with self._slots:
-            return await self._http.post(route, body)
+            return await call()
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
 from acdir_server.introspection import choices
-from acdir_server.settings import DecodingSettings
+from acdir_server.settings import STEPLESS_POLICIES
 from acdir_server.setup import Setup
 
 _FOLDER = Path(__file__).parent
@@ -49,8 +49,8 @@ async def about(request: Request) -> Response:
             "model": setup.model_id,
             "is_demo": setup.is_demo,
             "remask_methods": sorted(setup.remask_methods),
-            "unmask_policies": choices(DecodingSettings.model_fields["unmask_policy"]),
-            "policies_without_steps": [] if setup.card.block_causal else ["threshold"],
+            "unmask_policies": sorted(setup.unmask_policies),
+            "policies_without_steps": ["entropy_bounded"] if setup.card.block_causal else STEPLESS_POLICIES,
             "fast_modes": setup.card.fast_modes if setup.card.supports_cache else _UNCACHED_MODES,
             "unavailable": unavailable_settings(setup),
             "defaults": context.planner.defaults.model_dump(mode="json"),
@@ -63,6 +63,7 @@ def unavailable_settings(setup: Setup) -> dict[str, str]:
     """The page's fields that have no effect on this server, and why."""
     reasons = {
         "temperature": not setup.options.respect_request_temperature and "This server ignores a request's temperature.",
+        "max_tries": not setup.judges and "This server has no critic that judges whole answers.",
         "edit_threshold": not setup.card.edits and "Only LLaDA2.1 edits its tokens.",
     }
     return {name: reason for name, reason in reasons.items() if reason}
@@ -74,5 +75,5 @@ def offered_examples(setup: Setup) -> list[dict[str, Any]]:
         return EXAMPLES["any"]
     options = setup.options
     other_weights = options.critic_ckpt_path is not None or options.adapter_path or options.random_weights
-    as_bundled = not (other_weights or any(setup.layers[-2:]))  # Those above the checkpoint's own defaults.
+    as_bundled = not (other_weights or any(setup.layers[-2:]))  # Those of the environment and the flags.
     return [example for example in EXAMPLES["demo"] if as_bundled or "outcome" not in example]

@@ -18,10 +18,10 @@ export class Canvas {
 
   // Shows the canvas after `count` passes. `step` is the pass to highlight, if any.
   draw(count, step) {
-    const { block_length: blockLength, first_block_length: first = blockLength, end_token_ids: ends } = this.steps[0].canvas;
+    const { block_length: blockLength, block_offset: offset = 0, end_token_ids: ends } = this.steps[0].canvas;
     this.#replay.cellsAfter(count).forEach((cell, position) => {
       const isEnd = ends.includes(cell?.token_id);
-      const isCurrent = Math.floor((position + blockLength - first) / blockLength) === step?.block;
+      const isCurrent = Math.floor((position + offset) / blockLength) === step?.block;
       const kinds = cell ? [kindOf(cell, step), isEnd && "end", "doubt" in cell && "scored"] : ["mask", isCurrent && "current"];
       const className = ["token", ...kinds].filter(Boolean).join(" ");
       const drawn = (this.#drawn[position] ??= { span: this.#addSpan(position), cell: null });
@@ -56,7 +56,7 @@ export class Canvas {
 
 function kindOf(cell, step) {
   if (cell.remasked) return "remasked";
-  if (cell.edit) return "edited";
+  if (cell.edited) return "edited";
   if (cell.refilled) return cell.token_id === cell.first.token_id ? "kept" : "changed";
   return cell.pass === step?.pass && "fresh";
 }

@@ -91,17 +91,16 @@ export class Pane {
 
   #listTries(stats) {
     const judged = this.steps.filter(isJudged);
-    const best = judged.find((step) => step.answer_score === stats.answer_score);
     const buttons = judged.map((step) => {
-      const label = `Try ${(step.try ?? 0) + 1}: ${percent(step.answer_score)}${step === best ? ", returned" : ""}`;
+      const label = `Try ${step.try + 1}: ${percent(step.answer_score)}${step.try === stats.kept_try ? ", returned" : ""}`;
       return element("button", label, { onclick: () => this.#goTo(step.pass, 0) });
     });
     this.#fill(".tries", buttons.length > 1 ? buttons : []);
   }
 
   #listRevisions() {
-    const buttons = revisionsOf(this.steps).map(({ pass, position, token, refill }) => {
-      const label = `Pass ${pass + 1}: ${quoted(token)} → ${refill ? quoted(refill.token) : "mask"}${refill?.edit ? " (edit)" : ""}`;
+    const buttons = revisionsOf(this.steps).map(({ pass, position, token, refill, edited }) => {
+      const label = `Pass ${pass + 1}: ${quoted(token)} → ${refill ? quoted(refill.token) : "mask"}${edited ? " (edit)" : ""}`;
       return element("button", label, { onclick: () => this.#goTo(pass, position) });
     });
     this.#fill(".remasks", buttons);
@@ -124,15 +123,24 @@ export class Pane {
       return line;
     };
     const event = (action, each, token) => row(action, each.position, token, each.confidence.toFixed(3), each.score?.toFixed(2) ?? "");
-    const verdict = step && isJudged(step) ? [row(`The critic finds this answer ${percent(step.answer_score)} likely right.`)] : [];
+    const verdict = step && isJudged(step) ? describeVerdict(step).map((line) => row(line)) : [];
     const remasks = (step?.remasks ?? []).map((each) => event("remask", each, quoted(each.token)));
+    const replacement = (action, each) => event(action, each, `${quoted(each.previous_token)} → ${quoted(each.token)}`);
     const commits = (step?.commits ?? []).map((each) =>
-      "previous_token" in each
-        ? event(each.edit ? "edit" : "refill", each, `${quoted(each.previous_token)} → ${quoted(each.token)}`)
-        : event("commit", each, quoted(each.token)),
+      "previous_token" in each ? replacement("refill", each) : event("commit", each, quoted(each.token)),
     );
-    const rows = [...verdict, ...remasks, ...commits];
+    const edits = (step?.edits ?? []).map((each) => replacement("edit", each));
+    const rows = [...verdict, ...remasks, ...edits, ...commits];
     if (step && !rows.length) rows.push(row("A check that changed nothing."));
     this.#part("tbody").replaceChildren(...rows);
   }
+}
+
+function describeVerdict(step) {
+  const isEarlier = "kept_try" in step && step.kept_try !== step.try;
+  return [
+    `This answer is ${percent(step.answer_score)} likely right.`,
+    step.reopened && `${counted(step.reopened.length, "token is", "tokens are")} masked for the next try.`,
+    isEarlier && `Try ${step.kept_try + 1} was better, and is shown.`,
+  ].filter(Boolean);
 }

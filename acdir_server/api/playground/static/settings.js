@@ -74,7 +74,7 @@ function explain() {
     confidence_threshold: policy !== "threshold" && "Only the threshold order uses this.",
     entropy_bound: policy !== "entropy_bounded" && "Only the entropy_bounded order uses this.",
     count_logit_bias: needsCritic,
-    max_tries: needsCritic,
+    max_tries: method === "actor_only" && "The actor alone has one try.",
     trace_scores: method === "actor_only" && "Only a remask method gives scores.",
     ...server.unavailable,
   };

@@ -4,6 +4,7 @@
 export class Replay {
   #cells = null;
   #count = 0;
+  #tries = []; // The canvas of each judged try.
 
   constructor(steps) {
     this.steps = steps;
@@ -17,35 +18,39 @@ export class Replay {
   }
 
   #apply(step) {
+    // A try's canvas stays on show for the pass that judges it.
+    for (const position of this.steps[step.pass - 1]?.reopened ?? []) this.#cells[position] = undefined;
     const cells = this.#cells;
-    for (const commit of step.commits) {
-      const earlier = cells[commit.position];
-      cells[commit.position] = { ...commit, pass: step.pass, first: earlier?.first ?? commit, refilled: Boolean(earlier) };
+    for (const [written, edited] of [[step.commits, false], [step.edits ?? [], true]]) {
+      for (const commit of written) {
+        const earlier = cells[commit.position];
+        cells[commit.position] = { ...commit, pass: step.pass, first: earlier?.first ?? commit, refilled: Boolean(earlier), edited };
+      }
     }
-    // Scores have no common scale, so `doubt` is each one's share of the check's highest, after a softmax.
-    const highest = Math.max(...(step.scores ?? []).map((each) => each.score));
-    for (const { position, score } of step.scores ?? []) {
-      if (cells[position]) cells[position] = { ...cells[position], score, doubt: Math.exp(score - highest) };
+    // A score is the log-odds that the token is wrong.
+    for (const { position, score } of step.answer_token_scores?.map((score, position) => ({ position, score })) ?? step.scores ?? []) {
+      if (cells[position]) cells[position] = { ...cells[position], score, doubt: 1 / (1 + Math.exp(-score)) };
     }
     for (const remask of step.remasks) {
       cells[remask.position] = { ...cells[remask.position], ...remask, pass: step.pass, remasked: true };
     }
+    if ("answer_score" in step) this.#tries[step.try ?? 0] = [...cells];
+    if ("kept_try" in step) this.#cells = [...this.#tries[step.kept_try]];
   }
 }
 
-// Every remask and edit, with its pass and, once there is one, its `refill`. A retry's remasks are left out.
+// Every remask and edit, with its pass and, once there is one, its `refill`.
 export function revisionsOf(steps) {
   const all = [];
   const waiting = new Map();
-  for (const step of steps) {
-    for (const commit of step.commits) {
-      const { position } = commit;
-      if (commit.edit) all.push({ position, token: commit.previous_token, pass: step.pass, refill: commit });
-      else if (waiting.has(position)) waiting.get(position).refill = commit;
-      waiting.delete(position);
+  for (const { pass, commits, edits = [], remasks } of steps) {
+    for (const commit of commits) {
+      if (waiting.has(commit.position)) waiting.get(commit.position).refill = commit;
+      waiting.delete(commit.position);
     }
-    for (const remask of typeof step.answer_score === "number" ? [] : step.remasks) {
-      all.push({ ...remask, pass: step.pass });
+    for (const edit of edits) all.push({ position: edit.position, token: edit.previous_token, pass, refill: edit, edited: true });
+    for (const remask of remasks) {
+      all.push({ ...remask, pass });
       waiting.set(remask.position, all.at(-1));
     }
   }

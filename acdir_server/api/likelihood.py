@@ -1,0 +1,77 @@
+"""The body and the reply of `/v1/loglikelihood`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from acdir_server.api.replies import Json, usage_object
+from acdir_server.api.reply_size import ROW_BYTES
+from acdir_server.api.schemas import is_ids
+from acdir_server.errors import RequestError
+from acdir_server.jobs import Job, Result
+from acdir_server.planner import Input, Raw
+from acdir_server.settings import RequestSettings, ScoringSettings
+from acdir_server.setup import Setup
+
+_EXAMPLE = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]
+
+
+class ScoringItem(BaseModel):
+    context: str | list[int] = Field(description="Text or token ids. No template is applied. It may be empty.")
+    continuation: str | list[int] = Field(description="The text or token ids to score.")
+
+    @field_validator("context", "continuation", mode="wrap")
+    @classmethod
+    def _check(cls, given: Any, _: Any) -> Any:
+        # By hand, because a union would report every element of a long list.
+        if not (isinstance(given, str) or is_ids(given)):
+            raise ValueError("give a string, or a list of token ids")
+        return given
+
+
+class LoglikelihoodRequest(ScoringSettings):
+    model_config = ConfigDict(extra="ignore", json_schema_extra={"examples": [{"items": _EXAMPLE}]})
+
+    model: str | None = Field(None, description="Any name. Replies name the served model.")
+    items: list[ScoringItem] = Field(
+        min_length=1, fail_fast=True, description="Each has a `context` and a `continuation`, as text or token ids."
+    )
+
+    def inputs(self) -> list[Input]:
+        return [Raw(part) for item in self.items for part in (item.context, item.continuation)]
+
+    def settings(self) -> ScoringSettings:
+        return ScoringSettings(**self.model_dump(include=set(ScoringSettings.model_fields)))
+
+
+def refuse_generation_settings(data: Mapping[str, Any]) -> None:
+    if names := sorted(data.keys() & {"stream", *RequestSettings.model_fields} - ScoringSettings.model_fields.keys()):
+        raise RequestError(
+            f"{names[0]} has no effect on a likelihood. Leave it out.", names[0], "unsupported_parameter"
+        )
+
+
+class LikelihoodReply:
+    def __init__(self, body: LoglikelihoodRequest, jobs: Sequence[Job], setup: Setup) -> None:
+        self.body = body
+        self.jobs = jobs
+        self.estimated_bytes = len(body.items) * ROW_BYTES
+        self._setup = setup
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        """Items that share a context share their stats row, and count that context once."""
+        data = [asdict(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
+        rows, first = [result.stats for result in results], self.jobs[0]
+        tokens = sum(row["prompt_tokens"] + row["scored_tokens"] for row in rows)
+        return {
+            "id": f"score-acdir-{first.request_id}",
+            "object": "list",
+            "created": int(first.received),
+            "model": self._setup.model_id,
+            "data": sorted(data, key=lambda entry: entry["index"]),
+            "usage": usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows), self._setup),
+        }
+
+    whole_lazily = whole
