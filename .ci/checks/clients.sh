@@ -20,9 +20,13 @@ provide() {
 }
 
 [[ -x $ACDIR_CLIENTS/uv/bin/uv ]] || .venv/bin/pip install --quiet --upgrade --target "$ACDIR_CLIENTS/uv" uv
-provide lm-eval 'lm-eval[api]==0.4.13'
+provide lm-eval 'lm-eval[api]==0.4.13' httpx safetensors
 provide schemathesis schemathesis==4.32.5
 provide opencompass torch opencompass==0.5.4 'pyarrow<21'
 [[ ${1:-} == --install ]] && exit
 
+# Our model classes, without the server's dependencies, as docs/clients.md installs them.
+for client in lm-eval opencompass; do
+  "$ACDIR_CLIENTS/uv/bin/uv" pip install --quiet --python "$ACDIR_CLIENTS/$client/bin/python" --no-deps --reinstall .
+done
 .venv/bin/pytest -n 2 --dist loadfile --timeout 900 -rA --show-capture=stdout tests/clients "$@"

@@ -48,9 +48,7 @@ class LoglikelihoodRequest(ScoringSettings):
 
 def refuse_generation_settings(data: Mapping[str, Any]) -> None:
     if names := sorted(data.keys() & {"stream", *RequestSettings.model_fields} - ScoringSettings.model_fields.keys()):
-        raise RequestError(
-            f"{names[0]} has no effect on a likelihood. Leave it out.", names[0], "unsupported_parameter"
-        )
+        raise RequestError(f"{names[0]} does not apply to scoring. Leave it out.", names[0], "unsupported_parameter")
 
 
 class LikelihoodReply:

@@ -20,6 +20,7 @@ from acdir_server.setup import DEMO_ACTOR
 ROOT = Path(__file__).resolve().parents[2]
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+LOGLIKELIHOOD = "/v1/loglikelihood"
 QUESTION = "Tom has 12 apples. He buys 30 more apples. How many apples does Tom have now?"
 
 
@@ -29,7 +30,7 @@ def environment(**more):
     return {**inherited, **{name: str(value) for name, value in more.items()}}
 
 
-def tiny_flags(folder, **changes):
+def tiny_flags(folder, answer_layers=0, **changes):
     """Flags for a random actor and critic with the demo's tokenizer and defaults, whose passes cost next to nothing."""
     from acdir_server.networks.critic_config import CriticConfig, actor_fit
     from acdir_server.networks.critic_store import random_critic, save_critic
@@ -38,7 +39,12 @@ def tiny_flags(folder, **changes):
     shutil.copytree(DEMO_ACTOR, actor, ignore=shutil.ignore_patterns("*.safetensors"))
     sizes = {"d_model": 32, "n_heads": 1, "n_kv_heads": 1, "n_layers": 3, "mlp_hidden_size": 32, **changes}
     (actor / "config.json").write_text(json.dumps(json.loads((actor / "config.json").read_text()) | sizes))
-    save_critic(random_critic(CriticConfig(actor_fit(LLaDAConfig.read(actor).card), width=16, layers=1)), critic)
+    save_critic(
+        random_critic(
+            CriticConfig(actor_fit(LLaDAConfig.read(actor).card), width=16, layers=1, answer_layers=answer_layers)
+        ),
+        critic,
+    )
     return ["--random_weights", "--ckpt_path", actor, "--critic_ckpt_path", critic]
 
 
@@ -80,7 +86,7 @@ def joined(chunks, index=0):
 class Server:
     """Use it in a `with`. `module` runs in place of `acdir_server`, for a test that injects faults."""
 
-    def __init__(self, folder, *flags, env=None, module="acdir_server", key=None, prefix=()):
+    def __init__(self, folder, *flags, env=None, module="acdir_server", key=None, prefix=(), cwd=ROOT):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.stats_path = self.folder / "stats" / "rows.jsonl"
@@ -88,7 +94,7 @@ class Server:
         command = [*prefix, sys.executable, "-m", module, "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
         variables = environment(**{"ACDIR_SERVER_STATS_JSONL": self.stats_path, **(env or {})})
         with self._log_path.open("w") as log:
-            self.process = subprocess.Popen(command, cwd=ROOT, env=variables, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=cwd, env=variables, stdout=log, stderr=log)
         try:
             ready = wait_for(self._ready, 180, "the ready line")
         except BaseException:

@@ -35,7 +35,8 @@ def run_client(tmp_path):
         path = Path(CLIENTS) / program
         search_path = f"{path.parent}{os.pathsep}{os.environ['PATH']}"
         env = environment(**offline, **variables, PATH=search_path, OPENAI_API_KEY=KEY)
-        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH"):
+            env.pop(name, None)
         command = [path, *map(str, arguments)]
         done = subprocess.run(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         assert done.returncode == 0, done.stdout[-6000:]

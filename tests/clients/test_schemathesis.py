@@ -1,14 +1,14 @@
 import pytest
 
-from tests.api.harness import CHAT, COMPLETIONS, Server, tiny_flags
+from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, Server, tiny_flags
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """Small limits, so that the largest valid request is still quick."""
-    flags = ["--max_model_len", 96, "--gen_length", 8, "--max_n", 4, "--max_prompts", 4]
+    flags = ["--max_model_len", 96, "--gen_length", 8, "--max_n", 4, "--max_prompts", 4, "--max_items", 4]
     folder = tmp_path_factory.mktemp("server")
-    with Server(folder, *tiny_flags(folder), *flags) as running:
+    with Server(folder, *tiny_flags(folder, answer_layers=1), *flags) as running:
         yield running
 
 
@@ -24,5 +24,5 @@ def test_schemathesis_finds_no_server_error(server, run_client, tmp_path):
     print(output[-600:], counts, sep="\n")
     assert not [status for _, status in counts if status.startswith("5")] and not server.rows(status="failed")
     # It must have got past validation, or it would have tested little.
-    assert counts[CHAT, "200"] >= 10 and counts[COMPLETIONS, "200"] >= 10
+    assert min(counts[route, "200"] for route in (CHAT, COMPLETIONS, LOGLIKELIHOOD)) >= 10
     server.wait_idle()

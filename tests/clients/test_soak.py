@@ -1,4 +1,7 @@
-"""Mixed requests from 64 clients, a tenth of which hang up. ACDIR_SOAK_REQUESTS=10000 is the full soak."""
+"""Mixed requests from 64 clients, a tenth of which hang up, with injected faults.
+
+ACDIR_SOAK_REQUESTS=100000 is the full soak.
+"""
 
 import http.client
 import json
@@ -13,16 +16,24 @@ import psutil
 import pytest
 from acdir_server.metrics.demo_task import problems
 
-from tests.api.harness import CHAT, COMPLETIONS, Server, chat_body, data_of, tiny_flags
+from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, Server, chat_body, data_of, tiny_flags
+from tests.clients.flaky import FAILING_SEED_DIGIT
 
 REQUESTS = int(os.environ.get("ACDIR_SOAK_REQUESTS", "3000"))
 CLIENTS = 64
 SEEDS_PER_REQUEST = 10  # A row's seed tells which request it belongs to, even if that never got a reply.
 MIB = 2**20
+RARE_FIELDS = [
+    {"max_tries": 2},
+    {"best_of": 3, "stream": False},
+    {"trace_scores": True},
+    {"max_remasks_per_step": 4},
+    {"max_new_tokens": 6},
+]
 
 
 def mixed_request(number, questions, eos):
-    """The path, the body and the number of choices; none for a request that is to be refused."""
+    """The path, the body and the number of stats rows; none for a request that is to be refused."""
     draw = random.Random(number)
     fields = {
         "seed": number * SEEDS_PER_REQUEST,
@@ -37,35 +48,55 @@ def mixed_request(number, questions, eos):
         "force_remask_window": draw.choice([0, 1, 3]),
         "reforward_after_remask": draw.random() < 0.5,
     }
+    fields["unmask_policy"] = draw.choice(["confidence", "threshold", "entropy", "margin", "entropy_bounded"])
     endings = [{"stop": ["e", " t"]}, {"logit_bias": {eos: 6}}]
     for extra in (*endings, {"cfg_scale": 0.5}, {"trace": True}, {"logprobs": 1}, {"top_p": 0.9}):
         fields |= extra if draw.random() < 0.1 else {}
+    for extra in RARE_FIELDS:
+        fields |= extra if draw.random() < 0.03 else {}
+    rows = max(fields["n"], fields.get("best_of", 0))
     question = draw.choice(questions)[: draw.randint(10, 120)]
     kind = draw.random()
     if kind < 0.03:
         return CHAT, chat_body(question, **fields, **draw.choice([{"block_lenght": 4}, {"gen_length": 10**6}])), 0
+    if kind < 0.032:
+        return (
+            CHAT,
+            chat_body(question, **fields | {"seed": fields["seed"] + FAILING_SEED_DIGIT, "n": 1, "best_of": 1}),
+            1,
+        )
+    if kind < 0.15:
+        options = [draw.choice(questions)[: draw.randint(1, 30)] for _ in range(draw.randint(1, 4))]
+        items = [{"context": context, "continuation": f" {each}"} for context in (question, "") for each in options]
+        scoring = {"samples": draw.choice([1, 4]), "cfg_scale": draw.choice([0, 0.5]), "is_greedy": kind < 0.05}
+        return LOGLIKELIHOOD, {"items": items, "seed": fields["seed"], **scoring}, 2
     if kind < 0.7:
-        return CHAT, chat_body(question, **fields), fields["n"]
+        return CHAT, chat_body(question, **fields), rows
     prompts = draw.choice([[question], [question, "Tom has"], [[draw.randrange(256) for _ in range(20)]]])
-    return COMPLETIONS, {"prompt": prompts, **fields}, fields["n"] * len(prompts)
+    return COMPLETIONS, {"prompt": prompts, **fields}, rows * len(prompts)
 
 
 def send(connection, number, path, body, choices):
-    """What became of the request: "answered", "refused", or for a hang-up "accepted" or "unknown"."""
+    """What became of the request: "answered", "refused", "failed", or for a hang-up "accepted" or "unknown"."""
     connection.request("POST", path, json.dumps(body))
     if number % 10 == 0:
-        seen = body["stream"] and connection.getresponse()
+        seen = body.get("stream") and connection.getresponse()
         time.sleep(random.Random(number).choice([0, 0.01, 0.1, 0.3]))
         connection.close()
         return "accepted" if seen and seen.status == 200 else "unknown"
     response = connection.getresponse()
     text = response.read().decode()
+    if body["seed"] % SEEDS_PER_REQUEST == FAILING_SEED_DIGIT:
+        assert response.status == (200 if body["stream"] else 500) and "ran out of memory" in text, text
+        return "failed"
     assert response.status == (200 if choices else 400), text
-    if choices and body["stream"]:
+    if path == LOGLIKELIHOOD:
+        assert len(json.loads(text)["data"]) == len(body["items"])
+    elif choices and body["stream"]:
         *chunks, last = data_of(text)
         assert last == "[DONE]" and sum(bool(chunk["choices"][0]["finish_reason"]) for chunk in chunks) == choices
     elif choices:
-        assert len(json.loads(text)["choices"]) == choices
+        assert len(json.loads(text)["choices"]) == choices * body["n"] // body.get("best_of", body["n"])
     return "answered" if choices else "refused"
 
 
@@ -75,7 +106,10 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
     numbers, outcomes, memory = iter(range(REQUESTS)), {}, []
 
     # With a tiny model requests come and go as fast as they can, which is what shakes out races and leaks.
-    with Server(tmp_path, *tiny_flags(tmp_path)) as server, ThreadPoolExecutor(CLIENTS) as threads:
+    with (
+        Server(tmp_path, *tiny_flags(tmp_path, answer_layers=1), module="tests.clients.flaky") as server,
+        ThreadPoolExecutor(CLIENTS) as threads,
+    ):
         eos = server.http.get("/tokenizer_info").json()["eos_token_id"]
         plan = [mixed_request(number, questions, eos) for number in range(REQUESTS)]
         process = psutil.Process(server.process.pid)
@@ -94,24 +128,26 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
         for each in [threads.submit(client) for _ in range(CLIENTS)]:
             each.result()
         seconds = time.monotonic() - started
-        server.chat(max_tokens=1, seed=-1)
+        server.chat(max_tokens=1, seed=-10)
         server.wait_idle()
         assert process.num_fds() <= descriptors + 2
         server.process.terminate()
         assert server.process.wait(30) == 0 and "Traceback" not in server.log()
 
     rows = defaultdict(list)
-    for row in server.rows():
-        rows[row["seed"] // SEEDS_PER_REQUEST].append(row)
-    for number, (_, _, choices) in enumerate(plan):
+    with server.stats_path.open() as file:
+        for row in map(json.loads, file):
+            rows[row["seed"] // SEEDS_PER_REQUEST].append({key: row[key] for key in ("item_index", "status")})
+    for number, (_, body, choices) in enumerate(plan):
         indexes = sorted(row["item_index"] for row in rows[number])
         assert indexes == list(range(choices)) or (outcomes[number] == "unknown" and not indexes), number
-        allowed = {"ok"} if outcomes[number] == "answered" else {"ok", "cancelled"}
+        ending = "failed" if body["seed"] % SEEDS_PER_REQUEST == FAILING_SEED_DIGIT else "ok"
+        allowed = {ending} if outcomes[number] in ("answered", "failed") else {ending, "cancelled"}
         assert {row["status"] for row in rows[number]} <= allowed
     statuses = Counter(row["status"] for number in range(REQUESTS) for row in rows[number])
     quarter = len(memory) // 4
     quarters = [round(statistics.median(memory[start * quarter :][:quarter])) for start in range(4)]
     print(f"{REQUESTS} requests in {seconds:.0f} s: {dict(Counter(outcomes.values()))}")
     print(f"rows: {dict(statuses)}; median MiB by quarter: {quarters}")
-    assert statuses["cancelled"] > REQUESTS / 100
+    assert statuses["cancelled"] > REQUESTS / 100 and statuses["failed"]
     assert quarters[3] - quarters[1] < 10  # The first quarter warms the allocators up.

@@ -14,7 +14,20 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.api.harness import CHAT, COMPLETIONS, ROOT, Server, chat_body, data_of, environment, joined, wait_for
+from acdir_server import Engine
+from tests.api.harness import (
+    CHAT,
+    COMPLETIONS,
+    LOGLIKELIHOOD,
+    ROOT,
+    Server,
+    chat_body,
+    data_of,
+    environment,
+    joined,
+    wait_for,
+)
+from tests.api.own_plugins import assert_plugins_work, write_plugins
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("ACDIR_TEST_RAY"), reason=".ci/checks/ray.sh runs it"),
@@ -68,7 +81,8 @@ def essence(reply):
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with Server(folder, "--replicas", 2, "--max_batch_size", 4, prefix=traced(folder / "calls")) as running:
+    flags = ["--replicas", 2, "--max_batch_size", 4, *write_plugins(folder)]
+    with Server(folder, *flags, prefix=traced(folder / "calls"), cwd=folder, env={"PYTHONPATH": ROOT}) as running:
         yield running
 
 
@@ -88,6 +102,17 @@ class TestPrivateRay:
         assert joined(chunks) == wanted[0]["choices"][0]["message"]["content"]
         steps = [chunk for chunk in chunks if "step" in chunk["choices"][0].get("acdir", {})]
         assert len(steps) == wanted[0]["choices"][0]["acdir"]["forward_passes"]
+
+    def test_plugins_and_likelihoods(self, cluster, tmp_path):
+        assert_plugins_work(cluster.choice)
+        items = [{"context": question, "continuation": " 42"} for question in PROBLEMS[:4]]
+        data = cluster.ask(LOGLIKELIHOOD, {"items": items})["data"]
+        with Engine(device="cpu") as engine:
+            wanted = [each.loglikelihood for each in engine.loglikelihood(items)]
+        assert [entry["loglikelihood"] for entry in data] == pytest.approx(wanted, abs=1e-3)
+        assert {entry["acdir"]["replica"] for entry in data} == {0, 1}
+        # A restarted replica must run the code that the others run, whatever has become of the files.
+        (cluster.folder / "My-Rule.py").write_text("raise SystemExit")
 
     def test_work_avoids_a_busy_replica_and_a_hang_up_cancels(self, cluster):
         with cluster.pending(ENDLESS):
@@ -127,6 +152,7 @@ class TestPrivateRay:
 
         wait_for(lambda: cluster.health()["engine"].startswith("2 of 2"), 240, "the replica's return")
         assert {choice["acdir"]["replica"] for choice in cluster.chat(n=2, max_tokens=4)["choices"]} == {0, 1}
+        assert len({json.dumps(row["plugins"]) for row in cluster.rows()}) == 1
 
     def test_it_stops_all_that_it_started_and_has_kept_to_loopback(self, cluster):
         started = psutil.Process(cluster.process.pid).children(recursive=True)
@@ -137,18 +163,24 @@ class TestPrivateRay:
         assert_only_loopback(cluster.folder / "calls")
 
 
-def test_on_a_running_cluster_replicas_leave_when_the_front_end_is_killed(tmp_path):
+def test_on_a_running_cluster_plugins_arrive_and_replicas_leave_when_the_front_end_is_killed(tmp_path):
+    own = tmp_path / "own"
+    plugins = write_plugins(own)
     variables = {
+        "PYTHONPATH": ROOT,
         "RAY_AUTH_TOKEN": secrets.token_hex(),
         "RAY_AUTH_MODE": "token",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
     }
-    start = [*traced(tmp_path / "nodes"), sys.executable, "-m", "tests.cluster.nodes"]
+    # The nodes get a file system in which the plug-ins' folder is empty, as it would be on another machine.
+    elsewhere = ["unshare", "--mount", "sh", "-ec", f'mount -t tmpfs none {own}; exec "$@"', "-"]
+    start = [*elsewhere, *traced(tmp_path / "nodes"), sys.executable, "-m", "tests.cluster.nodes"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(start, env=environment(**variables), cwd=ROOT, **pipes) as head:
-        flags = ["--replicas", 1, "--ray_address", head.stdout.readline().strip()]
-        with Server(tmp_path, *flags, env=variables, prefix=traced(tmp_path / "calls")) as server:
+        flags = ["--replicas", 1, "--ray_address", head.stdout.readline().strip(), *plugins]
+        with Server(tmp_path, *flags, env=variables, cwd=own, prefix=traced(tmp_path / "calls")) as server:
             assert "42" in server.choice()["message"]["content"]
+            assert_plugins_work(server.choice)
             [replica] = replicas_under(head).values()
             server.process.kill()
             wait_for(lambda: not is_alive(replica), what="the replica's end")

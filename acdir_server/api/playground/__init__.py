@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
-from acdir_server.introspection import choices
 from acdir_server.settings import STEPLESS_POLICIES
 from acdir_server.setup import Setup
 

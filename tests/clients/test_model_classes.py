@@ -1,0 +1,83 @@
+"""Our model classes inside the real harnesses give the likelihoods and scores of `acdir eval`."""
+
+import csv
+import json
+
+import pytest
+
+from acdir_server.commands import main
+from tests.api.harness import ROOT
+from tests.clients.conftest import KEY
+
+CHOICES = ROOT / "examples" / "demo_choices.jsonl"
+
+
+def lines_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    """The accuracy and each option's likelihood, from an engine in this process."""
+    folder = tmp_path_factory.mktemp("own") / "run"
+    flags = ["--scorer", "likelihood", "--likelihood_of", "text", "--device", "cpu"]
+    assert main(["eval", "--data", str(CHOICES), *flags, "--output", str(folder)]) == 0
+    predictions = lines_of(folder / "predictions.jsonl")
+    values = [value for each in predictions for value in each["loglikelihoods"]]
+    return sum(each["correct"] for each in predictions) / len(predictions), pytest.approx(values, abs=1e-3)
+
+
+@pytest.fixture
+def lm_eval(server, run_client, tmp_path):
+    def run(task, *flags, arguments=""):
+        run_client(
+            "lm-eval/bin/acdir-lm-eval",
+            *("--model", "acdir", "--model_args", f"base_url={server.url}/v1,api_key={KEY}{arguments}"),
+            *("--tasks", task, *flags, "--output_path", tmp_path / "out", "--log_samples"),
+        )
+        (results,), (samples,) = (tmp_path.glob(f"out/**/{name}_*") for name in ("results", "samples"))
+        (figures,) = json.loads(results.read_text())["results"].values()
+        return figures, lines_of(samples)
+
+    return run
+
+
+def test_lm_eval_scores_options_as_acdir_eval_does(lm_eval, own):
+    figures, samples = lm_eval("examples/lm_eval_demo_choices.yaml")
+    values = [float(value) for sample in samples for value, _ in sample["filtered_resps"]]
+    assert (figures["acc,none"], values) == own
+
+
+def test_lm_eval_generates_chats_with_the_models_settings(lm_eval, server):
+    known = len(server.rows())
+    flags = ["--apply_chat_template", "--limit", 8]
+    figures, samples = lm_eval("examples/lm_eval_demo.yaml", *flags, arguments=",threshold=0.95")
+    assert figures["exact_match,number"] >= 0.75
+    assert [row["confidence_threshold"] for row in server.rows()[known:]] == [0.95] * 8
+    direct = server.choice(samples[0]["doc"]["question"], threshold=0.95, max_tokens=256)
+    assert samples[0]["resps"] == [[direct["message"]["content"]]]
+
+
+def test_lm_eval_gets_is_greedy_for_a_task_without_options(lm_eval, tmp_path):
+    """As LAMBADA needs it. The demo continues `12 + 30 = 4` with 2, and not with 7."""
+    context = "Tom has 12 apples. He buys 30 more apples. How many apples does Tom have now?"
+    data, task = tmp_path / "data.jsonl", tmp_path / "task.yaml"
+    data.write_text("".join(json.dumps({"text": context, "next": each}) + "\n" for each in ("Tom", "Zq")))
+    config = {"task": "greedy", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
+    config |= {"test_split": "test", "output_type": "loglikelihood", "metric_list": [{"metric": "acc"}]}
+    task.write_text(json.dumps(config | {"doc_to_text": "{{text}}", "doc_to_target": "{{next}}"}))
+    assert lm_eval(task)[0]["acc,none"] == 0.5
+
+
+def test_opencompass_scores_options_as_acdir_eval_does_and_generates(server, run_client, tmp_path, own):
+    arguments = ["examples/opencompass_demo_choices.py", "--debug", "--work-dir", tmp_path]
+    output = run_client("opencompass/bin/opencompass", *arguments, ACDIR_URL=server.url, ACDIR_API_KEY=KEY)
+    (summary,) = tmp_path.glob("*/summary/*.csv")
+    scores = {line["dataset"]: line for line in csv.DictReader(summary.read_text().splitlines())}
+    assert "-" not in (scores["demo_choices"]["acdir-text"], scores["demo_problems"]["acdir-chat"]), output[-6000:]
+    assert float(scores["demo_problems"]["acdir-chat"]) >= 80
+    (file,) = tmp_path.glob("*/predictions/acdir-text/*.json")
+    tokens = server.ask("/tokenize", {"prompt": " 42"})["count"]  # Every option has two digits.
+    predictions = json.loads(file.read_text()).values()
+    values = [-tokens * each[f"label: {letter}"]["PPL"] for each in predictions for letter in "ABCD"]
+    assert (float(scores["demo_choices"]["acdir-text"]) / 100, values) == (pytest.approx(own[0]), own[1])
