@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from acdir_server.api.likelihood import LoglikelihoodRequest
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
 from acdir_server.cluster.options import ClusterOptions
@@ -65,6 +66,10 @@ Completions only:
 
 {completion}
 
+A likelihood request has only these:
+
+{likelihood}
+
 ## Model and device
 
 {engine}
@@ -121,6 +126,7 @@ def render() -> str:
         request=table(GenerationRequest, "", DecodingSettings.model_fields),
         chat=table(ChatRequest, "", GenerationRequest.model_fields),
         completion=table(CompletionRequest, "", GenerationRequest.model_fields),
+        likelihood=table(LoglikelihoodRequest, ""),
         engine=table(EngineOptions, "--", DecodingSettings.model_fields),
         presets="\n".join(f"| `{name}` | {sets} |" for name, sets in presets.items()),
         server=table(ServerOptions, "--"),

@@ -15,7 +15,7 @@ from acdir_server.planner import Input, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
 
-_EXAMPLE = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]
+_EXAMPLE: list[Any] = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]
 
 
 class ScoringItem(BaseModel):
