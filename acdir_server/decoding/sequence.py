@@ -256,7 +256,8 @@ class Sequence(Work):
         settings = self.settings
         ends = () if settings.ignore_eos else self._special.ends
         limit = min(settings.max_tokens or settings.gen_length, settings.gen_length)
-        self.transcript = Transcript(self._tokenizer, ends, settings.stop, limit, after=self.job.prompt.ids)
+        stops = (*settings.stop, *self.job.prompt.stops)
+        self.transcript = Transcript(self._tokenizer, ends, stops, limit, after=self.job.prompt.ids)
         self.times_remasked = np.zeros(len(self.canvas), np.int8)
         self._refills, self._unchecked = {}, set()
         self._open_block(0)

@@ -1,10 +1,14 @@
 """What holds for every family, on checkpoints that need no outside file."""
 
 import json
+import re
 import shutil
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
+from acdir_server.networks import families
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
@@ -16,8 +20,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from acdir_server import Engine
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.options import EngineOptions
+from acdir_server.planner import Raw
 from acdir_server.setup import Setup
 from tests import tiny
 from tests.backends.adapters import edit_json, edit_tensors, write_adapter
@@ -164,3 +170,53 @@ def test_a_fine_tune_as_trainers_save_it_loads(tmp_path):
     assert (setup.actor_config.rope_theta, setup.card.defaults["block_length"]) == (100, 32)
     assert set(setup.special.ends) == {7, 9, tiny.EOS, tiny.EOT}
     torch.testing.assert_close(served_weights(folder), expected)
+
+
+def test_dream_reserves_its_long_context_only_when_asked(tmp_path):
+    folder = tiny.write_family(tmp_path, "dream", max_position_embeddings=131072)
+    with Engine(folder, device="cpu", max_batch_size=2) as engine:
+        assert len(engine.models.actor.table) == engine.setup.context == 2048
+        assert engine.models.actor.kv_cache.keys.shape[1] < 32768
+    assert Setup(EngineOptions(ckpt_path=folder, max_model_len=131072)).context == 131072
+
+
+def test_the_manuals_family_works_from_its_one_file(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs" / "families.md").read_text()
+    (tmp_path / "block_qwen.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    folder = tiny.write_family(tmp_path / "model", "dream", architectures=["BlockQwenForMaskedLM"])
+    with Engine(folder, device="cpu") as engine:
+        result = engine.generate("1234567", gen_length=8, block_steps=1, ignore_eos=True)
+    ids = torch.tensor([[*result.job.prompt.ids, *[tiny.MASK] * 8]])
+    mask = torch.zeros(1, 1, 16, 16)
+    mask[..., :8, 8:] = -torch.inf
+    logits = (
+        qwen(folder, 2)(ids, attention_mask=mask).logits[0, 8:].index_fill(1, torch.tensor([tiny.MASK]), -torch.inf)
+    )
+    assert result.canvas_ids == logits.argmax(-1).tolist()
+    assert (engine.setup.family_name, result.job.settings.block_length) == ("BlockQwen", 8)
+
+
+@pytest.mark.parametrize(("spare_tokens", "starts"), [(9000, True), (8192, False)])
+def test_a_block_causal_context_sets_aside_no_pass_of_its_length(tmp_path, monkeypatch, spare_tokens, starts):
+    def spare(setup, models):
+        return 2**29 + spare_tokens * models.actor.work_bytes_per_token + 57344 * 512
+
+    monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
+    folder = tiny.write_family(tmp_path, "sdar", max_position_embeddings=32768)
+    with (
+        nullcontext() if starts else pytest.raises(UsageError, match="a cache of only 0 tokens, so the server refuses")
+    ):
+        with Engine(folder, device="cpu") as engine:
+            assert len(engine.generate("hello", gen_length=4, ignore_eos=True).token_ids) == 4
+
+
+def test_a_chat_stops_at_an_end_marker_that_is_plain_text(checkpoint, tmp_path):
+    """As in fine-tunes of LLaDA-8B-Base. The actor is made to spell the marker."""
+    folder, text = shutil.copytree(checkpoint, tmp_path / "copy"), "ok<|eot_id|>more"
+    (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|eot_id|>", "<|spare|>"))
+    with Engine(folder, device="cpu", kernels="torch") as engine:
+        spelt = torch.nn.functional.one_hot(torch.tensor(engine.setup.tokenizer.encode(text)), 264) * 9.0
+        engine.models.actor.logits = lambda features: spelt.clone()
+        replies = [engine.generate(each, gen_length=16, steps=1) for each in ("hi", Raw("hi"))]
+    assert [(each.text, each.finish_reason) for each in replies] == [("ok", "stop"), (text, "length")]

@@ -46,7 +46,10 @@ def plan_capacity(setup: Setup, models: Models) -> Capacity:
     batch_tokens = options.max_batch_tokens or _BATCH_TOKENS
     graph_tokens = graph_sizes(batch_tokens)[-1]
     scratch = max(graph_tokens, 2 * setup.context)  # The longest sequence, twice for guidance.
-    work = (scratch + graph_tokens * models.uses_graphs) * actor.work_bytes_per_token + 2**29
+    # Block-causal prompts go in chunks, so only a request with a huge block has a pass that long. It may fail, alone.
+    largest_pass = min(scratch, 2 * graph_tokens) if actor.card.block_causal else scratch
+    work = (largest_pass + graph_tokens * models.uses_graphs) * actor.work_bytes_per_token + 2**29
+    work += (scratch - largest_pass) * actor.cache_bytes_per_token // actor.card.layers
     spare = _spare_bytes(setup, models)
     if options.max_memory_gib and spare < work:
         raise UsageError(
@@ -64,9 +67,14 @@ def plan_capacity(setup: Setup, models: Models) -> Capacity:
 
 def _note_small_cache(setup: Setup, tokens: int) -> None:
     defaults = Planner(setup).defaults
-    problem = f"Memory holds a cache of only {tokens} tokens, so block_cache and dual_cache refuse longer requests."
-    if defaults.llada_fast_mode in CACHED_MODES and tokens <= defaults.block_length:
-        raise UsageError(f"{problem} Give the server more memory, or use --llada_fast_mode full_window.")
+    if setup.card.block_causal:
+        refusing, remedy, always_cached = "the server refuses", "lower --max_batch_tokens", True
+    else:
+        refusing, remedy = "block_cache and dual_cache refuse", "use --llada_fast_mode full_window"
+        always_cached = defaults.llada_fast_mode in CACHED_MODES
+    problem = f"Memory holds a cache of only {tokens} tokens, so {refusing} longer requests."
+    if always_cached and tokens <= defaults.block_length:
+        raise UsageError(f"{problem} Give the server more memory, or {remedy}.")
     log.warning("%s", problem)
 
 
