@@ -1,15 +1,17 @@
-"""Single passes of the frozen actor over made-up canvases, through the interface that serving uses."""
+"""Single passes of the frozen actor over made-up canvases. They take the runner's path, as a likelihood's masks do."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from acdir_server.decoding.cache import View
+from acdir_server.decoding.work import Query, StepOutput, Work, WorkContext
 from acdir_server.engine.engine import Engine
-from acdir_server.engine.running.upload import upload
-from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.jobs import Job
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.settings import RequestSettings
 
@@ -23,15 +25,41 @@ class Opinion(NamedTuple):
     hidden: Tensor | None  # [wanted positions, states, actor width], in reading order
 
 
+class _Canvases(Work):
+    """Whole sequences, and rows to read from them. Their prompts differ, so positions count from the first token."""
+
+    cache_slots = 0
+
+    def __init__(self, job: Job, views: list[View], asked: np.ndarray) -> None:
+        super().__init__(job, WorkContext())
+        self.views, self._asked = views, asked
+
+    @property
+    def finished(self) -> bool:
+        return self.passes > 0
+
+    def _plan(self) -> None:
+        self.views = []
+
+    def _query(self) -> Query:
+        return Query([], [], [], 0, asked=self._asked)
+
+    def _update(self, output: StepOutput) -> None:
+        """Training keeps the output on the device."""
+
+
 class Probe:
-    """It borrows the engine's actor and scratch slots, so the engine must be idle."""
+    """It borrows the engine's runner, so the engine must be idle."""
 
     def __init__(self, engine: Engine) -> None:
         self.models, self.special = engine.models, engine.setup.special
-        self.max_tokens = engine.worker.core.capacity.scratch_slots
+        self._runner, capacity = engine.worker.core.runner, engine.worker.core.capacity
+        self.max_tokens = capacity.scratch_slots
+        job = engine.planner.jobs(["?"], RequestSettings(seed=0, cfg_scale=0))[0]
         # What serving puts after the canvas, such as a masked LM's closing separator.
-        suffix = engine.planner.jobs(["?"], RequestSettings(seed=0))[0].prompt.suffix_ids
-        self.suffix = torch.tensor([suffix], dtype=torch.int32, device=self.models.device)
+        self.suffix = torch.tensor([job.prompt.suffix_ids], dtype=torch.int32, device=self.models.device)
+        self._job = replace(job, prompt=replace(job.prompt, ids=()))
+        self._block_length = job.settings.block_length if engine.setup.card.block_causal else 0
 
     def __call__(
         self,
@@ -44,53 +72,34 @@ class Probe:
         with_hidden: bool = False,
     ) -> Opinion:
         """`asked` holds the tokens whose probabilities are of interest. Canvases with nothing wanted are skipped."""
-        ids = torch.cat((prompt, canvas, self.suffix.expand(len(canvas), -1)), dim=1)
-        present = (ids >= 0) & wanted.any(1, keepdim=True)
-        picked = functional.pad(wanted, (prompt.shape[1], self.suffix.shape[1]))
-        lengths, counts = torch.stack((present.sum(1), picked.sum(1))).tolist()
+        ids = torch.cat((prompt, canvas, self.suffix.expand(len(canvas), -1)), dim=1).cpu().numpy()
+        picked = np.pad(wanted.cpu().numpy(), ((0, 0), (prompt.shape[1], self.suffix.shape[1])))
         table = canvas.new_zeros((*canvas.shape, 4), dtype=torch.float32)
         hidden = None
-        if any(counts):
+        if picked.any():
             with torch.inference_mode():
-                readings = [
-                    self._read(ids[part], present[part], picked[part], lengths[part], counts[part], with_hidden)
-                    for part in self._parts(lengths)
-                ]
+                readings = [self._runner.read([work], with_hidden) for work in self._passes(ids, picked)]
                 heat = None if temperature is None else temperature[:, None].expand_as(canvas)[wanted]
-                choices = self._choose(torch.cat([each[0] for each in readings]), asked[wanted], heat)
+                choices = self._choose(torch.cat([each.features for each in readings]), asked[wanted], heat)
             table[wanted] = choices
-            hidden = torch.cat([each[1] for each in readings if each[1] is not None]) if with_hidden else None
+            hidden = torch.cat([each.hidden for each in readings if each.hidden is not None]) if with_hidden else None
         return Opinion(table[..., 0].int(), table[..., 1], table[..., 3], hidden)
 
-    def _parts(self, lengths: list[int]) -> list[slice]:
-        """Runs of canvases that fit in one pass."""
-        parts, start, tokens = [], 0, 0
-        for index, length in enumerate(lengths):
-            if tokens + length > self.max_tokens:
-                parts.append(slice(start, index))
-                start, tokens = index, 0
-            tokens += length
-        return [*parts, slice(start, len(lengths))]
-
-    def _read(
-        self, ids: Tensor, present: Tensor, picked: Tensor, lengths: list[int], counts: list[int], with_hidden: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        spans, read_spans, tokens, rows = [], [], 0, 0
-        for length, count in zip(lengths, counts, strict=True):
-            if count:
-                spans.append(Span(tokens, length, tokens, length))
-                read_spans.append(Span(rows, count, tokens, length))
-                tokens, rows = tokens + length, rows + count
-        tiles = upload(
-            ids.device, all=np.array(tile_table(spans), np.int32), read=np.array(tile_table(read_spans), np.int32)
-        )
-        places = present.flatten().nonzero()[:, 0]
-        positions = (present.cumsum(1, dtype=torch.int32) - 1).flatten()[places]
-        slots = torch.arange(tokens, dtype=torch.int32, device=ids.device)
-        actor = self.models.actor
-        states = actor.encode(PackedBatch(ids.flatten()[places], positions, slots, Layout(spans, tiles["all"])))
-        read_rows = picked.flatten()[places].nonzero()[:, 0]
-        return actor.read([state[read_rows] for state in states], Layout(read_spans, tiles["read"]), with_hidden)
+    def _passes(self, ids: np.ndarray, picked: np.ndarray) -> Iterator[_Canvases]:
+        """Runs of canvases that fit in one pass. An id below 0 is padding."""
+        ids, picked = ids[picked.any(axis=1)], picked[picked.any(axis=1)]
+        present = ids >= 0
+        positions, ends = present.cumsum(axis=1) - 1, present.sum(axis=1).cumsum()
+        start = 0
+        while start < len(ids):
+            taken = ends[start - 1] if start else 0
+            stop = max(int(np.searchsorted(ends, taken + self.max_tokens, side="right")), start + 1)
+            sequences = [ids[index, present[index]] for index in range(start, stop)]
+            views = [View(0, len(each), len(each), each, block_length=self._block_length) for each in sequences]
+            owners = picked[start:stop].nonzero()[0]
+            rows = (owners, positions[start:stop][picked[start:stop]], np.zeros_like(owners))
+            yield _Canvases(self._job, views, np.stack(rows, axis=1))
+            start = stop
 
     def _choose(self, features: Tensor, asked: Tensor, temperature: Tensor | None) -> Tensor:
         actor, kernels = self.models.actor, self.models.kernels

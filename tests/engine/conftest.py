@@ -15,3 +15,20 @@ def engine(checkpoint):
 @pytest.fixture(params=["full_window", "block_cache", "dual_cache", "truncate_future"])
 def mode(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def family_engine(engine, family_checkpoint):
+    """The same for any family, by its name. Prefills come in chunks of 16 tokens."""
+    engines = {"llada": engine}
+
+    def load(name):
+        if name not in engines:
+            folder, options = family_checkpoint(name), {"remask_method": "actor_only", "device": "cpu"}
+            options |= {"critic_ckpt_path": folder / "critic", "max_batch_tokens": 32, "max_batch_size": 8}
+            engines[name] = Engine(folder, rules={"scripted": Scripted()}, **options)
+        return engines[name]
+
+    yield load
+    for name in engines.keys() - {"llada"}:
+        engines[name].close()

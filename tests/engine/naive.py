@@ -5,6 +5,7 @@ import math
 import torch
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.rotary import rotary_table, rotate
+from acdir_server.networks.padded import padded_forward
 
 from tests.tiny import EOS, EOT, MASK
 
@@ -64,3 +65,22 @@ def naive_canvas(model, prompt, settings, suffix=()):
             ids[masks[best]] = tokens[best]
             step += 1
     return ids[first:last].tolist()
+
+
+def uncached_logits(engine, ids, block_length):
+    """Row p predicts position p, in any family, from one plain forward pass over all the ids."""
+    card, model = engine.setup.card, engine.models.actor.model
+    with torch.inference_mode():
+        reading = padded_forward(model, torch.tensor([ids]), block_length=block_length if card.block_causal else None)
+        return model.head(reading.features)[0].roll(card.logit_shift, 0)
+
+
+def canvases(result):
+    """Each record of a trace, with the canvas that its pass saw."""
+    canvas = [MASK] * result.trace[0]["canvas"]["length"]
+    for record in result.trace:
+        yield record, list(canvas)
+        for entry in record["commits"] + record.get("edits", []):
+            canvas[entry["position"]] = entry["token_id"]
+        for position in [entry["position"] for entry in record["remasks"]] + record.get("reopened", []):
+            canvas[position] = MASK

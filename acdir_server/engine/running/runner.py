@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NotRequired, cast
+from typing import Generic, NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from acdir_server.engine.running.cuda_graphs import GraphCache
 from acdir_server.engine.running.encoder import Encoder
 from acdir_server.engine.running.packing import Packing
 from acdir_server.engine.running.upload import upload
-from acdir_server.networks.actor import Layout, Span, tile_table
+from acdir_server.networks.actor import Layout, Reading, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
 from acdir_server.setup import SpecialIds
 
@@ -33,8 +33,8 @@ CHECK_WIDTHS = (32, 64, 96)
 _CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
 
 
-class ReadInputs(RowInputs[Array]):
-    """What `Packing.locate` adds."""
+class Locations(TypedDict, Generic[Array]):
+    """What `Packing.locate` gives, with the spans as a table of tiles."""
 
     picked: Array
     tiles: Array
@@ -75,6 +75,17 @@ class Runner:
         choices, hidden = self._unmask(states, packing, rows, plan, any(group.rule.needs_hidden for group in groups))
         return PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
 
+    def read(self, sequences: Sequence[Work], with_hidden: bool) -> Reading:
+        """A pass without a cache that stops before the logits, for training. Its result stays on the device."""
+        models, packing = self.models, Packing.of(sequences, [0] * len(sequences))
+        states = self.encoder.encode(packing)
+        picked, spans, key_limits = packing.locate(LogitRows(sequences), models.actor.card.logit_shift)
+        given = upload(models.device, **cast(Mapping[str, np.ndarray], _locations(picked, spans, key_limits)))
+        reading = self._read(states, cast(Locations[Tensor], given), spans, with_hidden)
+        if models.device.type == "cuda":  # The next pass overwrites this one's inputs.
+            torch.cuda.current_stream(models.device).synchronize()
+        return reading
+
     def copy_cache(self, source: int, target: int, length: int) -> None:
         self.models.actor.copy_cache(self._scratch_slots + source, self._scratch_slots + target, length)
 
@@ -96,21 +107,23 @@ class Runner:
         plan = captured or plan
 
         def work(uploaded: Mapping[str, Tensor], spans: list[Span]) -> tuple[Tensor, Tensor | None]:
-            given = cast(ReadInputs[Tensor], uploaded)
-            own_states = [state.index_select(0, given["picked"]) for state in states]
-            layout = Layout(spans, given["tiles"].view(-1), given.get("key_limits"))
-            features, hidden = models.actor.read(own_states, layout, with_hidden)
+            features, hidden = self._read(states, cast(Locations[Tensor], uploaded), spans, with_hidden)
+            given = cast(RowInputs[Tensor], uploaded)
             features = _guide(features, rows) if guided else features
             return unmask(features, given, plan, models.actor, models.kernels, self._special), hidden
 
-        tiles = np.array(tile_table(read_spans), np.int32).reshape(-1, 4)
-        inputs = ReadInputs[np.ndarray](picked=picked, tiles=tiles, **row_settings(rows, plan))
-        if key_limits is not None:
-            inputs["key_limits"] = key_limits
+        inputs = {**_locations(picked, read_spans, key_limits), **row_settings(rows, plan)}
         arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
         replayed = self.graphs.run(key, _UNMASKED_ROWS, partial(work, spans=[]), arrays) if captured else None
         choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
         return choices[:count], None if hidden is None else hidden[:count]
+
+    def _read(
+        self, states: Sequence[Tensor], given: Locations[Tensor], spans: list[Span], with_hidden: bool
+    ) -> Reading:
+        own_states = [state.index_select(0, given["picked"]) for state in states]
+        layout = Layout(spans, given["tiles"].view(-1), given.get("key_limits"))
+        return self.models.actor.read(own_states, layout, with_hidden)
 
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
         arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
@@ -136,6 +149,13 @@ class Runner:
             return group.judge(self._choices, self._hidden, cast(WindowInputs[Tensor], uploaded), fused_answer)
         finally:
             torch.set_float32_matmul_precision(precision)
+
+
+def _locations(picked: np.ndarray, spans: list[Span], key_limits: np.ndarray | None) -> Locations[np.ndarray]:
+    locations = Locations[np.ndarray](picked=picked, tiles=np.array(tile_table(spans), np.int32).reshape(-1, 4))
+    if key_limits is not None:
+        locations["key_limits"] = key_limits
+    return locations
 
 
 def _plans_to_capture(models: Models, methods: Sequence[Method]) -> list[SamplingPlan]:
