@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -47,21 +48,34 @@ def graph_seconds(work: Work) -> float:
 class Floors:
     """Measures each part once, on the current GPU. `products(tokens)` gives the work of all layers' products."""
 
-    def __init__(self, products: Callable[[int], Work], head: Tensor, layers: int, heads: int) -> None:
+    def __init__(
+        self,
+        products: Callable[[int], Work],
+        head: Tensor,
+        layers: int,
+        heads: int,
+        key_heads: int = 0,
+        head_size: int = 0,
+    ) -> None:
         self._head = head
         self._layers = layers
-        self._heads = heads
+        self._key_heads = key_heads or heads
+        self._group = heads // self._key_heads
+        self._head_size = head_size or head.shape[1] // heads
         self.products = functools.cache(lambda tokens: graph_seconds(products(tokens)))
         self.attention = functools.cache(self._attention)
         self.head = functools.cache(self._head_seconds)
 
     def in_step(self, passes: Iterable[Pass], clients: int) -> float:
         """Seconds for `clients` equal requests that run side by side, batched as well as can be."""
-        seconds = 0.0
+        key_counts = defaultdict(list)  # Attention's time is linear in the keys, so passes alike share one timing.
         for queries, keys, rows in passes:
-            batch = clients if queries < keys else min(clients, _FULL_BATCH)
-            seconds += clients / batch * (self.products(batch * queries) + self.attention(batch, queries, keys))
-            seconds += self.head(clients * rows)
+            key_counts[queries, rows, queries < keys].append(keys)
+        seconds = 0.0
+        for (queries, rows, cached), counts in key_counts.items():
+            batch, keys = clients if cached else min(clients, _FULL_BATCH), round(statistics.mean(counts))
+            layers = clients / batch * (self.products(batch * queries) + self.attention(batch, queries, keys))
+            seconds += len(counts) * (layers + self.head(clients * rows))
         return seconds
 
     def saturated(self, passes: Iterable[Pass]) -> float:
@@ -76,9 +90,9 @@ class Floors:
         )
 
     def _attention(self, requests: int, queries: int, keys: int) -> float:
-        """The faster of FlashAttention and cuDNN."""
-        size = self._head.shape[1] // self._heads
-        query, key, value = (self._normal(requests, self._heads, rows, size) for rows in (queries, keys, keys))
+        """The faster of FlashAttention and cuDNN. Query heads that share a key head are rows of it."""
+        lengths = (queries * self._group, keys, keys)
+        query, key, value = (self._normal(requests, self._key_heads, rows, self._head_size) for rows in lengths)
         times = []
         for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
             with sdpa_kernel(backend), suppress(RuntimeError):  # This card or dtype lacks the backend.

@@ -4,11 +4,14 @@ import json
 from dataclasses import replace
 
 import pytest
+from acdir_server.networks.families import read_family_config
 
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines, passes_of
 from acdir_server.bench.child import Child, serving
 from acdir_server.bench.load import send
+from acdir_server.bench.options import SHAPES, BenchOptions
+from acdir_server.bench.suite import Suite
 from acdir_server.bench.workloads import FIXED, random_prompts
 from acdir_server.commands import main
 from acdir_server.options import EngineOptions
@@ -63,6 +66,7 @@ def test_ab_finds_that_more_steps_are_slower_also_against_a_url(bench, checkpoin
         (["--cases", "dual"], "No case is called dual"),
         (["--cases", "dual_cache_critic"], "needs a critic"),
         (["--preset", "fast"], "The cases set confidence_threshold themselves"),
+        (["--shape", "sdar-8b"], "both name the model"),
         (["--pairs", 3], "does nothing without --ab"),
         (["--ab", "fast", "steps=1"], "neither a URL nor settings"),
         (["--output", "no/such/folder.json"], "cannot be written"),
@@ -73,19 +77,56 @@ def test_mistakes_are_named_before_anything_runs(bench, flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("mode", ["full_window", "block_cache", "dual_cache", "truncate_future"])
-def test_the_floor_counts_the_passes_that_the_engine_runs(checkpoint, mode, monkeypatch):
-    with Engine(checkpoint, device="cpu") as engine:
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        *(("llada", mode) for mode in ("full_window", "block_cache", "dual_cache", "truncate_future")),
+        *(("dream", mode) for mode in ("full_window", "dual_cache")),
+        ("sdar", "full_window"),
+    ],
+)
+def test_the_floor_counts_the_passes_that_the_engine_runs(family_checkpoint, family, mode, monkeypatch):
+    with Engine(family_checkpoint(family), device="cpu") as engine:
         encode, spans = engine.models.actor.encode, []
         monkeypatch.setattr(
             engine.models.actor, "encode", lambda batch: spans.extend(batch.layout.spans) or encode(batch)
         )
-        job = engine.generate(Raw([1, 2, 3]), **FIXED, gen_length=19, block_length=8, llada_fast_mode=mode).job
-    assert [(each.queries, each.keys) for each in passes_of(job)] == [(span.rows, span.slots) for span in spans]
+        schedule = {"gen_length": 19, "block_length": 8, "block_steps": 4, "llada_fast_mode": mode}
+        job = engine.generate(Raw([*range(11)]), **FIXED, **schedule).job
+    passes = passes_of(job, engine.setup.card)
+    assert [(each.queries, each.keys) for each in passes] == [(span.rows, span.slots) for span in spans]
 
 
-def test_the_plain_loop_decodes_what_the_engine_does(checkpoint):
-    call = random_prompts(1, 9, {**FIXED, "gen_length": 20, "block_length": 8})[0]
-    with Engine(checkpoint, device="cpu") as engine:
+@pytest.mark.parametrize("family", ["llada", "dream", "sdar", "llada2"])
+def test_the_plain_loop_decodes_what_the_engine_does(family_checkpoint, family):
+    call = random_prompts(1, 19, {**FIXED, "gen_length": 20, "block_length": 8, "block_steps": 4})[0]
+    with Engine(family_checkpoint(family), device="cpu") as engine:
         job = engine.planner.jobs([Raw(call.prompt)], RequestSettings(**call.settings))[0]
         assert Baselines(engine.setup.options).sample(job) == engine.run([job])[0].canvas_ids
+
+
+@pytest.mark.parametrize(
+    ("shape", "schedule", "case"),
+    [
+        ("dream-7b", (32, 16), "few_shot_32"),
+        ("sdar-8b", (4, 4), "lmdeploy_engine_128"),
+        ("llada2-mini", (32, 16), "exact_cache"),
+    ],
+)
+def test_a_shape_gets_the_standard_schedule_and_its_own_cases(shape, schedule, case):
+    suite = Suite(EngineOptions(device="cpu"), BenchOptions(shape=shape, cases=[case]))
+    assert (suite.options.block_length, suite.options.block_steps) == schedule
+    assert suite.report["weights"] == "random"
+
+
+@pytest.mark.parametrize(
+    ("shape", "real"),
+    [
+        ("llada-8b", "llada/llada-8b-instruct"),
+        ("dream-7b", "dream/dream-v0-instruct-7b"),
+        ("sdar-8b", "sdar/sdar-8b-chat"),
+        ("llada2-mini", "llada2/llada2.1-mini"),
+    ],
+)
+def test_a_shape_has_the_real_models_tensors(shared, shape, real):
+    assert read_family_config(SHAPES / shape).tensor_shapes() == read_family_config(shared / real).tensor_shapes()

@@ -23,23 +23,24 @@ def compare(common: EngineOptions, sides: list[Side], bench: BenchOptions) -> tu
     distinct = [model for index, model in enumerate(local) if model not in local[:index]]
     canvas = {"gen_length": common.gen_length, "ignore_eos": True}  # All else is each server's own default.
     with ExitStack() as stack:
-        children = [stack.enter_context(serving(options)) for options in _sharing_a_machine(distinct)]
+        children = [stack.enter_context(serving(options)) for options in _sharing_a_machine(distinct, bench.shape)]
         runs = [
             (
                 side if isinstance(side, str) else children[distinct.index(model)].url,
-                random_prompts(bench.clients, bench.prompt_tokens, canvas | settings),
+                canvas | settings,
             )
             for side, model, settings in zip(sides, models, decoding, strict=True)
         ]
         rates: list[list[float]] = [[], []]
         for pair in range(-1, bench.pairs):  # The first pair only warms up.
-            for own, (url, calls) in zip(rates, runs, strict=True):
+            for index, (own, (url, settings)) in enumerate(zip(rates, runs, strict=True)):
+                calls = random_prompts(bench.clients, bench.prompt_tokens, settings, seed=2 * pair + index)
                 run = send(url, calls, bench.clients)
                 own += [run.tokens / run.seconds] * (pair >= 0)
     return rates, paired_ratio(rates[1], rates[0])
 
 
-def _sharing_a_machine(models: list[dict[str, Any]]) -> list[EngineOptions]:
+def _sharing_a_machine(models: list[dict[str, Any]], shape: str | None) -> list[EngineOptions]:
     if not models:
         return []
     import torch  # Comparing two URLs needs none.
@@ -52,5 +53,5 @@ def _sharing_a_machine(models: list[dict[str, Any]]) -> list[EngineOptions]:
     for model in models:
         device = choose_device(model.get("device"))
         half = {"max_memory_gib": 0.45 * torch.cuda.mem_get_info()[0] / GIB} if device.type == "cuda" else {}
-        settled.append(with_default_model(EngineOptions(**(half if len(models) > 1 else {}) | model), device))
+        settled.append(with_default_model(EngineOptions(**(half if len(models) > 1 else {}) | model), device, shape))
     return settled

@@ -1,24 +1,24 @@
 """What the server is compared with, measured in this process before any server starts."""
 
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from acdir_server.bench.cases import Case
 from acdir_server.bench.load import Run, Timing
+from acdir_server.bench.passes import passes_of
+from acdir_server.bench.plain_loop import sample
+from acdir_server.bench.products import products
 from acdir_server.bench.workloads import Call, demo_problems
-from acdir_server.decoding.schedule import Schedule
 from acdir_server.engine.loading.devices import choose_kernels
 from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
-from acdir_server.metrics.floors import Floors, Pass, Work, in_turn
+from acdir_server.metrics.floors import Floors
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
-from acdir_server.networks.padded import padded_forward
 from acdir_server.networks.transformer_actor import TransformerActor
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
@@ -35,18 +35,17 @@ class Baselines:
         self._planner = Planner(self._setup)
         self._models = load_models(self._setup)
         if not isinstance(self._models.actor, TransformerActor):
-            raise UsageError("The floors and the plain loop are LLaDA's. For another actor, use --ab.")
+            raise UsageError("A masked LM has no floor and no plain loop. Compare settings with --ab.")
         self._actor = self._models.actor
         self._floors = self._new_floors()
 
     def plain_loop(self, calls: list[Call]) -> Run:
-        """The official algorithm as it is usually run: eager, one request at a time, all logits, the whole canvas."""
         jobs = [self._job(call) for call in calls]
         self.sample(jobs[0], last_step=2)
         timings = []
         for job in jobs:
             began = time.perf_counter()
-            canvas = self.sample(job)
+            canvas = self.sample(job)[: job.settings.gen_length]
             seconds = time.perf_counter() - began
             ends = () if job.settings.ignore_eos else self._setup.special.ends
             length = next((index for index, token in enumerate(canvas) if token in ends), len(canvas))
@@ -56,8 +55,8 @@ class Baselines:
     def floor_seconds(self, case: Case) -> float:
         jobs = [self._job(call) for call in case.calls()]
         if case.floor == "in_step":
-            return len(jobs) / case.clients * self._floors.in_step(passes_of(jobs[0]), case.clients)
-        return self._floors.saturated(each for job in jobs for each in passes_of(job))
+            return len(jobs) / case.clients * self._floors.in_step(passes_of(jobs[0], self._actor.card), case.clients)
+        return self._floors.saturated(each for job in jobs for each in passes_of(job, self._actor.card))
 
     def switch_to_fp8(self) -> dict[str, float]:
         """Quantise the model, so that later floors are FP8's, and say how far that moves the logits."""
@@ -79,16 +78,7 @@ class Baselines:
         return self._planner.jobs([prompt if call.is_chat else Raw(prompt)], RequestSettings(**call.settings))[0]
 
     def sample(self, job: Job, last_step: int | None = None) -> list[int]:
-        model, mask, offset = self._actor.model, self._setup.special.mask, len(job.prompt.ids)
-        schedule = _schedule(job)
-        ids = torch.tensor([*job.prompt.ids, *[mask] * schedule.gen_length], device=self._models.device)
-        for block, step in list(_steps(schedule))[:last_step]:
-            logits = model.head(padded_forward(model, ids[None], table=self._actor.table).features[0])
-            tokens = logits.argmax(-1)
-            confidence = logits.softmax(-1).gather(1, tokens[:, None])[:, 0].masked_fill(ids != mask, -torch.inf)
-            chosen = confidence[offset : offset + schedule.stop(block)].topk(schedule.share(block, step))[1] + offset
-            ids[chosen] = tokens[chosen]
-        return ids[offset:].tolist()
+        return sample(self._actor, job, self._setup.special.mask, last_step)
 
     def _probe_logits(self) -> Tensor:
         """The logits of the 64 masks after each of some questions."""
@@ -98,38 +88,15 @@ class Baselines:
             ids = [*self._job(call).prompt.ids, *[self._setup.special.mask] * 64]
             spans = [Span(0, len(ids), 0, len(ids))]
             on_device = partial(torch.tensor, dtype=torch.int32, device=self._models.device)
-            layout, places = Layout(spans, on_device(tile_table(spans))), on_device(range(len(ids)))
+            places, block = on_device(range(len(ids))), self._planner.defaults.block_length
+            limits = (places // block + 1) * block if actor.card.block_causal else None
+            layout = Layout(spans, on_device(tile_table(spans)), limits)
             states = actor.encode(PackedBatch(on_device(ids), places, places, layout))
             rows.append(actor.logits(actor.read(states, layout, with_hidden=False).features[-64:]).float())
         return torch.cat(rows)
 
     def _new_floors(self) -> Floors:
         model = self._actor.model
-        return Floors(partial(_products, self._actor), model.head.weight, len(model.blocks), model.config.n_heads)
-
-
-def _products(actor: TransformerActor, tokens: int) -> Work:
-    layers = [layer for layer in actor.model.blocks.modules() if isinstance(layer, nn.Linear)]
-    widths = {layer.in_features for layer in layers}
-    inputs = {width: actor.kernels.as_input(actor.model.ln_f.new_empty(tokens, width).normal_()) for width in widths}
-    return in_turn([partial(actor.kernels.linear, inputs[layer.in_features], layer) for layer in layers])
-
-
-def _schedule(job: Job) -> Schedule:
-    return Schedule(job.settings.gen_length, job.settings.block_length, job.settings.block_steps)
-
-
-def _steps(schedule: Schedule) -> Iterator[tuple[int, int]]:
-    for block in range(schedule.blocks):
-        yield from ((block, step) for step in range(schedule.steps_in(block)) if schedule.share(block, step))
-
-
-def passes_of(job: Job) -> Iterator[Pass]:
-    """The passes that a fixed schedule takes."""
-    schedule, offset, mode = _schedule(job), len(job.prompt.ids), job.settings.llada_fast_mode
-    whole = offset + schedule.gen_length
-    for block, step in _steps(schedule):
-        start, stop = offset + schedule.start(block), offset + schedule.stop(block)
-        keys = stop if mode == "truncate_future" else whole
-        cached = {"dual_cache": stop - start, "block_cache": whole - start}
-        yield Pass(cached.get(mode, keys) if step else keys, keys, stop - start)
+        config = model.config
+        sizes = (config.n_layers, config.n_heads, config.n_kv_heads, config.head_size)
+        return Floors(partial(products, self._actor), model.head.weight, *sizes)

@@ -1,7 +1,7 @@
 """The benchmark's cases."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Literal
@@ -10,8 +10,10 @@ from acdir_server.bench import workloads
 from acdir_server.bench.options import BenchOptions
 from acdir_server.bench.workloads import FIXED, QUIET_CRITIC, Call
 from acdir_server.errors import UsageError
+from acdir_server.networks.card import ActorCard
 
 MAIN_CASES = ["plain_loop", "full_window", "dual_cache", "dual_cache_32", "fp8_full_window", "fp8_dual_cache_32"]
+BLOCK_CAUSAL_MAIN_CASES = ["plain_loop", "exact_cache", "exact_cache_32", "exact_cache_128"]
 DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
 _FP8 = {"quantization": "fp8"}
@@ -25,18 +27,40 @@ class Case:
     server: dict[str, Any] | None = field(default_factory=dict)  # Its options; None is the plain loop instead.
     floor: Literal["in_step", "saturated"] | None = None
     series: str | None = None  # Its line in the plot.
+    peer: bool = False  # Whether LMDeploy's own engine runs it instead.
 
 
 def standard_calls(bench: BenchOptions, gen_length: int, count: int, settings: dict[str, Any]) -> list[Call]:
     return workloads.random_prompts(count, bench.prompt_tokens, {**FIXED, "gen_length": gen_length, **settings})
 
 
-def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool) -> list[Case]:
+def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: ActorCard | None = None) -> list[Case]:
+    """Without a card, LLaDA's."""
+
     def standard(name: str, settings: dict[str, Any], clients: int, server: dict[str, Any], series: str = "") -> Case:
         count = 2 if clients == 1 else clients
         calls = partial(standard_calls, bench, gen_length, count, settings)
         return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, "in_step", series or None)
 
+    def few_shot(settings: dict[str, Any]) -> Case:
+        calls = partial(workloads.random_prompts, 32, 1024, {**FIXED, "gen_length": 256, **settings})
+        return Case("few_shot_32", 32, calls, floor="in_step")
+
+    if card and card.block_causal:
+        ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
+        peers = [
+            replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), floor=None, peer=True)
+            for case in ours
+        ]
+        # With a cache, the plain loop's rate hardly depends on the canvas, and a whole one would take a minute.
+        plain = partial(standard_calls, bench, min(gen_length, 64), 1, {})
+        return [
+            Case("plain_loop", 1, plain, None, series="plain loop"),
+            *ours,
+            few_shot({}),
+            *(standard("fp8_exact_cache", {}, case.clients, _FP8, "ACDiR, FP8") for case in ours),
+            *(peers if card.architecture == "sdar" else ()),
+        ]
     short = {**FIXED, "gen_length": 128}
     gsm8k = partial(workloads.questions, bench.data)
     one_block = {**FIXED, **_DUAL, "gen_length": 32}
@@ -47,6 +71,7 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool) -> list[C
         standard("full_window", _FULL, 1, {}, "full_window"),
         standard("full_window_critic", _FULL | QUIET_CRITIC, 1, {}),
         *(standard("dual_cache", _DUAL, clients, {}, "dual_cache") for clients in (1, 4, 16, 32)),
+        few_shot(_DUAL),
         *(standard("dual_cache_critic", _DUAL | QUIET_CRITIC, clients, {}) for clients in (1, 32)),
         standard("fp8_full_window", _FULL, 1, _FP8, "full_window, FP8"),
         *(standard("fp8_dual_cache", _DUAL, clients, _FP8, "dual_cache, FP8") for clients in (1, 4, 16, 32)),

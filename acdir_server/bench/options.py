@@ -1,6 +1,7 @@
 """The flags of `acdir bench`, beside those of the model."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,8 +13,11 @@ SHAPES = Path(__file__).parent / "shapes"
 class BenchOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    shape: Literal["llada-8b", "dream-7b", "sdar-8b", "llada2-mini"] | None = Field(
+        None, description="A model's shape, with random weights. Default: `llada-8b` on a GPU, without `ckpt_path`."
+    )
     cases: list[str] | None = Field(
-        None, description="Names or patterns such as `dual*`. Default: the five main cases on a GPU, `demo` on a CPU."
+        None, description="Names or patterns such as `dual*`. Default: the main cases on a GPU, `demo` on a CPU."
     )
     data: Path | None = Field(None, description="Questions for the `gsm8k` and `traffic` cases. Default: GSM8K's.")
     prompt_tokens: Length = Field(256, description="The prompt of the standard workload; `gen_length` is its canvas.")

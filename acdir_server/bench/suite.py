@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from acdir_server.bench.baselines import Baselines
-from acdir_server.bench.cases import DEMO_CASES, MAIN_CASES, Case, all_cases, choose_cases
+from acdir_server.bench.cases import BLOCK_CAUSAL_MAIN_CASES, DEMO_CASES, MAIN_CASES, Case, all_cases, choose_cases
 from acdir_server.bench.child import serving
 from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
+from acdir_server.bench.peer import run_peer
 from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.memory import GIB
 from acdir_server.errors import GenerationError, UsageError
+from acdir_server.networks.card import ActorCard
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import DecodingSettings
@@ -26,12 +28,28 @@ FORMAT_VERSION = 1
 _FIXED_BY_CASES = DecodingSettings.model_fields.keys() - {"gen_length", "block_length", "steps", "block_steps"}
 
 
-def with_default_model(options: EngineOptions, device: torch.device) -> EngineOptions:
-    """On a GPU, LLaDA-8B's shape with random weights, unless a checkpoint is named."""
-    if options.ckpt_path or device.type != "cuda":
+def with_default_model(options: EngineOptions, device: torch.device, shape: str | None = None) -> EngineOptions:
+    """On a GPU, LLaDA-8B's shape with random weights, unless another shape or a checkpoint is named."""
+    if options.ckpt_path and shape:
+        raise UsageError("--shape and --ckpt_path both name the model. Leave one out.")
+    if not shape and (options.ckpt_path or device.type != "cuda"):
         return options
-    shape = {"ckpt_path": SHAPES / "llada-8b", "critic_ckpt_path": SHAPES / "llada-8b-critic"}
-    return EngineOptions(**{**shape, "tokenizer_path": DEMO_ACTOR, "random_weights": True, **options.named()})
+    folder = SHAPES / (shape or "llada-8b")
+    model: dict[str, Any] = {"ckpt_path": folder, "tokenizer_path": DEMO_ACTOR, "random_weights": True}
+    if (critic := SHAPES / f"{folder.name}-critic").exists():
+        model["critic_ckpt_path"] = critic
+    return EngineOptions(**model | options.named())
+
+
+def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOptions:
+    """LLaDA's defaults are the standard workload's. Other families get that too, but for SDAR's blocks of 4."""
+    named = options.named()
+    if not card.defaults:
+        return options
+    block_length = named.setdefault("block_length", card.defaults.get("block_length", 32))
+    if not named.keys() & {"steps", "block_steps"}:
+        named["block_steps"] = block_length if block_length <= 4 else block_length // 2
+    return EngineOptions(**named)
 
 
 class Suite:
@@ -41,10 +59,13 @@ class Suite:
                 f"The cases set {fixed[0]} themselves. Leave out its flag or preset, or compare with --ab."
             )
         self.device = choose_device(options.device)
-        self.options = with_default_model(options, self.device)
-        setup = Setup(self.options)
-        cases = all_cases(bench, Planner(setup).defaults.gen_length, setup.critic_config is not None)
-        patterns = bench.cases or (MAIN_CASES if self.device.type == "cuda" else DEMO_CASES)
+        self.options = with_default_model(options, self.device, bench.shape)
+        card = Setup(self.options).card
+        self.options = _with_standard_schedule(self.options, card)
+        self._setup = setup = Setup(self.options)
+        cases = all_cases(bench, Planner(setup).defaults.gen_length, setup.critic_config is not None, card)
+        main_cases = BLOCK_CAUSAL_MAIN_CASES if card.block_causal else MAIN_CASES
+        patterns = bench.cases or (main_cases if self.device.type == "cuda" or card.block_causal else DEMO_CASES)
         self.cases = choose_cases(cases, patterns)
         if not bench.cases and self.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             log.warning("This card has no FP8, so those cases are left out.")
@@ -59,6 +80,8 @@ class Suite:
             "version": __version__,
             "torch": torch.__version__,
             "device": torch.cuda.get_device_name() if self.device.type == "cuda" else cpu,
+            "family": setup.family_name,
+            "shape": bench.shape,
             "weights": "random" if self.options.random_weights else weights,
             "options": options.named(),
             "cases": [],
@@ -69,13 +92,20 @@ class Suite:
         floors = self._baselines()
         gc.collect()
         torch.cuda.empty_cache()
-        servers = [case.server for case in self.cases if case.server is not None]
+        served = [case for case in self.cases if case.server is not None and not case.peer]
+        servers = [case.server or {} for case in served]
         for index, server in enumerate(servers):
             if server not in servers[:index]:
                 try:
-                    self._serve(server, [case for case in self.cases if case.server == server], floors)
+                    self._serve(server, [case for case in served if case.server == server], floors)
                 except (UsageError, GenerationError) as error:
                     log.error("%s", error)
+        if peers := [case for case in self.cases if case.peer]:
+            try:
+                for case, run in zip(peers, run_peer(self._setup, peers), strict=True):
+                    self._add(case, run.figures())
+            except UsageError as error:
+                log.error("%s", error)
         measured = {row["case"] for row in self.report["cases"]}
         if missing := [case.name for case in self.cases if case.name not in measured]:
             raise UsageError(f"Not measured: {', '.join(missing)}. The cause is logged above.")

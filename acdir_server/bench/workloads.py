@@ -27,8 +27,9 @@ class Call:
         return isinstance(self.prompt[0], dict)
 
 
-def random_prompts(count: int, tokens: int, settings: dict[str, Any]) -> list[Call]:
-    draw = random.Random(0)
+def random_prompts(count: int, tokens: int, settings: dict[str, Any], seed: int = 0) -> list[Call]:
+    """No two workloads share a prompt, which a prefix cache would remember."""
+    draw = random.Random(f"{count} {tokens} {seed}")
     return [Call(draw.choices(range(32, 127), k=tokens), settings) for _ in range(count)]
 
 

@@ -20,7 +20,9 @@ _AB_ONLY, _SUITE_ONLY = {"clients", "pairs"}, {"cases", "data", "plot"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "acdir bench [flags]"
-    parser.epilog = "Without --ckpt_path, a GPU runs LLaDA-8B's shape with random weights, and a CPU the demo."
+    parser.epilog = (
+        "Without --ckpt_path or --shape, a GPU runs LLaDA-8B's shape with random weights, and a CPU the demo."
+    )
     add_model_flags(parser, BenchOptions, "benchmark")
     add_model_flags(parser, EngineOptions, "model and decoding")
 
@@ -48,7 +50,7 @@ def _measure(options: EngineOptions, bench: BenchOptions) -> None:
         suite.run()
     finally:
         if rows := suite.report["cases"]:
-            title = f"{suite.report['device']}, {suite.report['weights']} weights"
+            title = f"{suite.report['family']} on {suite.report['device']}, {suite.report['weights']} weights"
             _write(bench.output or Path("bench.json"), suite.report)
             print(f"{title}\n\n{speed_table(rows)}")
             if error := suite.report.get("fp8_logit_error"):

@@ -204,11 +204,9 @@ def test_a_block_causal_context_sets_aside_no_pass_of_its_length(tmp_path, monke
 
     monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
     folder = tiny.write_family(tmp_path, "sdar", max_position_embeddings=32768)
-    with (
-        nullcontext() if starts else pytest.raises(UsageError, match="a cache of only 0 tokens, so the server refuses")
-    ):
-        with Engine(folder, device="cpu") as engine:
-            assert len(engine.generate("hello", gen_length=4, ignore_eos=True).token_ids) == 4
+    refusal = nullcontext() if starts else pytest.raises(UsageError, match="only 0 tokens, so the server refuses")
+    with refusal, Engine(folder, device="cpu") as engine:
+        assert len(engine.generate("hello", gen_length=4, ignore_eos=True).token_ids) == 4
 
 
 def test_a_chat_stops_at_an_end_marker_that_is_plain_text(checkpoint, tmp_path):

@@ -1,0 +1,44 @@
+"""The steps and passes that a fixed schedule takes, whatever the weights."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from acdir_server.decoding.schedule import Schedule, schedule_of
+from acdir_server.jobs import Job
+from acdir_server.metrics.floors import Pass
+from acdir_server.networks.card import ActorCard
+
+
+class Step(NamedTuple):
+    """The block counts from the prompt's first token, and a block-causal one may begin in the prompt."""
+
+    start: int
+    stop: int
+    is_first: bool
+    share: int
+
+
+def steps_of(job: Job, card: ActorCard | None = None) -> Iterator[Step]:
+    """Without a card, LLaDA's."""
+    settings, offset = job.settings, len(job.prompt.ids)
+    even = Schedule(settings.gen_length, settings.block_length, settings.block_steps)
+    schedule = schedule_of(settings, card, offset) if card else even
+    for block in range(schedule.blocks):
+        start, stop = offset + schedule.start(block), offset + schedule.stop(block)
+        masks, step = stop - start, 0
+        while masks:
+            share = min(schedule.share(block, step), masks)
+            yield Step(start - (0 if block else schedule.lead), stop, step == 0, share)
+            masks, step = masks - share, step + 1
+
+
+def passes_of(job: Job, card: ActorCard | None = None) -> Iterator[Pass]:
+    mode, whole, stored = job.settings.llada_fast_mode, len(job.prompt.ids) + job.settings.gen_length, 0
+    for start, stop, is_first, _ in steps_of(job, card):
+        if card and card.block_causal:  # The prompt, and then each finished block, is stored by the next first step.
+            yield Pass(stop - stored, stop, stop - start)
+            stored = start
+        else:
+            keys = stop if mode == "truncate_future" else whole
+            cached = {"dual_cache": stop - start, "block_cache": whole - start}
+            yield Pass(keys if is_first else cached.get(mode, keys), keys, stop - start)
