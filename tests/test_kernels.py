@@ -5,7 +5,8 @@ import os
 import pytest
 import torch
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
-from acdir_server.networks.critic import Verdict
+from acdir_server.networks.critic import Critic, Verdict, VisibleSet
+from acdir_server.networks.critic_config import CriticConfig
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache
@@ -128,7 +129,8 @@ def test_experts(fused, dtype, tokens):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("vocabulary", "end_ids"), [(641, ()), (641, (5, 5)), (9000 if INTERPRETED else 126464, (5, 9))]
+    ("vocabulary", "end_ids"),
+    [(641, ()), (641, (5, 5)), (641, (2, 3, 9, 5)), (9000 if INTERPRETED else 126464, (5, 9))],
 )
 def test_choose(fused, dtype, vocabulary, end_ids):
     rows = 24
@@ -154,6 +156,11 @@ def test_choose(fused, dtype, vocabulary, end_ids):
     assert torch.equal(got[:-2, 0], expected[:-2, 0])
     assert got[10, 0] == 20
     assert not got[-2:, 2].isfinite().any()
+    chosen = expected[:, 0].int()
+    got, expected = fused.distribution(logits, draw, chosen), PLAIN.distribution(logits, draw, chosen)
+    torch.testing.assert_close(got[:-2], expected[:-2], rtol=1e-4, atol=1e-4)
+    assert torch.equal(got[:-2, 3], expected[:-2, 3])
+    assert got[10, 3] == 300
 
 
 @every_dtype
@@ -166,6 +173,23 @@ def test_sampling_floor(fused, dtype, vocabulary):
     logits[:, 7], logits[:, 9] = 50, -torch.inf
     given = (logits, temperature.float(), top_k.int(), top_p.float(), 7)
     assert torch.equal(fused.sampling_floor(*given), PLAIN.sampling_floor(*given))
+
+
+@pytest.mark.parametrize(("tokens", "width", "heads"), [(32, 128, 4), (96, 24, 3)])
+def test_critic(fused, tokens, width, heads, sequences=3):
+    from acdir_server.networks.kernels.triton_critic import fused_verdict
+
+    config = CriticConfig({"width": 64, "hidden_layers": [0, 1]}, width=width, heads=heads, time_embed_dim=12)
+    critic, shape = Critic(config).to(DEVICE).requires_grad_(False), (sequences, tokens)
+    critic.summary.normal_()
+    present = torch.arange(tokens, device=DEVICE) < integers([[tokens], [1], [20]])
+    probabilities = ((normal(*shape) * 9).sigmoid() for _ in range(2))
+    age, distance = (torch.randint(low, 3, shape, device=DEVICE).float() for low in (1, 0))
+    seen = VisibleSet(
+        present, normal(*shape, 2, 64), *probabilities, normal(*shape) > 0, age, distance, normal(3).abs()
+    )
+    allowed = present & (normal(*shape) > -0.5)
+    torch.testing.assert_close(fused_verdict(critic, seen, allowed), critic(seen, allowed), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("width", [32, 96])

@@ -78,12 +78,13 @@ class CheckGroup:
         """From what `unmask` returned and the hidden states of all rows, one row on the device for each sequence.
 
         It holds the rule's `answer`, then each token's score, whether each is allowed, and a certain verdict's count.
+        A captured check passes the fused kernel as `act`.
         """
         window = build_window(
             self.rule, self.configured, self.sequences, self.positions, self.tokens, choices, hidden, given
         )
         with blamed_on("remask method", self.method):
-            verdict = self.rule.judge(window)
+            verdict = self.rule.judge(window) if act is answer else self.rule.judge_in_graph(window)
             action = act(verdict, window.allowed, window.visible.distance, window.controls)
             count = [verdict.wanted[:, None]] if isinstance(verdict, CertainVerdict) else []
             return torch.cat([each.float() for each in (action, verdict.token_scores, window.allowed, *count)], dim=1)

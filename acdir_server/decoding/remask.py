@@ -68,6 +68,10 @@ class Rule(ABC):
     @abstractmethod
     def judge(self, window: Window) -> Verdict: ...
 
+    def judge_in_graph(self, window: Window) -> Verdict:
+        """The same, as it is captured in a CUDA graph, where Triton is at hand."""
+        return self.judge(window)
+
     def judge_answer(self, window: Window) -> AnswerVerdict:
         """The window holds a finished reply with its end token, from an exact pass. Every `distance` is 0."""
         raise NotImplementedError("A rule that sets judges_answers must define judge_answer.")

@@ -1,5 +1,6 @@
 from hypothesis import strategies as st
 
+from acdir_server.decoding.policies import policy_names
 from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
 from tests.tiny import EOS, EOT
@@ -23,6 +24,7 @@ remasking = st.fixed_dictionaries(
         "remask_method": st.sampled_from(["count_set", "count_set", "low_confidence", "random", "actor_only"]),
         "count_logit_bias": st.sampled_from(["", "0,2,4", "0,9,0"]),
         "remask_rate": st.just(0.5),
+        "max_remasks_per_step": st.sampled_from([2, 2, 1, 5]),
         "reforward_after_remask": st.booleans(),
         "deterministic_joint_argmax": st.booleans(),
         "force_remask_window": st.integers(0, 3),
@@ -34,7 +36,8 @@ remasking = st.fixed_dictionaries(
         "stop": st.sampled_from([[], ["a"], ["ab", "ba", "aaa"]]),
     }
 )
-requests = st.tuples(prompts, st.builds(lambda first, second: first | second, schedules, remasking))
+policies = st.sampled_from([{}, {}, *({"unmask_policy": name} for name in policy_names())])
+requests = st.tuples(prompts, st.builds(lambda *parts: parts[0] | parts[1] | parts[2], schedules, remasking, policies))
 
 
 def job_of(engine, prompt, settings, suffix=None):

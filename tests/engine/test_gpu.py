@@ -6,7 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
+from acdir_server.planner import Raw
 from tests.engine.strategies import job_of, requests
+from tests.engine.test_plugins import EXAMPLES
 
 pytestmark = pytest.mark.gpu
 
@@ -14,6 +16,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def tuned(checkpoint):
     options = {"actor_forward_dtype": "float32", "kernels": "triton", "max_batch_tokens": 96, "max_batch_size": 8}
+    options |= {"plugins": EXAMPLES}
     with Engine(checkpoint, critic_ckpt_path=checkpoint / "critic", **options) as engine:
         yield engine
 
@@ -62,6 +65,32 @@ def test_usual_requests_run_wholly_from_graphs(engine, tuned, method, monkeypatc
     monkeypatch.setattr("acdir_server.engine.running.runner.upload", None)
     assert tuned.generate("hello", **request).canvas_ids == expected.canvas_ids
     assert expected.stats["remask_count"]
+
+
+def test_every_policy_and_a_capturable_plug_in_run_wholly_from_graphs(checkpoint, tuned, monkeypatch):
+    request = {"gen_length": 24, "remask_method": "second_thoughts", "max_total_remask_per_sample": 9, "seed": 1}
+    requests = [request | {"unmask_policy": name, "entropy_bound": 4} for name in sorted(tuned.setup.unmask_policies)]
+    with Engine(checkpoint, plugins=EXAMPLES, device="cpu") as plain:
+        expected = [plain.generate("hello", **each).canvas_ids for each in requests]
+    monkeypatch.setattr("acdir_server.engine.running.runner.upload", None)
+    assert [tuned.generate("hello", **each).canvas_ids for each in requests] == expected
+
+
+@pytest.mark.parametrize("family", ["dream", "sdar", "llada2"])
+def test_each_family_checks_samples_shares_prefixes_and_scores_as_on_the_cpu(family_engine, family_checkpoint, family):
+    folder, prompt = family_checkpoint(family), list(range(10, 90))
+    request = {"gen_length": 14, "block_length": 4, "block_steps": 2, "force_remask_window": 3, "ignore_eos": True}
+    request |= {"remask_method": "count_set", "count_logit_bias": "0,4,4", "max_total_remask_per_sample": 6, "n": 3}
+    request |= {"temperature": 0.7, "top_p": 0.9, "top_k": 20, "seed": 2}
+    request |= {"dream": {"fast_mode": "dual_cache"}, "llada2": {"edit_threshold": 0.5}}.get(family, {})
+    options = {"actor_forward_dtype": "float32", "kernels": "triton", "max_batch_tokens": 96, "max_batch_size": 8}
+    with Engine(folder, critic_ckpt_path=folder / "critic", **options) as tuned:
+        engines = (tuned, family_engine(family))
+        got, expected = ([each.canvas_ids for each in one.generate_many([Raw(prompt)], **request)] for one in engines)
+        assert got == expected
+        items = [(prompt, [1, 2, 3, 4, 5]), (prompt, [7])]
+        got, expected = ([each.loglikelihood for each in one.loglikelihood(items, cfg_scale=0.5)] for one in engines)
+        assert got == pytest.approx(expected, abs=1e-2)
 
 
 def test_running_out_of_memory_shrinks_the_batch(tuned, monkeypatch):

@@ -19,6 +19,13 @@ class CountSet(Rule):
     def judge(self, window: Window) -> Verdict:
         return self.critic(window.visible, window.allowed)
 
+    def judge_in_graph(self, window: Window) -> Verdict:
+        from acdir_server.networks.kernels.triton_critic import fused_verdict
+
+        if type(self).judge is not CountSet.judge or type(self.critic) is not Critic:  # The kernels know no subclass.
+            return self.judge(window)
+        return fused_verdict(self.critic, window.visible, window.allowed)
+
     def judge_answer(self, window: Window) -> AnswerVerdict:
         head = self.critic.answer_head
         return head(window.visible) if head else super().judge_answer(window)
