@@ -12,6 +12,7 @@ _COLUMNS = {
     "case": "case",
     "clients": "clients",
     "tokens/s": "tokens_per_s",
+    "requests/s": "requests_per_s",
     "floor": "floor_tokens_per_s",
     "share": "share_of_floor",
     "latency p50, s": "latency_p50_s",

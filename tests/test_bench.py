@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from acdir_server.networks.families import read_family_config
@@ -12,7 +13,7 @@ from acdir_server.bench.child import Child, serving
 from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.suite import Suite
-from acdir_server.bench.workloads import FIXED, random_prompts
+from acdir_server.bench.workloads import FIXED, multiple_choice, random_prompts
 from acdir_server.commands import main
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
@@ -38,6 +39,17 @@ def test_cases_give_a_table_json_and_a_plot(bench, tmp_path, capsys):
     assert 0 < rows["dual_cache_4"]["first_text_p50_s"] <= rows["dual_cache_4"]["latency_p99_s"]
     assert "| dual_cache_4 " in capsys.readouterr().out
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_plain_loop_and_the_server_score_the_same_options(checkpoint):
+    example = Path(__file__).parents[1] / "examples" / "plugins" / "leaning_left.py"
+    options = EngineOptions(ckpt_path=checkpoint, device="cpu", plugins=[example], plugin_options={"slope": 1})
+    calls, baselines = multiple_choice(2, mean_tokens=40), Baselines(options)
+    with Engine(**options.named()) as engine:
+        expected = [each.loglikelihood for each in engine.loglikelihood(calls[1].items)]
+    assert baselines.score(calls[1]) == pytest.approx(expected, abs=1e-3)
+    with serving(options) as server:
+        assert send(server.url, calls, 2).tokens == baselines.plain_loop(calls).tokens == 8
 
 
 def test_a_server_that_cannot_start_costs_no_other_case(bench, tmp_path, capsys):

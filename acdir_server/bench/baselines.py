@@ -1,6 +1,7 @@
 """What the server is compared with, measured in this process before any server starts."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from acdir_server.bench.cases import Case
 from acdir_server.bench.load import Run, Timing
 from acdir_server.bench.passes import passes_of
-from acdir_server.bench.plain_loop import sample
+from acdir_server.bench.plain_loop import sample, score
 from acdir_server.bench.products import products
 from acdir_server.bench.workloads import Call, demo_problems
 from acdir_server.engine.loading.devices import choose_kernels
@@ -22,7 +23,7 @@ from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.transformer_actor import TransformerActor
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
-from acdir_server.settings import RequestSettings
+from acdir_server.settings import RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
 
 
@@ -40,6 +41,8 @@ class Baselines:
         self._floors = self._new_floors()
 
     def plain_loop(self, calls: list[Call]) -> Run:
+        if calls[0].options:
+            return self._score_plainly(calls)
         jobs = [self._job(call) for call in calls]
         self.sample(jobs[0], last_step=2)
         timings = []
@@ -50,6 +53,21 @@ class Baselines:
             ends = () if job.settings.ignore_eos else self._setup.special.ends
             length = next((index for index, token in enumerate(canvas) if token in ends), len(canvas))
             timings.append(Timing(seconds, seconds, len(job.prompt.ids), length))
+        return Run(sum(timing.latency_s for timing in timings), timings)
+
+    def score(self, call: Call) -> list[float]:
+        prompt, mask = self._planner.scoring_jobs(call.items, ScoringSettings())[0].prompt, self._setup.special.mask
+        return [score(self._actor, list(prompt.ids), option, mask, prompt.suffix_ids) for option in call.options]
+
+    def _score_plainly(self, calls: list[Call]) -> Run:
+        """Every length is run once beforehand, since attention and the products choose their kernels by it."""
+        for call in {len(call.prompt): call for call in calls}.values():
+            self.score(replace(call, options=call.options[:1]))
+        timings = []
+        for call in calls:
+            began = time.perf_counter()
+            scored, seconds = len(self.score(call)), time.perf_counter() - began
+            timings.append(Timing(seconds, seconds, len(call.prompt), scored))
         return Run(sum(timing.latency_s for timing in timings), timings)
 
     def floor_seconds(self, case: Case) -> float:

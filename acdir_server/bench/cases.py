@@ -82,6 +82,8 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         Case("traffic", 96, partial(workloads.traffic, bench.data, 96, 10, with_critic), floor="saturated"),
         Case("long_prompts", 256, partial(workloads.random_prompts, 256, 3500, one_block), floor="saturated"),
         Case("long_context", 1, long_request, long_context),
+        Case("likelihood_plain_loop", 1, partial(workloads.multiple_choice, 16), None),
+        Case("likelihood_32", 32, partial(workloads.multiple_choice, 256)),
         Case("demo_plain_loop", 1, partial(workloads.demo_problems, 16), None),
         Case("demo", 16, partial(workloads.demo_problems, 16)),
     ]

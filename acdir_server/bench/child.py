@@ -1,5 +1,6 @@
 """`acdir serve` in a process of its own, so that the clients' Python does not slow it."""
 
+import json
 import os
 import re
 import subprocess
@@ -29,6 +30,10 @@ def as_flags(options: EngineOptions) -> list[str]:
     for name, value in options.named().items():
         if isinstance(value, bool):
             flags.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            flags += [f"--{name}", *value] if value else []
+        elif isinstance(value, dict):
+            flags.append(f"--{name}={json.dumps(value)}")
         else:
             flags.append(f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}")
     return flags

@@ -37,6 +37,7 @@ class Run:
             "requests": len(self.timings),
             "prompt_tokens_mean": sum(timing.prompt_tokens for timing in self.timings) / len(self.timings),
             "seconds": self.seconds,
+            "requests_per_s": len(self.timings) / self.seconds,
             "tokens": self.tokens,
             "tokens_per_s": self.tokens / self.seconds,
             **{
@@ -67,6 +68,11 @@ async def _send_all(client: Client, calls: list[Call], clients: int) -> Run:
 
 
 async def _time(server: AsyncClient, url: str, call: Call) -> Timing:
+    if call.options:
+        began = time.perf_counter()
+        scores = await server.loglikelihood(call.items, **call.settings)
+        latency = time.perf_counter() - began
+        return Timing(latency, latency, len(call.prompt), sum(each["tokens"] for each in scores))
     route, field = ("chat/completions", "messages") if call.is_chat else ("completions", "prompt")
     body = {"model": "bench", field: call.prompt, "stream_options": {"include_usage": True}, **call.settings}
     began, first_text, usage = time.perf_counter(), None, None

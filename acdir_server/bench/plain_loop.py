@@ -32,6 +32,13 @@ def sample(actor: TransformerActor, job: Job, mask: int, last_step: int | None =
     return ids[offset:].tolist()
 
 
+def score(actor: TransformerActor, context: list[int], token: int, mask: int, suffix: tuple[int, ...]) -> float:
+    """One option of one token, which one masked pass scores exactly."""
+    ids = torch.tensor([[*context, mask, *suffix]], device=actor.table.device)
+    logits = actor.model.head(padded_forward(actor.model, ids, table=actor.table).features[0])
+    return logits[len(context) - actor.card.logit_shift].float().log_softmax(-1)[token].item()
+
+
 def _best(logits: Tensor) -> tuple[Tensor, Tensor]:
     tokens = logits.argmax(-1)
     return tokens, logits.softmax(-1).gather(1, tokens[:, None])[:, 0]

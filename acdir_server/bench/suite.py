@@ -2,7 +2,6 @@
 
 import gc
 import logging
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from acdir_server.bench.child import serving
 from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.peer import run_peer
+from acdir_server.bench.workloads import Call
 from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.memory import GIB
 from acdir_server.errors import GenerationError, UsageError
@@ -71,7 +71,7 @@ class Suite:
             log.warning("This card has no FP8, so those cases are left out.")
             self.cases = [case for case in self.cases if not self._is_fp8(case)]
         for case in self.cases:  # Missing data or a missing critic should show now, not in minutes.
-            if any(call.settings["remask_method"] not in setup.remask_methods for call in case.calls()):
+            if {call.settings.get("remask_method", "actor_only") for call in case.calls()} - setup.remask_methods:
                 raise UsageError(f"The case {case.name} needs a critic. Give --critic_ckpt_path, or leave it out.")
         weights = "demo" if setup.is_demo else "the checkpoint's"
         cpu = f"CPU, {torch.get_num_threads()} threads"
@@ -129,7 +129,7 @@ class Suite:
         free_before = self._free_gpu_memory()
         with serving(EngineOptions(**self.options.named() | server)) as child:
             first = cases[0].calls()[0]  # The first request also loads the HTTP stack's lazy parts.
-            send(child.url, [replace(first, prompt=first.prompt[-32:], settings={"gen_length": 2})], 1)
+            send(child.url, [Call(first.prompt[-32:], {"gen_length": 2})], 1)
             for case in cases:
                 before = child.health()
                 run = send(child.url, case.calls(), case.clients)

@@ -21,6 +21,11 @@ class Call:
     prompt: list[int] | list[dict[str, str]]
     settings: dict[str, Any]
     arrival_s: float = 0.0
+    options: tuple[int, ...] = ()  # With these, the call scores each token after the prompt, and generates nothing.
+
+    @property
+    def items(self) -> list[dict[str, Any]]:
+        return [{"context": self.prompt, "continuation": [option]} for option in self.options]
 
     @property
     def is_chat(self) -> bool:
@@ -31,6 +36,12 @@ def random_prompts(count: int, tokens: int, settings: dict[str, Any], seed: int 
     """No two workloads share a prompt, which a prefix cache would remember."""
     draw = random.Random(f"{count} {tokens} {seed}")
     return [Call(draw.choices(range(32, 127), k=tokens), settings) for _ in range(count)]
+
+
+def multiple_choice(count: int, mean_tokens: int = 700) -> list[Call]:
+    """Sized like 5-shot MMLU: four options of one token. Each eight prompts have the same range of lengths."""
+    draw, lengths = random.Random(0), [mean_tokens * (9 + 2 * (index % 8)) // 16 for index in range(count)]
+    return [Call(draw.choices(range(32, 127), k=length), {}, options=(65, 66, 67, 68)) for length in lengths]
 
 
 def demo_problems(count: int) -> list[Call]:
