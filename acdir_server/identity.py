@@ -15,6 +15,7 @@ def identity(setup: Setup) -> dict[str, Any]:
 
     options = setup.options
     return {
+        "family": setup.family_name,
         "actor": options.ckpt_path or "demo",
         "adapter": options.adapter_path or None,
         "critic": (options.critic_ckpt_path or "demo") if setup.critic_path else None,

@@ -53,6 +53,9 @@ MOVED: dict[str, str] = {
     "endpoint:bearer": "client.address:bearer",
     "endpoint:shown_url": "client.address:shown_url",
     # Evaluation
+    "evaluation.summary:check_served": "evaluation.same_run:check_served",
+    "evaluation.report:Outcome": "evaluation.comparison:CellResult",
+    "evaluation.sources:Reply": "evaluation.sources:Completion",
     "metrics.scorers:Verdict": "metrics.scorers:Score",
     "metrics.scorers:last_boxed": "metrics.extraction:last_boxed",
     # Training

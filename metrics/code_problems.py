@@ -29,8 +29,9 @@ class CodeProblem:
     def programs(self, reply: str) -> list[str]:
         """The ways to read a reply as a program with its tests. The first that compiles is the one to run."""
         reply = reply.replace("\r\n", "\n")
-        if self.stub and re.match(r"\n*(?:\t|  )\s*(?!```)\S", reply) and not self._defines(reply.lstrip()[:200]):
-            solutions = [self.stub + _END_OF_BODY.split(reply)[0]]
+        body = _END_OF_BODY.split(reply)[0]
+        if self.stub and re.match(r"\n*(?:\t|  )\s*(?!```)\S", body) and not self._defines(body):
+            solutions = [self.stub + body]
         else:
             solutions = self._completions(self._code_in(reply))
         return [_hoist_futures(f"{solution}\n\n{self.tests}\n") for solution in solutions]
@@ -62,7 +63,7 @@ def find_code_problem(record: Record, question: str) -> CodeProblem | None:
     if not re.search(r"\b(?:assert|def )", tests):
         return None
     entry_point = record.first(["entry_point"])
-    shown = tests if record.name_of(TEST_FIELDS) == "test_list" or not entry_point else ""
+    shown = tests if record.name_of(TEST_FIELDS) == "test_list" else ""
     if entry_point and re.search(r"^def check\(", tests, re.MULTILINE) and not re.search(r"^check\(", tests, re.M):
         tests += f"\n\ncheck({entry_point})"
     statements = _statements(tests)

@@ -49,12 +49,23 @@ def read_items(
 ) -> list[Item]:
     """The problems of a file. Several `question_fields` are joined; without any, the usual names are tried."""
     layout = _Layout(question_fields, answer_field, choices_field)
-    return _items(read_records(path, layout.known), layout, decimal, choice_answers)
-
-
-def items_of(records: list[Record]) -> list[Item]:
-    """The problems of records whose fields have the usual names."""
-    return _items(records, _Layout((), None, None), None, None)
+    records = read_records(path, layout.known)
+    read = [layout.read(record, index) for index, record in enumerate(records)]
+    items = [item for item, _ in read]
+    choices = {row: options for row, (_, options) in enumerate(read) if options}
+    plain = [row for row, item in enumerate(items) if item.kind == "answer" and row not in choices]
+    if plain:
+        decimal = decimal or decimal_mark([records[row] for row in plain], [items[row].references for row in plain])
+        for row in plain:
+            items[row] = replace(items[row], references=[reference_of(text, decimal) for text in items[row].references])
+    _drop_gold_replies(items, records)
+    if choices:
+        rows = [(records[row], options, items[row].references) for row, options in choices.items()]
+        for (row, options), letters in zip(choices.items(), right_letters(rows, choice_answers), strict=True):
+            items[row] = _with_options(items[row], options.texts, letters)
+    if not layout.named:
+        _warn_of_unused_fields(records, layout.used)
+    return items
 
 
 class _Layout:
@@ -74,7 +85,7 @@ class _Layout:
         item = replace(item, subject=subject if isinstance(subject, str) else None)
         written = record.first(self.named[:1] or QUESTION_FIELDS)
         if not self._names_answer and (code := find_code_problem(record, written if isinstance(written, str) else "")):
-            self.used.update(TEST_FIELDS, SETUP_FIELDS)
+            self.used.update(TEST_FIELDS, SETUP_FIELDS, ["challenge_test_list"])
             solution = record.first(_SOLUTION_FIELDS)
             solution = solution.replace("\r\n", "\n") if isinstance(solution, str) else None
             return replace(item, references=[code.tests], solution=solution, kind="code", code=code), None
@@ -128,31 +139,15 @@ class _Layout:
         return options
 
 
-def _items(
-    records: list[Record], layout: _Layout, decimal: DecimalMark | None, choice_answers: ChoiceAnswers | None
-) -> list[Item]:
-    read = [layout.read(record, index) for index, record in enumerate(records)]
-    items = [item for item, _ in read]
-    choices = {row: options for row, (_, options) in enumerate(read) if options}
-    plain = [row for row, item in enumerate(items) if item.kind == "answer" and row not in choices]
-    if plain:
-        decimal = decimal or decimal_mark([records[row] for row in plain], [items[row].references for row in plain])
-        for row in plain:
-            items[row] = replace(items[row], references=[reference_of(text, decimal) for text in items[row].references])
-    _drop_gold_replies(items, records)
-    if choices:
-        rows = [(records[row], options, items[row].references) for row, options in choices.items()]
-        for (row, options), letters in zip(choices.items(), right_letters(rows, choice_answers), strict=True):
-            items[row] = _with_options(items[row], options.texts, letters)
-    unused = {name for record in records for name in record.fields if record.first([name]) is not None} - layout.used
-    if not layout.named and (names := sorted(name for name in unused if name.split("_")[-1] not in _BOOKKEEPING)):
+def _warn_of_unused_fields(records: list[Record], used: set[str]) -> None:
+    unused = {name for record in records for name in record.fields if record.first([name]) is not None} - used
+    if names := sorted(name for name in unused if name.split("_")[-1] not in _BOOKKEEPING):
         log.warning(
             "%s: the model is not shown the fields %s. If one is part of the question, list the question's fields "
             "after --question_field.",
             records[0].place,
             ", ".join(names),
         )
-    return items
 
 
 def _drop_gold_replies(items: list[Item], records: list[Record]) -> None:

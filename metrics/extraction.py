@@ -15,7 +15,8 @@ _ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _MARKED = re.compile(r"####[ \t]*(-?\$?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)
 _STATED = re.compile(r"answer(?: is\b:?|\**:)(?:\s|\*\*)*(?=\S)", re.IGNORECASE)
 _STATED_OPTION = re.compile(
-    r"(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b:?| would be\b|\**:)|\bI(?: would|'d)? (?:choose|pick)\b",
+    r"(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b:?| would be\b|\**:)"
+    r"|\bI(?: would|'d)? (?:choose|pick)\b",
     re.IGNORECASE,
 )
 _PRAISED_OPTION = re.compile(r"(?<!\w)\(?([A-Z])[)*]* is (?:the )?(?:correct|right|best)\b")

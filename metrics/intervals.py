@@ -31,8 +31,11 @@ class PairedDifference:
     p_value: float  # McNemar's exact test, two-sided.
 
 
-def proportion(successes: int, count: int, confidence: float = 0.95) -> Interval:
-    """Wilson's score interval, which stays honest near 0 and 1. Without trials it is all of [0, 1]."""
+def proportion(successes: float, count: int, confidence: float = 0.95) -> Interval:
+    """Wilson's score interval, which stays honest near 0 and 1. Without trials it is all of [0, 1].
+
+    For trials with part marks it is wider than need be, since their variance is below that of coin flips.
+    """
     if not 0 <= successes <= count:
         raise ValueError(f"successes must be from 0 to the count {count}, not {successes}.")
     if not count:
@@ -50,7 +53,6 @@ def paired_difference(
 ) -> PairedDifference:
     """Tango's score interval, which keeps its coverage when few answers differ."""
     from scipy.optimize import brentq
-    from scipy.special import bdtr
 
     count = _pair_count(baseline, candidate, least=1)
     rescued = sum(bool(new) and not old for old, new in zip(baseline, candidate, strict=True))
@@ -68,8 +70,27 @@ def paired_difference(
     z, nudge = _normal_quantile(confidence), 1e-12
     low = brentq(excess, -1, estimate - nudge, args=(z,)) if broken < count else -1.0
     high = brentq(excess, estimate + nudge, 1, args=(-z,)) if rescued < count else 1.0
-    p_value = min(1.0, 2 * float(bdtr(min(rescued, broken), rescued + broken, 0.5))) if rescued != broken else 1.0
+    p_value = _sign_test(rescued, broken)
     return PairedDifference(Interval(estimate, float(low), float(high)), rescued, broken, count, p_value)
+
+
+def paired_mean_difference(
+    baseline: Sequence[float], candidate: Sequence[float], confidence: float = 0.95
+) -> PairedDifference:
+    """For marks from 0 to 1: Student's interval, and the sign test on the problems that rose and fell."""
+
+    count = _pair_count(baseline, candidate, least=1)
+    changes = [new - old for old, new in zip(baseline, candidate, strict=True)]
+    rose, fell = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    found = mean(changes, confidence) if count > 1 else Interval(changes[0], -1.0, 1.0)
+    difference = Interval(found.estimate, max(found.low, -1.0), min(found.high, 1.0))
+    return PairedDifference(difference, rose, fell, count, _sign_test(rose, fell))
+
+
+def _sign_test(rose: int, fell: int) -> float:
+    from scipy.special import bdtr
+
+    return min(1.0, 2 * float(bdtr(min(rose, fell), rose + fell, 0.5))) if rose != fell else 1.0
 
 
 def mean(values: Sequence[float], confidence: float = 0.95) -> Interval:

@@ -24,6 +24,8 @@ class Item:
     stem: str = field(default="", repr=False)  # The question without its options.
     options: tuple[str, ...] = field(default=(), repr=False)
     code: CodeProblem | None = field(default=None, repr=False)
+    continuations: tuple[str, ...] = field(default=(), repr=False)  # Scored by likelihood, one for each option.
+    reply_end: str | None = field(default=None, repr=False)  # Where a base model goes on to a problem of its own.
 
     @property
     def question(self) -> str:

@@ -1,9 +1,13 @@
 """Where the public benchmarks lie on the Hugging Face hub. Only their data files are fetched."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 
-from .records import DataError
+from .choices import lettered
+from .item import Item, Kind, ask
+from .records import DataError, read_records
 
 _MATH_SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra"),
@@ -15,26 +19,72 @@ _MATH_SUBJECTS = (
 class PublicSet:
     repository: str
     files: tuple[str, ...]
+    size: int = 0  # Problems in the split that papers report on.
+    kind: Kind = "answer"
+    example_files: tuple[str, ...] = ()
+    num_fewshot: int = 0  # As in the papers of LLaDA and Dream.
+    first_example: int = 0
 
-    def fetch(self) -> list[Path]:
+    def fetch(self, examples: bool = False) -> list[Path]:
         """The files, from the hub's local cache where the hub cannot be reached."""
         from huggingface_hub import hf_hub_download  # Slow to import.
 
+        names = self.example_files if examples else self.files
         try:
-            return [Path(hf_hub_download(self.repository, name, repo_type="dataset")) for name in self.files]
+            return [Path(hf_hub_download(self.repository, name, repo_type="dataset")) for name in names]
         except Exception as error:  # The hub client raises its HTTP library's errors too.
             cause = next(iter(str(error).splitlines()), type(error).__name__)
             raise DataError(
                 f"The hub did not supply the data set {self.repository} ({cause}). "
-                "Check the network and HF_ENDPOINT, or give a copy with --data."
+                "Check the network and HF_ENDPOINT, or give a copy with "
+                + ("--fewshot_data, or --num_fewshot 0." if examples else "--data.")
             ) from error
 
 
+def _split(*names: str) -> tuple[str, ...]:
+    return tuple(f"{name}-00000-of-00001.parquet" for name in names)
+
+
 PUBLIC_SETS = {
-    "gsm8k": PublicSet("openai/gsm8k", ("main/test-00000-of-00001.parquet",)),
-    "math500": PublicSet("HuggingFaceH4/MATH-500", ("test.jsonl",)),
-    "math": PublicSet(
-        "EleutherAI/hendrycks_math", tuple(f"{subject}/test-00000-of-00001.parquet" for subject in _MATH_SUBJECTS)
+    "gsm8k": PublicSet("openai/gsm8k", _split("main/test"), 1319, example_files=_split("main/train")),
+    "math500": PublicSet("HuggingFaceH4/MATH-500", ("test.jsonl",), 500),
+    "math": PublicSet("EleutherAI/hendrycks_math", _split(*(f"{name}/test" for name in _MATH_SUBJECTS)), 5000),
+    "aime2025": PublicSet("math-ai/aime25", ("test.jsonl",), 30),
+    "mmlu": PublicSet("cais/mmlu", _split("all/test"), 14042, "choice", _split("all/dev"), num_fewshot=5),
+    "arc_challenge": PublicSet(
+        "allenai/ai2_arc", _split("ARC-Challenge/test"), 1172, "choice", _split("ARC-Challenge/train")
     ),
-    "aime2025": PublicSet("math-ai/aime25", ("test.jsonl",)),
+    # Its test split has no labels.
+    "hellaswag": PublicSet("Rowan/hellaswag", _split("data/validation"), 10042, "choice", _split("data/train")),
+    "humaneval": PublicSet("openai/openai_humaneval", _split("openai_humaneval/test"), 164, "code"),
+    # Its authors' examples are the tasks 2, 3 and 4.
+    "mbpp": PublicSet(
+        "google-research-datasets/mbpp", _split("full/test"), 500, "code", _split("full/prompt"), 3, first_example=1
+    ),
 }
+
+
+def read_hellaswag(path: Path | str) -> list[Item]:
+    """Each context with its endings, spelled as lm-eval spells them, since the published scores rest on that."""
+    items = []
+    for index, record in enumerate(read_records(path, ("ctx_a", "endings", "label"))):
+        match record.fields:
+            case {"activity_label": str(topic), "ctx_a": str(start), "ctx_b": str(rest), "endings": list(endings)}:
+                label = str(record.require(["label"], "answer"))
+            case _:
+                raise DataError(
+                    f"{record.place}: HellaSwag has the fields activity_label, ctx_a, ctx_b, endings and label. "
+                    "For another layout, use --task file."
+                )
+        if label not in map(str, range(min(len(endings), 26))):
+            raise DataError(f"{record.place}: the label {label[:80]!r} is no index of an ending. Count them from 0.")
+        stem = _without_wikihow_tags(f"{topic}: {start} {rest.capitalize()}")
+        options = tuple(_without_wikihow_tags(str(ending)) for ending in endings)
+        letters = [ascii_uppercase[int(label)]]
+        items.append(Item(str(index), ask(lettered(stem, options)), letters, kind="choice", stem=stem, options=options))
+    return items
+
+
+def _without_wikihow_tags(text: str) -> str:
+    sentences = ". ".join(text.strip().split(" [title]"))
+    return " ".join(re.sub(r"\[[^]\n]*]", "", sentences).split("  "))

@@ -55,7 +55,7 @@ def bare_forms(text: str) -> set[str]:
 
 
 def plain_numbers(text: str) -> str:
-    """The text with `70\\,000`, `7e4`, `7 × 10⁴` and `70 thousand` each written as 70000."""
+    """The text with `70\\,000`, `7e4`, `7 x 10^4` and `70 thousand` each written as 70000."""
     text = text.replace("−", "-")
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0]).replace('−', '-')}}}", text)
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)

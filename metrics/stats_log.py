@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
@@ -116,10 +117,14 @@ class Group:
 
 
 class StatsSummary:
-    """Groups of rows, by the values of `keys`. Settings beyond the first `MOST_GROUPS` share one group."""
+    """Groups of rows, by the values of `keys`. Settings beyond the first `MOST_GROUPS` share one group.
 
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._keys = keys
+    A group also tells the `labels` of its first row, which do not split it.
+    """
+
+    def __init__(self, keys: Sequence[str], labels: Sequence[str] = ()) -> None:
+        self._keys, self._label_keys = keys, labels
+        self._labels: dict[tuple[Any, ...] | None, dict[str, Any]] = {}
         self._groups: dict[tuple[Any, ...] | None, Group] = {}
         self._all = Group()
 
@@ -128,12 +133,17 @@ class StatsSummary:
         name = values if values in self._groups or len(self._groups) < MOST_GROUPS else None
         if name not in self._groups:
             self._groups[name] = Group()
+            self._labels[name] = {key: _hashable(row.get(key)) for key in self._label_keys}
         self._groups[name].add(row)
         self._all.add(row)
 
     def figures(self) -> dict[str, Any]:
         groups = [
-            {"settings": None if values is None else dict(zip(self._keys, values, strict=True)), **group.figures()}
+            {
+                "settings": None if values is None else dict(zip(self._keys, values, strict=True)),
+                "labels": self._labels[values],
+                **group.figures(),
+            }
             for values, group in self._groups.items()
         ]
         return {"all": self._all.figures(), "groups": groups}
@@ -165,4 +175,9 @@ def _seconds(timestamp: Any) -> float | None:
 
 def _hashable(value: Any) -> Any:
     is_plain = value is None or (isinstance(value, int | float) and abs(value) <= sys.maxsize)
-    return value if is_plain else str(value)[:_LONGEST_VALUE]
+    if is_plain:
+        return value
+    text = json.dumps(value, sort_keys=True, separators=(",", ":")) if isinstance(value, dict) else str(value)
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    return f"{text[:_LONGEST_VALUE]}...{zlib.crc32(text.encode(errors='replace')):08x}"  # Long values stay apart.

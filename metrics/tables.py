@@ -1,19 +1,26 @@
-"""Markdown tables that also read well in a terminal."""
+"""Tables as Markdown, which also reads well in a terminal, and as LaTeX and CSV. Cells are plain text in all."""
 
+import csv
+import io
 import re
 from collections.abc import Iterable, Sequence
 
 MISSING = "-"
 _MARKUP = re.compile(r"[\\|<*`]|\](?=\()")
+_LATEX_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+)
 _FIGURE = re.compile(r"[-+]?\d")
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Cells are plain text: markup in them is escaped. None shows as a dash. Columns of figures align right."""
-    lines = [[_cell(value) for value in row] for row in (header, *rows)]
+    lines = [[markdown_text(cell_text(value)) for value in row] for row in (header, *rows)]
     columns = list(zip(*lines, strict=True))
     widths = [max(3, *map(len, column)) for column in columns]
-    right = [all(cell == MISSING or _FIGURE.match(cell) for cell in column[1:]) for column in columns]
+    right = list(map(_holds_figures, columns))
     lines.insert(1, ["-" * (width - 1) + (":" if flag else "-") for width, flag in zip(widths, right, strict=True)])
     pads = [str.rjust if flag else str.ljust for flag in right]
     return "\n".join(
@@ -22,14 +29,44 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     )
 
 
+def markdown_text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def latex_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A `tabular` with the rules of the booktabs package."""
+    lines = [list(map(cell_text, row)) for row in (header, *rows)]
+    columns = "".join("r" if _holds_figures(column) else "l" for column in zip(*lines, strict=True))
+    top, *body = (" & ".join(cell.translate(_LATEX_ESCAPES) for cell in line) + r" \\" for line in lines)
+    parts = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join(parts)
+
+
+def csv_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Numbers keep all their digits. An apostrophe goes before a text that a spreadsheet would run as a formula."""
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in (header, *rows))
+    return text.getvalue()
+
+
+def _holds_figures(column: Sequence[str]) -> bool:
+    return all(cell == MISSING or _FIGURE.match(cell) for cell in column[1:])
+
+
 def printable(text: str) -> str:
     """The text on one line, without characters that steer a terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _cell(value: object) -> str:
+def cell_text(value: object) -> str:
     if value is None:
         return MISSING
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return _MARKUP.sub(r"\\\g<0>", printable(str(value)))
+    return printable(str(value))

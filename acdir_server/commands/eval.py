@@ -57,15 +57,14 @@ async def _evaluate(plan: Plan, output: Path, shard: Shard) -> dict[str, Any]:
     engines = Engines(shard.local_rank)
     label = plan.task.task + (f", shard {shard.index}/{shard.count}" if shard.count > 1 else "")
     try:
-        summary, _ = await Evaluation(plan, output, engines).run(shard, label)
+        return await Evaluation(plan, output, engines).complete(shard, label)
     finally:
         await engines.close()
-    return summary
 
 
 def _merge(args: argparse.Namespace, output: Path) -> dict[str, Any]:
     from acdir_server.evaluation.folder import RunFolder, explain_disk_errors
-    from acdir_server.evaluation.runner import finish
+    from acdir_server.evaluation.runner import write_results
 
     models = (TaskOptions, ClientOptions, EngineOptions)
     given = [name for model in models for name in model.model_fields if name in args] + ["shard"] * bool(args.shard)
@@ -77,4 +76,4 @@ def _merge(args: argparse.Namespace, output: Path) -> dict[str, Any]:
     with explain_disk_errors(output):
         for shard in shards:
             folder.absorb(shard)
-        return finish(folder)[0]
+        return write_results(folder)

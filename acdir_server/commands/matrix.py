@@ -3,21 +3,13 @@
 import argparse
 import asyncio
 import dataclasses
-import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from acdir_server.commands.flags import add_model_flags
-from acdir_server.errors import CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError
-from acdir_server.evaluation.matrix import OPTION_MODELS, Cell, read_matrix
+from acdir_server.errors import GenerationError, UsageError
+from acdir_server.evaluation.matrix import OPTION_MODELS, read_matrix
 from acdir_server.evaluation.options import Shard
-
-if TYPE_CHECKING:
-    from acdir_server.evaluation.report import Outcome
-
-log = logging.getLogger(__name__)
-
-_EXPLAINED_ERRORS = (CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError)
+from acdir_server.metrics.tables import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,68 +20,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shard", metavar="I/N", help="Run every Nth cell, from the Ith, with no report. Default: torchrun's rank."
     )
     parser.add_argument("--list", action="store_true", help="Check the file, name its cells and run nothing.")
+    parser.add_argument("--figures", nargs="+", choices=("pdf", "svg"), default=[], help="Formats beside PNG.")
+    parser.add_argument("--against", choices=("passes", "time"), default="passes", help="The figure's horizontal axis.")
     for model, title in zip(OPTION_MODELS, ("task", "requests", "decoding and model"), strict=True):
         add_model_flags(parser, model, f"{title}, for every cell whose setting does not say otherwise", skip=("task",))
 
 
 def run(args: argparse.Namespace) -> int:
-    from acdir_server.evaluation.folder import explain_disk_errors
+    from acdir_server.evaluation.folder import RunFolder, explain_disk_errors
+    from acdir_server.evaluation.matrix_runner import MatrixRun
     from acdir_server.evaluation.report import tables, write_report
 
     flags = {name: getattr(args, name) for model in OPTION_MODELS for name in model.model_fields if name in args}
-    matrix = read_matrix(args.file, flags)
-    if args.output:
-        matrix = dataclasses.replace(matrix, output=Path(args.output).expanduser())
     shard = Shard.choose(args.shard)
-    cells = (matrix.select(args.only) if args.only else matrix.cells)[shard.index :: shard.count]
+    try:
+        whole = read_matrix(args.file, flags)
+        cells = (whole.select(args.only) if args.only else whole.cells)[shard.index :: shard.count]
+    except UsageError as error:  # It quotes the file's names and keys.
+        raise UsageError(printable(str(error))) from error
     if args.list:
-        print("\n".join(f"{cell.task}\t{cell.name}" for cell in cells))
+        print("\n".join(f"{printable(cell.task)}\t{printable(cell.name)}" for cell in cells))
         return 0
-    outcomes, errors = asyncio.run(_run_cells(cells, matrix.output, shard.local_rank))
-    if outcomes:
-        print(tables(dataclasses.replace(matrix, cells=cells), outcomes), end="\n\n")
-    if len(cells) < len(matrix.cells):
-        print(f"{len(outcomes)} of {len(matrix.cells)} cells ran here. A run without --only or --shard reports on all.")
-    elif outcomes:
-        with explain_disk_errors(matrix.output):
-            write_report(matrix, outcomes)
-        print(f"Wrote {matrix.output / 'report.md'}")
-    if errors:
+    matrix = dataclasses.replace(whole, cells=cells, output=Path(args.output or whole.output).expanduser())
+    running = MatrixRun(matrix, shard.local_rank)
+    asyncio.run(running.run())
+    if matrix.output.is_dir():
+        # Under the lock, the last of several processes to write the report is also the last to read the folders.
+        with explain_disk_errors(matrix.output), RunFolder(matrix.output).lock("report"):
+            if results := running.results():
+                print(tables(matrix, results), end="\n\n")
+            if len(cells) < len(whole.cells):
+                print(f"{len(results)} of {len(whole.cells)} cells ran here. A plain run reports on all.")
+            elif results:
+                write_report(matrix, results, args.figures, args.against)
+                print(f"Wrote {matrix.output / 'report.html'}, and the same as .md, .csv, .tex and .json")
+    if errors := running.errors():
         raise GenerationError(f"{len(errors)} of {len(cells)} cells did not finish. The first: {errors[0]}")
     return 0
-
-
-async def _run_cells(
-    cells: list[Cell], output: Path, local_rank: int | None
-) -> tuple[dict[Path, "Outcome"], list[str]]:
-    """A cell that fails does not cost the night: the others go on."""
-    from acdir_server.evaluation.local_source import Engines
-    from acdir_server.evaluation.report import Outcome
-    from acdir_server.evaluation.runner import Evaluation
-
-    engines, outcomes = Engines(local_rank), {}
-    errors: list[str] = []
-
-    def fail(cell: Cell, error: Exception) -> None:
-        if not any(each.endswith(str(error)) for each in errors):
-            trace = None if isinstance(error, _EXPLAINED_ERRORS) else error
-            log.error("%s on %s: %s", cell.name, cell.task, error, exc_info=trace)
-        errors.append(f"{cell.name} on {cell.task}: {error}")
-
-    # All are checked first, so that a wrong path shows while someone is still watching.
-    ready = []
-    for cell in cells:
-        try:
-            ready.append((cell, Evaluation(cell.plan, output / cell.folder, engines)))
-        except Exception as error:
-            fail(cell, error)
-    try:
-        for number, (cell, evaluation) in enumerate(ready, 1):
-            try:
-                label = f"[{number}/{len(ready)}] {cell.name} on {cell.task}"
-                outcomes[cell.folder] = Outcome.of(*await evaluation.run(Shard(), label))
-            except Exception as error:
-                fail(cell, error)
-    finally:
-        await engines.close()
-    return outcomes, errors

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from acdir_server.errors import UsageError
+from acdir_server.in_force import SERVED, in_force
 from acdir_server.metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
 from acdir_server.metrics.tables import markdown_table, printable
-from acdir_server.settings import DecodingSettings
 
 FORMAT_VERSION = 1
-SETTING_KEYS = (*DecodingSettings.model_fields, "top_p", "top_k", "model", "backend", "dtype", "quantization")
-_ALWAYS_SHOWN = ("remask_method", "llada_fast_mode", "gen_length", "block_length", "block_steps", "backend")
+SETTING_KEYS = (*SERVED, "top_p", "top_k", "torch_version")
+_ALWAYS_SHOWN = (
+    *("samples", "remask_method", "llada_fast_mode", "gen_length", "block_length", "block_steps", "unmask_policy"),
+    *("confidence_threshold", "entropy_bound", "remask_threshold", "remask_rate", "plugins", "backend"),
+)
+_LABEL_KEYS = ("actor", "adapter", "critic")  # Paths, which tell a reader more than the fingerprints do.
 _NAMED_LINES = 20
 _SECONDS_BETWEEN_UPDATES = 1
 
@@ -33,9 +37,12 @@ class _Log:
         self.name = "standard input" if args.file == "-" else args.file
         self._by = [key for keys in args.by or () for key in keys.split(",") if key]
         self._as_json = args.json
-        self.summary = StatsSummary(self._by or SETTING_KEYS)
+        self.summary = StatsSummary(self._by or SETTING_KEYS, _LABEL_KEYS)
         self.damaged_count = 0
         self._damaged_lines: list[int] = []
+
+    def add(self, row: dict[str, Any]) -> None:
+        self.summary.add(row if self._by else in_force(row))
 
     def on_damage(self, line: int, cause: str) -> None:
         self.damaged_count += 1
@@ -69,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     with _open(args.file) as stream:
         for row in RowReader(stream, log.on_damage).rows():
-            log.summary.add(row)
+            log.add(row)
     log.check()
     print(log.text())
     return 0
@@ -90,7 +97,7 @@ def _follow(file: str, log: _Log, redraw: bool) -> None:
             while not is_stale:
                 is_stale = reader.is_stale(path)  # Asked first, so that the old file is still read to its end.
                 for row in reader.rows(to_end=is_stale):
-                    log.summary.add(row)
+                    log.add(row)
                 if (text := log.text()) != shown:
                     print("\x1b[H\x1b[J" * redraw + text, flush=True)
                     shown = text
@@ -122,13 +129,20 @@ def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
         if len(shown) > 1:
             yield markdown_table(shown, [[row[name] for name in shown] for row in rows])
     settings = [group["settings"] for group in groups if group["settings"] is not None]
-    known = {key: {each[key] for each in settings} - {None} for key in settings[0]}
-    differing = [key for key, values in known.items() if keep_common or len(values) > 1 or key in _ALWAYS_SHOWN]
+    # The original server's rows lack many keys, and that is no difference. Among ours, null is a value like any other.
+    ours = [each for each in settings if each.get("backend")]
+    differing = [
+        key
+        for key in settings[0]
+        if len({each[key] for each in settings} - {None}) > 1 or len({each[key] for each in ours}) > 1
+    ]
+    keys = [key for key in settings[0] if keep_common or key in differing or key in _ALWAYS_SHOWN]
+    labels = [key for key in _LABEL_KEYS if f"{key}_fingerprint" in differing]
     lines = []
     for name, group in named[: len(groups)]:
         own = group["settings"]
-        told = f"all settings after the first {MOST_GROUPS}" if own is None else _settings_text(own, differing)
-        lines.append(f"{name}: {told}")
+        told = own and _settings_text(own | group["labels"], [*keys, *labels])
+        lines.append(f"{name}: {told or f'all settings after the first {MOST_GROUPS}'}")
     yield "\n".join(lines)
 
 

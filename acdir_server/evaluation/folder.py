@@ -6,22 +6,27 @@ whole. When all are there, the shards' files become one `predictions.jsonl`, in 
 
 import contextlib
 import json
-import logging
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Shard
-from acdir_server.evaluation.summary import FORMAT_VERSION, Prediction, check_served, summarise
+from acdir_server.evaluation.predictions import Prediction
+from acdir_server.evaluation.same_run import check_served, differences
+from acdir_server.evaluation.stored import StoredPredictions
+from acdir_server.evaluation.summary import FORMAT_VERSION, summarise
 from acdir_server.metrics.files import replace_file
 
-log = logging.getLogger(__name__)
-
 PREDICTIONS = "predictions.jsonl"
-_PREDICTION_KEYS = {"index", "id", "correct", "score", "started", "finished", "stats"}
+_CHUNK_BYTES = 2**16
+
+
+class FolderBusyError(UsageError):
+    """Another process is writing the same shard."""
 
 
 class RunFolder:
@@ -42,38 +47,20 @@ class RunFolder:
             raise UsageError(f"{file} has format {version}, and this ACDiR reads {FORMAT_VERSION}. Upgrade ACDiR.")
         return run
 
+    def stored(self) -> StoredPredictions:
+        with self.lock("folder"):
+            return StoredPredictions(self._files(), self._scorer_version())
+
     def predictions(self) -> dict[int, Prediction]:
-        found: dict[int, Prediction] = {}
-        with self._lock("folder"):
-            for file in self._files():
-                # What follows the last line end is being written, or was torn by a kill.
-                for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):
-                    prediction = _parse(line)
-                    if prediction is not None:
-                        found.setdefault(prediction["index"], prediction)
-                    elif line.strip():
-                        log.warning("%s, line %d is damaged. Its problem counts as not yet done.", file, number)
-        return found
+        """All of them in memory at once. `stored` reads one at a time."""
+        with self.stored() as stored:
+            return {each["index"]: each for each in stored}
 
     def check(self, run: dict[str, Any], across_shards: bool = False) -> None:
         """Refuse to mix runs. Each shard may have a server of its own."""
-        stored = self.run()
-        old, new = ({**each["problems"], **each["settings"]} for each in (stored, json.loads(json.dumps(run))))
-        # An engine's settings are all listed, so one that is absent came with an upgrade. An endpoint's are as named.
-        names = old.keys() | new.keys() if "url" in old or "url" in new else old.keys() & new.keys()
-        if ("url" in old) != ("url" in new):
-            names = {"url"}
-        elif across_shards:
-            names.discard("url")
-        changes = [
-            f"{name} was {old.get(name)!r}, now {new.get(name)!r}"
-            for name in sorted(names)
-            if old.get(name) != new.get(name)
-        ]
-        if changes:
-            told = "; ".join("the problems differ" if each.startswith("problems_") else each for each in changes)
+        if changes := differences(self.run(), run, across_shards):
             raise UsageError(
-                f"{self.path} holds a run with other settings: {told}. "
+                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
                 "To resume it, use its settings. Otherwise choose another --output, or delete the folder."
             )
 
@@ -82,67 +69,82 @@ class RunFolder:
         """Start or resume `run` here, and be the only one who appends to the shard's file."""
         file = self.path / (PREDICTIONS if shard.count == 1 else f"predictions.{shard.index}-of-{shard.count}.jsonl")
         with contextlib.ExitStack() as stack:
-            with self._lock("folder"):
+            with self.lock("folder"):
                 if self._is_busy(file):
-                    raise UsageError(f"Another process is writing {file}. Wait for it, or choose another --output.")
+                    raise FolderBusyError(f"Another process is writing {file}. Wait, or choose another --output.")
                 # A start that failed before its first prediction leaves the folder free for corrected options.
                 if any(each.stat().st_size or self._is_busy(each) for each in self._files()):
                     self.check(run, across_shards=shard.count > 1 or len(self._files()) > file.exists())
+                    self._note_scorer_version(run["problems"].get("scorer_version"))
                 else:
                     if (self.path / "run.json").exists() or (self.path / "summary.json").exists():
                         self.run()  # Another program's files are not ours to replace.
                     replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
-                stack.enter_context(self._lock(file.name))
+                stack.enter_context(self.lock(file.name))
                 stream = stack.enter_context(file.open("a+b"))
-                stream.seek(0)
-                stream.truncate(stream.read().rfind(b"\n") + 1)
+                _cut_torn_line(stream)
 
             def write(prediction: Prediction) -> None:
-                stream.write(_line(prediction).encode())
+                stream.write(json.dumps(prediction).encode() + b"\n")
                 stream.flush()
 
             yield write
 
-    def finish(self) -> tuple[dict[str, Any], list[Prediction]]:
-        """Write the summary of all that is here. If that is everything, join the shards."""
-        with self._lock("finish"):
-            run, found = self.run(), self.predictions()
-            predictions = [found[index] for index in sorted(found)]
-            summary = summarise(run, predictions)
+    def write_summary(self) -> dict[str, Any]:
+        """Summarise all that is here. If that is everything, join the shards."""
+        with self.lock("finish"), self.stored() as stored:
+            summary = summarise(self.run(), stored)
             if summary["complete"]:
-                with self._lock("folder"):
-                    replace_file(self.path / PREDICTIONS, "".join(map(_line, predictions)))
+                with self.lock("folder"):
+                    replace_file(self.path / PREDICTIONS, map(stored.line, stored.current()))
                     for file in set(self._files()) - {self.path / PREDICTIONS}:
                         file.unlink()
-            if predictions:
+            if stored.entries:
                 replace_file(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
-        return summary, predictions
+        return summary
+
+    def finish(self) -> tuple[dict[str, Any], list[Prediction]]:
+        """`write_summary`, and all predictions in memory."""
+        return self.write_summary(), list(self.predictions().values())
 
     def absorb(self, other: "RunFolder") -> None:
         """Copy in the predictions of a shard that ran elsewhere."""
         run = other.run()
         if self._files():
             self.check(run, across_shards=True)
+            if self._scorer_version() != other._scorer_version():
+                raise UsageError(
+                    f"{other.path} was scored by another version of the scorer than {self.path}. Run each shard's "
+                    "command again, which only scores its replies anew, and merge them into a new folder."
+                )
             run = self.run()
-        with self.writer(run, Shard()) as write:
-            have = self.predictions()
-            new = [prediction for index, prediction in other.predictions().items() if index not in have]
-            reference: dict[str, Any] = next((each["stats"] for each in have.values() if each["stats"]), {})
-            for prediction in new:
-                check_served(reference, prediction["stats"])
-            for prediction in new:
-                write(prediction)
+        with self.writer(run, Shard()) as write, self.stored() as have, other.stored() as offered:
+            new = sorted(set(offered.current()) - set(have.current()))
+            for index in new:
+                check_served(have.first_stats, offered[index]["stats"])
+            for index in new:
+                write(offered[index])
+
+    def _scorer_version(self) -> str | None:
+        return self.run()["problems"].get("scorer_version") if (self.path / "run.json").exists() else None
+
+    def _note_scorer_version(self, version: str | None) -> None:
+        """From here on, predictions that another version scored do not count until they are scored again."""
+        if version != self._scorer_version():
+            run = self.run()
+            run["problems"]["scorer_version"] = version
+            replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
 
     def _files(self) -> list[Path]:
         return sorted([*self.path.glob(PREDICTIONS), *self.path.glob("predictions.*-of-*.jsonl")])
 
-    def _lock(self, name: str) -> FileLock:
+    def lock(self, name: str) -> FileLock:
         (self.path / ".locks").mkdir(parents=True, exist_ok=True)
         return FileLock(self.path / ".locks" / name)
 
     def _is_busy(self, file: Path) -> bool:
         try:
-            with self._lock(file.name).acquire(timeout=0):
+            with self.lock(file.name).acquire(timeout=0):
                 return False
         except Timeout:
             return True
@@ -159,13 +161,12 @@ def explain_disk_errors(output: Path) -> Iterator[None]:
         ) from error
 
 
-def _line(prediction: Prediction) -> str:
-    return json.dumps(prediction) + "\n"
-
-
-def _parse(line: bytes) -> Prediction | None:
-    try:
-        prediction = json.loads(line)
-    except ValueError:
-        return None
-    return prediction if isinstance(prediction, dict) and prediction.keys() >= _PREDICTION_KEYS else None
+def _cut_torn_line(stream: BinaryIO) -> None:
+    end = stream.seek(0, os.SEEK_END)
+    while end > 0:
+        start = stream.seek(max(end - _CHUNK_BYTES, 0))
+        kept = stream.read(end - start).rfind(b"\n") + 1
+        end = start + kept
+        if kept:
+            break
+    stream.truncate(end)

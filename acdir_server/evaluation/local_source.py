@@ -1,30 +1,48 @@
 """Replies from an engine in this process."""
 
 import contextlib
+import dataclasses
 import gc
+import hashlib
 import logging
 import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
 
-from acdir_server import identity
+from acdir_server import decoding, identity
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError, UsageError
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
-from acdir_server.evaluation.sources import Ask, Reply
-from acdir_server.jobs import Result
+from acdir_server.evaluation.sources import Ask, Completion
+from acdir_server.in_force import may_use_critic
+from acdir_server.jobs import Job, Result
 from acdir_server.metrics.datafile import Item
 from acdir_server.options import PATH_OPTIONS
 from acdir_server.planner import Planner
 from acdir_server.service import Service
-from acdir_server.settings import RequestSettings
+from acdir_server.settings import RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 
 # These decide where and how fast an engine runs. A run may resume with others.
-_PLACEMENT = ("device", "kernels", "max_batch_size", "max_batch_tokens", "max_memory_gib", "stall_timeout_s")
+_PLACEMENT = (
+    "device",
+    "kernels",
+    "max_batch_size",
+    "max_batch_tokens",
+    "max_memory_gib",
+    "stall_timeout_s",
+    "devices",
+    "offload",
+)
 # These act on requests before they reach the engine.
 _PLANNING = ("respect_request_temperature", "respect_request_max_tokens")
+# These rules and policies change only with ACDiR's version, which must not keep a run from resuming.
+_SHIPPED = (
+    *("count_set", "low_confidence", "random", "confidence", "threshold"),
+    *("entropy", "entropy_bounded", "margin", "sequential"),
+)
 
 
 class Engines:
@@ -38,16 +56,18 @@ class Engines:
     async def service(self, setup: Setup, fingerprints: dict[str, str | None]) -> Service:
         """`fingerprints` are those that the run records. A matrix may have taken them hours ago."""
         options = setup.options.model_dump(include=set(LOCAL_OPTIONS) - set(_PLANNING))
-        key = (options, fingerprints, setup.critic_path, setup.options.random_weights and setup.options.seed)
+        plugins = identity.plugin_fingerprints(setup)
+        key = (options, fingerprints, plugins, setup.critic_path, setup.options.random_weights and setup.options.seed)
         if self._service is None or self._service.failure or key != self._key:
             await self.close()
             from acdir_server.engine.local import LocalService  # It imports torch.
 
-            service = LocalService(self._placed(setup))
+            placed = self._placed(setup)
+            service = LocalService(placed)
             await service.start(lambda result: None, lambda failure: None)
             log.info("Loaded %s: %s", setup.model_id, service.description)
             self._key, self._service = key, service
-            if identity.fingerprints(setup) != fingerprints:
+            if identity.fingerprints(setup) != fingerprints or identity.plugin_fingerprints(placed) != plugins:
                 await self.close()
                 raise UsageError("The model's files have changed since this command began. Run it again.")
         return self._service
@@ -73,27 +93,37 @@ class LocalSource:
         self._engines = engines
         self._setup = setup = Setup(plan.engine)
         self._planner = Planner(setup)
-        self._request = RequestSettings(**plan.request())
+        self._request = RequestSettings(**plan.request(), **({"trace": True} if plan.client.trace else {}))
+        self._scoring = ScoringSettings(**plan.likelihood_request()) if plan.task.by_likelihood else None
         self.context = setup.context
         self.concurrency = plan.client.concurrency or max(1024, 2 * (setup.options.max_batch_size or 0))
-        self.locations = {"model_id": setup.model_id, **setup.options.model_dump(include=set(PATH_OPTIONS))}
+        paths = setup.options.model_dump(include=set(PATH_OPTIONS))
+        self.locations = {"model_id": setup.model_id, "family": setup.family_name, **paths}
         setup.fetch_weights()
         self._fingerprints = identity.fingerprints(setup)
-        self.settings = self._decoding_settings() | self._model_settings()
+        own = self._scoring_settings(plan) if self._scoring else self._decoding_settings()
+        self.settings = own | self._model_settings(own)
+
+    def _scoring_settings(self, plan: Plan) -> dict[str, Any]:
+        blocks = {"block_length": self._planner.defaults.block_length} if self._setup.card.block_causal else {}
+        return plan.likelihood_request() | blocks
 
     def _decoding_settings(self) -> dict[str, Any]:
         """As a short prompt gets them, so that it does not matter how the flags spelled them."""
         settings = self._planner.jobs(["?"], self._request)[0].settings
-        return settings.model_dump(mode="json", exclude={"n", "seed", "logit_bias", "top_logprobs", "trace"})
+        return settings.model_dump(
+            mode="json", exclude={"n", "seed", "logit_bias", "top_logprobs", "trace", "trace_scores"}
+        )
 
-    def _model_settings(self) -> dict[str, Any]:
+    def _model_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         setup = self._setup
         names = set(LOCAL_OPTIONS) - {*PATH_OPTIONS, *_PLACEMENT, *_PLANNING, "time_embed_dim"}
-        uses_critic = self._planner.defaults.remask_method == "count_set"
+        plugins = _source_hashes(setup, own.get("remask_method"), own.get("unmask_policy"))
         return setup.options.model_dump(mode="json", include=names) | {
             "max_model_len": setup.context,
             **self._fingerprints,
-            **({} if uses_critic else {"critic_fingerprint": None}),
+            **({} if may_use_critic({**own, "plugins": plugins}) else {"critic_fingerprint": None}),
+            **({"plugins": plugins} if plugins else {}),
             "tokenizer_path": setup.options.tokenizer_path,
         }
 
@@ -104,22 +134,51 @@ class LocalSource:
     async def connect(self) -> AsyncIterator[Ask]:
         service = await self._engines.service(self._setup, self._fingerprints)
 
-        async def ask(item: Item, seed: int) -> Reply:
+        async def ask(item: Item, seed: int) -> Completion:
             try:
-                jobs = self._planner.jobs([item.messages], self._request.model_copy(update={"seed": seed}))
+                jobs = self._jobs(item, seed)
             except RequestError as error:
                 if error.code == "context_length_exceeded":
-                    return Reply("", refusal=str(error))
+                    return Completion("", refusal=str(error))
                 raise GenerationError(str(error)) from error
-            ticket = service.submit(jobs)
-            try:
-                (result,) = [event async for event in ticket if isinstance(event, Result)]
-            finally:
-                ticket.cancel()
-            if result.status == "ok":
-                return Reply(result.text, result.finish_reason, result.stats)
-            if service.failure:
-                raise EngineStoppedError(f"The engine stopped: {service.failure}")
-            raise GenerationError(result.error or result.status)
+            results = await _results(service, jobs)
+            if self._scoring:
+                values = {each.index: each.loglikelihood for result in results for each in result.likelihoods}
+                ordered = [values[index] for index in range(len(item.continuations))]
+                return Completion.of_likelihoods(ordered, [result.stats for result in results])
+            first, *further = (
+                Completion(each.text, each.finish_reason, each.stats, trace=each.trace or None) for each in results
+            )
+            return dataclasses.replace(first, further_samples=tuple(further))
 
         yield ask
+
+    def _jobs(self, item: Item, seed: int) -> list[Job]:
+        if self._scoring:
+            pairs = [(item.question, text) for text in item.continuations]
+            return self._planner.scoring_jobs(pairs, self._scoring.model_copy(update={"seed": seed}))
+        return self._planner.jobs([item.messages], self._request.model_copy(update={"seed": seed}))
+
+
+def _source_hashes(setup: Setup, rule: str | None, policy: str | None) -> dict[str, str]:
+    """Of the user's own rule and policy: a plug-in, or a file that was added to the package's folder."""
+    hashes = {name: setup.plugins[name].sha256 for name in (rule, policy) if name and name in setup.plugins}
+    for name, folder in ((rule, "rules"), (policy, "policies")):
+        file = Path(decoding.__file__).parent / folder / f"{name}.py"
+        if name and name not in _SHIPPED and file.is_file():
+            hashes[name] = hashlib.sha256(file.read_bytes()).hexdigest()
+    return {name: digest[:16] for name, digest in hashes.items()}
+
+
+async def _results(service: Service, jobs: list[Job]) -> list[Result]:
+    """In the order of the jobs. All of them ended well."""
+    ticket = service.submit(jobs)
+    try:
+        results = [event async for event in ticket if isinstance(event, Result)]
+    finally:
+        ticket.cancel()
+    if failed := next((result for result in results if result.status != "ok"), None):
+        if service.failure:
+            raise EngineStoppedError(f"The engine stopped: {service.failure}")
+        raise GenerationError(failed.error or failed.status)
+    return sorted(results, key=lambda result: result.job.item_index)

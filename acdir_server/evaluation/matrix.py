@@ -5,7 +5,7 @@ import itertools
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,12 +20,9 @@ from acdir_server.settings import explain
 FORMAT_VERSION = 1
 OPTION_MODELS: tuple[type[BaseModel], ...] = (TaskOptions, ClientOptions, EngineOptions)
 _FIELD_BY_KEY = {
-    key: name
-    for model in OPTION_MODELS
-    for name, field in model.model_fields.items()
-    for key in field_names(name, field)
+    key: name for model in OPTION_MODELS for name, info in model.model_fields.items() for key in field_names(name, info)
 }
-_PATHS = ("data", *PATH_OPTIONS)
+_PATHS = ("data", "fewshot_data", "plugins", *PATH_OPTIONS)
 
 
 class _Setting(BaseModel):
@@ -33,10 +30,15 @@ class _Setting(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    sweep: dict[str, list[Any]] = {}
+    sweep: dict[str, list[Any] | dict[str, list[Any]]] = {}
     tasks: list[str] | None = None
     baseline: str | None = None
     published: dict[str, float] = {}
+
+    def sweeps(self) -> dict[tuple[str, ...], list[Any]]:
+        """The values by flag, or by flag and key, as for `sweep.plugin_options.NAME`."""
+        nested = {name: each if isinstance(each, dict) else {"": each} for name, each in self.sweep.items()}
+        return {(name, key) if key else (name,): values for name in nested for key, values in nested[name].items()}
 
 
 class _File(BaseModel):
@@ -58,6 +60,7 @@ class Cell:
     plan: Plan
     baseline: str | None
     published: float | None
+    swept: dict[str, Any] = field(default_factory=dict)  # The values of `point`, by flag.
 
     @property
     def name(self) -> str:
@@ -115,30 +118,44 @@ def _cells(path: Path, file: _File, name: str, setting: _Setting, flags: Mapping
     place = f"{path}, [settings.{name}]"
     if unknown := [task for task in (*(setting.tasks or ()), *setting.published) if task not in file.tasks]:
         raise UsageError(f"{place}: there is no [tasks.{unknown[0]}]. Use one of: {', '.join(file.tasks)}.")
-    if not all(setting.sweep.values()):
+    sweeps = setting.sweeps()
+    if not all(sweeps.values()):
         raise UsageError(f"{place}: a sweep has no values. Give it some, or remove it.")
     defaults = _flags(file.defaults, f"{path}, [defaults]", path)
     baseline = file.baseline if setting.baseline is None else setting.baseline
-    for values in itertools.product(*setting.sweep.values()):
-        own = _flags({**(setting.model_extra or {}), **dict(zip(setting.sweep, values, strict=True))}, place, path)
+    for values in itertools.product(*sweeps.values()):
+        own, swept = _flags(setting.model_extra or {}, place, path), {}
+        for (flag, *key), value in zip(sweeps, values, strict=True):
+            one = _flags({flag: {key[0]: value} if key else value}, place, path)
+            own, swept[key[0] if key else next(iter(one))] = _merged(own, one), value
         for task in file.tasks if setting.tasks is None else setting.tasks:
             given = _flags(file.tasks[task], f"{path}, [tasks.{task}]", path)
             if "task" not in given:
                 given["task"] = task if "data" not in given or task in get_args(TaskName) else "file"
             try:
-                plan = _plan({**defaults, **given, **flags}, own)
+                plan = _plan(_merged(defaults, given, flags), own)
             except (ValidationError, UsageError) as error:
                 cause = explain(error) + "." if isinstance(error, ValidationError) else error
                 raise UsageError(f"{place} with [tasks.{task}]: {cause}") from error
-            yield Cell(task, name, ",".join(map(_shown, values)), plan, baseline, setting.published.get(task))
+            yield Cell(task, name, shown(list(values)), plan, baseline, setting.published.get(task), swept)
 
 
 def _plan(inherited: dict[str, Any], own: dict[str, Any]) -> Plan:
     """One matrix may hold engines and endpoints. Each inherits only the options of its own kind."""
     foreign = LOCAL_OPTIONS if {**inherited, **own}.get("url") else URL_OPTIONS
-    given = {name: value for name, value in inherited.items() if name not in foreign} | own
+    given = _merged({name: value for name, value in inherited.items() if name not in foreign}, own)
     task, client, engine = ({name: given[name] for name in given if name in m.model_fields} for m in OPTION_MODELS)
     return Plan(TaskOptions(**task), ClientOptions(**client), EngineOptions(**engine))
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """The last layer wins. `plugin_options` merge key by key: a task may set its scorer's, and a setting its rule's."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    given = [layer["plugin_options"] for layer in layers if "plugin_options" in layer]
+    if len(given) > 1:
+        parsed = [EngineOptions(plugin_options=each).plugin_options for each in given]
+        merged["plugin_options"] = {key: value for each in parsed for key, value in each.items()}
+    return merged
 
 
 def _flags(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
@@ -149,14 +166,22 @@ def _flags(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
             close = difflib.get_close_matches(key, _FIELD_BY_KEY, n=1, cutoff=0.5)
             hint = f"Did you mean {close[0]}?" if close else "Use the flags of `acdir eval`."
             raise UsageError(f"{place}: {key} is not an option. {hint}")
-        beside_file = name in _PATHS and isinstance(value, str) and value and (path.parent / value).exists()
-        flags[name] = str(path.parent / value) if beside_file else value
+        if name == "allow_code_execution":
+            raise UsageError(f"{place}: a file cannot allow code to run. Give --allow_code_execution to the command.")
+        flags[name] = _beside(path, value) if name in _PATHS else value
     return flags
 
 
-def _shown(value: Any) -> str:
+def _beside(file: Path, value: Any) -> Any:
     if isinstance(value, list):
-        return ",".join(map(_shown, value))
+        return [_beside(file, each) for each in value]
+    return str(file.parent / value) if isinstance(value, str) and value and (file.parent / value).exists() else value
+
+
+def shown(value: Any) -> str:
+    """A swept value as it stands in a cell's name."""
+    if isinstance(value, list):
+        return ",".join(map(shown, value))
     return str(value).lower() if isinstance(value, bool) else str(value) or "none"
 
 

@@ -7,21 +7,35 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, Json, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, field_validator, model_validator
 
 from acdir_server.errors import UsageError
 from acdir_server.metrics import niah
+from acdir_server.metrics.choices import ChoiceAnswers
 from acdir_server.metrics.datafile import DecimalMark
-from acdir_server.metrics.scorers import ScorerName
+from acdir_server.metrics.public_sets import PUBLIC_SETS
 from acdir_server.options import EngineOptions
-from acdir_server.settings import Count, DecodingSettings, Length, Share
+from acdir_server.settings import Count, DecodingSettings, Length, Share, canonical_name
 
-TaskName = Literal["demo", "gsm8k", "math500", "math", "aime2025", "niah", "file"]
-_TASK_SPELLINGS = {"aime25": "aime2025", "custom": "file"}
+TaskName = Literal[
+    "demo",
+    "gsm8k",
+    "math500",
+    "math",
+    "aime2025",
+    "mmlu",
+    "arc_challenge",
+    "hellaswag",
+    "humaneval",
+    "mbpp",
+    "niah",
+    "file",
+]
+_TASK_SPELLINGS = {"aime25": "aime2025", "custom": "file", "arcchallenge": "arc_challenge", "arcc": "arc_challenge"}
 _GENERATOR_OPTIONS = {"demo": ("split", "operations"), "niah": ("lengths", "depths", "repeats")}
-_FILE_OPTIONS = ("question_field", "answer_field", "decimal")
-# Besides the decoding settings, these engine options can be put into a request.
-_PORTABLE_OPTIONS = ("preset", "no_sample", "seed", "model_id")
+_FILE_OPTIONS = ("question_field", "answer_field", "decimal", "choices_field", "choice_answers")
+# Besides the decoding settings, these engine options also apply with --url.
+_PORTABLE_OPTIONS = ("preset", "no_sample", "seed", "model_id", "plugins")
 
 
 class TaskOptions(BaseModel):
@@ -30,13 +44,32 @@ class TaskOptions(BaseModel):
     task: TaskName = Field(description="The task. `file` is your own questions and answers, from `--data`.")
     data: str | None = Field(None, description="A JSON Lines, JSON, CSV or Parquet file, in place of the task's own.")
     limit: Length | None = Field(None, description="Take the first N problems. Default: all; 200 for `demo`.")
-    scorer: ScorerName | None = Field(None, description="How replies are judged. Default: the task's.")
-    instruction: str | None = Field(
-        None, description="Follows each question. Default: the public sets ask for steps and a boxed answer."
+    scorer: str | None = Field(
+        None,
+        description="How replies are judged: auto, math, number, exact, contains, contains_all, choice, likelihood, "
+        "code, rouge, or the name of one of --plugins. Default: the task's.",
     )
+    instruction: str | None = Field(
+        None, description="Follows each question. Default: it asks for a boxed answer, a letter, code or a summary."
+    )
+    num_fewshot: Count | None = Field(
+        None,
+        validation_alias=AliasChoices("num_fewshot", "shots"),
+        description="Solved examples before each problem. Default: 5 for `mmlu`, 3 for `mbpp`, else none.",
+    )
+    fewshot_data: str | None = Field(None, description="The examples' file. Default: the task's own, if it has one.")
     question_field: list[str] = Field([], description="The fields that make the question, if not the usual ones.")
     answer_field: str | None = Field(None, description="The field of the answer, if not a usual one.")
     decimal: DecimalMark | None = Field(None, description="The answers' decimal mark, if it is unclear.")
+    choices_field: str | None = Field(None, description="The field of the options, if not a usual one; or `none`.")
+    choice_answers: ChoiceAnswers | None = Field(None, description="How answers name an option, if it is unclear.")
+    likelihood_of: Literal["letter", "text"] | None = Field(
+        None, description="What `--scorer likelihood` compares. Default: `text` for ARC and HellaSwag, else `letter`."
+    )
+    likelihood_samples: Length = Field(128, description="The most passes for the likelihood of one option.")
+    allow_code_execution: bool = Field(False, description="Run the code that the model writes, on this machine.")
+    code_timeout_s: Length = Field(10, description="CPU seconds for one program and its tests.")
+    code_memory_gib: float = Field(2, ge=0.1, le=1e6, description="Memory for one program and its tests.")
     split: Literal["test", "validation"] = Field("test", description="`demo`: tune on `validation`, report on `test`.")
     operations: list[Length] = Field(
         [], max_length=2, description="`demo`: the fewest and the most equations in a problem. Default: 2 5."
@@ -61,6 +94,11 @@ class TaskOptions(BaseModel):
             return {**given, "task": "file", "data": task}
         return {**given, "task": name}
 
+    @field_validator("scorer", mode="before")
+    @classmethod
+    def _spell_scorer(cls, value: Any) -> Any:
+        return canonical_name(value)
+
     @field_validator("question_field", "operations", "lengths", "depths", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
@@ -77,9 +115,18 @@ class TaskOptions(BaseModel):
                 if self.task != task or self.data:
                     raise ValueError(f"--{name} shapes the problems that `{task}` generates. Leave it out")
         for name in self.model_fields_set.intersection(_FILE_OPTIONS):
-            if not self.data or self.task == "niah":
+            if not self.data or self.task in ("niah", "hellaswag"):
                 raise ValueError(f"--{name} describes a --data file of questions and answers. Leave it out")
+        if self.fewshot_data and self.num_fewshot is None and self.task not in ("mmlu", "mbpp"):
+            raise ValueError("--fewshot_data needs --num_fewshot, the number of examples")
+        if self.task == "niah" and self.num_fewshot:
+            raise ValueError("Examples would change the lengths that `niah` measures. Leave --num_fewshot out")
         return self
+
+    @property
+    def by_likelihood(self) -> bool:
+        public = PUBLIC_SETS.get(self.task)
+        return self.scorer == "likelihood" if self.scorer else bool(public and public.kind == "choice")
 
 
 class ClientOptions(BaseModel):
@@ -89,6 +136,8 @@ class ClientOptions(BaseModel):
     top_p: Share | None = Field(None, description="Sample from the likeliest tokens with this much probability.")
     top_k: Count | None = Field(None, description="Sample from this many tokens.")
     stop: list[str] | None = Field(None, description="A reply ends before the first of these strings.")
+    n: Length = Field(1, description="Samples for each problem, for pass@k and a majority vote.")
+    trace: bool = Field(False, description="Keep every pass's commits and remasks, for the HTML report.")
     concurrency: Length | None = Field(None, description="Problems in flight. Default: 1024, or 64 with `--url`.")
     url: str | None = Field(None, description="An OpenAI endpoint to ask, such as http://127.0.0.1:23333/v1.")
     model: str | None = Field(None, description="With `--url`: the model to ask for. Default: the first it lists.")
@@ -131,14 +180,27 @@ class Plan:
         ):
             raise UsageError("--max_tokens would be ignored. Use --gen_length, or add --respect_request_max_tokens.")
 
+    @property
+    def samples(self) -> int:
+        n = (self.client.extra_body or {}).get("n", self.client.n) or 1
+        if type(n) is not int or n < 1:
+            raise UsageError(f"`n` in --extra_body is {n!r:.80}. Give a number of samples, or use --n.")
+        return n
+
     def request(self) -> dict[str, Any]:
         """The fields of every request, wherever it goes. A canvas that was asked for is never shortened to fit."""
         fields = self.client.model_dump(include={"max_tokens", "top_p", "top_k", "stop"}, exclude_none=True)
+        if self.samples > 1:
+            fields["n"] = self.samples
         if "gen_length" in self.engine.model_fields_set:
             fields["gen_length"] = self.engine.gen_length
         elif self.task.task == "niah" and "gen_length" not in self.engine.with_preset().model_fields_set:
             fields.setdefault("max_tokens", niah.RULER_ANSWER_TOKENS if self.task.data else niah.ANSWER_TOKENS)
         return fields
+
+    def likelihood_request(self) -> dict[str, Any]:
+        """The fields of every request of a task that is scored by likelihood."""
+        return {"samples": self.task.likelihood_samples, "cfg_scale": self.engine.cfg_scale}
 
     @property
     def answer_tokens(self) -> int:

@@ -12,8 +12,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def show_progress(label: str, total: int, done: int, correct: int) -> Iterator[Callable[[bool], None]]:
-    """Gives a function to call with each verdict."""
+def show_progress(label: str, total: int, done: int, correct: float) -> Iterator[Callable[[float], None]]:
+    """Gives a function to call for each problem, with the share of its samples that were right."""
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -27,9 +27,9 @@ def show_progress(label: str, total: int, done: int, correct: int) -> Iterator[C
     on_terminal, first, started = sys.stderr.isatty(), done, time.monotonic()
     last_line = started
 
-    def advance(is_correct: bool) -> None:
+    def advance(share_right: float) -> None:
         nonlocal done, correct, last_line
-        done, correct, now = done + 1, correct + is_correct, time.monotonic()
+        done, correct, now = done + 1, correct + share_right, time.monotonic()
         right = f"{correct / done:.1%} right"
         if on_terminal:
             bar.update(task, completed=done, right=right)

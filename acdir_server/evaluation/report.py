@@ -1,126 +1,187 @@
-"""A matrix's results as `report.md`, `report.json` and `accuracy.png`."""
+"""A matrix's results as tables (Markdown, CSV, LaTeX, JSON), figures, and one HTML page."""
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from acdir_server.evaluation.matrix import Cell, Matrix
-from acdir_server.evaluation.summary import FORMAT_VERSION, Prediction, accuracy_of
+from acdir_server.evaluation.comparison import CellResult, Comparison, compare, sweeps_without_effect
+from acdir_server.evaluation.html_report import render_page
+from acdir_server.evaluation.matrix import Cell, Matrix, shown
+from acdir_server.evaluation.summary import FORMAT_VERSION, headline_of, percent_metrics
 from acdir_server.metrics.files import replace_file
-from acdir_server.metrics.intervals import PairedDifference, paired_difference
-from acdir_server.metrics.tables import markdown_table, printable
+from acdir_server.metrics.streaming import ratio
+from acdir_server.metrics.tables import csv_table, latex_table, markdown_table, markdown_text, printable
+
+Table = tuple[list[str], list[list[Any]]]  # The header and the rows.
 
 _NOTE = (
     "Brackets are 95% intervals: Wilson's for accuracy, and Tango's for the paired difference from the baseline. "
-    "Rescued answers were wrong under the baseline and are right here; broken ones are the reverse."
+    "Rescued answers were wrong under the baseline and are right here; broken ones are the reverse. With several "
+    "samples or part marks, they are the problems whose mean rose and fell, and the difference has Student's interval."
 )
+_PUBLISHED = "Published figures are quoted from the matrix's file. They were not measured by this run."
+_LISTED_IDS = 30
+_COSTS = {
+    "passes": "forward_passes_mean",
+    "tokens/pass": "tokens_per_forward",
+    "remasks": "remask_count_mean",
+    "tokens/s": "tokens_per_second",
+}
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A finished cell."""
-
-    summary: dict[str, Any]
-    verdicts: dict[tuple[str, ...], bool]  # By problem.
-
-    @classmethod
-    def of(cls, summary: dict[str, Any], predictions: Sequence[Prediction]) -> "Outcome":
-        # Settings may word a question differently or take fewer problems, and still pair.
-        keys = [(each["id"], *each["references"], str(each["index"])) for each in predictions]
-        return cls(summary, {key: each["correct"] for key, each in zip(keys, predictions, strict=True)})
-
-
-@dataclass(frozen=True)
-class _Line:
-    """A cell, and how it compares with its baseline."""
-
-    cell: Cell
-    outcome: Outcome | None
-    against: str | None
-    paired: PairedDifference | None
-
-
-def tables(matrix: Matrix, outcomes: Mapping[Path, Outcome]) -> str:
+def tables(matrix: Matrix, outcomes: Mapping[Path, CellResult]) -> str:
     """A table for each task. `outcomes` are by the cells' folders."""
     sections = []
-    for task, lines in _lines_by_task(matrix, outcomes).items():
-        rows = list(map(_row, lines))
-        columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-        table = markdown_table(columns, [[row[name] for name in columns] for row in rows])
-        sections.append(f"## {printable(task)}\n\n{table}")
-    if any(cell.published is not None for cell in matrix.cells):
-        sections.append("Published figures are quoted from the matrix's file. They were not measured by this run.")
-    return "\n\n".join(sections)
+    for task, lines in compare(matrix, outcomes).items():
+        sections += [f"## {markdown_text(task)}", markdown_table(*_table(lines, _row))]
+        sections += map(markdown_text, sweeps_without_effect(lines))
+    return "\n\n".join(sections + [_PUBLISHED] * any(cell.published is not None for cell in matrix.cells))
 
 
-def write_report(matrix: Matrix, outcomes: Mapping[Path, Outcome]) -> None:
-    from acdir_server.metrics.evaluation_plots import Point, draw_accuracy  # Matplotlib is slow to import.
+def write_report(
+    matrix: Matrix,
+    outcomes: Mapping[Path, CellResult],
+    formats: Sequence[str] = (),
+    against: Literal["passes", "time"] = "passes",
+) -> None:
+    """The figure is written as PNG, and in each of `formats`."""
+    by_task, folder = compare(matrix, outcomes), matrix.output
+    lines = [line for lines in by_task.values() for line in lines]
+    figure = folder / ("accuracy.png" if against == "passes" else "accuracy_time.png")
+    _draw(by_task, [figure.with_suffix(f".{each}") for each in dict.fromkeys(("png", *formats))], against)
 
-    lines = [line for lines in _lines_by_task(matrix, outcomes).values() for line in lines]
-    panels: dict[str, dict[str, list[Point]]] = {}
-    for line in lines:
-        if line.outcome:
-            point = Point(
-                line.outcome.summary["forward_passes_mean"], accuracy_of(line.outcome.summary), line.cell.point
-            )
-            panels.setdefault(line.cell.task, {}).setdefault(line.cell.setting, []).append(point)
-    draw_accuracy(panels, matrix.output / "accuracy.png")
-    picture = "![Accuracy against passes](accuracy.png)"
-    replace_file(matrix.output / "report.md", f"{tables(matrix, outcomes)}\n\n{_NOTE}\n\n{picture}\n")
+    picture = f"![Accuracy against {against}]({figure.name})"
+    replace_file(folder / "report.md", "\n\n".join([tables(matrix, outcomes), _NOTE, picture, *_changes(lines)]) + "\n")
     content = {"format_version": FORMAT_VERSION, "cells": list(map(_entry, lines))}
-    replace_file(matrix.output / "report.json", json.dumps(content, indent=2) + "\n")
+    replace_file(folder / "report.json", json.dumps(content, indent=2) + "\n")
+    replace_file(folder / "report.csv", csv_table(*_table(lines, _numbers)).encode("utf-8-sig"))
+    shown_tables = {task: _table(each, _row) for task, each in by_task.items()}
+    latex = [f"% {printable(task)}\n{latex_table(*table)}" for task, table in shown_tables.items()]
+    replace_file(folder / "report.tex", "\n\n".join([r"% Needs \usepackage{booktabs}.", *latex]) + "\n")
+    notes = [_NOTE, *[_PUBLISHED] * any(cell.published is not None for cell in matrix.cells)]
+    replace_file(folder / "report.html", render_page(folder, by_task, shown_tables, notes, figure))
 
 
-def _lines_by_task(matrix: Matrix, outcomes: Mapping[Path, Outcome]) -> dict[str, list[_Line]]:
-    lines: dict[str, list[_Line]] = {}
-    for cell in matrix.cells:
-        outcome, baseline = outcomes.get(cell.folder), matrix.baseline_of(cell)
-        paired = _compare(outcomes.get(baseline.folder) if baseline else None, outcome)
-        against = baseline.name if baseline and paired else None
-        lines.setdefault(cell.task, []).append(_Line(cell, outcome, against, paired))
-    return lines
+def _table(lines: list[Comparison], row_of: Callable[[Comparison, list[str], list[str]], dict[str, Any]]) -> Table:
+    """It has a column for each flag that any line sweeps and each metric that any has, and none that is empty."""
+    swept = list(dict.fromkeys(flag for line in lines for flag in line.cell.swept))
+    summaries = [line.result.summary for line in lines if line.result]
+    metrics = list(dict.fromkeys(name for summary in summaries for name in percent_metrics(summary)))
+    rows = [row_of(line, swept, metrics) for line in lines]
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    is_graded = any(headline_of(summary)[0] == "score" for summary in summaries)
+    header = ["score, %" if is_graded and name == "accuracy, %" else name.removeprefix("=") for name in columns]
+    return header, [[row[name] for name in columns] for row in rows]
 
 
-def _compare(baseline: Outcome | None, outcome: Outcome | None) -> PairedDifference | None:
-    if baseline is None or outcome is None:
-        return None
-    keys = [key for key in outcome.verdicts if key in baseline.verdicts]
-    if len(keys) < min(len(outcome.verdicts), len(baseline.verdicts)):  # Other problems, as from another seed.
-        return None
-    return paired_difference([baseline.verdicts[key] for key in keys], [outcome.verdicts[key] for key in keys])
-
-
-def _row(line: _Line) -> dict[str, Any]:
-    cell, paired, summary = line.cell, line.paired, line.outcome.summary if line.outcome else {}
+def _row(line: Comparison, swept: list[str], metrics: list[str]) -> dict[str, Any]:
+    """For people. The keys of swept flags begin with `=`, since one may be named as another column is."""
+    cell, paired, summary = line.cell, line.paired, line.result.summary if line.result else {}
+    measured = percent_metrics(summary)
     return {
-        "setting": cell.name,
+        "setting": cell.setting,
+        **{f"={flag}": shown(cell.swept[flag]) if flag in cell.swept else None for flag in swept},
         "problems": summary.get("count"),
         "refused": summary.get("refused") or None,
-        "accuracy, %": accuracy_of(summary).percent() if summary else "not finished",
+        "accuracy, %": headline_of(summary)[1].percent() if summary else "not finished",
+        **{name: f"{measured[name]:.1f}" if name in measured else None for name in metrics},
         "published, %": cell.published,
-        "baseline": line.against,
+        "baseline": line.baseline and line.baseline.name,
         "difference": paired and paired.difference.percent(sign=True),
         "rescued": paired and paired.rescued,
         "broken": paired and paired.broken,
-        "passes": summary.get("forward_passes_mean"),
-        "tokens/pass": summary.get("tokens_per_forward"),
-        "remasks": summary.get("remask_count_mean"),
-        "tokens/s": summary.get("tokens_per_second"),
+        **{name: summary.get(key) for name, key in _COSTS.items()},
+        "problems/s": summary["problems_per_second"] if summary.get("scorer") == "likelihood" else None,
+        "note": line.result and line.result.note,
     }
 
 
-def _entry(line: _Line) -> dict[str, Any]:
+def _numbers(line: Comparison, swept: list[str], metrics: list[str]) -> dict[str, Any]:
+    """For programs: one number in each cell, and shares in percent."""
+    cell, paired, summary = line.cell, line.paired, line.result.summary if line.result else {}
+    measure, value = headline_of(summary) if summary else (None, None)
+    ends = {"": "estimate", "_low": "low", "_high": "high"}
+    values = {flag: each if type(each) in (int, float) else shown(each) for flag, each in cell.swept.items()}
+    return {
+        "task": cell.task,
+        "setting": cell.setting,
+        **{f"={flag}": values.get(flag) for flag in swept},
+        "problems": summary.get("count"),
+        "refused": summary.get("refused"),
+        "measure": measure,
+        **{f"percent{end}": value and 100 * getattr(value, name) for end, name in ends.items()},
+        **{name.removesuffix(", %"): percent_metrics(summary).get(name) for name in metrics},
+        "published": cell.published,
+        "baseline": line.baseline and line.baseline.name,
+        **{f"difference{end}": paired and 100 * getattr(paired.difference, name) for end, name in ends.items()},
+        **{name: paired and getattr(paired, name) for name in ("rescued", "broken", "p_value")},
+        **{key: summary.get(key) for key in (*_COSTS.values(), "problems_per_second")},
+        "note": line.result.note if line.result else "not finished",
+    }
+
+
+def _entry(line: Comparison) -> dict[str, Any]:
     cell = line.cell
     return {
         "task": cell.task,
         "name": cell.name,
         "setting": cell.setting,
+        "swept": cell.swept,
         "folder": cell.folder.as_posix(),
         "published": cell.published,
-        "baseline": line.against,
+        "baseline": line.baseline and line.baseline.name,
         "paired": line.paired and dataclasses.asdict(line.paired),
-        "summary": line.outcome and line.outcome.summary,
+        "rescued": [{"index": int(key[-1]), "id": key[0]} for key in line.rescued],
+        "broken": [{"index": int(key[-1]), "id": key[0]} for key in line.broken],
+        "note": line.result and line.result.note,
+        "summary": line.result and line.result.summary,
     }
+
+
+def _changes(lines: list[Comparison]) -> list[str]:
+    def listed(keys: list[tuple[str, ...]]) -> str:
+        more = f", and {len(keys) - _LISTED_IDS} more" if len(keys) > _LISTED_IDS else ""
+        return ", ".join(key[0] for key in keys[:_LISTED_IDS]) + more or "none"
+
+    entries = [
+        markdown_text(
+            f"{line.cell.task}, {line.cell.name} against {line.baseline.name}. "
+            f"Rescued: {listed(line.rescued)}. Broken: {listed(line.broken)}."
+        )
+        for line in lines
+        if line.baseline and (line.rescued or line.broken)
+    ]
+    opening = ["## Rescued and broken problems", "By id. [report.html](report.html) shows their answers side by side."]
+    return [*opening, "\n".join(f"- {entry}" for entry in entries)] if entries else []
+
+
+def _draw(by_task: dict[str, list[Comparison]], paths: list[Path], against: Literal["passes", "time"]) -> None:
+    from acdir_server.metrics.evaluation_plots import Point, draw_accuracy  # Matplotlib is slow to import.
+
+    panels: dict[str, dict[str, list[Point]]] = {}
+    measures = {}
+    for task, lines in by_task.items():
+        for line in lines:
+            if line.result:
+                summary, (curve, note) = line.result.summary, _curve_of(line.cell, [each.cell for each in lines])
+                measures[task], value = headline_of(summary)
+                point = Point(
+                    summary["forward_passes_mean"], value, note, ratio(summary["elapsed_s"], summary["count"])
+                )
+                panels.setdefault(task, {}).setdefault(curve, []).append(point)
+    for path in paths:
+        draw_accuracy(panels, path, against, measures)
+
+
+def _curve_of(cell: Cell, cells: list[Cell]) -> tuple[str, str]:
+    """The name of a cell's curve, and its point's note. A curve runs along one sweep: the longest numeric one."""
+
+    def rank(flag: str) -> tuple[bool, int]:
+        values = {shown(each.swept[flag]) for each in cells if each.setting == cell.setting}
+        return type(cell.swept[flag]) in (int, float), len(values)
+
+    along = max(reversed(cell.swept), key=rank, default=None)
+    fixed = [f"{flag}={shown(value)}" for flag, value in cell.swept.items() if flag != along]
+    return ", ".join([cell.setting, *fixed]), "" if along is None else shown(cell.swept[along])

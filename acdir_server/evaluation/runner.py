@@ -1,28 +1,33 @@
 """One evaluation: ask what is still open, score it, and write it down."""
 
 import asyncio
+import dataclasses
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from acdir_server.errors import GenerationError
 from acdir_server.evaluation.folder import RunFolder, explain_disk_errors
+from acdir_server.evaluation.idle import idle_options
+from acdir_server.evaluation.judge import Judge, ScorerError, without_scorer_options
 from acdir_server.evaluation.local_source import Engines, LocalSource
 from acdir_server.evaluation.options import Plan, Shard
+from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of, scored, unscored
 from acdir_server.evaluation.progress import show_progress
-from acdir_server.evaluation.sources import Ask, Reply, Source
-from acdir_server.evaluation.summary import FORMAT_VERSION, Prediction, check_served
+from acdir_server.evaluation.same_run import check_served
+from acdir_server.evaluation.sources import Ask, Source
+from acdir_server.evaluation.stored import StoredPredictions
+from acdir_server.evaluation.summary import FORMAT_VERSION
 from acdir_server.evaluation.tasks import load_task
 from acdir_server.evaluation.url_source import UrlSource
-from acdir_server.metrics.scorers import SCORERS
 
 log = logging.getLogger(__name__)
 
 _FAILURES_IN_A_ROW = 20
-_QUESTION_CHARS = 4000
+Write = Callable[[Prediction], None]
 
 
 def item_seed(seed: int, index: int) -> int:
@@ -33,105 +38,166 @@ def item_seed(seed: int, index: int) -> int:
 class Evaluation:
     """Building one checks the options and reads the problems. No weights load until a problem needs them."""
 
-    def __init__(self, plan: Plan, output: Path, engines: Engines) -> None:
-        self._seed = plan.engine.seed
-        self._source: Source = LocalSource(plan, engines) if plan.client.url is None else UrlSource(plan)
+    def __init__(self, plan: Plan, output: Path, engines: Engines, warn: Callable[[str], None] = log.warning) -> None:
+        """`warn` hears of each option that has no effect."""
+        self._plan = dataclasses.replace(plan, engine=without_scorer_options(plan.task.scorer, plan.engine))
+        self._source: Source = LocalSource(self._plan, engines) if plan.client.url is None else UrlSource(self._plan)
         self._task = load_task(plan, self._source)
+        self._judge = Judge(self._task.scorer, plan.task, plan.engine)
         self._folder = RunFolder(output)
+        samples = {"samples_per_problem": plan.samples} if plan.samples > 1 and not plan.task.by_likelihood else {}
         self._run = {
             "format_version": FORMAT_VERSION,
-            "problems": self._task.identity(),
-            "settings": {**self._source.settings, "seed": self._seed},
+            "problems": {**self._task.identity(), **self._judge.identity(), **samples},
+            "settings": {**self._source.settings, "seed": plan.engine.seed},
             "locations": {**self._source.locations, "data": plan.task.data},
         }
         self._served: dict[str, Any] = {}  # The stats of an earlier reply.
         self._failures: list[str] = []
         self._failures_in_a_row = 0
+        self._warn, self._warned = warn, set[str]()
+        if plan.client.url is None:
+            self._warn_of_idle_options()
 
     async def run(self, shard: Shard, label: str) -> tuple[dict[str, Any], list[Prediction]]:
-        """The summary and the predictions of the whole folder, once this shard's problems are done."""
+        """`complete`, and all predictions in memory."""
+        return await self.complete(shard, label), list(self._folder.predictions().values())
+
+    async def complete(self, shard: Shard, label: str, retrace: Collection[int] | None = None) -> dict[str, Any]:
+        """The summary of the whole folder, once this shard's problems are done.
+
+        Under `--trace`, those of `retrace` that were answered without it are decoded again. Default: all.
+        """
         with explain_disk_errors(self._folder.path), self._folder.writer(self._run, shard) as write:
             try:
-                await self._answer_open_problems(shard, label, write)
+                with self._folder.stored() as stored:
+                    self._adopt_served(stored.first_stats)
+                    await self._score_again(stored, write)
+                    await self._answer_open_problems(stored, shard, label, write)
+                if self._plan.client.trace and not self._plan.task.by_likelihood and not self._failures:
+                    wanted = range(len(self._task.items)) if retrace is None else retrace
+                    await self._add_traces(list(filter(shard.holds, wanted)), label, write)
             finally:
-                outcome = finish(self._folder)
+                summary = write_results(self._folder)
         if self._failures:
             raise GenerationError(
                 f"{len(self._failures)} problems failed. The last: {self._failures[-1].rstrip('.')}. "
                 "All others that were answered are saved; run the same command again to go on."
             )
-        return outcome
+        return summary
 
-    async def _answer_open_problems(self, shard: Shard, label: str, write: Callable[[Prediction], None]) -> None:
-        found = self._folder.predictions()
-        self._served = next((each["stats"] for each in found.values() if each["stats"]), {})
+    async def _score_again(self, stored: StoredPredictions, write: Write) -> None:
+        """Replies that another version of the scorer judged, or that it failed on, of whatever shard."""
+        stale = [index for index, entry in stored.entries.items() if not entry.is_current]
+        if stale:
+            log.warning("%s: scoring %d stored replies with the present scorer.", self._folder.path, len(stale))
+
+        async def score(index: int) -> None:
+            write(await scored(stored[index], self._task.items[index], self._judge))
+
+        await self._for_each(stale, score)
+
+    async def _answer_open_problems(self, stored: StoredPredictions, shard: Shard, label: str, write: Write) -> None:
         ours = list(filter(shard.holds, range(len(self._task.items))))
-        done = [found[index] for index in ours if index in found]
-        if len(done) == len(ours):
+        done = [stored.entries[index].correct for index in ours if index in stored.entries]
+        if len(done) == len(ours) or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
             return
-        queue = (index for index in ours if index not in found)
         async with self._source.connect() as ask:
-            with show_progress(label, len(ours), len(done), sum(each["correct"] for each in done)) as advance:
+            with show_progress(label, len(ours), len(done), sum(done)) as advance:
 
-                async def work() -> None:
-                    for index in queue:
-                        if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
-                            return
-                        if prediction := await self._predict(ask, index):
-                            write(prediction)
-                            advance(prediction["correct"])
+                async def answer(index: int) -> None:
+                    prediction = await self._ask(ask, index)
+                    try:
+                        prediction = await scored(prediction, self._task.items[index], self._judge)
+                    except ScorerError:
+                        write(prediction)  # The next run only has to score it.
+                        raise
+                    write(prediction)
+                    advance(mean_of(prediction, "correct"))
 
-                workers = [asyncio.create_task(work()) for _ in range(min(self._source.concurrency, len(ours)))]
+                await self._for_each([index for index in ours if index not in stored.entries], answer)
+
+    async def _add_traces(self, indexes: Sequence[int], label: str, write: Write) -> None:
+        """A trace is kept only if it leads to the stored reply. No score changes."""
+        with self._folder.stored() as stored:
+            lacking = [index for index in indexes if not stored.entries[index].has_trace]
+            lacking = [index for index in lacking if "schema_version" in stored[index]["stats"]]  # ACDiR's replies.
+            if not lacking:
+                return
+            log.info("%s: decoding %d problems again, for their traces.", label, len(lacking))
+            async with self._source.connect() as ask:
+
+                async def trace(index: int) -> None:
+                    prediction = stored[index]
+                    pairs = list(zip(samples_of(prediction), samples_of(await self._ask(ask, index)), strict=False))
+                    if all(old["text"] == new["text"] and "trace" in new for old, new in pairs):
+                        for old, new in pairs:
+                            old["trace"] = new["trace"]
+                        write(prediction)
+                    else:
+                        self._warn_once("Some replies came out differently this time, and stay without a trace.")
+
+                await self._for_each(lacking, trace)
+
+    async def _for_each(self, indexes: Sequence[int], handle: Callable[[int], Awaitable[None]]) -> None:
+        """Many at once. A `GenerationError` fails its problem alone, which the next run takes up again."""
+        queue = iter(indexes)
+
+        async def work() -> None:
+            for index in queue:
+                if self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+                    return
                 try:
-                    await asyncio.gather(*workers)
-                finally:
-                    for worker in workers:
-                        worker.cancel()
-                    await asyncio.gather(*workers, return_exceptions=True)
+                    await handle(index)
+                    self._failures_in_a_row = 0
+                except GenerationError as error:
+                    if not self._failures:
+                        log.warning("Problem %d failed, and the run goes on: %s", index, error)
+                    self._failures.append(str(error))
+                    self._failures_in_a_row += 1
 
-    async def _predict(self, ask: Ask, index: int) -> Prediction | None:
-        """None if the problem failed. It is then not written down, so the next run asks it again."""
-        started = time.time()
+        workers = [asyncio.create_task(work()) for _ in range(min(self._source.concurrency, len(indexes)))]
         try:
-            reply = await ask(self._task.items[index], item_seed(self._seed, index))
-        except GenerationError as error:
-            if not self._failures:
-                log.warning("Problem %d failed, and the run goes on: %s", index, error)
-            self._failures.append(str(error))
-            self._failures_in_a_row += 1
-            return None
-        self._failures_in_a_row = 0
-        self._served = self._served or reply.stats
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+
+    async def _ask(self, ask: Ask, index: int) -> Prediction:
+        item, started = self._task.items[index], time.time()
+        reply = await ask(item, item_seed(self._plan.engine.seed, index))
+        self._adopt_served(reply.stats)
         check_served(self._served, reply.stats)
-        return self._score(index, reply, started, time.time())
+        return unscored(index, item, reply, started, time.time())
 
-    def _score(self, index: int, reply: Reply, started: float, finished: float) -> Prediction:
-        item = self._task.items[index]
-        verdict = SCORERS[self._task.scorer](reply.text, item.references)
-        question = item.question
-        return {
-            "index": index,
-            "id": item.id,
-            "correct": verdict.correct,
-            "score": verdict.score,
-            "extracted": verdict.extracted,
-            "references": item.references,
-            "question": question if len(question) <= _QUESTION_CHARS else f"...{question[-_QUESTION_CHARS:]}",
-            "text": reply.text,
-            "finish_reason": reply.finish_reason,
-            "refusal": reply.refusal,
-            **item.info,
-            "started": started,
-            "finished": finished,
-            "stats": reply.stats,
-        }
+    def _adopt_served(self, stats: dict[str, Any]) -> None:
+        if stats and not self._served:
+            self._served = stats
+            self._warn_of_idle_options()  # Only now are a server's own settings known.
+
+    def _warn_of_idle_options(self) -> None:
+        served = {} if self._plan.task.by_likelihood else self._served
+        settings = self._source.locations | self._source.settings | served
+        for message in idle_options(self._plan, self._task.scorer, settings):
+            self._warn_once(message)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)
 
 
-def finish(folder: RunFolder) -> tuple[dict[str, Any], list[Prediction]]:
+def write_results(folder: RunFolder) -> dict[str, Any]:
     """Write the folder's summary, and a needle task's map."""
-    summary, predictions = folder.finish()
+    summary = folder.write_summary()
     if summary.get("map"):
         from acdir_server.metrics.evaluation_plots import draw_needle_map  # Matplotlib is slow to import.
 
         draw_needle_map(summary["map"], folder.path / "map.png")
-    return summary, predictions
+    return summary
+
+
+def finish(folder: RunFolder) -> tuple[dict[str, Any], list[Prediction]]:
+    """`write_results`, and all predictions in memory."""
+    return write_results(folder), list(folder.predictions().values())

@@ -1,6 +1,6 @@
 """What answers an evaluation's questions: an engine in this process, or an endpoint."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -9,15 +9,28 @@ from acdir_server.metrics.datafile import Item
 
 
 @dataclass(frozen=True)
-class Reply:
+class Completion:
     text: str
     finish_reason: str | None = None
     stats: dict[str, Any] = field(default_factory=dict)  # The stats row, or what `usage` tells of it.
     refusal: str | None = None  # Why the problem does not fit the context. Asking again would not help.
+    trace: list[dict[str, Any]] | None = None
+    loglikelihoods: list[float] | None = None  # Of the item's `continuations`, if it has any.
+    further_samples: tuple["Completion", ...] = ()
+
+    @classmethod
+    def of_likelihoods(cls, values: list[float], rows: Iterable[dict[str, Any]]) -> "Completion":
+        """Options that shared their passes share a stats row. The distinct rows become one, whose passes add up."""
+        distinct = list({row.get("item_index"): row for row in rows}.values())
+        stats = {name: value for name, value in distinct[0].items() if name not in _OF_GENERATION}
+        if "forward_passes" in stats:
+            stats["forward_passes"] = sum(row["forward_passes"] for row in distinct)
+        return cls("", stats=stats, loglikelihoods=values)
 
 
+_OF_GENERATION = ("completion_tokens", "tokens_per_forward", "remask_count", "effective_change_count")
 # Takes a problem and its seed. A `GenerationError` fails that problem alone; any other error ends the run.
-Ask = Callable[[Item, int], Awaitable[Reply]]
+Ask = Callable[[Item, int], Awaitable[Completion]]
 
 
 class Source(Protocol):

@@ -1,99 +1,191 @@
 """From predictions to `summary.json`, and to the lines that a person reads."""
 
 import statistics
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
-from acdir_server.errors import UsageError
-from acdir_server.metrics import niah
+from acdir_server.evaluation.judge import BUILT_IN
+from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
+from acdir_server.in_force import SERVED
+from acdir_server.metrics import intervals, niah
 from acdir_server.metrics.intervals import Interval, percentiles, proportion
 from acdir_server.metrics.streaming import BusyTime, ratio
 from acdir_server.metrics.tables import markdown_table
-from acdir_server.settings import DecodingSettings
+from acdir_server.metrics.voting import pass_at, usual_ks
 from acdir_server.version import __version__
 
 FORMAT_VERSION = 1
-Prediction = dict[str, Any]
 
-_SERVED = (*DecodingSettings.model_fields, "model", "backend", "dtype", "quantization")
-_SCHEDULE = ("gen_length", "steps", "block_steps")
+_AVERAGED = ("forward_passes", "completion_tokens", "remask_count", "effective_change_count")
 
 
-def summarise(run: dict[str, Any], predictions: Sequence[Prediction]) -> dict[str, Any]:
+def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[str, Any]:
     """A refused problem counts as wrong. Speed and passes are over the answered ones; None where a server is silent."""
-    answered = [each for each in predictions if not each.get("refusal")]
-    rows = [each["stats"] for each in answered]
-    correct = sum(each["correct"] for each in predictions)
-    accuracy = proportion(correct, len(predictions))
-    busy = BusyTime()
-    for each in sorted(answered, key=lambda each: each["finished"]):
-        busy.add(each["started"], each["finished"])
-    tokens, passes = _total(rows, "completion_tokens"), _total(rows, "forward_passes")
-    longest: dict[str, Any] = max(rows, key=lambda row: row.get("gen_length", 0), default={})
-    served = {name: longest[name] for name in _SERVED if name in longest}
-    summary = {
+    marks, costs = _Marks(run["problems"]), _Costs()
+    for each in predictions:
+        marks.add(each)
+        if not each.get("refusal"):
+            costs.add(each)
+    served = {name: costs.longest[name] for name in SERVED if name in costs.longest}
+    return {
         "format_version": FORMAT_VERSION,
         "version": __version__,
         **run["problems"],
-        "complete": len(predictions) >= run["problems"]["total"],
-        "count": len(predictions),
-        "correct": correct,
-        "refused": len(predictions) - len(answered),
-        "truncated": sum(each.get("finish_reason") == "length" for each in answered),
-        "accuracy": accuracy.estimate,
-        "accuracy_interval": [accuracy.low, accuracy.high],
-        "score_mean": ratio(sum(each["score"] for each in predictions), len(predictions)),
-        "forward_passes_mean": ratio(passes, len(rows)),
-        "completion_tokens_mean": ratio(tokens, len(rows)),
-        "tokens_per_forward": ratio(tokens, passes),
-        "remask_count_mean": ratio(_total(rows, "remask_count"), len(rows)),
-        "effective_change_count_mean": ratio(_total(rows, "effective_change_count"), len(rows)),
-        "elapsed_s": busy.seconds,
-        "tokens_per_second": ratio(tokens, busy.seconds),
-        "latency_s": percentiles([each["finished"] - each["started"] for each in answered]),
-        "devices": sorted({str(row["device"]) for row in rows if "device" in row}),
+        **marks.figures(),
+        **costs.figures(),
         "settings": {
             **run["settings"],
             **run.get("locations", {}),
             **{name: value for name, value in served.items() if run["settings"].get(name) is None},
         },
     }
-    if run["problems"]["task"] == "niah":
-        summary["map"] = _needle_map(predictions)
-    return summary
 
 
-def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
-    """Refuse a reply made with other settings than the earlier ones, as after a server's restart with other flags."""
-    names = [name for name in _SERVED if name in earlier and name in row and earlier[name] != row[name]]
-    if "gen_length" in names:
-        # A canvas shrinks where a long prompt fills the context. Then that sequence is the longer of the two.
-        short, long = sorted((earlier, row), key=lambda each: each["gen_length"])
-        if sum(short.get(name, 0) - long.get(name, 0) for name in ("prompt_tokens", "gen_length")) >= 0:
-            names = [name for name in names if name not in _SCHEDULE]
-    if names:
-        told = "; ".join(f"{name} was {earlier[name]!r}, now {row[name]!r}" for name in names)
-        raise UsageError(
-            f"These replies come from other settings than the earlier ones: {told}. "
-            "Restore the server's flags or the device, or choose another --output."
+class _Marks:
+    """How well the problems were answered. A problem's mark is the mean over its samples."""
+
+    def __init__(self, problems: dict[str, Any]) -> None:
+        self._problems = problems
+        self._scores: list[float] = []
+        self._counts: Counter[str] = Counter()
+        self._correct: float = 0
+        self._metrics: dict[str, float] = defaultdict(float)
+        self._by_subject: dict[str, list[float]] = defaultdict(list)
+        self._by_place: dict[tuple[int, int], list[tuple[bool, float]]] = defaultdict(list)  # Of needles.
+
+    def add(self, prediction: Prediction) -> None:
+        samples, score, is_refused = (
+            samples_of(prediction),
+            mean_of(prediction, "score"),
+            bool(prediction.get("refusal")),
         )
+        self._scores.append(score)
+        self._correct += mean_of(prediction, "correct")
+        self._counts["refused"] += is_refused
+        for sample in samples:
+            self._counts["rescored"] += "earlier_score" in sample
+            self._counts["part_marks"] += 0 < sample["score"] < 1
+            for name, value in sample.get("metrics", {}).items():
+                self._metrics[name] += value / len(samples)
+        if len(samples) > 1:
+            for k in usual_ks(len(samples)):
+                self._metrics[f"pass@{k}"] += pass_at(k, len(samples), sum(each["correct"] for each in samples))
+        if "majority_correct" in prediction:
+            self._metrics[f"maj@{len(samples)}"] += prediction["majority_correct"]
+        if "subject" in prediction:
+            self._by_subject[prediction["subject"]].append(score)
+        measured = prediction["stats"].get("prompt_tokens")
+        if "depth" in prediction and (length := prediction.get("length") or (measured and niah.round_length(measured))):
+            self._by_place[length, prediction["depth"]].append((is_refused, score))
+
+    def figures(self) -> dict[str, Any]:
+        count, scorer = len(self._scores), self._problems.get("scorer")
+        accuracy = proportion(min(self._correct, count), count)
+        is_graded = scorer == "rouge" or (scorer not in BUILT_IN and self._counts["part_marks"])
+        score = intervals.mean(self._scores) if is_graded and count > 1 else Interval(0, 0, 1)
+        by_subject = {name: statistics.fmean(scores) for name, scores in sorted(self._by_subject.items())}
+        return {
+            "complete": count >= self._problems["total"],
+            "count": count,
+            "correct": self._correct,
+            "refused": self._counts["refused"],
+            "rescored": self._counts["rescored"],
+            "accuracy": accuracy.estimate,
+            "accuracy_interval": [accuracy.low, accuracy.high],
+            "score_mean": ratio(sum(self._scores), count),
+            "score_interval": [max(score.low, 0), min(score.high, 1)] if is_graded and count else None,
+            "metrics": {
+                name: total / count
+                for name, total in self._metrics.items()
+                if not (is_graded and name.startswith(("pass@", "maj@")))
+            },
+            **({"by_subject": by_subject} if by_subject else {}),
+            **({"map": self._needle_map()} if self._problems["task"] == "niah" else {}),
+        }
+
+    def _needle_map(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "length": length,
+                "depth": depth,
+                "count": len(cell),
+                "refused": sum(is_refused for is_refused, _ in cell),
+                "score": statistics.fmean(score for _, score in cell),
+            }
+            for (length, depth), cell in sorted(self._by_place.items())
+        ]
+
+
+class _Costs:
+    """What the answered problems took. Means are for one sample."""
+
+    def __init__(self) -> None:
+        self.longest: dict[str, Any] = {}  # The row with the longest canvas, which no long prompt has shortened.
+        self._spans: list[tuple[float, float]] = []  # Finished, started.
+        self._rows = self._truncated = 0
+        self._totals: dict[str, float | None] = dict.fromkeys(_AVERAGED, 0)
+        self._devices: set[str] = set()
+
+    def add(self, prediction: Prediction) -> None:
+        self._spans.append((prediction["finished"], prediction["started"]))
+        for sample in samples_of(prediction):
+            row = sample["stats"]
+            self._rows += 1
+            self._truncated += sample.get("finish_reason") == "length"
+            self._devices.update([str(row["device"])] if "device" in row else [])
+            if not self.longest or row.get("gen_length", 0) > self.longest.get("gen_length", 0):
+                self.longest = row
+            for name, total in self._totals.items():
+                is_known = total is not None and isinstance(row.get(name), int | float)
+                self._totals[name] = total + row[name] if is_known else None
+
+    def figures(self) -> dict[str, Any]:
+        busy, tokens = BusyTime(), self._totals["completion_tokens"]
+        for finished, started in sorted(self._spans):
+            busy.add(started, finished)
+        return {
+            "truncated": self._truncated,
+            **{f"{name}_mean": ratio(total, self._rows) for name, total in self._totals.items()},
+            "tokens_per_forward": ratio(tokens, self._totals["forward_passes"]),
+            "elapsed_s": busy.seconds,
+            "tokens_per_second": ratio(tokens, busy.seconds),
+            "problems_per_second": ratio(len(self._spans), busy.seconds),
+            "latency_s": percentiles([finished - started for finished, started in self._spans]),
+            "devices": sorted(self._devices),
+        }
 
 
 def accuracy_of(summary: dict[str, Any]) -> Interval:
     return Interval(summary["accuracy"], *summary["accuracy_interval"])
 
 
+def headline_of(summary: dict[str, Any]) -> tuple[str, Interval]:
+    """The figure to report, and its name: the accuracy or, where marks are a matter of degree, the mean score."""
+    if summary.get("score_interval"):
+        return "score", Interval(summary["score_mean"], *summary["score_interval"])
+    return "accuracy", accuracy_of(summary)
+
+
+def percent_metrics(summary: dict[str, Any]) -> dict[str, float]:
+    """The further figures, by their headings in a table."""
+    return {f"{name}, %": 100 * value for name, value in summary.get("metrics", {}).items()}
+
+
 def describe(summary: dict[str, Any]) -> str:
+    name, headline = headline_of(summary)
     figures = {
         "task": summary["task"],
         "problems": summary["count"] if summary["complete"] else f"{summary['count']} of {summary['total']}",
-        "accuracy, % [95%]": accuracy_of(summary).percent(),
+        f"{name}, % [95%]": headline.percent(),
+        **{name: f"{value:.1f}" for name, value in percent_metrics(summary).items()},
         "passes": summary["forward_passes_mean"],
-        "tokens/pass": summary["tokens_per_forward"],
-        "remasks": summary["remask_count_mean"],
-        "tokens/s": summary["tokens_per_second"],
     }
+    if summary.get("scorer") == "likelihood":
+        figures["problems/s"] = summary["problems_per_second"]
+    else:
+        figures["tokens/pass"], figures["remasks"] = summary["tokens_per_forward"], summary["remask_count_mean"]
+        figures["tokens/s"] = summary["tokens_per_second"]
     parts = [markdown_table(list(figures), [list(figures.values())])]
     if summary.get("map"):
         parts.append(_map_table(summary["map"]))
@@ -101,33 +193,12 @@ def describe(summary: dict[str, Any]) -> str:
         parts.append(f"{summary['refused']} problems did not fit the context, and count as wrong.")
     if summary["truncated"]:
         parts.append(f"{summary['truncated']} replies reached the length limit; see --gen_length and --max_tokens.")
+    if summary.get("rescored"):
+        parts.append(f"{summary['rescored']} replies had another score from an earlier version of the scorer.")
     return "\n\n".join(parts)
-
-
-def _needle_map(predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
-    cells = defaultdict(list)
-    for each in predictions:
-        measured = each["stats"].get("prompt_tokens")
-        length = each.get("length") or (measured and niah.round_length(measured))
-        if length and "depth" in each:
-            cells[length, each["depth"]].append(each)
-    return [
-        {
-            "length": length,
-            "depth": depth,
-            "count": len(cell),
-            "refused": sum(bool(each.get("refusal")) for each in cell),
-            "score": statistics.fmean(each["score"] for each in cell),
-        }
-        for (length, depth), cell in sorted(cells.items())
-    ]
 
 
 def _map_table(cells: list[dict[str, Any]]) -> str:
     lengths, depths, grid = niah.map_grid(cells)
     rows = [[f"{depth}%", *map(niah.map_label, row)] for depth, row in zip(depths, grid, strict=True)]
     return markdown_table(["found, % by depth and length", *map(str, lengths)], rows)
-
-
-def _total(rows: Sequence[dict[str, Any]], name: str) -> float | None:
-    return sum(row[name] for row in rows) if all(isinstance(row.get(name), int | float) for row in rows) else None

@@ -1,23 +1,35 @@
-"""From a task's options to its problems and scorer."""
+"""From a task's options to its problems, as they are put to the model, and the name of its scorer."""
 
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Plan, TaskOptions
+from acdir_server.evaluation.prompts import Wording
 from acdir_server.evaluation.sources import Source
 from acdir_server.metrics import demo_task, niah
 from acdir_server.metrics.datafile import Item, ask, read_items
-from acdir_server.metrics.public_sets import PUBLIC_SETS
+from acdir_server.metrics.public_sets import PUBLIC_SETS, read_hellaswag
 from acdir_server.metrics.records import DataError
 from acdir_server.text.prompts import MATH_INSTRUCTION
 
+log = logging.getLogger(__name__)
+
 DEMO_PROBLEMS = 200
-_SCORERS = {"demo": "number", "niah": "contains_all", "file": "auto"}
+_SCORER_BY_TASK = {"demo": "number", "niah": "contains_all"}
+_SCORER_BY_KIND = {"answer": "math", "choice": "likelihood", "code": "code", "summary": "rouge"}
+_LACKS = {"choice": "options", "code": "tests"}
+_LONGEST_SHORT_ANSWER = 8  # Words.
 
 
 @dataclass(frozen=True)
@@ -25,46 +37,144 @@ class Task:
     name: str
     items: list[Item]
     scorer: str
+    num_fewshot: int = 0
 
     def identity(self) -> dict[str, Any]:
         """The content decides what is the same task, not a file's name or format."""
-        content = json.dumps([(item.messages, item.references) for item in self.items])
-        digest = hashlib.sha256(content.encode()).hexdigest()
-        return {"task": self.name, "total": len(self.items), "problems_sha256": digest, "scorer": self.scorer}
+        digest = hashlib.sha256(b"[")
+        for index, item in enumerate(self.items):
+            content = [item.messages, item.references, *item.continuations]
+            digest.update((", " * bool(index) + json.dumps(content)).encode())
+        digest.update(b"]")
+        shots = {"num_fewshot": self.num_fewshot} if self.num_fewshot else {}
+        problems = {"task": self.name, "total": len(self.items), "problems_sha256": digest.hexdigest()}
+        return {**problems, "scorer": self.scorer, **shots}
 
 
 def load_task(plan: Plan, source: Source) -> Task:
-    options = plan.task
+    options, settings = plan.task, source.settings
     try:
-        items = _items(plan, source)[: options.limit]
+        needles = _needles(plan, source) if options.task == "niah" and not options.data else None
+    except DataError as error:
+        raise UsageError(str(error)) from error
+    style, is_chat = settings.get("prompt_style", "default"), settings.get("use_chat_template", True)
+    return build_task(options, plan.engine.seed, style, is_chat, needles)
+
+
+def build_task(
+    options: TaskOptions,
+    seed: int,
+    prompt_style: str = "default",
+    use_chat_template: bool = True,
+    items: Sequence[Item] | None = None,
+) -> Task:
+    """`items` stand in for the task's own problems, and are worded as those would be."""
+    try:
+        items = (_problems(options, seed) if items is None else items)[: options.limit]
+        scorer = _scorer(options, items)
+        public = PUBLIC_SETS.get(options.task)
+        shots = public.num_fewshot if public and options.num_fewshot is None else options.num_fewshot or 0
+        examples = _Examples(_example_pool(options, seed, shots) if shots else [], shots)
     except DataError as error:
         raise UsageError(str(error)) from error
     instruction = options.instruction
-    if instruction is None and options.task in PUBLIC_SETS and source.settings.get("prompt_style") != "math":
+    is_math = public and public.kind == "answer"
+    if instruction is None and is_math and prompt_style != "math" and (use_chat_template or not shots):
         instruction = MATH_INSTRUCTION
-    if instruction:
-        items = [_instruct(item, instruction) for item in items]
-    return Task(options.task, items, options.scorer or _SCORERS.get(options.task, "math"))
+    usual: Literal["letter", "text"] = "text" if options.task in ("arc_challenge", "hellaswag") else "letter"
+    wording = Wording(options.task, instruction, use_chat_template)
+    if scorer == "likelihood":
+        wording = dataclasses.replace(wording, likelihood_of=options.likelihood_of or usual)
+    return Task(options.task, [wording.pose(item, examples.of(item)) for item in items], scorer, shots)
 
 
-def _items(plan: Plan, source: Source) -> list[Item]:
-    options = plan.task
+def _scorer(options: TaskOptions, items: Sequence[Item]) -> str:
+    public, kinds = PUBLIC_SETS.get(options.task), {item.kind for item in items}
+    scorer = options.scorer or (_SCORER_BY_KIND[public.kind] if public else _SCORER_BY_TASK.get(options.task, "auto"))
+    if scorer == "auto" and kinds & {"code", "summary"}:
+        scorer = "code" if "code" in kinds else "rouge"
+    needed = {"likelihood": "choice", "code": "code"}.get(scorer) or (public and public.kind)
+    if needed in _LACKS and (odd := next((item for item in items if item.kind != needed), None)):
+        raise UsageError(
+            f"The problem {odd.id!r} of {options.data or options.task} has no {_LACKS[needed]}, which the task "
+            f"{options.task} needs with the scorer {scorer}. Check the file's layout, or choose another."
+        )
+    sentences = sum(len(item.references[0].split()) > _LONGEST_SHORT_ANSWER for item in items)
+    if scorer == "auto" and sentences > len(items) / 2:
+        log.warning(
+            "Most references are whole sentences, which few replies will match. Consider --scorer rouge or "
+            "--scorer number, or name the field of the final answer with --answer_field."
+        )
+    return scorer
+
+
+def _problems(options: TaskOptions, seed: int) -> list[Item]:
     if options.data and options.task == "niah":
         return niah.read_ruler(options.data)
-    if options.data:
-        return read_items(options.data, options.question_field, options.answer_field, options.decimal)
-    if options.task == "niah":
-        return _needles(plan, source)
-    if options.task == "demo":
-        return _demo(options, plan.engine.seed)
-    parts = [read_items(path) for path in PUBLIC_SETS[options.task].fetch()]
-    if len(parts) == 1:
-        return parts[0]
+    if options.task == "demo" and not options.data:
+        return _demo(options, options.limit or DEMO_PROBLEMS, seed, options.split)
+    public = PUBLIC_SETS.get(options.task)
+    paths = [options.data] if options.data else PUBLIC_SETS[options.task].fetch()
+    parts = [_read(options, path) for path in paths]
+    if public and (count := sum(map(len, parts))) != public.size:
+        log.warning("These are %d problems, and published scores of %s are on %d.", count, options.task, public.size)
+    if len(parts) > 1:
+        parts = [
+            [dataclasses.replace(each, id=f"{n}-{i}") for i, each in enumerate(part)] for n, part in enumerate(parts)
+        ]
+    elif options.task == "mmlu":
+        parts = list(_by_subject(parts[0]).values())
     # Subjects are mixed evenly, so that the first problems are a fair sample.
-    spread = sorted(
-        (index / len(part), number, index) for number, part in enumerate(parts) for index in range(len(part))
-    )
-    return [dataclasses.replace(parts[number][index], id=f"{number}-{index}") for _, number, index in spread]
+    spread = sorted((i / len(part), number, i) for number, part in enumerate(parts) for i in range(len(part)))
+    return [parts[number][index] for _, number, index in spread]
+
+
+def _read(options: TaskOptions, path: Path | str) -> list[Item]:
+    if options.task == "hellaswag":
+        return read_hellaswag(path)
+    layout = (options.question_field, options.answer_field, options.decimal)
+    items = read_items(path, *layout, options.choices_field, options.choice_answers)
+    if options.task == "mmlu" and (found := re.fullmatch(r"(\w+)_(?:test|dev|val)\.csv", Path(path).name)):
+        return [dataclasses.replace(item, subject=item.subject or found[1]) for item in items]
+    return items
+
+
+def _by_subject(items: Sequence[Item]) -> dict[str | None, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[item.subject].append(item)
+    return groups
+
+
+def _example_pool(options: TaskOptions, seed: int, count: int) -> list[Item]:
+    public = PUBLIC_SETS.get(options.task)
+    if options.fewshot_data:
+        return _read(options, options.fewshot_data)
+    if options.task == "demo":
+        return _demo(options, count, seed, "train")
+    if not (public and public.example_files):
+        raise UsageError(f"The task {options.task} has no examples of its own. Give a file with --fewshot_data.")
+    usual_layout = TaskOptions(task=options.task)
+    return [item for path in public.fetch(examples=True) for item in _read(usual_layout, path)][public.first_example :]
+
+
+class _Examples:
+    """A problem's examples are the first of its subject or, failing that, of the file. It is never among them."""
+
+    def __init__(self, pool: list[Item], count: int) -> None:
+        self._pool, self._count, self._by_subject = pool, count, _by_subject(pool)
+
+    def of(self, item: Item) -> list[Item]:
+        def others(pool: list[Item]) -> list[Item]:
+            return list(itertools.islice((each for each in pool if each.messages != item.messages), self._count))
+
+        own = self._by_subject.get(item.subject, [])
+        chosen = others(own if len(own) >= self._count else self._pool)
+        if len(self._pool) < self._count:
+            raise UsageError(f"There are only {len(self._pool)} examples. Lower --num_fewshot, or give more.")
+        if odd := next((each for each in chosen if each.kind != item.kind or (each.code and not each.solution)), None):
+            raise UsageError(f"The example {odd.id!r} is no solved problem of the task's kind. Check --fewshot_data.")
+        return chosen
 
 
 def _needles(plan: Plan, source: Source) -> list[Item]:
@@ -81,21 +191,14 @@ def _needles(plan: Plan, source: Source) -> list[Item]:
     )
 
 
-def _demo(options: TaskOptions, seed: int) -> list[Item]:
+def _demo(options: TaskOptions, count: int, seed: int, split: str) -> list[Item]:
     given = options.operations or demo_task.DEFAULT_OPERATIONS
     try:
-        problems = _demo_problems(options.limit or DEMO_PROBLEMS, seed, options.split, (given[0], given[-1]))
+        problems = _demo_problems(count, seed, split, (given[0], given[-1]))
     except ValueError as error:
         raise UsageError(str(error)) from error
-    return [Item(str(index), ask(problem.question), [problem.answer]) for index, problem in enumerate(problems)]
+    return [Item(str(index), ask(each.question), [each.answer], each.solution) for index, each in enumerate(problems)]
 
 
 # Every cell of a matrix asks for the same ones.
 _demo_problems = functools.lru_cache(maxsize=4)(demo_task.problems)
-
-
-def _instruct(item: Item, instruction: str) -> Item:
-    messages = [dict(message) for message in item.messages]
-    asker = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-    asker["content"] += f"\n\n{instruction}"
-    return dataclasses.replace(item, messages=messages)

@@ -65,7 +65,7 @@ def refusal(status, message, **headers):
 
 
 class Endpoint(ThreadingHTTPServer):
-    """`answer` turns a request's body into a text, a `refusal` or `HANG_UP`. A token is a word."""
+    """`answer` turns a request's body into a text, several, a `refusal` or `HANG_UP`. A token is a word."""
 
     request_queue_size = 128
 
@@ -106,10 +106,11 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.bodies.append(body)
         answer = self.server.answer(body)
-        if isinstance(answer, str):
-            choice = {"index": 0, "message": {"role": "assistant", "content": answer}, "finish_reason": "stop"}
-            usage = {"prompt_tokens": len(question_of(body).split()), "completion_tokens": len(answer.split())}
-            self._send(200, {"model": body["model"], "choices": [choice], "usage": usage}, {})
+        if isinstance(answer, str | list):
+            texts = [answer] if isinstance(answer, str) else answer
+            choices = [{"message": {"role": "assistant", "content": text}, "finish_reason": "stop"} for text in texts]
+            usage = {"prompt_tokens": len(question_of(body).split()), "completion_tokens": len(" ".join(texts).split())}
+            self._send(200, {"model": body["model"], "choices": choices, "usage": usage}, {})
         elif answer is not HANG_UP:
             self._send(*answer)
 

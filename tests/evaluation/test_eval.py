@@ -194,3 +194,13 @@ def test_a_later_format_is_refused(acdir, whole_run, tmp_path):
     file = shutil.copytree(whole_run.folder, tmp_path / "run") / "run.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
     assert "Upgrade" in acdir("eval", *whole_run.flags, "--output", "run", status=2).err
+
+
+def test_a_setting_that_a_stored_run_did_not_know_had_its_default(acdir, whole_run, tmp_path):
+    file = shutil.copytree(whole_run.folder, tmp_path / "run") / "run.json"
+    run = json.loads(file.read_text())
+    del run["settings"]["max_remasks_per_step"]
+    file.write_text(json.dumps(run))
+    flags = ["eval", *whole_run.flags, "--output", "run"]
+    assert "max_remasks_per_step was 2, now 1" in acdir(*flags, "--max_remasks_per_step", 1, status=2).err
+    acdir(*flags)

@@ -180,5 +180,11 @@ def test_the_examples_are_valid_and_lladas_has_the_published_settings(acdir):
     assert [(cell.task, cell.published, *(getattr(cell.plan.engine, name) for name in names)) for cell in cells] == [
         ("gsm8k", 78.9, 256, 256, 8, False),
         ("gsm8k", 68.8, 512, 512, 512, True),
+        ("math", 29.6, 512, 512, 512, True),
         ("math", 42.7, 512, 512, 64, False),
+        ("mmlu", 65.4, 3, 3, 3, False),
+        ("hellaswag", 75.3, 3, 3, 3, False),
+        ("arc_challenge", 89.2, 512, 512, 512, False),
+        ("humaneval", 47.0, 512, 512, 512, False),
+        ("mbpp", 39.6, 256, 256, 256, True),
     ]

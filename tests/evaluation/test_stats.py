@@ -155,3 +155,18 @@ def test_follow_waits_for_the_file_and_for_half_written_lines_and_survives_rotat
     finally:
         process.kill()
     assert json.loads(printed.read_text().splitlines()[-1])["skipped"] == 0
+
+
+def test_rows_are_grouped_and_described_by_what_was_in_force(acdir, whole_run):
+    row = predictions_of(whole_run.folder)[0]["stats"] | {"unmask_policy": "threshold", "confidence_threshold": 0.6}
+    same = [{"block_steps": 99}, {"critic": "moved/final"}, {"plugins": {"unused": "1"}}]
+    others = [{"critic": "b/final", "critic_fingerprint": "b"}, {"adapter": "lora", "adapter_fingerprint": "c"}]
+    others += [{"rope_scaling": 4}, *({"remask_method": "mine", "plugins": {"mine": digest}} for digest in "12")]
+    write_lines("rows.jsonl", [row | change for change in ({}, *same, *others)])
+    groups = json.loads(acdir("stats", "rows.jsonl", "--json").out)["groups"]
+    assert [group["count"] for group in groups] == [4, 1, 1, 1, 1, 1]
+    text = acdir("stats", "rows.jsonl").out
+    assert all(
+        part in text for part in ("confidence_threshold=0.6", "critic=b/final", "adapter=lora", "rope_scaling=4")
+    )
+    assert "block_steps" not in text and "remask_threshold=0.5 " not in text.splitlines()[-6]

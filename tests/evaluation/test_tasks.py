@@ -30,7 +30,7 @@ HUB_FILES = {
 
 
 def test_public_sets_come_from_the_hub_and_then_from_its_cache(endpoint, tmp_path):
-    tasks = "".join(f"[tasks.{task}]\n" for task in PUBLIC_SETS)
+    tasks = "".join(f"[tasks.{task}]\n" for task in HUB_FILES)
     (tmp_path / "all.toml").write_text(f'{tasks}[settings.it]\nurl = "{endpoint.url}"')
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     environment |= {"HF_ENDPOINT": endpoint.root, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -41,7 +41,7 @@ def test_public_sets_come_from_the_hub_and_then_from_its_cache(endpoint, tmp_pat
         )
 
     for task, public in PUBLIC_SETS.items():
-        if task != "aime2025":
+        if task in HUB_FILES and task != "aime2025":
             endpoint.files |= {f"/datasets/{public.repository}/resolve/main/{n}": HUB_FILES[task] for n in public.files}
     first = run("matrix", tmp_path / "all.toml", "--output", tmp_path / "out")
     assert first.returncode == 1 and "did not supply the data set math-ai/aime25" in first.stderr
@@ -50,9 +50,9 @@ def test_public_sets_come_from_the_hub_and_then_from_its_cache(endpoint, tmp_pat
     endpoint.files = {"/datasets/math-ai/aime25/resolve/main/test.jsonl": HUB_FILES["aime2025"]}
     second = run("eval", "--task", "aime2025", "--url", endpoint.url, "--output", tmp_path / "out/aime2025/it")
     assert second.returncode == 0, second.stderr
-    summaries = {task: summary_of(tmp_path / "out" / task / "it") for task in PUBLIC_SETS}
+    summaries = {task: summary_of(tmp_path / "out" / task / "it") for task in HUB_FILES}
     assert {task: (each["count"], each["accuracy"]) for task, each in summaries.items()} == {
-        task: (14 if task == "math" else 1, 1) for task in PUBLIC_SETS
+        task: (14 if task == "math" else 1, 1) for task in HUB_FILES
     }
     assert set(map(question_of, endpoint.bodies)) == {f"{SUM}\n\n{MATH_INSTRUCTION}"}
     assert [each["id"] for each in predictions_of(tmp_path / "out/math/it")[:7]] == [f"{n}-0" for n in range(7)]

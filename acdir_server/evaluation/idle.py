@@ -1,0 +1,38 @@
+"""Warnings of options that were given, and have no effect on this evaluation."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from acdir_server.evaluation.options import Plan
+from acdir_server.in_force import idle_settings, in_force
+from acdir_server.settings import DecodingSettings
+
+_OF_GENERATION = {*DecodingSettings.model_fields, "max_tokens", "top_p", "top_k", "stop", "n", "trace", "preset"}
+_NEEDED_SCORER = {
+    **dict.fromkeys(("likelihood_of", "likelihood_samples"), "likelihood"),
+    **dict.fromkeys(("code_timeout_s", "code_memory_gib"), "code"),
+}
+
+
+def idle_options(plan: Plan, scorer: str, settings: Mapping[str, Any]) -> list[str]:
+    """`settings` are the effective ones, as far as they are known."""
+    named = plan.task.model_fields_set | plan.client.model_fields_set | plan.engine.model_fields_set
+    reasons = dict(_reasons(plan, scorer, settings))
+    return [f"{name} has no effect: {reason}." for name, reason in sorted(reasons.items()) if name in named]
+
+
+def _reasons(plan: Plan, scorer: str, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield from ((name, f"it needs the scorer {each}") for name, each in _NEEDED_SCORER.items() if each != scorer)
+    if scorer == "likelihood":
+        agreeing = {"cfg_scale", *settings, *([] if plan.engine.use_chat_template else ["use_chat_template"])}
+        yield from ((name, "options are scored by likelihood") for name in _OF_GENERATION - agreeing)
+        return
+    yield from idle_settings(settings).items()
+    if plan.engine.with_preset().no_sample and plan.engine.temperature:
+        yield "temperature", "no_sample is on"
+    if unread := sorted(plan.engine.plugin_options.keys() - settings.get("plugin_options", {}).keys()):
+        yield "plugin_options", f"no selected plug-in takes {', '.join(unread)}"
+    selected = (settings.get("remask_method"), settings.get("unmask_policy"))
+    draws = "random" in selected or in_force(settings).get("plugins") or settings.get("max_tries", 1) != 1
+    if plan.samples > 1 and settings.get("temperature") == 0 and not draws:
+        yield "n", "at temperature 0 all samples are the same"

@@ -1,0 +1,119 @@
+"""From a scorer's name to the scores of replies: the built-in scorers, users' plug-ins, and code."""
+
+import asyncio
+import numbers
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from string import ascii_uppercase
+from typing import Any
+
+from acdir_server.errors import GenerationError, UsageError
+from acdir_server.evaluation.options import TaskOptions
+from acdir_server.metrics import sandbox, scorers
+from acdir_server.metrics.item import Item
+from acdir_server.metrics.scorers import SCORERS, Score
+from acdir_server.options import EngineOptions
+from acdir_server.plugins import Plugin, load_plugins, of_kind
+
+BUILT_IN = (*SCORERS, "likelihood", "code")
+_PROGRAMS_AT_ONCE = min(os.cpu_count() or 1, 8)
+
+
+class ScorerError(GenerationError):
+    """The scorer failed on a reply, which is therefore neither right nor wrong."""
+
+
+class Judge:
+    """Call it with a reply and its problem. `engine` brings `plugins` and `plugin_options`."""
+
+    def __init__(self, scorer: str, options: TaskOptions, engine: EngineOptions) -> None:
+        if scorer == "code" and not options.allow_code_execution:
+            raise UsageError(
+                "This task is scored by running the code that the model writes. Add --allow_code_execution, "
+                "after reading in docs/tasks.md what its limits do not protect against."
+            )
+        self.name = scorer
+        self._limits = sandbox.Limits(options.code_timeout_s, options.code_memory_gib)
+        self._programs = ThreadPoolExecutor(_PROGRAMS_AT_ONCE)
+        self._plugin = scorer_plugin(scorer, engine)
+        self._options = self._plugin.options(engine.plugin_options) if self._plugin else None
+        # Stored scores of another version are made again from the stored replies.
+        self.version = self._plugin.sha256[:16] if self._plugin else str(scorers.VERSION)
+        if scorer == "code":
+            self.version += f", {self._limits.seconds} s, {self._limits.memory_gib:g} GiB"
+
+    def identity(self) -> dict[str, Any]:
+        own = self._options.model_dump(mode="json", exclude_defaults=True) if self._options else None
+        return {"scorer_version": self.version, **({"scorer_options": own} if own else {})}
+
+    def __call__(self, reply: str, item: Item) -> Score:
+        if item.reply_end:
+            reply = reply.partition(item.reply_end)[0]
+        if self._plugin:
+            return self._ask_plugin(self._plugin, reply, item)
+        if self.name == "code" and item.code:
+            try:
+                failure = sandbox.run_program(item.code.programs(reply), self._limits)
+            except OSError as error:
+                raise ScorerError(f"The reply's code could not be run: {error}.") from error
+            return Score(float(failure is None), failure or "passed")
+        if item.options and self.name in ("auto", "choice"):
+            return scorers.score_choice(reply, item.references, item.options)
+        return SCORERS[self.name](reply, item.references)
+
+    async def score(self, reply: str, item: Item) -> Score:
+        """Programs run beside the event loop. Other scorers stay on it: math-verify's time limit needs its thread."""
+        if self.name == "code":
+            return await asyncio.get_running_loop().run_in_executor(self._programs, self, reply, item)
+        return self(reply, item)
+
+    def _ask_plugin(self, plugin: Plugin, reply: str, item: Item) -> Score:
+        arguments = [reply, list(item.references), *([self._options] if self._options is not None else [])]
+        try:
+            given = plugin.module.score(*arguments)
+        except (Exception, SystemExit) as error:  # It is the user's code, and can raise anything.
+            raise ScorerError(f"The scorer {plugin.name} raised {type(error).__name__}: {error}") from error
+        found = given if isinstance(given, Score) else Score(given)
+        if not all(map(_is_share, (found.score, *found.metrics.values()))):
+            raise ScorerError(f"The scorer {plugin.name} returned {given!r:.80}, not a bool or a number from 0 to 1.")
+        extracted = None if found.extracted is None else str(found.extracted)
+        return Score(float(found.score), extracted, {str(name): float(each) for name, each in found.metrics.items()})
+
+
+def _is_share(value: Any) -> bool:
+    value = value.item() if getattr(value, "shape", None) == () else value  # NumPy's and PyTorch's scalars.
+    return isinstance(value, numbers.Real) and 0 <= float(value) <= 1
+
+
+def score_likelihoods(values: Sequence[float], item: Item) -> Score:
+    """The likeliest option is the answer. `acc_norm` takes the likeliest per character, as lm-eval does."""
+
+    def best(weighed: Sequence[float]) -> str:
+        return ascii_uppercase[max(range(len(weighed)), key=weighed.__getitem__)]
+
+    lengths = [max(len(text) - 1, 1) for text in item.continuations]  # Without the space that begins each.
+    per_character = best([value / length for value, length in zip(values, lengths, strict=True)])
+    is_by_letter = all(text == f" {letter}" for text, letter in zip(item.continuations, ascii_uppercase, strict=False))
+    metrics = {} if is_by_letter else {"acc_norm": float(per_character in item.references)}
+    return Score(float(best(values) in item.references), best(values), metrics)
+
+
+def scorer_plugin(scorer: str | None, engine: EngineOptions) -> Plugin | None:
+    """None for a built-in scorer."""
+    plugins = of_kind(load_plugins(engine.plugins), "scorer", BUILT_IN)
+    if scorer not in (None, *BUILT_IN, *plugins):
+        known = ", ".join([*BUILT_IN, *plugins])
+        raise UsageError(f"--scorer {scorer!r} is unknown. Use {known}, or load your own with --plugins FILE.")
+    return plugins.get(scorer or "")
+
+
+def without_scorer_options(scorer: str | None, engine: EngineOptions) -> EngineOptions:
+    """The options for the engine or the server, which would refuse the keys that only the scorer takes."""
+    if not engine.plugin_options or (plugin := scorer_plugin(scorer, engine)) is None:
+        return engine
+    loaded = load_plugins(engine.plugins)
+    selected = [loaded[name] for name in (engine.remask_method, engine.unmask_policy) if name in loaded]
+    shared = {key for each in selected for key in each.option_names}
+    kept = {key: value for key, value in engine.plugin_options.items() if key not in plugin.option_names - shared}
+    return EngineOptions(**engine.named() | {"plugin_options": kept or None})

@@ -1,0 +1,85 @@
+"""Running the cells of a matrix. A cell that fails does not cost the night: the others go on."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Collection
+from pathlib import Path
+
+from acdir_server.errors import CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError
+from acdir_server.evaluation.comparison import CellResult, changed_problems
+from acdir_server.evaluation.folder import FolderBusyError
+from acdir_server.evaluation.local_source import Engines
+from acdir_server.evaluation.matrix import Cell, Matrix
+from acdir_server.evaluation.options import Shard
+from acdir_server.evaluation.runner import Evaluation
+from acdir_server.metrics.tables import printable
+
+log = logging.getLogger(__name__)
+
+_EXPLAINED_ERRORS = (CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError)
+
+
+class MatrixRun:
+    def __init__(self, matrix: Matrix, local_rank: int | None = None) -> None:
+        self._matrix = matrix
+        self._engines = Engines(local_rank)
+        self._errors: dict[Path, Exception] = {}  # By the cells' folders.
+        self._warned: set[tuple[str, str]] = set()
+
+    async def run(self) -> None:
+        # All are checked first, so that a wrong path shows while someone is still watching.
+        ready = []
+        for cell in self._matrix.cells:
+            try:
+                warn = functools.partial(self._warn, cell)
+                ready.append((cell, Evaluation(cell.plan, self._matrix.output / cell.folder, self._engines, warn)))
+            except Exception as error:
+                self._fail(cell, error)
+        try:
+            for number, (cell, evaluation) in enumerate(ready, 1):
+                await self._complete(cell, evaluation, f"[{number}/{len(ready)}] ")
+            for cell, evaluation in ready:  # Another process had these, and may be done with them by now.
+                if isinstance(self._errors.get(cell.folder), FolderBusyError):
+                    await self._complete(cell, evaluation)
+            if any(cell.plan.client.trace for cell, _ in ready):
+                changed = changed_problems(self._matrix, self.results())
+                for cell, evaluation in ready:
+                    if changed.get(cell.folder) and cell.folder not in self._errors:
+                        await self._complete(cell, evaluation, retrace=sorted(changed[cell.folder]))
+        finally:
+            await self._engines.close()
+
+    def results(self) -> dict[Path, CellResult]:
+        """What the folders hold now, whoever ran it. A cell that failed here says so beside its stored result."""
+        found = {}
+        for cell in self._matrix.cells:
+            if result := CellResult.read(self._matrix.output / cell.folder):
+                is_doubtful = not isinstance(self._errors.get(cell.folder), FolderBusyError | None)
+                note = "an earlier run's, whose settings may differ" if is_doubtful else None
+                found[cell.folder] = dataclasses.replace(result, note=note)
+        return found
+
+    def errors(self) -> list[str]:
+        cells = (cell for cell in self._matrix.cells if cell.folder in self._errors)
+        return [printable(f"{cell.name} on {cell.task}: {self._errors[cell.folder]}") for cell in cells]
+
+    async def _complete(
+        self, cell: Cell, evaluation: Evaluation, count: str = "", retrace: Collection[int] = ()
+    ) -> None:
+        try:
+            await evaluation.complete(Shard(), printable(f"{count}{cell.name} on {cell.task}"), retrace)
+            self._errors.pop(cell.folder, None)
+        except Exception as error:
+            self._fail(cell, error)
+
+    def _fail(self, cell: Cell, error: Exception) -> None:
+        if str(error) not in map(str, self._errors.values()):
+            trace = None if isinstance(error, _EXPLAINED_ERRORS) else error
+            log.error("%s", printable(f"{cell.name} on {cell.task}: {error}"), exc_info=trace)
+        self._errors[cell.folder] = error
+
+    def _warn(self, cell: Cell, message: str) -> None:
+        if (cell.setting, message) not in self._warned:
+            self._warned.add((cell.setting, message))
+            log.warning("%s", printable(f"{cell.setting} on {cell.task}: {message}"))

@@ -1,0 +1,96 @@
+"""How a problem is put to the model: its instruction, the examples before it, and the options that likelihood scores.
+
+A chat model gets the examples as earlier turns. Without a chat template, and for likelihood, all is one text in the
+form that lm-eval uses, on which the published scores of base models rest.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from string import ascii_uppercase
+from typing import Literal
+
+from acdir_server.metrics.item import Item, ask, last_user_turn, with_question
+from acdir_server.text.prompts import flatten
+
+_INSTRUCTIONS = {
+    "choice": "Answer with the letter of the best option.",
+    "code": "Write the whole Python function, in one code block.",
+    "summary": "Summarize the text above.",
+}
+_MMLU_HEADING = "The following are multiple choice questions (with answers) about {}."
+_MBPP_TASK = "You are an expert Python programmer, and here is your task: {} Your code should pass these tests:\n\n{}"
+
+
+@dataclass(frozen=True)
+class Wording:
+    task: str
+    instruction: str | None = None  # None is that of the problem's kind.
+    is_chat: bool = True
+    likelihood_of: Literal["letter", "text"] | None = None
+
+    def pose(self, item: Item, examples: Sequence[Item] = ()) -> Item:
+        if self.likelihood_of or (not self.is_chat and (examples or item.kind != "answer")):
+            return self._as_text(item, examples)
+        shots = [
+            message
+            for example in examples
+            for message in (*self._turns(example), {"role": "assistant", "content": _chat_reply(example)})
+            if message["role"] != "system"
+        ]
+        turns = self._turns(item)
+        opening = int(turns[0]["role"] == "system")
+        return replace(item, messages=[*turns[:opening], *shots, *turns[opening:]])
+
+    def _turns(self, item: Item) -> list[dict[str, str]]:
+        question = item.messages[last_user_turn(item.messages)]["content"]
+        if item.code and item.code.stub:
+            question = f"```python\n{item.code.stub.strip()}\n```"
+        elif item.code and item.code.shown_tests:
+            question += f"\n\nYour code must pass these tests:\n{item.code.shown_tests}"
+        instruction = _INSTRUCTIONS.get(item.kind) if self.instruction is None else self.instruction
+        return with_question(item.messages, f"{question}\n\n{instruction}" if instruction else question)
+
+    def _as_text(self, item: Item, examples: Sequence[Item]) -> Item:
+        """The instruction goes first here: the text must end where the answer begins."""
+        heading = self.instruction
+        if heading is None and self.task == "mmlu" and item.subject:
+            heading = _MMLU_HEADING.format(item.subject.replace("_", " "))
+        solved = [self._context(example) + self._target(example) for example in examples]
+        text = "\n\n".join(filter(None, (heading, *solved, self._context(item))))
+        if self.likelihood_of:
+            return replace(item, messages=ask(text), continuations=self._continuations(item))
+        ends = {"answer": "\nQuestion:", "choice": "\n\n", "summary": "\n\n"}
+        return replace(item, messages=ask(text), reply_end=ends.get(item.kind))
+
+    def _context(self, item: Item) -> str:
+        question = flatten(item.messages)
+        if item.code:
+            shown = item.code.shown_tests
+            return item.code.stub or f"{_MBPP_TASK.format(question, shown) if shown else question}\n[BEGIN]\n"
+        if self.likelihood_of == "text":
+            stem = flatten(with_question(item.messages, item.stem))
+            return stem if self.task == "hellaswag" else f"Question: {stem}\nAnswer:"
+        forms = {"choice": "{}\nAnswer:", "summary": "{}\nSummary:", "answer": "Question: {}\nAnswer:"}
+        return forms[item.kind].format(question)
+
+    def _continuations(self, item: Item) -> tuple[str, ...]:
+        options = item.options if self.likelihood_of == "text" else ascii_uppercase[: len(item.options)]
+        return tuple(f" {option}" for option in options)
+
+    def _target(self, example: Item) -> str:
+        if example.code:
+            return f"{example.solution}" if example.code.stub else f"{example.solution}\n[DONE]"
+        if example.options:
+            return self._continuations(example)[ascii_uppercase.index(example.references[0])]
+        return f" {_chat_reply(example)}"
+
+
+def _chat_reply(example: Item) -> str:
+    if example.code:
+        return f"```python\n{(example.code.stub + (example.solution or '')).strip()}\n```"
+    if example.kind != "answer" or not example.solution:
+        return example.references[0]
+    # GSM8K's calculator notes and answer mark are not what the instruction asks for.
+    solution = re.sub(r"<<[^<>]*>>", "", example.solution)
+    return re.sub(r"^#### *(.+)\Z", r"The answer is \\boxed{\1}.", solution, flags=re.MULTILINE)

@@ -1,0 +1,60 @@
+"""Whether two sets of options, or two replies, belong to the same run."""
+
+import functools
+import json
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from acdir_server.errors import UsageError
+from acdir_server.in_force import SERVED, in_force, may_use_critic
+from acdir_server.options import EngineOptions
+from acdir_server.settings import DecodingSettings, RequestSettings
+
+_SCHEDULE = ("gen_length", "steps", "block_steps")
+
+
+def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool = False) -> list[str]:
+    """What differs between two `run.json`, in words. The scorer's version may: replies can be scored again."""
+    old, new = ({**each["problems"], **each["settings"]} for each in (stored, json.loads(json.dumps(run))))
+    names = (old.keys() | new.keys()) - {"scorer_version", *(["url"] if across_shards else [])}
+    if ("url" in old) != ("url" in new):
+        names = {"url"}
+    elif "url" not in old:
+        # An engine's settings are all listed, so one that is absent came with an upgrade. An endpoint's are as named.
+        old, new = _defaults() | old, _defaults() | new
+    return [
+        "the problems differ" if name == "problems_sha256" else f"{name} was {old.get(name)!r}, now {new.get(name)!r}"
+        for name in sorted(names)
+        if old.get(name) != new.get(name)
+    ]
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    fields = {**EngineOptions.model_fields, **RequestSettings.model_fields}
+    del fields["plugins"]  # In `run.json` it holds their hashes, if there are any.
+    return {name: to_jsonable_python(field.get_default(call_default_factory=True)) for name, field in fields.items()}
+
+
+def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
+    """Refuse a reply made with other settings than the earlier ones, as after a server's restart with other flags."""
+    if "remask_method" in earlier:  # A row of an earlier version lacks the settings that came later.
+        earlier = {name: _defaults()[name] for name in DecodingSettings.model_fields} | earlier
+    names = [name for name in SERVED if name in earlier and name in row and earlier[name] != row[name]]
+    if names:
+        old, new = in_force(earlier), in_force(row)
+        names = [name for name in names if old.get(name) != new.get(name)]
+    if "gen_length" in names:
+        # A canvas shrinks where a long prompt fills the context. Then that sequence is the longer of the two.
+        short, long = sorted((earlier, row), key=lambda each: each["gen_length"])
+        if sum(short.get(name, 0) - long.get(name, 0) for name in ("prompt_tokens", "gen_length")) >= 0:
+            names = [name for name in names if name not in _SCHEDULE]
+    if not may_use_critic(row):
+        names = [name for name in names if name != "critic_fingerprint"]
+    if names:
+        told = "; ".join(f"{name} was {earlier[name]!r}, now {row[name]!r}" for name in names)
+        raise UsageError(
+            f"These replies come from other settings than the earlier ones: {told}. "
+            "Restore the server's flags or the device, or choose another --output."
+        )

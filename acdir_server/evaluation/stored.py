@@ -1,0 +1,81 @@
+"""The predictions in a folder's files, read one at a time. Only the place of each is held in memory."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self
+
+from acdir_server.evaluation.predictions import Prediction, mean_of
+
+log = logging.getLogger(__name__)
+
+_PREDICTION_KEYS = {"index", "id", "correct", "score", "started", "finished", "stats"}
+
+
+class Entry(NamedTuple):
+    is_current: bool  # Whether the run's present scorer gave its scores.
+    has_trace: bool
+    correct: float
+    stream: BinaryIO
+    offset: int
+
+
+class StoredPredictions:
+    """A snapshot: the files stay open until `close`, so it does not matter if they are joined or replaced meanwhile.
+
+    A problem that was scored again or traced has several lines. The first current one counts, or a traced one.
+    """
+
+    def __init__(self, files: Iterable[Path], scorer_version: str | None) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.first_stats: dict[str, Any] = {}
+        with contextlib.ExitStack() as stack:
+            for file in files:
+                self._scan(stack.enter_context(file.open("rb")), scorer_version)
+            self.close = stack.pop_all().close
+
+    def _scan(self, stream: BinaryIO, scorer_version: str | None) -> None:
+        offset = 0
+        for number, line in enumerate(stream, 1):
+            if not line.endswith(b"\n"):  # It is being written, or was torn by a kill.
+                break
+            if prediction := _parse(line):
+                is_current = prediction.get("scorer_version") == scorer_version
+                entry = Entry(is_current, "trace" in prediction, mean_of(prediction, "correct"), stream, offset)
+                if prediction["index"] not in self.entries or entry[:2] > self.entries[prediction["index"]][:2]:
+                    self.entries[prediction["index"]] = entry
+                self.first_stats = self.first_stats or prediction["stats"]
+            elif line.strip():
+                log.warning("%s, line %d is damaged. Its problem counts as not yet done.", stream.name, number)
+            offset += len(line)
+
+    def current(self) -> list[int]:
+        return sorted(index for index, entry in self.entries.items() if entry.is_current)
+
+    def line(self, index: int) -> bytes:
+        entry = self.entries[index]
+        entry.stream.seek(entry.offset)
+        return entry.stream.readline()
+
+    def __getitem__(self, index: int) -> Prediction:
+        return json.loads(self.line(index))
+
+    def __iter__(self) -> Iterator[Prediction]:
+        """The current predictions, in the order of the problems."""
+        return map(self.__getitem__, self.current())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _parse(line: bytes) -> Prediction | None:
+    try:
+        prediction = json.loads(line)
+    except ValueError:
+        return None
+    return prediction if isinstance(prediction, dict) and prediction.keys() >= _PREDICTION_KEYS else None

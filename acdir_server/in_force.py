@@ -1,0 +1,78 @@
+"""Which settings have no effect under the others. It reads effective settings, such as those of a stats row."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, DecodingSettings
+
+# The keys of a row that tell what decoded it, and how. Rows that differ in one must not be pooled.
+SERVED = (
+    *DecodingSettings.model_fields,
+    *("work", "samples", "model", "backend", "dtype", "quantization", "rope_scaling", "random_weights", "plugins"),
+    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint"),
+)
+_OF_A_CHECK = (
+    *("reforward_after_remask", "deterministic_joint_argmax", "count_logit_bias", "force_remask_window"),
+    *("max_total_remask_per_sample", "max_remasks_per_step"),
+    *("remask_candidate_disagree_only", "remask_candidate_max_confidence"),
+)
+# A setting, and the values of another under which alone it acts.
+_NEEDS: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "confidence_threshold": ("unmask_policy", ("threshold",)),
+    "entropy_bound": ("unmask_policy", ("entropy_bounded",)),
+    "remask_threshold": ("remask_method", ("low_confidence",)),
+    "remask_rate": ("remask_method", ("random",)),
+    "cache_refresh_blocks": ("llada_fast_mode", CACHED_MODES),
+    "summary_truncate_max_sentences": ("summary_truncate_repetition", (True,)),
+}
+
+
+def idle_settings(values: Mapping[str, Any]) -> dict[str, str]:
+    """Why each idle setting is idle, by name. A setting that a plug-in in use might read is not among them."""
+    return {name: reason for name, reason in _idle(values) if name in values}
+
+
+def in_force(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values without idle settings, and without plug-ins that are loaded but not selected."""
+    idle = idle_settings(values)
+    kept = {name: value for name, value in values.items() if name not in idle}
+    if isinstance(kept.get("plugins"), dict):
+        kept["plugins"] = _plugins_in_use(values) or None
+    return kept
+
+
+def may_use_critic(values: Mapping[str, Any]) -> bool:
+    """A plug-in's rule is handed the critic too."""
+    users = ("count_set", *_plugins_in_use(values))
+    return values.get("remask_method") in users or values.get("max_tries", 1) != 1 or bool(values.get("best_of"))
+
+
+def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    is_llada = values.get("family", "LLaDA") == "LLaDA"
+    if values.get("work") == "loglikelihood":
+        read = {"cfg_scale"} if is_llada else {"cfg_scale", "block_length"}
+        unread = {*DecodingSettings.model_fields, "top_p", "top_k"} - read
+        yield from ((name, "nothing is generated") for name in unread)
+        return
+    own = list(_plugins_in_use(values))
+    for name, (other, wanted) in _NEEDS.items():
+        if other in values and values[other] not in (*wanted, *own):
+            yield name, f"it needs {other} {' or '.join(map(str, wanted)).lower()}"
+    if values.get("remask_method") == "actor_only":
+        yield from ((name, "remask_method is actor_only") for name in _OF_A_CHECK)
+    if values.get("edit_threshold", 0) is None:
+        yield "max_edit_passes", "it needs edit_threshold"
+    if values.get("use_chat_template") is False:
+        yield "flatten_messages", "without use_chat_template, messages are always joined"
+    policy = values.get("unmask_policy")
+    # Other families may commit at least a step's share, and take a token's confidence after top-p.
+    if is_llada and policy in STEPLESS_POLICIES:
+        yield from ((name, f"unmask_policy {policy} sets its own pace") for name in ("steps", "block_steps"))
+    if is_llada and values.get("temperature") == 0 and values.get("max_tries", 1) == 1:  # Retries sample.
+        yield from ((name, "temperature is 0") for name in ("top_p", "top_k"))
+
+
+def _plugins_in_use(values: Mapping[str, Any]) -> dict[str, Any]:
+    loaded = values.get("plugins")
+    selected = (values.get("remask_method"), values.get("unmask_policy"))
+    return {name: loaded[name] for name in sorted(loaded) if name in selected} if isinstance(loaded, dict) else {}
