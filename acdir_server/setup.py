@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 from acdir_server.plugins import load_plugins, of_kind
 from acdir_server.settings import DecodingSettings, Length, explain
+from acdir_server.text.special_ids import SpecialIds, special_ids
 from acdir_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -36,18 +37,6 @@ class CheckpointDefaults(DecodingSettings):
     """The object `acdir` in a checkpoint's generation_config.json."""
 
     max_gen_length: Length | None = None
-
-
-@dataclass(frozen=True)
-class SpecialIds:
-    mask: int
-    eos: int | None
-    eot: int | None
-    other_ends: tuple[int, ...] = ()  # At most two.
-
-    @property
-    def ends(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(token for token in (self.eos, self.eot, *self.other_ends) if token is not None))
 
 
 class Setup:
@@ -78,7 +67,7 @@ class Setup:
                 "This suits a fine-tune that was trained so. Give a base model raw prompts, at /v1/completions.",
                 self.tokenizer.plain_turn_end,
             )
-        self.special = self._special_ids()
+        self.special: SpecialIds = special_ids(options, self.card, self.tokenizer, self._family)
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._critic_name()}"
         self.plugins = load_plugins(options.plugins)
@@ -148,10 +137,10 @@ class Setup:
         elif self.adapter_folder and has_tokenizer(self.adapter_folder):
             folder = self.adapter_folder
             log.info("Using the tokenizer and chat template that lie with the adapter.")
+        elif (self.actor_folder / "tokenizer.json").exists():
+            folder = self.actor_folder
         else:
-            folder = (
-                self.actor_folder if (self.actor_folder / "tokenizer.json").exists() else self._checkpoint_files(files)
-            )
+            folder = self._checkpoint_files(files)
         if family:
             return Tokenizer(folder, options.random_weights, family.bpe_split, family.end_tokens)
         if (folder / "tokenizer.json").exists():
@@ -171,37 +160,6 @@ class Setup:
                 f"--max_model_len {context} is beyond the {trained} tokens that the model was trained on. {remedy}"
             )
         return context
-
-    def _special_ids(self) -> SpecialIds:
-        options, card, tokenizer = self.options, self.card, self.tokenizer
-        if tokenizer.size > card.vocab_size:
-            raise UsageError(
-                f"The tokenizer has {tokenizer.size} tokens and the model only {card.vocab_size}. "
-                "Point --tokenizer_path at the model's own tokenizer."
-            )
-        own_mask, own_eos = (None, None) if options.random_weights else (card.mask_id, card.eos_id)
-        # BERT's and RoBERTa's files leave the names of their special tokens to transformers' code.
-        mask = _first(own_mask, tokenizer.mask_id, options.mask_id, *map(tokenizer.token_id, ("[MASK]", "<mask>")))
-        if mask is None:
-            raise UsageError("Neither the checkpoint nor its tokenizer names a mask token. Give it with --mask_id.")
-        if options.mask_id not in (None, mask):
-            log.warning("--mask_id %s is not used: the checkpoint's own mask token is %s.", options.mask_id, mask)
-        eos = options.eos_id if options.eos_id >= 0 else _first(own_eos, tokenizer.eos_id, *tokenizer.frame[1][-1:])
-        listed = self._family.other_end_ids if self._family and own_eos is not None and options.eos_id < 0 else ()
-        for name, token in (("mask", mask), ("eos", eos), *(("eos", token) for token in listed)):
-            if token is not None and not (isinstance(token, int) and 0 <= token < card.vocab_size):
-                raise UsageError(
-                    f"The {name} id {token} is not among the model's {card.vocab_size} tokens. Correct it."
-                )
-        names = self._family.end_tokens if self._family else ()
-        named = [tokenizer.token_id(name) for name in names]
-        eot = _first(*named, *map(tokenizer.token_id, ("<|eot_id|>", tokenizer.named_tokens.get("eot_token", ""))))
-        others = tuple(
-            token for token in dict.fromkeys((*named, *listed)) if token is not None and token not in (eos, eot)
-        )
-        if len(others) > 2:
-            raise UsageError("The checkpoint names more than four end tokens. Give the one to stop at as --eos_id.")
-        return SpecialIds(mask, eos, eot, others)
 
     def _critic(self) -> tuple[Path | None, CriticConfig | None]:
         options = self.options
@@ -251,10 +209,6 @@ def _check_critic_weights(path: Path) -> None:
         tensor_shapes(weights_path(path))
     except CheckpointError as error:
         raise CheckpointError(f"{error} Or: {HOW_TO_TRAIN}") from error
-
-
-def _first(*tokens: int | None) -> int | None:
-    return next((token for token in tokens if token is not None), None)
 
 
 def _environment() -> dict[str, Any]:
