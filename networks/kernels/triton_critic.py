@@ -72,10 +72,8 @@ def _inputs_kernel(
     weights = scalar_weights + columns * 8
     row = tl.load(scalar_bias + columns, mask=inside)
     row += tl.load(weights, mask=inside) * (2 * now - 1) + tl.load(weights + 1, mask=inside) * (2 * then - 1)
-    row += (
-        tl.load(weights + 2, mask=inside) * _log_odds(now) / 4
+    row += tl.load(weights + 2, mask=inside) * _log_odds(now) / 4
     row += tl.load(weights + 3, mask=inside) * _log_odds(then) / 4
-    )
     row += tl.load(weights + 4, mask=inside) * (tl.load(agrees + token) != 0).to(tl.float32)
     row += tl.load(weights + 5, mask=inside) / passes + tl.load(weights + 6, mask=inside) * tl.log(passes) / 2
     row += tl.load(weights + 7, mask=inside) * tl.load(distance + token)
