@@ -15,6 +15,7 @@ WINDOWS = 3  # The current block, and up to two before it.
 # Attention heads take these roles in turn: the token before, the token after, those nearby, and all. (Offset, slope.)
 _ROLES = ((-1, 1.5), (1, 1.5), (0, 0.25), (0, 0.0))
 _IMPOSSIBLE = -100.0  # A finite logit, so that gradients stay free of NaN.
+_DROPOUT = 0.2  # Of the hidden states, in training. They are so wide that reused examples would be learnt by heart.
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Critic(nn.Module):
         probabilities = torch.stack((seen.probability, seen.commit_probability), dim=-1)
         history = torch.stack((seen.agrees.float(), 1 / seen.age, seen.age.log() / 2, seen.distance), dim=-1)
         scalars = torch.cat((2 * probabilities - 1, probabilities.logit(1e-6) / 4, history), dim=-1)
-        tokens = self.from_hidden(hidden) + self.from_scalars(scalars)
+        tokens = self.from_hidden(functional.dropout(hidden, _DROPOUT, self.training)) + self.from_scalars(scalars)
         states = torch.cat((self.summary.expand(len(tokens), 1, -1), tokens), dim=1)
         states = states + self.from_time((seen.time[:, None, None] * self.frequencies).cos())
         bias = self._attention_bias(seen.present)

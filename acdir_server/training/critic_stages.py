@@ -50,8 +50,8 @@ class Stages:
     def roll_out(
         self, numbers: range, decode: Callable[[Engine, list[Job]], list[Result]]
     ) -> tuple[Trajectories, list[bool]]:
-        """Also returns which answers were right. A critic that is being trained further takes part in them."""
-        method = "count_set" if self.critic.config.training else "actor_only"
+        """Also returns which answers were right. A token network that is being trained further takes part in them."""
+        method = "count_set" if self.critic.config.training and self.recipe.supervised_steps else "actor_only"
         items = self.sets.training(numbers.start, len(numbers))
         return self.answer(items, numbers, decode, remask_method=method)
 
@@ -78,7 +78,8 @@ class Stages:
         if own := len(self.ranks.share(recipe.supervised_batch)):
             examples = self._batches.batch(step, lambda number: self._examples(number, trajectories))
             torch.manual_seed(self.seed("loss", step, self.ranks.index))
-            loss = supervised_loss(self.critic(examples.seen), examples)
+            loss = supervised_loss(self.critic.train()(examples.seen), examples)
+            self.critic.eval()
             (loss / recipe.supervised_batch).backward()
         self.ranks.sum_gradients(self.critic)
         self.optimizers["supervised"].step(recipe.supervised_learning_rate * rate_share(step, recipe.supervised_steps))

@@ -61,7 +61,7 @@ class Trajectories:
             for part in parts
         ]
         names = [name for name in padded[0] if all(name in part for part in padded)]
-        return cls(**{name: torch.cat([part[name] for part in padded]).to(device) for name in names})
+        return cls(**{name: torch.cat([part[name].to(device) for part in padded]) for name in names})
 
     @classmethod
     def of(cls, rollouts: Sequence[tuple[Item, Result, bool]], setup: Setup, seed: int) -> "Trajectories":
