@@ -37,7 +37,7 @@ class Stages:
         self.engine, self.explorer, self.sets, self.recipe, self.ranks = engine, explorer, sets, recipe, ranks
         self.critic = critic = explorer.critic
         self.probe = Probe(engine)
-        self.mistakes = MistakeMaker(self.probe, engine.planner.defaults.block_length, recipe.late_share)
+        self.mistakes = MistakeMaker(self.probe, self.probe.block_length, recipe.late_share)
         self.references = ReferenceMistakes(self.probe, engine, recipe.late_share)
         self.labels: str = "rejection" if recipe.labels == "auto" else recipe.labels  # Until the rollouts have decided.
         self._batches = self.batch_cycle(recipe.supervised_steps, recipe.example_reuse, recipe.supervised_batch)

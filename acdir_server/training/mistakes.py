@@ -34,7 +34,7 @@ class MistakeMaker:
     def examples(self, batch: Trajectories, window: int) -> Examples:
         """One example from each trajectory, with a window of that many blocks. It draws on torch's global generator."""
         passes, device = batch.commit_pass, batch.tokens.device
-        blocks = torch.arange(passes.shape[1], device=device) // self.block_length
+        blocks = self.probe.blocks(batch.prompt, passes.shape[1], self.block_length)
         when, late, delay = torch.rand(3, len(batch), 1, device=device)
         committed = passes.masked_fill(passes == NEVER, -1)
         guessed_at = (when * (committed.amax(1, keepdim=True) + 1)).int()

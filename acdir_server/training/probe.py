@@ -54,12 +54,19 @@ class Probe:
     def __init__(self, engine: Engine) -> None:
         self.models, self.special = engine.models, engine.setup.special
         self._runner, capacity = engine.worker.core.runner, engine.worker.core.capacity
-        self.max_tokens = capacity.scratch_slots
+        causal = engine.setup.card.block_causal  # Then memory is set aside for chunks, not for the whole context.
+        self.max_tokens = min(capacity.scratch_slots, 2 * capacity.batch_tokens) if causal else capacity.scratch_slots
         job = engine.planner.jobs(["?"], RequestSettings(seed=0, cfg_scale=0))[0]
         # What serving puts after the canvas, such as a masked LM's closing separator.
         self.suffix = torch.tensor([job.prompt.suffix_ids], dtype=torch.int32, device=self.models.device)
         self._job = replace(job, prompt=replace(job.prompt, ids=()))
-        self._block_length = job.settings.block_length if engine.setup.card.block_causal else 0
+        self.block_length = job.settings.block_length  # As served: Dream's is the whole canvas.
+        self._block_length = self.block_length if causal else 0
+
+    def blocks(self, prompt: Tensor, length: int, block_length: int) -> Tensor:
+        """[canvases, length]: each position's block. A block-causal first block begins in the prompt."""
+        lead = (prompt >= 0).sum(1, keepdim=True) % (self._block_length or 1)
+        return (lead + torch.arange(length, device=prompt.device)) // block_length
 
     def __call__(
         self,

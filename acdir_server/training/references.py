@@ -49,8 +49,7 @@ class ReferenceMistakes:
     def __init__(self, probe: Probe, engine: Engine, late_share: float) -> None:
         self.probe, self.planner, self.setup, self.late_share = probe, engine.planner, engine.setup, late_share
         self.mask, self.ends, self.device = engine.setup.special.mask, engine.setup.special.ends, engine.models.device
-        defaults = engine.planner.defaults
-        self.blocks = torch.arange(defaults.gen_length, device=self.device) // defaults.block_length
+        self.length = engine.planner.defaults.gen_length
 
     def examples(self, rollouts: Trajectories, items: list[Item], window: int) -> Examples:
         """As many examples as items, with a window of that many blocks. It draws on torch's global generator."""
@@ -66,7 +65,8 @@ class ReferenceMistakes:
             batch, judged_at = Trajectories.join([own, batch], self.device), torch.cat((moments, judged_at))
 
         visible = batch.commit_pass < judged_at
-        distance = block_at(judged_at - 1, batch.commit_pass, self.blocks) - self.blocks
+        blocks = self.probe.blocks(batch.prompt, self.length, self.probe.block_length)
+        distance = block_at(judged_at - 1, batch.commit_pass, blocks) - blocks
         shown = visible & (distance >= 0) & (distance < window)
         canvas = batch.tokens.masked_fill(~visible, self.mask)
         opinion = self.probe(batch.prompt, canvas, shown, batch.tokens, with_hidden=True)
@@ -78,15 +78,16 @@ class ReferenceMistakes:
         jobs = self.planner.jobs([item.messages for item in items], RequestSettings(seed=0))
         prompt = padded_prompts([job.prompt.ids for job in jobs]).to(self.device)
         texts = [self.setup.tokenizer.encode_plain(reference_text(item)) for item in items]
-        reference = padded_canvases(texts, len(self.blocks), self.setup).to(self.device)
+        reference = padded_canvases(texts, self.length, self.setup).to(self.device)
         is_end = among(reference, self.ends).int()
         written = (is_end.cumsum(1) - is_end == 0) & (reference != self.mask)
 
         place, rate, boldness, spread, late, delay = torch.rand(6, len(items), 1, device=self.device)
         hole_noise, age_noise, doubt = torch.rand(3, *reference.shape, device=self.device)
         anchor = (place * written.sum(1, keepdim=True)).long()
-        known = written & (self.blocks <= self.blocks[anchor])
-        holes = (known & (self.blocks == self.blocks[anchor]) & (hole_noise < rate**2)).scatter(1, anchor, True)
+        blocks = self.probe.blocks(prompt, self.length, self.probe.block_length)
+        known = written & (blocks <= blocks.gather(1, anchor))
+        holes = (known & (blocks == blocks.gather(1, anchor)) & (hole_noise < rate**2)).scatter(1, anchor, True)
         guesses, confidence, *_ = self.probe(prompt, reference.masked_fill(holes | ~known, self.mask), holes, reference)
         guessed = holes & (confidence >= torch.minimum(2 * boldness - 1, confidence.amax(1, keepdim=True)))
 

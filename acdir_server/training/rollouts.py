@@ -68,7 +68,8 @@ def split_tries(result: Result, setup: Setup) -> list[Result]:
         return [result]
     tries, settings = [], result.job.settings
     for trace in traces:
-        tokens = {commit["position"]: commit["token_id"] for record in trace for commit in record["commits"]}
+        written = [each for record in trace for each in (*record["commits"], *record.get("edits", ()))]
+        tokens = {each["position"]: each["token_id"] for each in written}
         canvas = [tokens.get(position, setup.special.mask) for position in range(settings.gen_length)]
         transcript = Transcript(setup.tokenizer, setup.special.ends, (), len(canvas), after=result.job.prompt.ids)
         transcript.extend(canvas)

@@ -112,7 +112,9 @@ def _blank(result: Result, setup: Setup) -> _Course:
 def _traced(result: Result, setup: Setup) -> _Course:
     tokens, passes, probabilities, hasty = _blank(result, setup)
     for record in result.trace:
-        for rank, commit in enumerate(sorted(record["commits"], key=lambda each: -each["confidence"])):
+        # A block-causal model finishes its last block, which may end beyond the answer.
+        written = [each for each in (*record["commits"], *record.get("edits", ())) if each["position"] < len(tokens)]
+        for rank, commit in enumerate(sorted(written, key=lambda each: -each["confidence"])):
             at = commit["position"]
             hasty[at] = rank > 0 and commit["confidence"] < _SURE
             tokens[at], passes[at], probabilities[at] = commit["token_id"], record["pass"], commit["confidence"]
