@@ -7,7 +7,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 
 _FOLDER = Path(__file__).parent
-_BUNDLE = resources.files("fastapi_swagger.resources")
+_BUNDLE = "fastapi_swagger.resources"
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'; "
     "frame-ancestors 'none'",
@@ -15,9 +15,9 @@ _HEADERS = {
 }
 _PAGE = (_FOLDER / "index.html").read_text()
 _FILES = {
-    "/docs/main.js": (_FOLDER / "main.js", "text/javascript"),
-    "/docs/swagger-ui-bundle.js": (_BUNDLE / "swagger-ui-bundle.js", "text/javascript"),
-    "/docs/swagger-ui.css": (_BUNDLE / "swagger-ui.css", "text/css"),
+    "/docs/main.js": (__name__, "main.js", "text/javascript"),
+    "/docs/swagger-ui-bundle.js": (_BUNDLE, "swagger-ui-bundle.js", "text/javascript"),
+    "/docs/swagger-ui.css": (_BUNDLE, "swagger-ui.css", "text/css"),
 }
 OPEN_PATHS = ("/docs", *_FILES)
 
@@ -32,8 +32,8 @@ async def _page(request: Request) -> Response:
 
 
 def _file(request: Request) -> Response:
-    file, kind = _FILES[request.scope["route"].path]
-    return Response(file.read_bytes(), headers=_HEADERS, media_type=kind)
+    package, name, kind = _FILES[request.scope["route"].path]
+    return Response((resources.files(package) / name).read_bytes(), headers=_HEADERS, media_type=kind)
 
 
 for _path in _FILES:
