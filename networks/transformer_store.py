@@ -13,6 +13,8 @@ from .families import family_list, read_family_config
 from .layers.transformer import Transformer
 from .transformer_config import TransformerConfig
 
+_SHARP_ATTENTION = 32
+
 
 def load_transformer(folder: Path, device: torch.device, dtype: torch.dtype, vocab_size: int = 0) -> Transformer:
     """Check the checkpoint, then copy it tensor by tensor into its place on the device, grown to `vocab_size`."""
@@ -47,6 +49,10 @@ def random_transformer(
             tensor.fill_(0 if name.endswith("bias") else 1)
         else:
             tensor.normal_(std=0.02, generator=generator)
+    if config.experts and config.qk_norm:
+        # Under flat attention all tokens grow alike and choose the same few experts, which a benchmark would run fast.
+        for block in model.blocks:
+            block.qk_norm.data[0] = _SHARP_ATTENTION
     return model
 
 
