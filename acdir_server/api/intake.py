@@ -1,6 +1,7 @@
 """From a request's bytes to its jobs. The work runs in threads, so that a large request stalls no other."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -24,8 +25,13 @@ from acdir_server.api.reply_size import check_reply_size
 from acdir_server.api.schemas import GenerationRequest
 from acdir_server.api.wire import parse_object, read_body
 from acdir_server.errors import OverloadedError, RequestError
+from acdir_server.identity import plugin_fingerprints
+from acdir_server.in_force import idle_settings
 from acdir_server.jobs import Job
 from acdir_server.planner import Input, Planner, Raw
+from acdir_server.settings import RequestSettings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=GenerationRequest)
@@ -38,6 +44,7 @@ class Intake:
         self._planner = planner
         self._options = options
         self._fields = FieldChecker()
+        self._warned_of: set[str] = set()
         # Large bodies queue among themselves, so that they can never occupy the threads that small ones need.
         self._small = ThreadPoolExecutor(2, "acdir-intake")
         self._large = ThreadPoolExecutor(1, "acdir-intake-large")
@@ -102,7 +109,18 @@ class Intake:
         self.check_room(count * len(inputs), waiting)
         jobs = [replace(job, streamed=body.stream) for job in self._planner.jobs(inputs, settings, retries)]
         check_reply_size(body, jobs, self._options)
+        self._warn_of_idle_fields(settings, jobs[0].settings)
         return body, jobs
+
+    def _warn_of_idle_fields(self, request: RequestSettings, effective: RequestSettings) -> None:
+        """Once for each field. Clients send many at their defaults, which says nothing."""
+        setup, defaults = self._planner.setup, self._planner.defaults
+        values = vars(effective) | {"family": setup.family_name, "plugins": plugin_fingerprints(setup)}
+        for name, reason in idle_settings(values).items():
+            is_changed = name in request.model_fields_set and getattr(request, name) != getattr(defaults, name)
+            if is_changed and name not in self._warned_of:
+                self._warned_of.add(name)
+                log.warning("A request's %s has no effect: %s. This is logged once.", name, reason)
 
     def _refuse_hopeless(self, given: Input) -> None:
         """Refuse a prompt far beyond the context without tokenising it all. The planner judges the close cases."""

@@ -1,5 +1,6 @@
 """Rows of different models can be told apart, and the official samplers' fields mean what they mean there."""
 
+import json
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.api.official_fields import translate_official_fields
-from tests.api.harness import CHAT, chat_body, error_of
+from tests.api.harness import CHAT, Server, chat_body, error_of, wait_for
 
 
 def test_rows_tell_critics_of_one_name_adapters_and_rope_scaling_apart(tiny_llada, checkpoint, tmp_path):
@@ -36,6 +37,25 @@ def test_official_fields_give_the_same_reply_as_ours(server):
     ours |= {"unmask_policy": "threshold", "llada_fast_mode": "dual_cache"}
     choice = server.choice(**official, dual_cache=True, alg=None, alg_temp=0)
     assert ours.items() <= choice["acdir"].items() and choice["message"] == server.choice(**ours)["message"]
+
+
+def test_dreams_own_arguments_give_its_golden_answers(shared, tmp_path):
+    cases = {case["name"]: case for case in json.loads((shared / "dream" / "golden.json").read_text())["cases"]}
+    with Server(tmp_path, "--ckpt_path", shared / "dream" / "tiny-dream") as server:
+        for case in map(cases.get, ("entropy-top-p", "maskgit", "margin", "dual-threshold")):
+            given = case["settings"]
+            fields = {name: given[name] for name in ("steps", "alg", "alg_temp", "top_p", "top_k", "threshold")}
+            fields |= {"max_new_tokens": given["gen_length"], "block_size": given["block_length"]}
+            choice = server.complete(case["prompt_ids"], **fields, dual_cache=given["cache"] == "dual")["choices"][0]
+            assert choice["text"] == case["text"], case["name"]
+
+
+def test_a_field_that_has_no_effect_is_logged_once(server):
+    for _ in range(2):
+        last = server.chat(max_tokens=1, entropy_bound=0.1, remask_rate=0.1)["id"].rpartition("-")[2]
+    wait_for(lambda: last in server.log())
+    assert server.log().count("entropy_bound has no effect: it needs unmask_policy entropy_bounded") == 1
+    assert "remask_rate has no effect" not in server.log()  # That is its default.
 
 
 @pytest.mark.parametrize(

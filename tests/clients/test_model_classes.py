@@ -6,7 +6,7 @@ import json
 import pytest
 
 from acdir_server.commands import main
-from tests.api.harness import ROOT
+from tests.api.harness import ROOT, chat_body
 from tests.clients.conftest import KEY
 
 CHOICES = ROOT / "examples" / "demo_choices.jsonl"
@@ -58,11 +58,12 @@ def test_lm_eval_generates_chats_with_the_models_settings(lm_eval, server):
     assert samples[0]["resps"] == [[direct["message"]["content"]]]
 
 
-def test_lm_eval_gets_is_greedy_for_a_task_without_options(lm_eval, tmp_path):
-    """As LAMBADA needs it. The demo continues `12 + 30 = 4` with 2, and not with 7."""
-    context = "Tom has 12 apples. He buys 30 more apples. How many apples does Tom have now?"
+def test_lm_eval_gets_is_greedy_for_a_task_without_options(lm_eval, server, tmp_path):
+    """As LAMBADA needs it."""
+    context = server.ask("/detokenize", server.ask("/tokenize", chat_body()))["prompt"] + "12 + 30 = 4"
+    greedy = server.complete(context, gen_length=1, remask_method="actor_only")["choices"][0]["text"]
     data, task = tmp_path / "data.jsonl", tmp_path / "task.yaml"
-    data.write_text("".join(json.dumps({"text": context, "next": each}) + "\n" for each in ("Tom", "Zq")))
+    data.write_text("".join(json.dumps({"text": context, "next": each}) + "\n" for each in (greedy, " Zq")))
     config = {"task": "greedy", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
     config |= {"test_split": "test", "output_type": "loglikelihood", "metric_list": [{"metric": "acc"}]}
     task.write_text(json.dumps(config | {"doc_to_text": "{{text}}", "doc_to_target": "{{next}}"}))
@@ -80,4 +81,4 @@ def test_opencompass_scores_options_as_acdir_eval_does_and_generates(server, run
     tokens = server.ask("/tokenize", {"prompt": " 42"})["count"]  # Every option has two digits.
     predictions = json.loads(file.read_text()).values()
     values = [-tokens * each[f"label: {letter}"]["PPL"] for each in predictions for letter in "ABCD"]
-    assert (float(scores["demo_choices"]["acdir-text"]) / 100, values) == (pytest.approx(own[0]), own[1])
+    assert (scores["demo_choices"]["acdir-text"], values) == (f"{100 * own[0]:.2f}", own[1])
