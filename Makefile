@@ -20,6 +20,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	mkdir -p .cache/typing/acdir_server
 	ln -sfn ../../../metrics ../../../networks .cache/typing/acdir_server/
 	$(BIN)/mypy

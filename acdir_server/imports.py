@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
+from itertools import takewhile
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -30,7 +32,19 @@ def install() -> None:
 
 def use_package_module(name: str) -> None:
     """Called by a sibling folder that was imported under its top-level name."""
-    sys.modules[name] = _load(name)
+    sys.modules[name] = _users_own_folder(name) or _load(name)
+
+
+def _users_own_folder(name: str) -> ModuleType | None:
+    """Python prefers our package even to an earlier folder of that name, if that has no `__init__.py`."""
+    entries = [Path(entry).resolve() for entry in sys.path]
+    earlier = takewhile(lambda entry: entry != Path(_ROOT).resolve(), entries)
+    folders = [str(entry / name) for entry in earlier if any((entry / name).glob("*.py"))]
+    if not folders:
+        return None
+    spec = ModuleSpec(name, None, is_package=True)
+    spec.submodule_search_locations = folders
+    return module_from_spec(spec)
 
 
 def _load(path: str) -> ModuleType:

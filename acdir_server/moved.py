@@ -45,6 +45,8 @@ MOVED: dict[str, str] = {
     "networks.slots:Slots": "networks.kv_cache:KVCache",
     "networks.kernels.plain:Draw": "networks.kernels.sampling:Draw",
     # The API and its clients
+    "commands:LOG_LEVEL_VARIABLE": "logs:LOG_LEVEL_VARIABLE",
+    "commands:set_up_logging": "logs:set_up_logging",
     "api.replies:Reply": "api.replies:ReplyBuilder",
     "cluster.link:Task": "cluster.link:PendingJob",
     "evaluation.local_source:fingerprint": "identity:fingerprint",

@@ -28,10 +28,11 @@ print(splits is own, pickle.loads(b"cnetworks.card\\nActorCard\\n.") is acdir_se
     assert python(tmp_path, monkeypatch, "-c", script) == "True True\n"
 
 
-def test_a_users_own_metrics_and_networks_stay_theirs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("files", [("__init__", "critic"), ("critic",)])
+def test_a_users_own_metrics_and_networks_stay_theirs(tmp_path, monkeypatch, files):
     (tmp_path / "metrics.py").write_text("OWNER = 'user'")
     (tmp_path / "networks").mkdir()
-    for name in ("__init__", "critic"):
+    for name in files:
         (tmp_path / "networks" / f"{name}.py").write_text("OWNER = 'user'")
     (tmp_path / "script.py").write_text("""
 import metrics

@@ -180,7 +180,7 @@ def test_critic(fused, tokens, width, heads, sequences=3):
     from acdir_server.networks.kernels.triton_critic import fused_verdict
 
     config = CriticConfig({"width": 64, "hidden_layers": [0, 1]}, width=width, heads=heads, time_embed_dim=12)
-    critic, shape = Critic(config).to(DEVICE).requires_grad_(False), (sequences, tokens)
+    critic, shape = Critic(config).eval().to(DEVICE).requires_grad_(False), (sequences, tokens)
     critic.summary.normal_()
     present = torch.arange(tokens, device=DEVICE) < integers([[tokens], [1], [20]])
     probabilities = ((normal(*shape) * 9).sigmoid() for _ in range(2))

@@ -26,6 +26,7 @@ from acdir_server.cluster.service import ClusterService
 from acdir_server.errors import UsageError
 from acdir_server.heap import tune_heap
 from acdir_server.identity import plugin_fingerprints
+from acdir_server.logs import set_up_logging
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.setup import Setup
 from acdir_server.version import __version__
@@ -45,7 +46,6 @@ class Engine:
 
     def __init__(self, options: EngineOptions, lease: str | None, plugins: Sequence[PluginFiles] = ()) -> None:
         from acdir_server.cluster.replica import Replica
-        from acdir_server.commands import set_up_logging
         from acdir_server.engine.local import LocalService
 
         set_up_logging()

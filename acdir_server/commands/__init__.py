@@ -6,7 +6,6 @@ Only the chosen module is imported. It leaves heavy imports, torch above all, to
 import argparse
 import importlib
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -26,7 +25,6 @@ COMMANDS = {
     "train-critic": "Train a critic for an actor, from questions with reference answers.",
     "train-demo": "Train the small demo model from nothing.",
 }
-LOG_LEVEL_VARIABLE = "ACDIR_SERVER_LOG_LEVEL"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,6 +60,7 @@ def _run(name: str, parser: argparse.ArgumentParser, args: argparse.Namespace, u
 
     from acdir_server.commands.flags import explain_unknown
     from acdir_server.errors import CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError
+    from acdir_server.logs import set_up_logging
     from acdir_server.metrics.records import DataError
     from acdir_server.settings import explain
 
@@ -83,15 +82,3 @@ def _run(name: str, parser: argparse.ArgumentParser, args: argparse.Namespace, u
         return 141
     print(f"acdir {name}: error: {message}", file=sys.stderr)
     return status
-
-
-def set_up_logging() -> None:
-    """Our own loggers speak at the level that the environment names. Libraries only warn."""
-    from acdir_server.errors import UsageError
-
-    name = os.environ.get(LOG_LEVEL_VARIABLE, "").strip().upper() or "INFO"
-    level = logging.getLevelNamesMapping().get("DEBUG" if name == "TRACE" else name)
-    if level is None:
-        raise UsageError(f"${LOG_LEVEL_VARIABLE} is {name!r}. Set it to debug, info, warning, error or critical.")
-    logging.basicConfig(level=max(level, logging.WARNING), format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("acdir_server").setLevel(level)

@@ -12,7 +12,7 @@ from acdir_server.decoding.cache import Focus, View, cache_policy
 from acdir_server.decoding.masks import Stratum, draw_strata, estimate
 from acdir_server.decoding.work import Commit, Query, StepOutput, Work, WorkContext
 from acdir_server.jobs import Job, Likelihood, Scoring
-from acdir_server.setup import SpecialIds
+from acdir_server.text.special_ids import SpecialIds
 
 
 class _Draw(NamedTuple):

@@ -17,7 +17,7 @@ from acdir_server.decoding.work import Change, Check, Commit, Judgement, Query, 
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import MAX_WINDOW
-from acdir_server.setup import SpecialIds
+from acdir_server.text.special_ids import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
 from acdir_server.text.transcript import Transcript
 

@@ -12,7 +12,7 @@ from acdir_server.networks.actor import Actor
 from acdir_server.networks.card import ActorCard
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE, Draw
-from acdir_server.setup import SpecialIds
+from acdir_server.text.special_ids import SpecialIds
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
 TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, TOP = range(6)

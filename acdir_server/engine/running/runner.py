@@ -24,7 +24,7 @@ from acdir_server.engine.running.packing import Packing
 from acdir_server.engine.running.upload import upload
 from acdir_server.networks.actor import Layout, Reading, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
-from acdir_server.setup import SpecialIds
+from acdir_server.text.special_ids import SpecialIds
 
 # What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
 _UNMASKED_ROWS = (32, 64, 128, 256)
