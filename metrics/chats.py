@@ -7,6 +7,7 @@ from typing import Any
 from .records import DataError, Record
 from .references import clean_text
 from .scorers import score_contains
+from .spelling import fold
 
 Messages = list[dict[str, str]]
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -22,7 +23,7 @@ def _message(turn: Any, record: Record) -> dict[str, str]:
             parts = content if isinstance(content, list) else [{"text": content}]
             if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
                 text = "\n".join(part["text"] for part in parts)
-                return {"role": _ROLES.get(role.lower(), role.lower()), "content": clean_text(text)}
+                return {"role": _ROLES.get(fold(role), fold(role)), "content": clean_text(text)}
     raise DataError(f"{record.place}: the question must be text, or messages with a `role` and text as `content`.")
 
 

@@ -62,7 +62,7 @@ def find_code_problem(record: Record, question: str) -> CodeProblem | None:
     tests = _lines(record.first(TEST_FIELDS))
     if not re.search(r"\b(?:assert|def )", tests):
         return None
-    entry_point = record.first(["entry_point"])
+    entry_point = str(record.first(["entry_point"]) or "").strip() or None
     shown = tests if record.name_of(TEST_FIELDS) == "test_list" else ""
     if entry_point and re.search(r"^def check\(", tests, re.MULTILINE) and not re.search(r"^check\(", tests, re.M):
         tests += f"\n\ncheck({entry_point})"

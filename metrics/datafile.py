@@ -31,12 +31,13 @@ _PASSAGE_FIELDS = ("instruction", "context", "passage", "body", "story", "articl
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _SOLUTION_FIELDS = ("solution", "canonical_solution", "code")
 _ID_FIELDS = ("id", "unique_id", "index", "task_id")
-# A field whose name ends in one of these words is plainly not part of the question.
-_BOOKKEEPING = (
+# A field whose name ends in one of these words belongs to the answer or, if it is short, only describes the problem.
+_OF_THE_ANSWER = ("answer", "answers", "label", "solution", "rationale", "explanation", "reasoning", "cot", "info")
+_DESCRIPTIVE = (
     *("id", "ids", "idx", "ind", "index", "subject", "level", "type", "category", "topic", "domain", "difficulty"),
-    *("source", "file", "split", "tags", "url", "year", "ability", "info", "meta", "metadata", "length", "point"),
-    *("answer", "answers", "label", "solution", "rationale", "explanation", "reasoning", "cot", "equation", "model"),
+    *("source", "file", "split", "tags", "url", "ability", "meta", "metadata"),
 )
+_LONGEST_DESCRIPTION = 15  # Words.
 
 
 def read_items(
@@ -76,7 +77,7 @@ class _Layout:
         self._names_answer, self._choices_field = bool(answer_field), choices_field and field_name(choices_field)
         self._answers = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
         self.known = [*(self.named or QUESTION_FIELDS), *self._answers, *TEST_FIELDS]
-        self.used = {*_SYSTEM_FIELDS, *_ID_FIELDS, *_SOLUTION_FIELDS, *ANSWER_FIELDS, *self._answers, *self.named}
+        self.used = set(_SYSTEM_FIELDS)
 
     def read(self, record: Record, index: int) -> tuple[Item, Options | None]:
         """The item, with its answer as the file spells it."""
@@ -85,15 +86,16 @@ class _Layout:
         item = replace(item, subject=subject if isinstance(subject, str) else None)
         written = record.first(self.named[:1] or QUESTION_FIELDS)
         if not self._names_answer and (code := find_code_problem(record, written if isinstance(written, str) else "")):
-            self.used.update(TEST_FIELDS, SETUP_FIELDS, ["challenge_test_list"])
+            self.used.update(TEST_FIELDS, SETUP_FIELDS, _SOLUTION_FIELDS, ["entry_point", "challenge_test_list"])
             solution = record.first(_SOLUTION_FIELDS)
             solution = solution.replace("\r\n", "\n") if isinstance(solution, str) else None
             return replace(item, references=[code.tests], solution=solution, kind="code", code=code), None
         if record.name_of(self._answers) is None and not self._names_answer and (reply := final_reply(item.messages)):
             return replace(item, messages=item.messages[:-1], references=[reply], solution=reply), None
-        texts = answer_texts(record, self._answers)
+        texts, answer = answer_texts(record, self._answers), record.name_of(self._answers) or ""
+        self.used.update(name for name in record.fields if f"{answer}_".startswith(f"{name}_"))
         solution = record.first(["solution"]) or (texts[0] if marked_answer(texts[0]) else None)
-        kind: Kind = "summary" if record.name_of(self._answers) in _SUMMARY_FIELDS else "answer"
+        kind: Kind = "summary" if answer in _SUMMARY_FIELDS else "answer"
         item = replace(item, references=texts, solution=solution and clean_text(solution), kind=kind)
         return item, self._options(record, texts[0])
 
@@ -140,8 +142,14 @@ class _Layout:
 
 
 def _warn_of_unused_fields(records: list[Record], used: set[str]) -> None:
-    unused = {name for record in records for name in record.fields if record.first([name]) is not None} - used
-    if names := sorted(name for name in unused if name.split("_")[-1] not in _BOOKKEEPING):
+    def may_be_question(name: str, value: Any) -> bool:
+        ending = name.rpartition("_")[2]
+        if value is None or ending in _OF_THE_ANSWER:
+            return False
+        return ending not in _DESCRIPTIVE or len(str(value).split()) > _LONGEST_DESCRIPTION
+
+    unused = ((name, record.first([name])) for record in records for name in record.fields.keys() - used)
+    if names := sorted({name for name, value in unused if may_be_question(name, value)}):
         log.warning(
             "%s: the model is not shown the fields %s. If one is part of the question, list the question's fields "
             "after --question_field.",

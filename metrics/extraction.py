@@ -8,8 +8,8 @@ from .spelling import bare_forms
 
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*(?:(?P<box>\{)|(?P<bare>\w[\w.]*)(?=\$))|\\.|[{}]")
 # Diffusion models damage the command too: `\.boxed{`, `boxed{`, `\box{`, `\boxed(`, `\boxed 5`.
-_BOX_START = re.compile(r"(?:\\\W?|(?<![a-z]))(?:boxed|fbox)[ \t]*[{(]|\\box(?:ed)*[ \t]*\{|\\boxed[ \t]*(?=[-\d])")
-_BOX_END = re.compile(r"\n|</|\\[)\]]|(?<=[^\\])\$")
+_BOX_START = re.compile(r"(?:\\\W?|(?<![a-z]))(?:boxed|fbox)[ \t]*[{(]|\\box[a-z]*[ \t]*\{|\\boxed[ \t]*(?=[-\d])")
+_BOX_END = re.compile(r"\n|\. |</|\\[)\]]|(?<=[^\\])\$")
 _ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 # GSM8K's last line. A Markdown heading, such as "#### 1. Add them", is not one.
 _MARKED = re.compile(r"####[ \t]*(-?\$?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)
@@ -57,8 +57,8 @@ def final_box(reply: str) -> str | None:
         rest = reply[start.end() : end]
         content = last_boxed(r"\boxed{" + rest)
         if content is None:
-            content = _BOX_END.split(rest.strip(), maxsplit=1)[0].strip().rstrip(".")
-            content = content.removesuffix(")") if content.count(")") > content.count("(") else content
+            content = _BOX_END.split(rest.strip(), maxsplit=1)[0].strip().rstrip(".>")
+            content = content if re.search(r"[(\[]", content) else content.rstrip(")]")
             content += "}" * (content.count("{") - content.count("}"))
         if content.strip("{} "):
             return content

@@ -14,11 +14,14 @@ _MOST_DECIMALS = 5000
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 # What math-verify drops although it changes the meaning: a numeral's base, and a.m. or p.m.
 _QUALIFIER = re.compile(r"^\d+_\{?(\d+)\}?$|\b([ap])\.?m\b")
+_LABEL = re.compile(r"^[A-Za-z][a-z ]{2,}(?::| is) (?=\W{0,3}\d)")  # As in `Total: 18`.
 _DOTS = re.compile(r"[\s,+]*(?:\\[lc]?dots|\.\.\.|…)[\s,+]*")
 _LATEX_SPELLINGS = (
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"(?<![\\a-z])pi\b|π", r"\\pi "),
     (r"(?:(?<![\\a-z])sqrt|√) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+))", r"\\sqrt{\1\2\3}"),
     (r"(?<![\\a-z])inf(?:inity)?\b|∞", r"\\infty "),
+    (r"(?<![\\a-z{])(sin|cos|tan|ln|log|exp)(?=\()", r"\\\1"),
     (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
     (r"\^(?:\(([^()]*)\)|(-\d+))", r"^{\1\2}"),
 )
@@ -50,7 +53,7 @@ def plain_value(text: str) -> str:
     """An amount without its unit and currency sign."""
     text = _trim(text)
     words = plain_numbers(" ".join(re.sub(r"\\[,;: ]|~", " ", without_text_commands(text)).split()))
-    words = re.sub(r"^(-?)(?:\\\$|[€£¥]) ?", r"\1", words)
+    words = re.sub(r"^(-?)(?:\\\$|[€£¥]|USD|EUR|Rs\.?) ?", r"\1", _LABEL.sub("", words))
     value = without_unit(words)
     if re.fullmatch(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", value):
         value = value.replace(",", "")
@@ -61,7 +64,7 @@ def _trim(text: str) -> str:
     """Without the delimiters of a formula, the full stop of a sentence, and the dots that end `0.333...`."""
     text = re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]\.?$|^\*\*|\*\*$", "", " ".join(text.split()))
     text = re.sub(r"(\.\d+) ?(?:\\[lc]?dots|\.\.\.|…)$", r"\1", text)
-    return plain_numbers(re.sub(r"(?<!\.)(?<!\\right)\.$", "", text).strip())
+    return plain_numbers(re.sub(r"(?<![.\\])(?<!\\right)[.,]$", "", text).strip())
 
 
 def _same_number(found: Decimal, wanted: Decimal) -> bool:

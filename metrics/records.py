@@ -4,21 +4,17 @@ A file gives the records of its clean form, or a `DataError` that names the line
 """
 
 import codecs
-import contextlib
-import csv
-import functools
 import gzip
-import io
-import itertools
 import json
 import logging
 import re
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from string import ascii_uppercase
 from typing import Any
+
+from .csv_records import csv_records
+from .record import DataError, Pairs, Record, field_name, is_blank, make_record, nested_fields
 
 log = logging.getLogger(__name__)
 
@@ -28,59 +24,8 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 20
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//).*)*")
 _LINE_ENDS = re.compile(r"\r\r\n|\r\n|\r")
-
-
-class DataError(ValueError):
-    """A data file that cannot be read as it stands."""
-
-
-@dataclass(frozen=True)
-class Record:
-    place: str  # Such as "data.csv, line 7".
-    fields: dict[str, Any]  # By `field_name`.
-    delimiter: str | None = None  # Of a CSV file; it hints at how numbers are spelled.
-
-    @functools.cached_property
-    def flat(self) -> dict[str, Any]:
-        """The fields, and those of nested objects under joined names: `reward_model.ground_truth` is found too."""
-        return dict(_nested(self.fields)) | self.fields
-
-    def name_of(self, names: Sequence[str]) -> str | None:
-        """The first of these fields that the record has."""
-        return next((name for name in names if name in self.flat), None)
-
-    def first(self, names: Sequence[str]) -> Any:
-        """The value of the first of these fields that the record has. Blank or absent is None."""
-        value = self.flat.get(self.name_of(names) or "")
-        return None if _is_blank(value) else value
-
-    def require(self, names: Sequence[str], what: str) -> Any:
-        value = self.first(names)
-        if value is not None:
-            return value
-        if present := self.name_of(names):
-            raise DataError(f"{self.place}: the {what} is empty (field {present!r}). Fill it in or remove the row.")
-        raise DataError(
-            f"{self.place}: no field holds the {what}. The fields are {_brief(', '.join(self.fields))}. "
-            f"Name one of them {' or '.join(names[:3])}."
-        )
-
-
-def _nested(fields: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        yield (path := field_name(f"{prefix}_{name}")), value
-        if isinstance(value, dict) and depth:
-            yield from _nested(value, path, depth - 1)
-
-
-@functools.lru_cache(maxsize=4096)
-def field_name(name: str) -> str:
-    """`Ground Truth`, `groundTruth` and `ground-truth` are all `ground_truth`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
 
 
 def read_records(path: Path | str, known: Collection[str]) -> list[Record]:
@@ -96,8 +41,8 @@ def read_records(path: Path | str, known: Collection[str]) -> list[Record]:
         start = _skip(text, 0)
         is_json = text.startswith(("{", "["), start) and path.suffix.lower() not in (".csv", ".tsv")
         is_json = is_json or text.startswith('{"', start)
-        records = list(_json_records(text, path, known) if is_json else _csv_records(text, path, known))
-    records = [record for record in records if not all(map(_is_blank, record.fields.values()))]
+        records = list(_json_records(text, path, known) if is_json else csv_records(text, path, known))
+    records = [record for record in records if not all(map(is_blank, record.fields.values()))]
     if not records:
         raise DataError(f"{path} holds no records. Give a JSON Lines, JSON or CSV file with at least one.")
     return records
@@ -141,7 +86,7 @@ def _skip(text: str, position: int) -> int:
 
 def _json_records(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
     """Objects in a row, on any number of lines, inside an array or not: JSON Lines and JSON are the same thing here."""
-    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_Pairs)
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=Pairs)
     position, line, counted, in_array = _skip(text, 0), 1, 0, False
     while position < len(text):
         line, counted = line + text.count("\n", counted, position), position
@@ -155,20 +100,12 @@ def _json_records(text: str, path: Path, known: Collection[str]) -> Iterator[Rec
             raise DataError(f"{place}: this is not valid JSON ({error}). Correct or remove the record.") from error
         inner = _unwrap(value, known)
         if inner is None:
-            yield _record(value, place)
+            yield make_record(value, place)
         else:
-            yield from (_record(each, f"{place}, record {number}") for number, each in enumerate(inner, 1))
+            yield from (make_record(each, f"{place}, record {number}") for number, each in enumerate(inner, 1))
         position = _skip(text, end)
     if in_array:
         raise DataError(f"{path}, line {line}: the array is never closed, so the file is cut short. Copy it again.")
-
-
-class _Pairs(dict[str, Any]):
-    """A JSON object that remembers keys given twice."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
 
 
 def _unwrap(value: Any, known: Collection[str]) -> list[Any] | None:
@@ -184,86 +121,12 @@ def _unwrap(value: Any, known: Collection[str]) -> list[Any] | None:
     if not all_objects:
         return None
     rows = next(iter(value.values()))
-    if any(name in known for name, _ in _nested(value) if "_" in name and name not in map(field_name, value)):
+    if any(name in known for name, _ in nested_fields(value) if "_" in name and name not in map(field_name, value)):
         return None  # A field that was named lies inside one of the objects.
     if not named:
         return list(value.values())
     is_table = all(column.keys() == rows.keys() for column in value.values())
     return [{name: column[row] for name, column in value.items()} for row in rows] if is_table else None
-
-
-def _record(value: Any, place: str, delimiter: str | None = None) -> Record:
-    if not isinstance(value, dict):
-        raise DataError(f"{place}: a record must be an object with named fields, not {_brief(json.dumps(value))}.")
-    fields: dict[str, Any] = {}
-    for key, content in getattr(value, "pairs", value.items()):
-        name = field_name(key)
-        if name in fields and fields[name] != content:
-            raise DataError(f"{place}: the field {name!r} is there twice, with different values. Keep one.")
-        if name:
-            fields[name] = content
-    return Record(place, fields, delimiter)
-
-
-def _csv_records(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
-    if not text.strip():
-        return
-    lines = io.StringIO(text).readlines()
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Long-context prompts pass the default.
-    above, delimiter, header = _implied_header(lines) or _find_header(lines, path, known)
-    reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    width = max(index for index, name in enumerate(header, 1) if name.strip())
-    while True:
-        place = f"{path}, line {above + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise DataError(
-                f'{place}: a quotation mark is out of place ({error}). Put the cell in quotes, and double each " in it.'
-            ) from error
-        if cells is None:
-            return
-        if any(cell.strip() for cell in cells[width:]):
-            raise DataError(
-                f"{place}: the row has {len(cells)} cells and the header names {width}. "
-                f"Put quotes around a cell that holds {delimiter!r}."
-            )
-        cells = [cell.strip() for cell in (cells + [""] * width)[:width]]
-        # Files that were joined repeat their header.
-        if list(map(field_name, cells)) != list(map(field_name, header[:width])):
-            yield _record(_Pairs(list(zip(header, cells, strict=False))), place, delimiter)
-
-
-def _implied_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """MMLU's files have no header. Each row is a question, its options, and the letter of the right one."""
-    for delimiter in _DELIMITERS:
-        with contextlib.suppress(csv.Error):
-            rows = (row for row in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, row)))
-            sample = list(itertools.islice(rows, _LINES_ABOVE_HEADER))
-            letters = list(ascii_uppercase[: len(sample[0]) - 2]) if sample and len(sample[0]) > 3 else []
-            is_header = bool(letters) and [cell.strip() for cell in sample[0][2:]] == letters
-            if letters and not is_header and all(row[-1].strip() in letters for row in sample):
-                return 0, delimiter, ["question", *letters, "answer"]
-    return None
-
-
-def _find_header(lines: list[str], path: Path, known: Collection[str]) -> tuple[int, str, list[str]]:
-    """The lines up to the header's end, the delimiter and the names: whichever reading names the most known fields."""
-    best, found = 0, None
-    for number, line in enumerate(lines[:_LINES_ABOVE_HEADER], 1):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            named = len({field_name(cell) for cell in cells} & set(known))
-            if named > best:
-                best, found = named, (number, delimiter, cells)
-        if best > 1:
-            break
-    if found is None:
-        raise DataError(
-            f"{path}, line 1: {_brief(lines[0].strip())!r} is neither JSON nor a CSV header that names a known field. "
-            f"Start the file with a header that uses these names: {_brief(', '.join(known))}"
-        )
-    return found
 
 
 def _parquet_records(data: bytes, path: Path) -> Iterator[Record]:
@@ -274,13 +137,4 @@ def _parquet_records(data: bytes, path: Path) -> Iterator[Record]:
         rows = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read(use_threads=False).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{path} is no whole Parquet file ({error}). Copy or download it again.") from error
-    return (_record(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
-
-
-def _is_blank(value: Any) -> bool:
-    # NaN, which pandas writes for a missing value, differs from itself.
-    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _brief(text: str) -> str:
-    return text if len(text) <= 80 else text[:77] + "..."
+    return (make_record(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))

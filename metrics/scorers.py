@@ -16,6 +16,9 @@ from .spelling import bare_forms, fold, plain_numbers
 VERSION = 2
 
 _AMOUNT = re.compile(r"-?\d+(?:\.\d+)?(?:(?: \d+)?/\d+)?%?")
+# Sequences, dates, times, versions and names such as H2O. As formulas, their parts would be multiplied or dropped.
+_NO_FORMULA = re.compile(r"\n|\d \d+(?![\d/])|\d-\d+-\d|\d:\d\d|\d\.\d+\.\d|[A-Z]\d|[^\W\d]{3}|[a-z] [a-z]{2}\b")
+_VERDICT_WORD = re.compile(r"\W*(yes|no|true|false)\**[,.!:]", re.IGNORECASE)
 _CONCLUSION = re.compile(r"(?:\b(?:is|are|equals)|=) (\$?-?\d[^=\n]*)$")
 _ROUGE_KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
@@ -54,7 +57,7 @@ def score_math(reply: str, references: Sequence[str]) -> Score:
 def _is_bare_answer(text: str) -> bool:
     if not 0 < len(text) <= 100 or "\n" in text or "=" in text:
         return False
-    return not re.search(r"[^\W\d]{2}|\. |\b[AI] |[:≈#]", re.sub(r"\\[a-zA-Z]+|sqrt|pi\b", "", plain_value(text)))
+    return not re.search(r"[^\W\d]{2}|\. |\b[AI] |:\D|[≈#]", re.sub(r"\\[a-zA-Z]+|sqrt|pi\b", "", plain_value(text)))
 
 
 def score_number(reply: str, references: Sequence[str]) -> Score:
@@ -71,6 +74,8 @@ def score_exact(reply: str, references: Sequence[str]) -> Score:
     if found is None and (stated := stated_answer(reply)):
         found = stated.partition("\n")[0]
         candidates += [stated, found, re.split(r"(?<=\w\w)[.!]\s+(?=[A-Z])", found)[0]]
+    if opening := _VERDICT_WORD.match(found or reply):  # "Yes, it is."
+        candidates.append(found := opening[1])
     return Score(float(bool(_forms(candidates) & _forms(references))), (found or reply).strip() or None)
 
 
@@ -141,13 +146,10 @@ def _concluded_value(reference: str) -> str:
 
 
 def _is_formula(text: str) -> bool:
-    words = re.sub(r"sqrt|\bpi\b", "", text)
     if re.search(r"\\[a-zA-Z]", text):
         return True
-    # Lines, or numbers in a row, are a sequence. As a formula they would be multiplied.
-    is_sequence = "\n" in text or re.search(r"\d \d+(?![\d/])", plain_numbers(text))
-    is_text = is_sequence or re.search(r"[^\W\d]{3}|\d-\d+-\d|\d:\d\d|\d\.\d+\.\d|\b[A-Za-z]{2} [A-Za-z]{2}\b", words)
-    return bool(re.search(r"[\d=^]|\w\s*[+*/]\s*\w", text)) and not is_text
+    rest = re.sub(r"sqrt|\bpi\b", "", plain_numbers(text))
+    return bool(re.search(r"[\d=^]|\w\s*[+*/]\s*\w", text)) and not _NO_FORMULA.search(rest)
 
 
 def _repeats(reply: str, references: Sequence[str]) -> bool:

@@ -13,20 +13,22 @@ _SCIENTIFIC = re.compile(
     r"(?:[eE]([-+]?\d{1,3})|\s*(?:\\times|\\cdot|[x×*·])\s*10(?:\^|\*\*)(?:[{(]\s*([-+]?\d{1,3})\s*[})]|([-+]?\d{1,3})))"
     r"(?![\w^]|\.\d)"
 )
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALED = re.compile(rf"(?<![\w.,])(\d{{1,50}}(?:\.\d{{1,50}})?) +({'|'.join(_SCALES)})\b")
-_SHORT_UNITS = "mm|cm|km|mg|kg|ml|mL|oz|lbs?|ft|yd|mi|hrs?|min|ms|sq|cu|kW|Hz|[kMG]B"
+_UNIT_SYMBOL = r"(?:mm|cm|km|mg|kg|ml|mL|oz|lbs?|ft|yd|mi|hrs?|min|ms|sq|cu|kW|Hz|[kMG]B|°[CF]?|[€£¥]|[\u4e00-\u9fff]+)"
+# A word of one or two letters could be algebra, so only the listed ones begin a unit.
+_UNIT_WORD = r"(?:[^\W\d_]{3,}|[A-Z]-[a-z]{2,}|TV|in|of|[mglLshJNW])"
+_UNIT_REST = r"(?![^\W\d])(?:\^?\{?[23]\}?|[ /.'-]+[^\W\d_]+){0,6}\.?"
 _AMOUNT = re.compile(
     r"(?P<value>.*?[\d}%])"
-    r"(?: *\((?P<bracketed>[^\W\d]{2}[^\d()]*|(?<= \()[mglLsh$])\)"
-    rf"|(?P<unit>(?: *(?:{_SHORT_UNITS}|°[CF]?)| +(?:[^\W\d_]{{3,}}|in|of|[mglLsh]))(?![^\W\d])"
-    r"(?:\^\{?[23]\}?|[ /.'-]+[^\W\d_]+){0,6}\.?))"
+    rf"(?: *\((?P<bracketed>[%$]|(?:{_UNIT_SYMBOL}|{_UNIT_WORD}){_UNIT_REST})\)"
+    rf"|(?P<unit>(?: *{_UNIT_SYMBOL}| +{_UNIT_WORD}){_UNIT_REST}))"
 )
 # Words that change the value, and so are no part of a unit.
 _NOT_UNITS = re.compile(
-    r"\b(?:and|or|not|to|than|plus|minus|times|over|divided|squared|cubed|factorial|mod|sqrt|root|log|ln|exp|sin|cos|tan"
-    r"|pi|theta|alpha|beta|hal(?:f|ves)|(?:third|fourth|fifth|tenth|hundredth|thousandth)s?|[ap]\.?m"
-    rf"|[a-e]{{3}}|[w-z]{{3}}|{'|'.join(_SCALES)})\b",
+    r"^ (?:and|hal(?:f|ves)|(?:third|fourth|fifth|tenth|hundredth|thousandth)s?)\b|[十百千万亿]"
+    r"|\b(?:or|not|plus|minus|divided|squared|cubed|factorial|mod|sqrt|root|log|exp|sin|cos|tan|pi|theta|alpha|beta"
+    rf"|[ap]\.?m|[a-e]{{3}}|[w-z]{{1,3}}|{'|'.join(_SCALES)})\b",
     re.IGNORECASE,
 )
 
@@ -58,6 +60,9 @@ def plain_numbers(text: str) -> str:
     """The text with `70\\,000`, `7e4`, `7 x 10^4` and `70 thousand` each written as 70000."""
     text = text.replace("−", "-")
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0]).replace('−', '-')}}}", text)
+    text = re.sub(
+        "[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("⁄", "/"), text
+    ).strip()
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     if _SPACED.fullmatch(text):
         text = re.sub(r"(?<=\d) (?=\d)", "", text)

@@ -24,6 +24,12 @@ _SUMMED = (
 )
 
 
+def without_output_counts(row: Row) -> Row:
+    """A row that scored likelihoods wrote nothing, and its zeros must not lower the means of those that did."""
+    counts = ("completion_tokens", "output_chars", "tokens_per_forward", "remask_ratio", "remask_count")
+    return {name: value for name, value in row.items() if name not in (*counts, "effective_change_count")}
+
+
 class RowReader:
     """The rows of a stream that may still be growing. `on_damage` gets a bad line's number and what is wrong."""
 
@@ -82,6 +88,8 @@ class Group:
         self.statuses[status if status in ("ok", "cancelled") else "failed"] += 1
         if status != "ok":
             return
+        if row.get("work") == "loglikelihood":
+            row = {**without_output_counts(row), "forward_passes": None}
         self._latency.add(row["elapsed_s"])
         if _is_number(row.get("queue_s")):
             self._queue.add(row["queue_s"])

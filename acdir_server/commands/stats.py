@@ -20,6 +20,7 @@ _ALWAYS_SHOWN = (
     *("samples", "remask_method", "llada_fast_mode", "gen_length", "block_length", "block_steps", "unmask_policy"),
     *("confidence_threshold", "entropy_bound", "remask_threshold", "remask_rate", "plugins", "backend"),
 )
+_OFF_IF_NULL = ("adapter_fingerprint", "critic_fingerprint", "edit_threshold")
 _LABEL_KEYS = ("actor", "adapter", "critic")  # Paths, which tell a reader more than the fingerprints do.
 _NAMED_LINES = 20
 _SECONDS_BETWEEN_UPDATES = 1
@@ -129,13 +130,9 @@ def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
         if len(shown) > 1:
             yield markdown_table(shown, [[row[name] for name in shown] for row in rows])
     settings = [group["settings"] for group in groups if group["settings"] is not None]
-    # The original server's rows lack many keys, and that is no difference. Among ours, null is a value like any other.
-    ours = [each for each in settings if each.get("backend")]
-    differing = [
-        key
-        for key in settings[0]
-        if len({each[key] for each in settings} - {None}) > 1 or len({each[key] for each in ours}) > 1
-    ]
+    # Null is no difference: the setting was idle, or the row is of the original server. No adapter is one, though.
+    values = {key: {each[key] for each in settings} for key in settings[0]}
+    differing = [key for key, found in values.items() if len(found if key in _OFF_IF_NULL else found - {None}) > 1]
     keys = [key for key in settings[0] if keep_common or key in differing or key in _ALWAYS_SHOWN]
     labels = [key for key in _LABEL_KEYS if f"{key}_fingerprint" in differing]
     lines = []

@@ -78,7 +78,7 @@ class RunFolder:
                     self._note_scorer_version(run["problems"].get("scorer_version"))
                 else:
                     if (self.path / "run.json").exists() or (self.path / "summary.json").exists():
-                        self.run()  # Another program's files are not ours to replace.
+                        self.run()  # It refuses another program's files, which must not be replaced.
                     replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
                 stack.enter_context(self.lock(file.name))
                 stream = stack.enter_context(file.open("a+b"))

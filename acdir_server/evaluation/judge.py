@@ -49,7 +49,7 @@ class Judge:
 
     def __call__(self, reply: str, item: Item) -> Score:
         if item.reply_end:
-            reply = reply.partition(item.reply_end)[0]
+            reply = (reply.lstrip() if item.reply_end.isspace() else reply).partition(item.reply_end)[0]
         if self._plugin:
             return self._ask_plugin(self._plugin, reply, item)
         if self.name == "code" and item.code:

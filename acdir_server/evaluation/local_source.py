@@ -54,7 +54,7 @@ class Engines:
         self._service: Service | None = None
 
     async def service(self, setup: Setup, fingerprints: dict[str, str | None]) -> Service:
-        """`fingerprints` are those that the run records. A matrix may have taken them hours ago."""
+        """`fingerprints` are those in the run's record. The files are checked against them once they are loaded."""
         options = setup.options.model_dump(include=set(LOCAL_OPTIONS) - set(_PLANNING))
         plugins = identity.plugin_fingerprints(setup)
         key = (options, fingerprints, plugins, setup.critic_path, setup.options.random_weights and setup.options.seed)
@@ -109,7 +109,7 @@ class LocalSource:
         return plan.likelihood_request() | blocks
 
     def _decoding_settings(self) -> dict[str, Any]:
-        """As a short prompt gets them, so that it does not matter how the flags spelled them."""
+        """The effective settings of a short prompt, so that two spellings of one schedule count as the same run."""
         settings = self._planner.jobs(["?"], self._request)[0].settings
         return settings.model_dump(
             mode="json", exclude={"n", "seed", "logit_bias", "top_logprobs", "trace", "trace_scores"}

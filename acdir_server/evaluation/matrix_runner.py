@@ -1,4 +1,4 @@
-"""Running the cells of a matrix. A cell that fails does not cost the night: the others go on."""
+"""Running the cells of a matrix. A cell that fails does not stop the others."""
 
 import dataclasses
 import functools

@@ -48,6 +48,8 @@ class Wording:
             question = f"```python\n{item.code.stub.strip()}\n```"
         elif item.code and item.code.shown_tests:
             question += f"\n\nYour code must pass these tests:\n{item.code.shown_tests}"
+        elif item.code and item.code.entry_point and item.code.entry_point not in question:
+            question += f"\n\nName the function `{item.code.entry_point}`."
         instruction = _INSTRUCTIONS.get(item.kind) if self.instruction is None else self.instruction
         return with_question(item.messages, f"{question}\n\n{instruction}" if instruction else question)
 

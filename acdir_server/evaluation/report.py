@@ -25,6 +25,7 @@ _PUBLISHED = "Published figures are quoted from the matrix's file. They were not
 _LISTED_IDS = 30
 _COSTS = {
     "passes": "forward_passes_mean",
+    "masks": "masked_views_mean",
     "tokens/pass": "tokens_per_forward",
     "remasks": "remask_count_mean",
     "tokens/s": "tokens_per_second",
@@ -93,7 +94,7 @@ def _row(line: Comparison, swept: list[str], metrics: list[str]) -> dict[str, An
         "rescued": paired and paired.rescued,
         "broken": paired and paired.broken,
         **{name: summary.get(key) for name, key in _COSTS.items()},
-        "problems/s": summary["problems_per_second"] if summary.get("scorer") == "likelihood" else None,
+        "problems/s": summary.get("problems_per_second") if summary.get("scorer") == "likelihood" else None,
         "note": line.result and line.result.note,
     }
 
@@ -167,9 +168,10 @@ def _draw(by_task: dict[str, list[Comparison]], paths: list[Path], against: Lite
             if line.result:
                 summary, (curve, note) = line.result.summary, _curve_of(line.cell, [each.cell for each in lines])
                 measures[task], value = headline_of(summary)
-                point = Point(
-                    summary["forward_passes_mean"], value, note, ratio(summary["elapsed_s"], summary["count"])
-                )
+                passes = (
+                    summary.get("masked_views_mean") or summary["forward_passes_mean"]
+                )  # A mask costs a whole pass.
+                point = Point(passes, value, note, ratio(summary["elapsed_s"], summary["count"]))
                 panels.setdefault(task, {}).setdefault(curve, []).append(point)
     for path in paths:
         draw_accuracy(panels, path, against, measures)

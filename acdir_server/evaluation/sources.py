@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from acdir_server.metrics.datafile import Item
+from acdir_server.metrics.stats_log import without_output_counts
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,14 @@ class Completion:
 
     @classmethod
     def of_likelihoods(cls, values: list[float], rows: Iterable[dict[str, Any]]) -> "Completion":
-        """Options that shared their passes share a stats row. The distinct rows become one, whose passes add up."""
+        """Options that shared their passes share a stats row. The distinct rows become one, whose counts add up."""
         distinct = list({row.get("item_index"): row for row in rows}.values())
-        stats = {name: value for name, value in distinct[0].items() if name not in _OF_GENERATION}
-        if "forward_passes" in stats:
-            stats["forward_passes"] = sum(row["forward_passes"] for row in distinct)
+        stats = without_output_counts(distinct[0])
+        for name in stats.keys() & {"forward_passes", "masked_views", "scored_items", "scored_tokens"}:
+            stats[name] = sum(row[name] for row in distinct)
         return cls("", stats=stats, loglikelihoods=values)
 
 
-_OF_GENERATION = ("completion_tokens", "tokens_per_forward", "remask_count", "effective_change_count")
 # Takes a problem and its seed. A `GenerationError` fails that problem alone; any other error ends the run.
 Ask = Callable[[Item, int], Awaitable[Completion]]
 

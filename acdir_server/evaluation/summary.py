@@ -17,7 +17,7 @@ from acdir_server.version import __version__
 
 FORMAT_VERSION = 1
 
-_AVERAGED = ("forward_passes", "completion_tokens", "remask_count", "effective_change_count")
+_AVERAGED = ("forward_passes", "masked_views", "completion_tokens", "remask_count", "effective_change_count")
 
 
 def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[str, Any]:
@@ -179,11 +179,11 @@ def describe(summary: dict[str, Any]) -> str:
         "problems": summary["count"] if summary["complete"] else f"{summary['count']} of {summary['total']}",
         f"{name}, % [95%]": headline.percent(),
         **{name: f"{value:.1f}" for name, value in percent_metrics(summary).items()},
-        "passes": summary["forward_passes_mean"],
     }
     if summary.get("scorer") == "likelihood":
-        figures["problems/s"] = summary["problems_per_second"]
+        figures["masks"], figures["problems/s"] = summary["masked_views_mean"], summary["problems_per_second"]
     else:
+        figures["passes"] = summary["forward_passes_mean"]
         figures["tokens/pass"], figures["remasks"] = summary["tokens_per_forward"], summary["remask_count_mean"]
         figures["tokens/s"] = summary["tokens_per_second"]
     parts = [markdown_table(list(figures), [list(figures.values())])]

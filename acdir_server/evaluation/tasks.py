@@ -3,17 +3,16 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
 import logging
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from acdir_server.errors import UsageError
+from acdir_server.evaluation.examples import Examples, by_subject
 from acdir_server.evaluation.options import Plan, TaskOptions
 from acdir_server.evaluation.prompts import Wording
 from acdir_server.evaluation.sources import Source
@@ -74,7 +73,7 @@ def build_task(
         scorer = _scorer(options, items)
         public = PUBLIC_SETS.get(options.task)
         shots = public.num_fewshot if public and options.num_fewshot is None else options.num_fewshot or 0
-        examples = _Examples(_example_pool(options, seed, shots) if shots else [], shots)
+        examples = Examples(_example_pool(options, seed, shots) if shots else [], shots)
     except DataError as error:
         raise UsageError(str(error)) from error
     instruction = options.instruction
@@ -123,7 +122,7 @@ def _problems(options: TaskOptions, seed: int) -> list[Item]:
             [dataclasses.replace(each, id=f"{n}-{i}") for i, each in enumerate(part)] for n, part in enumerate(parts)
         ]
     elif options.task == "mmlu":
-        parts = list(_by_subject(parts[0]).values())
+        parts = list(by_subject(parts[0]).values())
     # Subjects are mixed evenly, so that the first problems are a fair sample.
     spread = sorted((i / len(part), number, i) for number, part in enumerate(parts) for i in range(len(part)))
     return [parts[number][index] for _, number, index in spread]
@@ -139,13 +138,6 @@ def _read(options: TaskOptions, path: Path | str) -> list[Item]:
     return items
 
 
-def _by_subject(items: Sequence[Item]) -> dict[str | None, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[item.subject].append(item)
-    return groups
-
-
 def _example_pool(options: TaskOptions, seed: int, count: int) -> list[Item]:
     public = PUBLIC_SETS.get(options.task)
     if options.fewshot_data:
@@ -156,25 +148,6 @@ def _example_pool(options: TaskOptions, seed: int, count: int) -> list[Item]:
         raise UsageError(f"The task {options.task} has no examples of its own. Give a file with --fewshot_data.")
     usual_layout = TaskOptions(task=options.task)
     return [item for path in public.fetch(examples=True) for item in _read(usual_layout, path)][public.first_example :]
-
-
-class _Examples:
-    """A problem's examples are the first of its subject or, failing that, of the file. It is never among them."""
-
-    def __init__(self, pool: list[Item], count: int) -> None:
-        self._pool, self._count, self._by_subject = pool, count, _by_subject(pool)
-
-    def of(self, item: Item) -> list[Item]:
-        def others(pool: list[Item]) -> list[Item]:
-            return list(itertools.islice((each for each in pool if each.messages != item.messages), self._count))
-
-        own = self._by_subject.get(item.subject, [])
-        chosen = others(own if len(own) >= self._count else self._pool)
-        if len(self._pool) < self._count:
-            raise UsageError(f"There are only {len(self._pool)} examples. Lower --num_fewshot, or give more.")
-        if odd := next((each for each in chosen if each.kind != item.kind or (each.code and not each.solution)), None):
-            raise UsageError(f"The example {odd.id!r} is no solved problem of the task's kind. Check --fewshot_data.")
-        return chosen
 
 
 def _needles(plan: Plan, source: Source) -> list[Item]:

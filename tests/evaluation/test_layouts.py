@@ -43,8 +43,8 @@ def test_a_passage_goes_before_its_question(read, caplog, row, question):
 
 
 def test_a_field_that_is_left_out_is_named(read, caplog):
-    row = {"question": "a + b?", "a": 3, "b": 4, "table": [[1]], "answer": 7, "level": 2}
-    assert read(row)[0].question == "a + b?" and "not shown the fields a, b, table." in caplog.text
+    row = {"question": "a + b?", "a": 3, "b": 4, "code": "a", "source": "long " * 20, "answer": 7, "level": 2}
+    assert read(row)[0].question == "a + b?" and "not shown the fields a, b, code, source." in caplog.text
     caplog.clear()
     assert read(row, question_fields=["question", "a"])[0].question == "a + b?\n\n3" and not caplog.text
 
@@ -66,7 +66,7 @@ def test_a_field_that_is_left_out_is_named(read, caplog):
         "question,answer,A,B,C\nEvergreen?,C,ash,elm,yew\n",
         "question,choices,answer\nEvergreen?,\"['ash', 'elm', 'yew']\",2.0\n",
         "Evergreen?,ash,elm,yew,C\nWhich comes first?,input,output,answer,A\n",
-        "Evergreen?;ash;elm;yew;C\n",
+        "sep=;\nTrees;;;;\n\nEvergreen?;ash;elm;yew;C;\n",
     ],
 )
 def test_options_are_shown_and_the_answer_becomes_a_letter(read, caplog, row):

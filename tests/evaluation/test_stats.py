@@ -157,6 +157,14 @@ def test_follow_waits_for_the_file_and_for_half_written_lines_and_survives_rotat
     assert json.loads(printed.read_text().splitlines()[-1])["skipped"] == 0
 
 
+def test_rows_that_scored_likelihoods_stand_apart_and_lower_no_mean(acdir, whole_run):
+    row = predictions_of(whole_run.folder)[0]["stats"]
+    write_lines("rows.jsonl", [row, row | {"work": "loglikelihood", "samples": 8, "completion_tokens": 0}])
+    figures = json.loads(acdir("stats", "rows.jsonl", "--json").out)
+    assert len(figures["groups"]) == 2 and figures["all"]["tokens_per_forward"] == row["tokens_per_forward"]
+    assert "max_tries" not in acdir("stats", "rows.jsonl").out
+
+
 def test_rows_are_grouped_and_described_by_what_was_in_force(acdir, whole_run):
     row = predictions_of(whole_run.folder)[0]["stats"] | {"unmask_policy": "threshold", "confidence_threshold": 0.6}
     same = [{"block_steps": 99}, {"critic": "moved/final"}, {"plugins": {"unused": "1"}}]

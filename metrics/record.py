@@ -1,0 +1,87 @@
+"""One row of a data file, with its fields under one spelling of their names."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+class DataError(ValueError):
+    """A data file that cannot be read as it stands."""
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str  # Such as "data.csv, line 7".
+    fields: dict[str, Any]  # By `field_name`.
+    delimiter: str | None = None  # Of a CSV file; it hints at how numbers are spelled.
+
+    @functools.cached_property
+    def flat(self) -> dict[str, Any]:
+        """The fields, and those of nested objects under joined names: `reward_model.ground_truth` is found too."""
+        return dict(nested_fields(self.fields)) | self.fields
+
+    def name_of(self, names: Sequence[str]) -> str | None:
+        """The first of these fields that the record has."""
+        return next((name for name in names if name in self.flat), None)
+
+    def first(self, names: Sequence[str]) -> Any:
+        """The value of the first of these fields that the record has. Blank or absent is None."""
+        value = self.flat.get(self.name_of(names) or "")
+        return None if is_blank(value) else value
+
+    def require(self, names: Sequence[str], what: str) -> Any:
+        value = self.first(names)
+        if value is not None:
+            return value
+        if present := self.name_of(names):
+            raise DataError(f"{self.place}: the {what} is empty (field {present!r}). Fill it in or remove the row.")
+        raise DataError(
+            f"{self.place}: no field holds the {what}. The fields are {brief(', '.join(self.fields))}. "
+            f"Name one of them {' or '.join(names[:3])}."
+        )
+
+
+def nested_fields(fields: dict[str, Any], prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        yield (path := field_name(f"{prefix}_{name}")), value
+        if isinstance(value, dict) and depth:
+            yield from nested_fields(value, path, depth - 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def field_name(name: str) -> str:
+    """`Ground Truth`, `groundTruth` and `ground-truth` are all `ground_truth`."""
+    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
+
+
+class Pairs(dict[str, Any]):
+    """A JSON object that remembers keys given twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+def make_record(value: Any, place: str, delimiter: str | None = None) -> Record:
+    if not isinstance(value, dict):
+        raise DataError(f"{place}: a record must be an object with named fields, not {brief(json.dumps(value))}.")
+    fields: dict[str, Any] = {}
+    for key, content in getattr(value, "pairs", value.items()):
+        name = field_name(key)
+        if name in fields and fields[name] != content:
+            raise DataError(f"{place}: the field {name!r} is there twice, with different values. Keep one.")
+        if name:
+            fields[name] = content
+    return Record(place, fields, delimiter)
+
+
+def is_blank(value: Any) -> bool:
+    # NaN, which pandas writes for a missing value, differs from itself.
+    return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= 80 else text[:77] + "..."
