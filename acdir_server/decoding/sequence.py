@@ -69,6 +69,7 @@ class Sequence(Work):
         self.kept_try: int | None = None  # Set once no further try will follow.
         self._best: _Try | None = None
         self._wait_share = 0.0
+        self._postponed: set[int] = set()  # Positions that this try commits last in their block.
         if job.candidate and not job.settings.temperature:  # Greedy candidates would all be the same.
             self._explore()
         self._begin_try()
@@ -146,6 +147,8 @@ class Sequence(Work):
         if self.checking and not (self._refills and self.settings.reforward_after_remask):
             visible = self._committed(self._window_start(), self.schedule.stop(self.checked_block)).tolist()
         competing = self.schedule.competing(self.open, self._step)
+        if self._postponed:
+            competing = [position for position in competing if position not in self._postponed] or competing
         share = min(max(self.schedule.share(self.block, self._step), 1), len(competing))
         query = Query(competing, list(self._refills), visible, share, judged, wait_share=self._wait_share)
         if self._editing:
@@ -287,6 +290,8 @@ class Sequence(Work):
     def _explore(self) -> None:
         self.settings = self.context.retry.settings(self.job.settings)
         self._wait_share = self.context.retry.wait_share
+        noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.WAIT)
+        self._postponed = set(np.flatnonzero(noise < self.context.retry.postponed_share).tolist())
 
     def _extend_transcript(self) -> None:
         self.transcript.extend(self.canvas[len(self.transcript.tokens) : self._first_mask()].tolist())
