@@ -21,7 +21,9 @@ class Retry:
     def settings(self, own: RequestSettings) -> RequestSettings:
         """It may change how tokens are drawn and committed, but not the canvas, the schedule or the methods."""
         threshold = min(own.confidence_threshold, self.confidence_threshold)
-        return own.model_copy(update={"temperature": max(own.temperature, self.temperature), "confidence_threshold": threshold})
+        return own.model_copy(
+            update={"temperature": max(own.temperature, self.temperature), "confidence_threshold": threshold}
+        )
 
     def reopened(self, token_scores: np.ndarray, gumbel_noise: np.ndarray) -> np.ndarray:
         """The reply's positions to mask: at least one, drawn in proportion to the judge's odds that they are wrong."""

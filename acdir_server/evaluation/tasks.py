@@ -114,7 +114,7 @@ def _problems(options: TaskOptions, seed: int) -> list[Item]:
         return _demo(options, options.limit or DEMO_PROBLEMS, seed, options.split)
     public = PUBLIC_SETS.get(options.task)
     paths = [options.data] if options.data else PUBLIC_SETS[options.task].fetch()
-    parts = [_read(options, path) for path in paths]
+    parts = [read_problems(options, path) for path in paths]
     if public and (count := sum(map(len, parts))) != public.size:
         log.warning("These are %d problems, and published scores of %s are on %d.", count, options.task, public.size)
     if len(parts) > 1:
@@ -128,7 +128,7 @@ def _problems(options: TaskOptions, seed: int) -> list[Item]:
     return [parts[number][index] for _, number, index in spread]
 
 
-def _read(options: TaskOptions, path: Path | str) -> list[Item]:
+def read_problems(options: TaskOptions, path: Path | str) -> list[Item]:
     if options.task == "hellaswag":
         return read_hellaswag(path)
     layout = (options.question_field, options.answer_field, options.decimal)
@@ -141,13 +141,15 @@ def _read(options: TaskOptions, path: Path | str) -> list[Item]:
 def _example_pool(options: TaskOptions, seed: int, count: int) -> list[Item]:
     public = PUBLIC_SETS.get(options.task)
     if options.fewshot_data:
-        return _read(options, options.fewshot_data)
+        return read_problems(options, options.fewshot_data)
     if options.task == "demo":
         return _demo(options, count, seed, "train")
     if not (public and public.example_files):
         raise UsageError(f"The task {options.task} has no examples of its own. Give a file with --fewshot_data.")
     usual_layout = TaskOptions(task=options.task)
-    return [item for path in public.fetch(examples=True) for item in _read(usual_layout, path)][public.first_example :]
+    return [item for path in public.fetch(examples=True) for item in read_problems(usual_layout, path)][
+        public.first_example :
+    ]
 
 
 def _needles(plan: Plan, source: Source) -> list[Item]:

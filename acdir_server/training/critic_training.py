@@ -14,6 +14,7 @@ from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.memory import GIB, peak_memory_bytes
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
+from acdir_server.evaluation.judge import without_scorer_options
 from acdir_server.identity import fingerprint
 from acdir_server.networks.checkpoint import locate
 from acdir_server.networks.critic import Critic
@@ -52,9 +53,9 @@ def train_critic(
         if not ranks.leads:
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
         own = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": ranks.device(options.device)}
-        setup = Setup(EngineOptions(**options.named() | own))
+        setup = Setup(EngineOptions(**without_scorer_options(data.scorer, options).named() | own))
         planner = Planner(setup)
-        sets = ProblemSets(data, planner)
+        sets = ProblemSets(data, planner, options)
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
         device = choose_device(setup.options.device)
         critic = _first_critic(setup, recipe, start).to(device)
@@ -140,6 +141,7 @@ def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | N
         **decoding,
         **options.model_dump(mode="json", include={"seed", "random_weights", "time_embed_dim", "rope_scaling"}),
         "scorer": sets.options.scorer,
+        **sets.judge.identity(),
         "problems_fingerprint": sets.fingerprint()[:16],
         "actor_fingerprint": fingerprint(setup.fetch_weights()),
         "adapter_fingerprint": fingerprint(setup.adapter_folder),

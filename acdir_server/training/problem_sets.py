@@ -6,13 +6,18 @@ import random
 import re
 from collections.abc import Callable
 
+from pydantic import ValidationError
+
 from acdir_server.errors import RequestError, UsageError
+from acdir_server.evaluation.judge import Judge
+from acdir_server.evaluation.options import TaskOptions
+from acdir_server.evaluation.tasks import build_task, read_problems
 from acdir_server.jobs import Result
 from acdir_server.metrics import demo_task
-from acdir_server.metrics.datafile import Item, ask, read_items
-from acdir_server.metrics.scorers import SCORERS
+from acdir_server.metrics.datafile import Item, ask
+from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
-from acdir_server.settings import RequestSettings
+from acdir_server.settings import RequestSettings, explain
 from acdir_server.training.recipes import CriticData
 
 log = logging.getLogger(__name__)
@@ -23,17 +28,19 @@ class ProblemSets:
 
     training: Callable[[int, int], list[Item]]
 
-    def __init__(self, options: CriticData, planner: Planner) -> None:
+    def __init__(self, options: CriticData, planner: Planner, engine: EngineOptions | None = None) -> None:
+        """`engine` brings a scorer's plug-in and its options."""
         self.options, self._planner, self._seed = options, planner, planner.setup.options.seed
-        if not options.data and not planner.setup.is_demo:
+        is_demo = options.data == "demo" or (not options.data and options.task == "demo")
+        is_demo |= not options.data and not options.task and planner.setup.is_demo
+        if not options.data and not is_demo:
             raise UsageError("Give --data FILE: questions with reference answers, such as GSM8K's training set.")
-        is_demo = options.data in (None, "demo")
-        self._score = SCORERS["number" if is_demo and options.scorer == "auto" else options.scorer]
+        self._task = _task_options(options, is_demo)
         held_out = self._read(options.validation_data) if options.validation_data else []
         if is_demo:
             self._items: list[Item] = []
-            self.training = lambda start, count: _demo_items(count, self._seed * 2**32 + start, "train")
-            held_out = held_out or _demo_items(options.validation_size, 0, "validation")
+            self.training = lambda start, count: self._posed(_demo_items(count, self._seed * 2**32 + start, "train"))
+            held_out = held_out or self._posed(_demo_items(options.validation_size, 0, "validation"))
         else:
             items = self._read(str(options.data))
             held_out = held_out or _hold_out(items, options.validation_size)
@@ -43,9 +50,10 @@ class ProblemSets:
                 raise UsageError(f"{options.data} has no question left beside those for validation. Add more to it.")
             self.training = self._cycle
         self.validation = held_out[: options.validation_size]
+        self.judge = Judge(self._scorer, self._task, engine or planner.setup.options)
 
     def is_right(self, item: Item, result: Result) -> bool:
-        return self._score(result.text, item.references).correct
+        return self.judge(result.text, item).correct
 
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self._items, self.validation)).encode()).hexdigest()
@@ -56,11 +64,18 @@ class ProblemSets:
         orders = {epoch: random.Random(f"{self._seed}:{epoch}").sample(self._items, size) for epoch in epochs}
         return [orders[index // size][index % size] for index in range(start, start + count)]
 
+    def _posed(self, items: list[Item]) -> list[Item]:
+        """The problems as `acdir eval` would put them."""
+        defaults = self._planner.defaults
+        task = build_task(self._task, self._seed, defaults.prompt_style, defaults.use_chat_template, items)
+        self._scorer = task.scorer
+        return task.items
+
     def _read(self, path: str) -> list[Item]:
-        options, usable, refusals = self.options, [], []
+        usable, refusals = [], []
         # Naming the canvas makes the planner refuse a prompt that would leave less room than that.
         request = RequestSettings(gen_length=self._planner.defaults.gen_length, seed=0, remask_method="actor_only")
-        for item in read_items(path, options.question_field, options.answer_field, options.decimal):
+        for item in self._posed(read_problems(self._task, path)):
             try:
                 self._planner.jobs([item.messages], request)
                 usable.append(item)
@@ -71,6 +86,19 @@ class ProblemSets:
         if refusals:
             log.warning("Leaving out %d of the problems in %s. The first is %s", len(refusals), path, refusals[0])
         return usable
+
+
+def _task_options(options: CriticData, is_demo: bool) -> TaskOptions:
+    given = options.model_dump(exclude_defaults=True, include=set(TaskOptions.model_fields))
+    if is_demo:
+        given |= {"task": "demo", "data": options.validation_data}
+    try:
+        task = TaskOptions(**given)
+    except ValidationError as error:
+        raise UsageError(f"{explain(error)}.") from error
+    if task.scorer == "likelihood":
+        raise UsageError("The scorer `likelihood` generates no answer for a critic to judge. Use --scorer choice.")
+    return task.model_copy(update={"scorer": "choice"}) if task.by_likelihood else task
 
 
 def written_solution(item: Item) -> str:

@@ -1,14 +1,15 @@
 """The options of the training commands. They import no torch, so that `--help` is quick."""
 
+import copy
 import math
 import os
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from acdir_server.evaluation.options import ChoiceAnswers, TaskName, TaskOptions
 from acdir_server.metrics.datafile import DecimalMark
-from acdir_server.metrics.scorers import ScorerName
-from acdir_server.settings import Share
+from acdir_server.settings import Count, Share
 
 
 class DemoRecipe(BaseModel):
@@ -31,6 +32,10 @@ class DemoRecipe(BaseModel):
     )
 
 
+def _as_in_eval(name: str) -> Any:
+    return copy.deepcopy(TaskOptions.model_fields[name])
+
+
 class CriticData(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -42,7 +47,16 @@ class CriticData(BaseModel):
     question_field: list[str] = Field(default_factory=list, description="Default: `question`, `prompt` or the like.")
     answer_field: str | None = Field(None, description="Default: `answer`, `target` or the like.")
     decimal: DecimalMark | None = Field(None, description="A CSV file's decimal mark, where in doubt.")
-    scorer: ScorerName = Field("auto", description="How a final answer is judged, as in `acdir eval`.")
+    scorer: str = Field("auto", description="As in `acdir eval`. Only full marks count as right.")
+    task: TaskName | None = Field(None, description="Word and score `data` as `acdir eval` does this task.")
+    instruction: str | None = _as_in_eval("instruction")
+    num_fewshot: Count | None = _as_in_eval("num_fewshot")
+    fewshot_data: str | None = _as_in_eval("fewshot_data")
+    choices_field: str | None = _as_in_eval("choices_field")
+    choice_answers: ChoiceAnswers | None = _as_in_eval("choice_answers")
+    allow_code_execution: bool = _as_in_eval("allow_code_execution")
+    code_timeout_s: int = _as_in_eval("code_timeout_s")
+    code_memory_gib: float = _as_in_eval("code_memory_gib")
 
 
 # What `scale` multiplies.

@@ -8,7 +8,12 @@ from acdir_server.metrics.datafile import Item, ask
 from acdir_server.networks.critic_store import load_critic
 
 from acdir_server import Engine
+from acdir_server.evaluation.options import TaskOptions
+from acdir_server.evaluation.tasks import build_task
+from acdir_server.options import EngineOptions
+from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings
+from acdir_server.setup import Setup
 from acdir_server.training.critic_stages import group_advantages
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
@@ -98,6 +103,17 @@ def test_no_validation_question_is_trained_on(actor, data):
     held_out, trained = ({item.question for item in items} for items in (sets.validation, sets.training(0, 27)))
     assert (len(held_out), len(trained), len(held_out | trained)) == (3, 27, 30)
     assert sets.training(20, 20)[:7] == sets.training(0, 27)[20:]
+
+
+@pytest.mark.parametrize(
+    "wording", [{}, {"task": "gsm8k"}, {"instruction": "Be brief.", "num_fewshot": 1, "scorer": "exact"}]
+)
+def test_training_puts_and_scores_a_problem_as_eval_does(actor, data, wording):
+    given = {"data": str(data), **wording, **({"fewshot_data": str(data)} if "num_fewshot" in wording else {})}
+    sets = ProblemSets(CriticData(**given), Planner(Setup(EngineOptions(ckpt_path=actor, gen_length=8))))
+    task = build_task(TaskOptions(**given), seed=0)
+    assert sorted([*sets.validation, *sets.training(0, 27)], key=lambda item: int(item.id)) == task.items
+    assert sets.judge.name == task.scorer
 
 
 def test_gsm8k_marks_are_left_out_of_a_reference():
