@@ -15,7 +15,6 @@ WINDOWS = 3  # The current block, and up to two before it.
 # Attention heads take these roles in turn: the token before, the token after, those nearby, and all. (Offset, slope.)
 _ROLES = ((-1, 1.5), (1, 1.5), (0, 0.25), (0, 0.0))
 _IMPOSSIBLE = -100.0  # A finite logit, so that gradients stay free of NaN.
-_DROPOUT = 0.2  # Of the hidden states, in training. They are so wide that reused examples would be learnt by heart.
 
 
 @dataclass(frozen=True)
@@ -133,13 +132,15 @@ class Critic(nn.Module):
             self.heads.bias[0] = -4  # Nearly all tokens are right.
         self.answer_head = AnswerHead(config) if config.judges_answers else None
 
-    def forward(self, seen: VisibleSet, allowed: Tensor | None = None) -> Verdict:
+    def forward(self, seen: VisibleSet, allowed: Tensor | None = None, dropout: float = 0.0) -> Verdict:
         """`allowed` marks the tokens that may be remasked. Doubts about the others do not raise the count."""
         hidden = functional.layer_norm(seen.hidden.float(), seen.hidden.shape[-1:]).flatten(2)
         probabilities = torch.stack((seen.probability, seen.commit_probability), dim=-1)
         history = torch.stack((seen.agrees.float(), 1 / seen.age, seen.age.log() / 2, seen.distance), dim=-1)
         scalars = torch.cat((2 * probabilities - 1, probabilities.logit(1e-6) / 4, history), dim=-1)
-        tokens = self.from_hidden(functional.dropout(hidden, _DROPOUT, self.training)) + self.from_scalars(scalars)
+        tokens = self.from_hidden(functional.dropout(hidden, dropout) if dropout else hidden) + self.from_scalars(
+            scalars
+        )
         states = torch.cat((self.summary.expand(len(tokens), 1, -1), tokens), dim=1)
         states = states + self.from_time((seen.time[:, None, None] * self.frequencies).cos())
         bias = self._attention_bias(seen.present)

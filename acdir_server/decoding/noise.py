@@ -16,7 +16,7 @@ class Use(IntEnum):
     REMASK_SET = auto()
     REMASK_HEADS = auto()
     RULE = auto()
-    WAIT = auto()
+    POSTPONE = auto()
     RETRY = auto()
 
 

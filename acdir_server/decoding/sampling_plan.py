@@ -94,9 +94,6 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     temperature, threshold = temperature * writes, threshold.astype(np.float32)
     if card.block_causal:  # Their samplers commit above the threshold, and the others at it too.
         threshold = np.nextafter(threshold, np.float32(2))
-    competes = rows.is_open
-    if any(wait_shares := [query.wait_share for query in rows.queries]):
-        competes = competes & (uniform(keys, rows.position, Use.WAIT) >= np.array(wait_shares)[owner])
     indices = {method: index for index, (method, _) in enumerate(needs.policies)}
     own_policy = [indices[sequence.policy] for sequence in rows.sequences]
     shares = [
@@ -112,10 +109,10 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
         position=rows.position,
         first_row=rows.starts[owner],
         # In each sequence the masks that compete rank first, then those that wait, then all other rows.
-        group=(3 * (owner.astype(np.int64) - len(rows.sequences)) + ~competes + ~rows.is_open) << 32,
+        group=(2 * (owner.astype(np.int64) - len(rows.sequences)) + ~rows.is_open) << 32,
         in_share=rows.is_open & (rows.place_in_query < np.maximum(shares, 1)[owner]),
         forced=rows.is_refill,
-        competes=competes,
+        competes=rows.is_open,
         threshold=threshold,
         entropy_bound=entropy_bound,
     )

@@ -68,7 +68,6 @@ class Sequence(Work):
         self.answer_scores: list[float] = []  # One for each try that has been judged.
         self.kept_try: int | None = None  # Set once no further try will follow.
         self._best: _Try | None = None
-        self._wait_share = 0.0
         self._postponed: set[int] = set()  # Positions that this try commits last in their block.
         if job.candidate and not job.settings.temperature:  # Greedy candidates would all be the same.
             self._explore()
@@ -150,7 +149,7 @@ class Sequence(Work):
         if self._postponed:
             competing = [position for position in competing if position not in self._postponed] or competing
         share = min(max(self.schedule.share(self.block, self._step), 1), len(competing))
-        query = Query(competing, list(self._refills), visible, share, judged, wait_share=self._wait_share)
+        query = Query(competing, list(self._refills), visible, share, judged)
         if self._editing:
             editable = self._committed(self.schedule.start(self.block), self.schedule.stop(self.block))
             query = query._replace(asked=np.stack((np.zeros_like(editable), editable, self.canvas[editable]), axis=1))
@@ -289,9 +288,8 @@ class Sequence(Work):
 
     def _explore(self) -> None:
         self.settings = self.context.retry.settings(self.job.settings)
-        self._wait_share = self.context.retry.wait_share
-        noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.WAIT)
-        self._postponed = set(np.flatnonzero(noise < self.context.retry.postponed_share).tolist())
+        noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.POSTPONE)
+        self._postponed = self.context.retry.postponed(noise)
 
     def _extend_transcript(self) -> None:
         self.transcript.extend(self.canvas[len(self.transcript.tokens) : self._first_mask()].tolist())

@@ -31,7 +31,6 @@ class Query(NamedTuple):
     # [rows, 3], in the order of the views: a view, a position in it, and a token whose probability is of interest.
     # The work itself decides what to do with these. All other rows are read from its first view.
     asked: np.ndarray = _NO_ROWS
-    wait_share: float = 0.0  # The chance that an open position is passed over in this step.
 
 
 class Commit(NamedTuple):

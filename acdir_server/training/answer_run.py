@@ -1,9 +1,8 @@
 """Training the answer head: first tries and retries under the finished token network, steps, and a calibration."""
 
-import logging
 import statistics
 import time
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +11,19 @@ from torch import Tensor
 from acdir_server.decoding.rules.count_set import CountSet
 from acdir_server.errors import GenerationError
 from acdir_server.networks.critic import AnswerHead, Critic
-from acdir_server.training.answers import AnswerExamples, answer_examples, answer_loss, fit_calibration
+from acdir_server.training.answers import (
+    AnswerExamples,
+    answer_examples,
+    answer_loss,
+    choose_accept_score,
+    fit_calibration,
+)
 from acdir_server.training.critic_stages import Stages, rate_share
 from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.progress import Progress
 from acdir_server.training.rollouts import Decode, collect_rollouts
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.workspace import Workspace
-
-log = logging.getLogger(__name__)
 
 ALWAYS_RETRY = "always_retry"  # The remask method of these rollouts.
 _CHECKPOINT = "answer-checkpoint"
@@ -32,6 +35,24 @@ class AlwaysRetry(CountSet):
     def __init__(self, critic: Critic) -> None:
         super().__init__(critic)
         self.accept_score = float("inf")
+
+
+class AnswerFacts(NamedTuple):
+    """How the calibrated head judged the validation problems' first tries and retries."""
+
+    tries: int
+    wrong: int
+    agreed: int  # With the scorer, at a score of 0.5.
+    accept_score: float
+    wrong_retried: int
+    right_retried: int
+
+    def __str__(self) -> str:
+        return (
+            f"answer_score agrees with the scorer on {self.agreed} of {self.tries} validation tries. An answer below "
+            f"{self.accept_score:.3f} is retried: {self.wrong_retried} of the {self.wrong} wrong ones, and "
+            f"{self.right_retried} of the {self.tries - self.wrong} right ones."
+        )
 
 
 class AnswerRun:
@@ -47,15 +68,13 @@ class AnswerRun:
             for name, tensor in self._tensors().items():
                 tensor.copy_(stored[0][name])
 
-    def train(self, first_rollouts: Trajectories) -> dict[str, Any]:
-        """Do whatever is left, and return facts for the critic's record."""
+    def train(self, first_rollouts: Trajectories) -> AnswerFacts:
+        """Do whatever is left."""
         parts = [first_rollouts]
         if total := self.recipe.answer_rollouts:
             parts.append(collect_rollouts("retries", total, self._training_tries, self.workspace, self.ranks))
-        answers = Trajectories.join(parts, self.device).scored()
-        assert answers.verdict is not None
-        self._fit(answers)
-        return {"answers": len(answers), "wrong": int((answers.verdict == 0).sum()), **self._calibrate()}
+        self._fit(Trajectories.join(parts, self.device).scored())
+        return self._calibrate()
 
     def _training_tries(self, numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
         recipe = self.recipe
@@ -99,7 +118,7 @@ class AnswerRun:
         return loss.item()
 
     @torch.no_grad()
-    def _calibrate(self) -> dict[str, Any]:
+    def _calibrate(self) -> AnswerFacts:
         total = len(self.stages.sets.validation)
         tries = collect_rollouts("validation", total, self._validation_tries, self.workspace, self.ranks)
         answers = Trajectories.join([tries], self.device).scored()
@@ -112,12 +131,16 @@ class AnswerRun:
         right = (answers.verdict == 1).cpu().numpy()
         slope, offset = fit_calibration(logits, right)
         self.head.calibration.copy_(torch.tensor([slope, offset]))
-        agreement = float(np.mean((slope * logits + offset > 0) == right))
-        log.info(
-            "answer head: agrees with the scorer on %.1f%% of %d validation tries, of which %.1f%% are right",
-            *(100 * agreement, len(right), 100 * right.mean()),
+        scores = torch.from_numpy(slope * logits + offset).sigmoid().numpy()
+        accept = choose_accept_score(scores, right) if self.recipe.accept_score is None else self.recipe.accept_score
+        return AnswerFacts(
+            tries=len(right),
+            wrong=int((~right).sum()),
+            agreed=int(((scores > 0.5) == right).sum()),
+            accept_score=accept,
+            wrong_retried=int((scores[~right] < accept).sum()),
+            right_retried=int((scores[right] < accept).sum()),
         )
-        return {"validation_tries": len(right), "validation_right": float(right.mean()), "agreement": agreement}
 
     def _examples(self, answers: Trajectories) -> AnswerExamples:
         return answer_examples(self.stages.probe, answers, self.stages.labels == "reference")

@@ -14,6 +14,9 @@ from acdir_server.training.references import aligned
 from acdir_server.training.trajectories import NEVER, Trajectories
 
 _TOKEN_WEIGHT = 4.0  # Of the mean loss of an answer's tokens, beside the loss of its verdict.
+_SURE_ENOUGH = 0.9
+_CAUGHT_SHARE = 0.99  # Of wrong answers.
+_DOUBTED_SHARE = 0.25  # Of right answers, at most.
 _LEAST_SLOPE = 0.01  # Calibration never reverses or erases the order of scores.
 
 
@@ -58,3 +61,9 @@ def fit_calibration(logits: np.ndarray, right: np.ndarray) -> tuple[float, float
 
     slope, offset = minimize(loss, [1.0, 0.0], bounds=[(_LEAST_SLOPE, None), (None, None)]).x
     return float(slope), float(offset)
+
+
+def choose_accept_score(scores: np.ndarray, right: np.ndarray) -> float:
+    """High enough to retry nearly all wrong answers, unless that would retry many right ones too."""
+    catching = max(np.quantile(scores[~right], _CAUGHT_SHARE), _SURE_ENOUGH) if not right.all() else _SURE_ENOUGH
+    return float(min(catching, np.quantile(scores[right], _DOUBTED_SHARE)) if right.any() else catching)

@@ -35,7 +35,7 @@ class Point(NamedTuple):
         return {"critic": self.has_critic, "flags": self.flags, **figures}
 
 
-def compare(stages: Stages, workspace: Workspace) -> list[Point]:
+def compare(stages: Stages, workspace: Workspace, with_tries: bool) -> list[Point]:
     """The actor at every threshold. The critic under its training schedules and under the actor's best."""
     defaults, recipe = stages.engine.planner.defaults, stages.recipe
 
@@ -60,7 +60,7 @@ def compare(stages: Stages, workspace: Workspace) -> list[Point]:
     best = {name: value for name, value in _best(actor).settings.items() if name != "remask_method"}
     schedules = [served, *map(at, recipe.thresholds), best]
     variants = [*schedules, *(each | {"max_remasks_per_step": _MANY_REMASKS} for each in map(at, recipe.thresholds))]
-    variants += [each | {"max_tries": _TRIES} for each in schedules if recipe.answer_steps]
+    variants += [each | {"max_tries": _TRIES} for each in schedules if with_tries]
     return actor + measure("comparison", FINISHED, variants)
 
 

@@ -27,6 +27,7 @@ from acdir_server.training.trajectories import Trajectories
 
 EXPLORE = "explore"  # The explorer's remask method.
 _WARMUP_STEPS = 50
+_DROPOUT = 0.2  # Of the hidden states. They are so wide that reused examples would be learnt by heart.
 _WIDE_EVERY = 3  # Every third supervised step, and reward problem, trains the window head.
 
 
@@ -78,8 +79,7 @@ class Stages:
         if own := len(self.ranks.share(recipe.supervised_batch)):
             examples = self._batches.batch(step, lambda number: self._examples(number, trajectories))
             torch.manual_seed(self.seed("loss", step, self.ranks.index))
-            loss = supervised_loss(self.critic.train()(examples.seen), examples)
-            self.critic.eval()
+            loss = supervised_loss(self.critic(examples.seen, dropout=_DROPOUT), examples)
             (loss / recipe.supervised_batch).backward()
         self.ranks.sum_gradients(self.critic)
         self.optimizers["supervised"].step(recipe.supervised_learning_rate * rate_share(step, recipe.supervised_steps))

@@ -78,6 +78,7 @@ def train_critic(
                 return None
             facts = {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
             facts["peak_memory_gib"] = round(peak_memory_bytes(device) / GIB, 1)
+            facts |= {"first_critic": critic.config.training} if start else {}
             critic.config = dataclasses.replace(critic.config, training=run | facts | record)
             save_critic(critic, output)
             finished = True
@@ -90,12 +91,16 @@ def _train(critic: Critic, stages: Stages, workspace: Workspace, save_seconds: f
     """Train the token network, then the answer head, and compare. Returns the critic's record and the report."""
     tokens = CriticRun(stages, workspace, save_seconds)
     critic.load_state_dict(tokens.train().state_dict(), strict=False)
-    head = None
+    record, reports = {}, [tokens.report()]
     if critic.answer_head and stages.recipe.answer_steps:
-        head = AnswerRun(stages, critic.answer_head, workspace, save_seconds).train(tokens.trajectories)
-    points = compare(stages, workspace)
-    record = tokens.record() | {"answer_head": head, "comparison": [point.as_json() for point in points]}
-    return record, f"{tokens.report()}\n\n{comparison_report(points)}"
+        facts = AnswerRun(stages, critic.answer_head, workspace, save_seconds).train(tokens.trajectories)
+        critic.config = dataclasses.replace(critic.config, accept_score=facts.accept_score)
+        stages.engine.models.rules[FINISHED].accept_score = facts.accept_score
+        record["answer_head"] = facts._asdict()
+        reports.append(str(facts))
+    points = compare(stages, workspace, critic.config.judges_answers)
+    whole_record = {**tokens.record(), **record, "comparison": [point.as_json() for point in points]}
+    return whole_record, "\n\n".join([*reports, comparison_report(points)])
 
 
 def _token_network(critic: Critic) -> Critic:
@@ -125,10 +130,12 @@ def _first_critic(setup: Setup, recipe: CriticRecipe, start: Path | None) -> Cri
                 raise UsageError(f"--{flag} is {size}, and that of {start} is {actual}. Leave the flag out.")
     actor = actor_fit(setup.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
     answer_layers = critic.config.answer_layers or (_ANSWER_LAYERS if recipe.answer_steps else 0)
-    own: dict[str, Any] = {"safe_confidence": recipe.safe_confidence, "accept_score": recipe.accept_score}
-    whole = random_critic(
-        dataclasses.replace(critic.config, actor=actor, answer_layers=answer_layers, **own), options.seed
+    config = dataclasses.replace(
+        critic.config, actor=actor, answer_layers=answer_layers, safe_confidence=recipe.safe_confidence
     )
+    if recipe.accept_score is not None:
+        config = dataclasses.replace(config, accept_score=recipe.accept_score)
+    whole = random_critic(config, options.seed)
     whole.load_state_dict(critic.state_dict(), strict=False)  # An answer head may be new.
     return whole
 

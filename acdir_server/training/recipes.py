@@ -113,7 +113,9 @@ class CriticRecipe(BaseModel):
     answer_rollouts: int = Field(2000, ge=0, description="Questions that are answered twice for the answer head.")
     answer_steps: int = Field(1500, ge=0, description="Steps of the answer head's training. 0 leaves the head out.")
     answer_batch: int = Field(64, ge=1, description="Answers in such a step.")
-    accept_score: Share = Field(0.9, description="Under `max_tries`, an answer that scores below this is retried.")
+    accept_score: Share | None = Field(
+        None, description="Under `max_tries`, an answer that scores below this is retried. Default: from validation."
+    )
     sweep_thresholds: list[Share] = Field(
         [0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999], description="The closing comparison runs the actor alone at these."
     )

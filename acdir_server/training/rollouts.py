@@ -53,7 +53,7 @@ def collect_rollouts(
         done += sum(len(files[name]) for name in names)
         if progress.due(done) or not start:
             progress.show(done, f"{statistics.fmean(right):.1%} right")
-        if not start and not any(right):
+        if stage == "rollouts" and not start and not any(right):
             log.warning("No answer is right, so verdicts teach nothing. Check --scorer, --gen_length and the data.")
     stored = [workspace.read(name) for name in files]
     if not all(stored):

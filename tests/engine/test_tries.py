@@ -113,7 +113,9 @@ def test_tries_repeat_from_their_seed_in_any_batch(judged, judge):
 
 def test_best_of_returns_the_best_judged_candidates_even_when_greedy(judged, judge):
     results = judged.generate_many([Raw(PROMPT)], **CANVAS, remask_method="judge", best_of=5, n=2)
-    scores = sorted({(sum(tokens) % 97 + 1) / 200 for tokens, _ in judge.answers}, reverse=True)
+    scores = sorted(
+        ((sum(tokens) % 97 + 1) / 200 for tokens in {tuple(each) for each, _ in judge.answers}), reverse=True
+    )
     assert len(scores) == 5
     assert [result.stats["answer_score"] for result in results] == pytest.approx(scores[:2])
     assert run(judged, best_of=5).text == results[0].text

@@ -13,7 +13,13 @@ from acdir_server.networks.critic_store import load_critic, random_critic
 from acdir_server import Engine
 from acdir_server.setup import DEMO_CRITIC
 from acdir_server.training.answer_run import AlwaysRetry
-from acdir_server.training.answers import AnswerExamples, answer_examples, answer_loss, fit_calibration
+from acdir_server.training.answers import (
+    AnswerExamples,
+    answer_examples,
+    answer_loss,
+    choose_accept_score,
+    fit_calibration,
+)
 from acdir_server.training.comparison import FINISHED, Point, comparison_report, rival
 from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.probe import Probe
@@ -61,6 +67,16 @@ def test_calibration_recovers_the_true_odds():
 def test_one_sided_verdicts_give_a_finite_score_and_keep_the_order(right):
     slope, offset = fit_calibration(np.linspace(-3, 3, 98), np.full(98, right))
     assert slope > 0 and 1 / (1 + np.exp(-offset)) == pytest.approx(0.99 if right else 0.01, abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "accept"),
+    [((0, 0.2), (0.99, 1), 0.9), ((0, 0.95), (0.99, 1), 0.94), ((0.5, 0.7), (0.5, 0.7), 0.55)],
+    ids=["sharp", "with subtle mistakes", "blind"],
+)
+def test_the_accept_score_catches_wrong_answers_without_retrying_everything(wrong, right, accept):
+    scores = np.concatenate((np.linspace(*wrong, 101), np.linspace(*right, 101)))
+    assert choose_accept_score(scores, np.arange(202) > 100) == pytest.approx(accept, abs=0.001)
 
 
 def point(right, passes, method="actor_only", **settings):

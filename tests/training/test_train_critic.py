@@ -13,13 +13,15 @@ from acdir_server.networks.critic_store import load_critic
 
 from acdir_server import Engine
 from acdir_server.commands import main
+from acdir_server.training.answer_run import AnswerRun
 from acdir_server.training.critic_stages import Stages
 from acdir_server.training.workspace import Workspace
 from tests.api.harness import environment
 
 SMALL = """--device cpu --gen_length 12 --block_length 4 --scorer number --rollouts 6 --supervised_steps 12
 --supervised_batch 4 --reward_steps 3 --reward_batch 3 --reward_group 2 --calibration_offsets 0 1 --critic_width 16
---critic_layers 1 --save_seconds 0 --answer_rollouts 3 --answer_steps 6 --answer_batch 3 --sweep_thresholds 0.5"""
+--critic_layers 1 --save_seconds 0 --answer_rollouts 3 --answer_steps 6 --answer_batch 3
+--sweep_thresholds 0.5 --thresholds 0.5"""
 
 
 @pytest.fixture(scope="module")
@@ -47,15 +49,15 @@ def assert_same_critic(first, second):
     torch.testing.assert_close(load_critic(first).state_dict(), load_critic(second).state_dict(), atol=1e-6, rtol=0)
 
 
-def interrupt(monkeypatch, method, at):
-    original = getattr(Stages, method)
+def interrupt(monkeypatch, method, at, owner=Stages):
+    original = getattr(owner, method)
 
     def step(self, number, *more):
         if number == at:
             raise KeyboardInterrupt
         return original(self, number, *more)
 
-    monkeypatch.setattr(Stages, method, step)
+    monkeypatch.setattr(owner, method, step)
 
 
 def test_the_critic_serves_and_records_how_it_was_made(actor, trained):
@@ -64,7 +66,11 @@ def test_the_critic_serves_and_records_how_it_was_made(actor, trained):
     assert (facts["supervised_steps"], facts["data"], facts["validation"]["problems"]) == (12, "train.jsonl", 3)
     assert set(facts["calibration"]) == {"supervised", "reward"}
     with Engine(actor, critic_ckpt_path=trained, device="cpu") as engine:
-        assert engine.generate("1 + 1?", gen_length=8).stats["policy_decisions"] > 0
+        stats = engine.generate("1 + 1?", gen_length=8, max_tries=2).stats
+    # This actor gets nothing right, and the head has learnt that.
+    assert stats["policy_decisions"] > 0 and stats["answer_score"] < 0.3 and stats["tries"] == 2
+    assert facts["chosen_labels"] == "reference" and facts["answer_head"]["wrong_retried"] == 6
+    assert any("--max_tries 6" in point["flags"] for point in facts["comparison"])
 
 
 def test_a_killed_run_resumes_to_the_same_critic(command, trained, tmp_path, capsys, caplog):
@@ -89,6 +95,24 @@ def test_the_reward_stage_resumes_but_not_with_other_flags(command, trained, tmp
     assert "pass_cost was 0.2" in refusal(*command(tmp_path, "--pass_cost", 0.5))
     assert main(command(tmp_path)) == 0
     assert_same_critic(tmp_path, trained)
+
+
+def test_the_answer_head_resumes(command, trained, tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        interrupt(patch, "step", 4, AnswerRun)
+        assert main(command(tmp_path)) == 130
+    assert main(command(tmp_path)) == 0
+    assert "answer head: 4/6, resuming" in caplog.text
+    assert_same_critic(tmp_path, trained)
+
+
+def test_a_critic_without_one_gets_an_answer_head_and_keeps_its_token_network(actor, command, tmp_path):
+    first = actor / "critic"
+    sizes = ["--critic_width", 32, "--critic_layers", 2]
+    steps = ["--supervised_steps", 0, "--reward_steps", 0, "--calibration_offsets", 0]
+    assert main(command(tmp_path, "--critic_ckpt_path", first, *sizes, *steps)) == 0
+    before, after = load_critic(first).state_dict(), load_critic(tmp_path).state_dict()
+    assert all(torch.equal(tensor, after[name]) for name, tensor in before.items()) and len(after) > len(before)
 
 
 def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
