@@ -87,6 +87,11 @@ class DecodingSettings(BaseModel):
         validation_alias=AliasChoices("llada_fast_mode", "fast_mode"),
         description="What a pass computes. Only `full_window` is exactly the official sampler.",
     )
+    cache_refresh_blocks: Count = Field(
+        1,
+        description="With a cache, only every Kth block begins with a whole pass, and the others refresh just the "
+        "blocks beside them. 0 is the first block only. Any value but 1 changes answers.",
+    )
     temperature: float = Field(0.0, ge=0, le=100, description="Sampling temperature. 0 is greedy.")
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
     logits_eos_inf: bool = Field(False, description="Never choose the eos token. The end-of-turn token stays.")

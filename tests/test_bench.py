@@ -104,6 +104,7 @@ def test_the_floor_counts_the_passes_that_the_engine_runs(family_checkpoint, fam
             engine.models.actor, "encode", lambda batch: spans.extend(batch.layout.spans) or encode(batch)
         )
         schedule = {"gen_length": 19, "block_length": 8, "block_steps": 4, "llada_fast_mode": mode}
+        schedule |= {"cache_refresh_blocks": 2}
         job = engine.generate(Raw([*range(11)]), **FIXED, **schedule).job
     passes = passes_of(job, engine.setup.card)
     assert [(each.queries, each.keys) for each in passes] == [(span.rows, span.slots) for span in spans]

@@ -16,6 +16,7 @@ MAIN_CASES = ["plain_loop", "full_window", "dual_cache", "dual_cache_32", "fp8_f
 BLOCK_CAUSAL_MAIN_CASES = ["plain_loop", "exact_cache", "exact_cache_32", "exact_cache_128"]
 DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
+_CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
 _FP8 = {"quantization": "fp8"}
 
 
@@ -42,9 +43,9 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         calls = partial(standard_calls, bench, gen_length, count, settings)
         return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, "in_step", series or None)
 
-    def few_shot(settings: dict[str, Any]) -> Case:
+    def few_shot(settings: dict[str, Any], name: str = "few_shot") -> Case:
         calls = partial(workloads.random_prompts, 32, 1024, {**FIXED, "gen_length": 256, **settings})
-        return Case("few_shot_32", 32, calls, floor="in_step")
+        return Case(f"{name}_32", 32, calls, floor="in_step")
 
     if card and card.block_causal:
         ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
@@ -72,6 +73,9 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         standard("full_window_critic", _FULL | QUIET_CRITIC, 1, {}),
         *(standard("dual_cache", _DUAL, clients, {}, "dual_cache") for clients in (1, 4, 16, 32)),
         few_shot(_DUAL),
+        standard("cheap_refresh", _CHEAP_REFRESH, 32, {}),
+        few_shot(_CHEAP_REFRESH, "few_shot_cheap_refresh"),
+        standard("fp8_cheap_refresh", _CHEAP_REFRESH, 32, _FP8),
         *(standard("dual_cache_critic", _DUAL | QUIET_CRITIC, clients, {}) for clients in (1, 32)),
         standard("fp8_full_window", _FULL, 1, _FP8, "full_window, FP8"),
         *(standard("fp8_dual_cache", _DUAL, clients, _FP8, "dual_cache, FP8") for clients in (1, 4, 16, 32)),

@@ -34,6 +34,7 @@ def steps_of(job: Job, card: ActorCard | None = None) -> Iterator[Step]:
 
 def passes_of(job: Job, card: ActorCard | None = None) -> Iterator[Pass]:
     mode, whole, stored = job.settings.llada_fast_mode, len(job.prompt.ids) + job.settings.gen_length, 0
+    offset, length = len(job.prompt.ids), job.settings.block_length
     for start, stop, is_first, _ in steps_of(job, card):
         if card and card.block_causal:  # The prompt, and then each finished block, is stored by the next first step.
             yield Pass(stop - stored, stop, stop - start)
@@ -41,4 +42,8 @@ def passes_of(job: Job, card: ActorCard | None = None) -> Iterator[Pass]:
         else:
             keys = stop if mode == "truncate_future" else whole
             cached = {"dual_cache": stop - start, "block_cache": whole - start}
-            yield Pass(keys if is_first else cached.get(mode, keys), keys, stop - start)
+            fed = keys if is_first else cached.get(mode, keys)
+            block, every = (start - offset) // length, job.settings.cache_refresh_blocks
+            if is_first and mode in cached and (block % every if every else block):
+                fed = (min(stop + length, whole) if mode == "dual_cache" else whole) - start + length
+            yield Pass(fed, keys, stop - start)

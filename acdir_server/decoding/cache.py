@@ -78,22 +78,31 @@ class TruncateFuture(CachePolicy):
 
 
 class BlockCache(CachePolicy):
-    """Fast-dLLM's prefix cache. A block's first pass computes everything, and later ones the block and all after it."""
+    """Fast-dLLM's prefix cache. A block's first pass refreshes it, and later ones compute the block and all after it.
+
+    A whole refresh computes everything. A cheap one reaches only to the blocks on either side.
+    """
 
     keeps_cache = True
 
-    def __init__(self, logit_shift: int) -> None:
+    def __init__(self, job: Job, logit_shift: int) -> None:
+        self._offset, self._block_length = len(job.prompt.ids), job.settings.block_length
+        self._whole_every = job.settings.cache_refresh_blocks
         self._logit_shift = logit_shift
         self._planned_for = self._refreshed_for = 0  # Blocks, by their stop.
         self._first_changed = _NOWHERE
 
     def view(self, tokens: np.ndarray, focus: Focus) -> View:
         self._planned_for = focus.stop
+        start, stop = min(focus.start, self._first_changed), focus.stop
         if self._refreshed_for != focus.stop:
-            return self.exact_view(tokens, focus)
-        start = min(focus.start, self._first_changed)
+            block = (focus.stop - 1 - self._offset) // self._block_length
+            if not self._refreshed_for or (self._whole_every and block % self._whole_every == 0):
+                return self.exact_view(tokens, focus)
+            start = min(start, self._offset + (block - 1) * self._block_length)
+            stop = min(stop + self._block_length, len(tokens))
         unstored = max(start - max(focus.first_read - self._logit_shift, 0), 0)
-        return View(start - unstored, self._stop(tokens, focus), len(tokens), tokens, 0, unstored=unstored)
+        return View(start - unstored, self._stop(tokens, stop), len(tokens), tokens, 0, 0, unstored)
 
     def store(self, view: View) -> None:
         self._refreshed_for, self._first_changed = self._planned_for, _NOWHERE
@@ -104,15 +113,15 @@ class BlockCache(CachePolicy):
     def clear(self) -> None:
         self._refreshed_for = 0
 
-    def _stop(self, tokens: np.ndarray, focus: Focus) -> int:
+    def _stop(self, tokens: np.ndarray, block_stop: int) -> int:
         return len(tokens)
 
 
 class DualCache(BlockCache):
     """Fast-dLLM's dual cache: what follows the block comes from the cache too."""
 
-    def _stop(self, tokens: np.ndarray, focus: Focus) -> int:
-        return focus.stop
+    def _stop(self, tokens: np.ndarray, block_stop: int) -> int:
+        return block_stop
 
 
 class CausalCache(CachePolicy):
@@ -130,7 +139,8 @@ class CausalCache(CachePolicy):
         self._chunk = max(self._round_down(chunk_tokens), block_length)
 
     def view(self, tokens: np.ndarray, focus: Focus) -> View:
-        start, stop = self._round_down(min(self.valid, focus.start)), focus.stop
+        start, stop = min(self.valid, focus.start), focus.stop
+        start -= start % self.block_length
         if stop - start > self._chunk and start < self.prompt_blocks_stop:
             stop = min(start + self._chunk, self.prompt_blocks_stop)
         return View(start, stop, stop, tokens, 0, self.block_length)
@@ -142,7 +152,8 @@ class CausalCache(CachePolicy):
         self.valid = view.stop
 
     def invalidate(self, position: int) -> None:
-        self.valid = min(self.valid, position)
+        if position < self.valid:
+            self.valid = position
 
     def _round_down(self, position: int) -> int:
         return position - position % self.block_length
@@ -157,6 +168,6 @@ def cache_policy(job: Job, card: ActorCard, chunk_tokens: int) -> CachePolicy:
         case "truncate_future":
             return TruncateFuture(len(job.prompt.suffix_ids))
         case "block_cache":
-            return BlockCache(card.logit_shift)
+            return BlockCache(job, card.logit_shift)
         case "dual_cache":
-            return DualCache(card.logit_shift)
+            return DualCache(job, card.logit_shift)

@@ -41,9 +41,12 @@ class LogitRows:
         self.token = np.empty(len(self.owner), np.int32)
         on_canvas = [[*query.open, *query.refills, *query.visible, *query.judged] for query in queries]
         self.position[~self.is_asked] = list(chain.from_iterable(on_canvas))
-        self.token[~self.is_asked] = np.concatenate(
-            [each.views[0].tokens[each.offset :].take(own) for each, own in zip(sequences, on_canvas, strict=True)]
-        )
+        tokens = [(each.views[0].tokens, each.offset) for each in sequences]
+        self.token[~self.is_asked] = [
+            own.item(offset + position)
+            for (own, offset), wanted in zip(tokens, on_canvas, strict=True)
+            for position in wanted
+        ]
         if self.is_asked.any():
             asked = np.concatenate([query.asked for query in queries]).T
             self.view[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked

@@ -33,6 +33,8 @@ class Sequence(Work):
     transcript: Transcript
     times_remasked: np.ndarray
     block: int
+    _block_start: int
+    _block_stop: int
     checked_block: int
     open: list[int]  # The block's masks that were never committed.
     _step: int
@@ -90,7 +92,7 @@ class Sequence(Work):
             return 0
         if self.checking:
             return self._window_start()
-        return self.schedule.start(self.block) if self._editing else self._first_mask()
+        return self._block_start if self._editing else self._first_mask()
 
     @property
     def masked_share(self) -> float:
@@ -114,7 +116,7 @@ class Sequence(Work):
         end = self.transcript.end
         if end is None or self._refills:
             return False
-        in_open_block = (self.open or self._editing) and end.reach > self.schedule.start(self.block)
+        in_open_block = (self.open or self._editing) and end.reach > self._block_start
         return not (in_open_block and self.context.card.block_causal)
 
     @property
@@ -125,17 +127,16 @@ class Sequence(Work):
         return not self.checking or all(position >= end.reach for position in self._unchecked)
 
     def _plan(self) -> None:
-        offset, stop = self.offset, self.offset + self.schedule.stop(self.block)
+        offset, stop = self.offset, self.offset + self._block_stop
         # The judge shares a closing check's pass where that is exact, and else gets one of its own.
         self._judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
         if self._judging:
             view = self.cache.exact_view(self.tokens, Focus(offset, stop, offset))
         else:
-            start = self._window_start() if self.checking else self.schedule.start(self.block)
-            first_read = start if self.checking or self._editing else self._first_mask()
-            view = self.cache.view(
-                self.tokens, Focus(offset + start, stop, offset + min(first_read, self._first_mask()))
-            )
+            start, first_read = self._window_start() if self.checking else self._block_start, self._first_mask()
+            if self.checking or self._editing:
+                first_read = min(start, first_read)
+            view = self.cache.view(self.tokens, Focus(offset + start, stop, offset + first_read))
         self.views = self._with_twins([view], [self._mask_prompt(view.tokens)]) if self.copies > 1 else [view]
 
     def _query(self) -> Query:
@@ -151,7 +152,7 @@ class Sequence(Work):
         share = min(max(self.schedule.share(self.block, self._step), 1), len(competing))
         query = Query(competing, list(self._refills), visible, share, judged)
         if self._editing:
-            editable = self._committed(self.schedule.start(self.block), self.schedule.stop(self.block))
+            editable = self._committed(self._block_start, self._block_stop)
             query = query._replace(asked=np.stack((np.zeros_like(editable), editable, self.canvas[editable]), axis=1))
         return query
 
@@ -174,7 +175,9 @@ class Sequence(Work):
             commits, edits = [], []  # They were chosen beside the tokens that now go; the next pass chooses again.
         elif remasks:
             edits = [edit for edit in edits if all(edit.position != remask.position for remask in remasks)]
-        replaced = self._commit(commits) | self._edit(edits)
+        replaced = self._commit(commits)
+        if edits:
+            replaced |= self._edit(edits)
         self._remask(remasks)
         if self._editor:
             self._editor.note_pass(was_full, not (self.open or self._refills), bool(edits))
@@ -245,7 +248,7 @@ class Sequence(Work):
         """This block, or the next that has a mask: a retry may have kept whole blocks."""
         while True:
             start, stop = self.schedule.start(block), self.schedule.stop(block)
-            self.block, self._step = block, 0
+            self.block, self._block_start, self._block_stop, self._step = block, start, stop, 0
             self.open = [position for position in range(start, stop) if position not in self.last_commits]
             self._extend_transcript()
             if self.open or self.transcript.end:
@@ -292,7 +295,9 @@ class Sequence(Work):
         self._postponed = self.context.retry.postponed(noise)
 
     def _extend_transcript(self) -> None:
-        self.transcript.extend(self.canvas[len(self.transcript.tokens) : self._first_mask()].tolist())
+        known, first_mask = len(self.transcript.tokens), self._first_mask()
+        if known < first_mask:
+            self.transcript.extend(self.canvas[known:first_mask].tolist())
 
     def _mask_prompt(self, tokens: np.ndarray) -> np.ndarray:
         masked = np.full_like(tokens, self._mask)
@@ -309,4 +314,5 @@ class Sequence(Work):
         return self.schedule.start(self.checked_block + 1 - (forced if forced > 0 else MAX_WINDOW))
 
     def _first_mask(self) -> int:
-        return min([self.open[0] if self.open else self.schedule.stop(self.block), *self._refills])
+        first_open = self.open[0] if self.open else self._block_stop
+        return min(first_open, *self._refills) if self._refills else first_open

@@ -129,7 +129,10 @@ class Work(ABC):
     @property
     def cost(self) -> int:
         """The tokens that the next pass computes."""
-        return sum([view.stop - view.start for view in self.views])
+        tokens = 0
+        for view in self.views:
+            tokens += view.stop - view.start
+        return tokens
 
     @property
     def relies_on_cache(self) -> bool:

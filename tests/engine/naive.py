@@ -48,6 +48,10 @@ def naive_canvas(model, prompt, settings, suffix=()):
         while (masks := (ids[low:high] == MASK).nonzero()[:, 0] + low).numel():
             seen = high if mode == "truncate_future" else len(ids)
             fed = {"block_cache": (low, seen), "dual_cache": (low, high)}.get(mode if step else None, (0, seen))
+            block, every = (low - first) // settings.block_length, settings.cache_refresh_blocks
+            if step == 0 and mode.endswith("_cache") and (block % every if every else block):
+                beside = min(high + settings.block_length, seen) if mode == "dual_cache" else seen
+                fed = (low - settings.block_length, beside)
             logits = guided(ids[:seen], *fed)[masks]
             if settings.cfg_scale:
                 other = unguided(torch.where(in_canvas, ids, MASK)[:seen], *fed)[masks]

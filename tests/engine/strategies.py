@@ -12,6 +12,7 @@ schedules = st.fixed_dictionaries(
         "block_length": st.integers(1, 10),
         "block_steps": st.integers(1, 6),
         "llada_fast_mode": st.sampled_from(["full_window", "block_cache", "dual_cache", "truncate_future"]),
+        "cache_refresh_blocks": st.sampled_from([1, 0, 2]),
         "unmask_policy": st.sampled_from(["confidence", "threshold"]),
         "confidence_threshold": st.sampled_from([0.0, 0.4, 0.7, 1.0]),
         "cfg_scale": st.sampled_from([0.0, 0.0, 0.5]),

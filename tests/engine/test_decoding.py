@@ -51,7 +51,8 @@ def test_any_mix_of_requests_keeps_every_promise(engine, batch):
         assert row["forward_passes"] <= steps + (row["policy_decisions"] > 0) * blocks + 2 * row["remask_count"]
         assert row["remask_count"] <= min(row["max_total_remask_per_sample"] or 999, 2 * row["unique_remask_count"])
         assert row["policy_decisions"] == row["count0_decisions"] + row["count1_decisions"] + row["count2_decisions"]
-        assert row["remask_count"] == row["count1_decisions"] + 2 * row["count2_decisions"]
+        beyond_two = row["remask_count"] - row["count1_decisions"] - 2 * row["count2_decisions"]
+        assert 0 <= beyond_two <= row["count2_decisions"] * (row["max_remasks_per_step"] - 2)
         assert (
             row["remask_count"]
             == row["same_step_refill_count" if row["reforward_after_remask"] else "deferred_refill_count"]

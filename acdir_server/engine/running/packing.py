@@ -18,32 +18,29 @@ class Packing:
     spans: list[Span] = field(default_factory=list)
     tokens: int = 0
     _ids: list[np.ndarray] = field(default_factory=list)
-    _shifts: list[tuple[int, int]] = field(default_factory=list)  # From a row to its position, and to its slot.
+    _shifts: list[int] = field(default_factory=list)  # For each view: from a row to its position, and to its slot.
     _views: list[View] = field(default_factory=list)
     _first_views: list[int] = field(default_factory=list)  # Of each sequence.
 
     @classmethod
     def of(cls, sequences: Sequence[Work], first_slots: list[int]) -> "Packing":
         """`first_slots` says where each sequence's cache starts, if it has one."""
-        packing = cls()
-        for sequence, first_slot in zip(sequences, first_slots, strict=True):
+        packing, row = cls(), 0
+        for sequence, cache_slot in zip(sequences, first_slots, strict=True):
             packing._first_views.append(len(packing._views))
-            for view in sequence.views:
-                packing._add(view, first_slot)
+            packing._views += sequence.views
+            for start, stop, seen, tokens, cache_offset, _, _, _ in sequence.views:
+                first_slot = row if cache_offset is None else cache_slot + cache_offset
+                packing.spans.append(Span(row, stop - start, first_slot, seen))
+                packing._ids.append(tokens[start:stop])
+                packing._shifts += (start - row, first_slot + start - row)
+                row += stop - start
+        packing.tokens = row
         return packing
 
     @property
     def block_causal(self) -> bool:
         return self._views[0].block_length > 0
-
-    def _add(self, view: View, cache_slot: int) -> None:
-        start, stop, seen, tokens, cache_offset = view[:5]
-        first_slot = self.tokens if cache_offset is None else cache_slot + cache_offset
-        self.spans.append(Span(self.tokens, stop - start, first_slot, seen))
-        self._views.append(view)
-        self._ids.append(tokens[start:stop])
-        self._shifts.append((start - self.tokens, first_slot + start - self.tokens))
-        self.tokens += stop - start
 
     def write(self, out: np.ndarray, size: int) -> int:
         """Write ids, positions, slots and any key limits, each padded to `size`, then the tiles. Returns the length."""
@@ -53,7 +50,7 @@ class Packing:
         table[2] = np.arange(size)  # Padding keeps the scratch slots of its own rows.
         ids, positions, slots = table[:3, : self.tokens]
         np.concatenate(self._ids, out=ids)
-        shifts = np.repeat(np.array(self._shifts, np.int32).T, counts, axis=1)
+        shifts = np.repeat(np.array(self._shifts, np.int32).reshape(-1, 2).T, counts, axis=1)
         np.add(slots, shifts[0], out=positions)
         slots += shifts[1]
         for view, span in zip(self._views, self.spans, strict=True):
@@ -81,7 +78,7 @@ class Packing:
                         twins[first + view.twin_of] = first + index
             guided = twins[views] >= 0
             views, positions = np.append(views, twins[views[guided]]), np.append(positions, positions[guided])
-        picked = positions - np.array([shift for shift, _ in self._shifts])[views]
+        picked = positions - np.array(self._shifts[::2])[views]
         firsts = np.flatnonzero(np.diff(views, prepend=-1))
         runs = zip(views[firsts].tolist(), firsts.tolist(), np.diff(firsts, append=len(views)).tolist(), strict=True)
         spans = [Span(first, count, *self.spans[view][2:]) for view, first, count in runs]
