@@ -55,7 +55,7 @@ def send(url: str, calls: list[Call], clients: int) -> Run:
 
 async def _send_all(client: Client, calls: list[Call], clients: int) -> Run:
     free = asyncio.Semaphore(clients)
-    async with client.connect(clients) as server:
+    async with client.connect(0) as server:  # httpx's time for idle connections grows with the cube of their number.
 
         async def when_due(call: Call) -> Timing:
             await asyncio.sleep(call.arrival_s)
