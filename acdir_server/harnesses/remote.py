@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ Messages = list[dict[str, str]]
 
 _RETRIES = 12  # With the client's growing pauses, that outlasts a server's restart of six minutes.
 _ITEMS_PER_REQUEST = 16
+_CLOSE_S = 2
 
 
 class RemoteModel:
@@ -27,8 +30,9 @@ class RemoteModel:
         # The loop has a thread of its own, so that connections stay open between calls, also in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="acdir-client", daemon=True).start()
-        self._connection = client.connect(concurrency)
-        self._http = self._start(self._connection.__aenter__()).result()
+        connections = AsyncExitStack()
+        self._http = self._start(connections.enter_async_context(client.connect(concurrency))).result()
+        weakref.finalize(self, _close, connections, self._loop)
         self._slots = asyncio.Semaphore(concurrency)
 
     def generate(self, requests: Sequence[tuple[str | Messages, Mapping[str, Any]]]) -> Iterator[str]:
@@ -75,6 +79,12 @@ class RemoteModel:
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+
+def _close(connections: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
+    closing = asyncio.run_coroutine_threadsafe(connections.aclose(), loop)
+    wait([closing], _CLOSE_S)
+    loop.call_soon_threadsafe(loop.stop)
 
 
 def _batches(pairs: Sequence[tuple[Text, Text]]) -> Iterator[list[Json]]:

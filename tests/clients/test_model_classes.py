@@ -6,7 +6,7 @@ import json
 import pytest
 
 from acdir_server.commands import main
-from tests.api.harness import ROOT, chat_body
+from tests.api.harness import LOGLIKELIHOOD, ROOT, chat_body
 from tests.clients.conftest import KEY
 
 CHOICES = ROOT / "examples" / "demo_choices.jsonl"
@@ -82,3 +82,22 @@ def test_opencompass_scores_options_as_acdir_eval_does_and_generates(server, run
     predictions = json.loads(file.read_text()).values()
     values = [-tokens * each[f"label: {letter}"]["PPL"] for each in predictions for letter in "ABCD"]
     assert (scores["demo_choices"]["acdir-text"], values) == (f"{100 * own[0]:.2f}", own[1])
+
+
+def test_opencompasss_other_ways_to_ask_for_a_likelihood(server, run_client):
+    """`LLInferencer`, `normalizing_str`, a whole text, and turns of a chat."""
+    script = """
+from acdir_server.harnesses.opencompass import ACDiR
+model, text = ACDiR(), "12 + 30 = 42"
+turns = [{"role": "HUMAN", "prompt": "Hi"}, {"role": "BOT", "prompt": text}]
+found = [*model.get_loglikelihood([text, turns], [" 42"] * 2), *model.get_ppl([text])]
+print(*found, *model.get_ppl([text], [model.get_token_len("12 + 30 =")]))
+"""
+    printed = run_client("opencompass/bin/python", "-c", script, ACDIR_URL=server.url, ACDIR_API_KEY=KEY)
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "12 + 30 ="}]
+    pairs = [("12 + 30 =", " 42"), (server.ask("/tokenize", {"messages": chat})["tokens"], " 42"), ("", "12 + 30 = 42")]
+    items = [{"context": context, "continuation": continuation} for context, continuation in pairs]
+    raw, in_chat, whole = server.ask(LOGLIKELIHOOD, {"items": items, "seed": 1234})["data"]
+    means = [-each["loglikelihood"] / each["tokens"] for each in (whole, raw)]
+    wanted = [raw["loglikelihood"], in_chat["loglikelihood"], *means]
+    assert list(map(float, printed.splitlines()[-1].split())) == pytest.approx(wanted, abs=1e-3)
