@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
+from acdir_server.bench.baselines import Baselines
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
@@ -218,3 +219,15 @@ def test_a_chat_stops_at_an_end_marker_that_is_plain_text(checkpoint, tmp_path):
         engine.models.actor.logits = lambda features: spelt.clone()
         replies = [engine.generate(each, gen_length=16, steps=1) for each in ("hi", Raw("hi"))]
     assert [(each.text, each.finish_reason) for each in replies] == [("ok", "stop"), (text, "length")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["dream", "sdar"])
+def test_a_dense_family_serves_in_fp8_close_to_bfloat16(family_checkpoint, family):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4}
+    assert 0 < Baselines(EngineOptions(**options, random_weights=True)).switch_to_fp8()["relative_l2"] < 0.1
+    with Engine(**options, quantization="fp8") as engine:
+        assert engine.models.kernels.name == "triton fp8"
+        assert len(engine.generate("hello", gen_length=8, ignore_eos=True).token_ids) == 8
