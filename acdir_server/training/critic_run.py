@@ -16,6 +16,7 @@ from acdir_server.errors import GenerationError
 from acdir_server.networks.critic import COUNTS, Critic
 from acdir_server.training.critic_stages import Stages
 from acdir_server.training.progress import Progress
+from acdir_server.training.recipes import NEVER_REMASK
 from acdir_server.training.references import choose_labels
 from acdir_server.training.rollouts import collect_rollouts
 from acdir_server.training.trajectories import Trajectories
@@ -70,7 +71,8 @@ class CriticRun:
 
     def report(self) -> str:
         trials = {stage: self._trial(stage) for stage in self.notes.offsets}
-        return report(self._trial("actor_only"), trials, self.notes.kept)
+        text = report(self._trial("actor_only"), trials, self.notes.kept)
+        return text + " Calibration has turned that off." * (self.notes.offsets[self.notes.kept] <= NEVER_REMASK)
 
     @cached_property
     def trajectories(self) -> Trajectories:

@@ -35,6 +35,8 @@ from acdir_server.training.reward import Explorer
 from acdir_server.training.workspace import Workspace
 from acdir_server.version import __version__
 
+log = logging.getLogger(__name__)
+
 _ENGINE_SHARE = 0.8  # Of a GPU's free memory.
 _ANSWER_LAYERS = 2
 
@@ -44,9 +46,8 @@ def train_critic(
 ) -> str | None:
     """Train a critic into `output`, or finish the run that was begun there. The leading rank returns the report."""
     workspace = Workspace(output)
-    if workspace.begun().get("format_version") == 1:
-        recipe = CriticRecipe(**VERSION_1_DEFAULTS | recipe.model_dump(exclude_unset=True))
-    recipe = recipe.scaled()
+    recipe = _as_version_1(recipe, output) if workspace.begun().get("format_version") == 1 else recipe.scaled()
+    data = data.scaled(recipe.scale)
     if not (recipe.supervised_steps or recipe.reward_steps or options.critic_ckpt_path):
         raise UsageError("There is nothing to train. Give --supervised_steps or --reward_steps above 0.")
     with closing(Ranks()) as ranks, explain_disk_errors(output):
@@ -58,6 +59,8 @@ def train_critic(
         sets = ProblemSets(data, planner, options)
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
         device = choose_device(setup.options.device)
+        if device.type == "cpu" and recipe.rollouts >= CriticRecipe().rollouts:
+            log.info("On a CPU the whole recipe takes an hour or more. --scale 0.25 is quicker.")
         critic = _first_critic(setup, recipe, start).to(device)
         run, finished = {**recipe.model_dump(), **_identity(setup, planner, sets, start)}, False
         try:
@@ -85,6 +88,17 @@ def train_critic(
             return report
         finally:
             workspace.release(finished)
+
+
+def _as_version_1(recipe: CriticRecipe, output: Path) -> CriticRecipe:
+    """Its rollouts hold no verdicts, so such a run ends as it would have."""
+    recipe = CriticRecipe(**VERSION_1_DEFAULTS | recipe.model_dump(exclude_unset=True))
+    if recipe.answer_steps or recipe.labels != "rejection" or recipe.scale != 1:
+        raise UsageError(
+            f"An earlier release began the run in {output}. Finish it with its own command, and then name it as "
+            "--critic_ckpt_path to train it further. Or give a new --output."
+        )
+    return recipe
 
 
 def _train(critic: Critic, stages: Stages, workspace: Workspace, save_seconds: float) -> tuple[dict[str, Any], str]:

@@ -58,7 +58,15 @@ class CriticData(BaseModel):
     code_timeout_s: int = _as_in_eval("code_timeout_s")
     code_memory_gib: float = _as_in_eval("code_memory_gib")
 
+    def scaled(self, scale: float) -> "CriticData":
+        """A smaller run also validates on fewer problems, unless their number was given."""
+        if "validation_size" in self.model_fields_set or scale >= 1:
+            return self
+        return self.model_copy(update={"validation_size": max(round(self.validation_size * scale), _FEWEST_VALIDATED)})
 
+
+NEVER_REMASK = -20  # A calibration offset that outweighs any doubt.
+_FEWEST_VALIDATED = 50
 # What `scale` multiplies.
 _SIZES = ("rollouts", "supervised_steps", "reward_steps", "answer_rollouts", "answer_steps")
 # A run that was begun with version 1 of the training state goes on with the recipe of that version.
@@ -77,7 +85,7 @@ class CriticRecipe(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     scale: float = Field(
-        1, gt=0, le=1000, description="Multiplies the default rollouts and steps, and so the time. Try 0.25 on a CPU."
+        1, gt=0, le=1000, description="Multiplies the default sizes, and so the time. Try 0.25 on a CPU."
     )
     rollouts: int = Field(4000, ge=1, description="Answers for the supervised stage to work on.")
     thresholds: list[Share] = Field(
@@ -103,7 +111,7 @@ class CriticRecipe(BaseModel):
         0.2, ge=0, description="The price of passes in rewards and calibration: at 0.2, 10% more must buy 2 points."
     )
     calibration_offsets: list[float] = Field(
-        [-20, -1.5, 0, 1.5],
+        [NEVER_REMASK, -1.5, 0, 1.5],
         min_length=1,
         description="Calibration tries each as the count head's bias per remasked token.",
     )

@@ -36,6 +36,11 @@ def test_an_interrupted_training_goes_on_from_its_checkpoint(caplog):
         assert answer_of(engine)["remasked"]
 
 
+def test_an_interrupted_training_refuses_what_its_rollouts_cannot_teach(capsys):
+    assert main([*TRAIN, "--output", "training", "--answer_steps", "5"]) == 2
+    assert "Finish it with its own command" in capsys.readouterr().err
+
+
 def test_a_stats_file_is_summarised_and_new_rows_keep_its_keys(capsys):
     rows = lines_of("stats.jsonl")
     assert main(["stats", "stats.jsonl"]) == 0

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from acdir_server.training import batch_cycle
 from acdir_server.training.batch_cycle import BatchCycle
 from acdir_server.training.probe import Probe
-from acdir_server.training.recipes import CriticRecipe
+from acdir_server.training.recipes import CriticData, CriticRecipe
 from acdir_server.training.references import ReferenceMistakes, choose_labels
 from acdir_server.training.trajectories import Trajectories
 
@@ -71,3 +71,5 @@ def test_scale_changes_only_the_sizes_that_were_not_given():
     usual, scaled = CriticRecipe(), CriticRecipe(scale=0.25, rollouts=100).scaled()
     assert (scaled.rollouts, scaled.supervised_steps) == (100, usual.supervised_steps // 4)
     assert scaled.supervised_batch == usual.supervised_batch
+    assert [CriticData().scaled(scale).validation_size for scale in (0.01, 0.25, 4)] == [50, 125, 500]
+    assert CriticData(validation_size=400).scaled(0.25).validation_size == 400
