@@ -66,6 +66,8 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "flatten_messages", "without use_chat_template, messages are always joined"
     policy = values.get("unmask_policy")
     # Other families may commit at least a step's share, and take a token's confidence after top-p.
+    if is_llada and values.get("llada_fast_mode", CACHED_MODES[0]) not in CACHED_MODES:
+        yield "speculate", f"it needs llada_fast_mode {' or '.join(CACHED_MODES)}"
     if is_llada and policy in STEPLESS_POLICIES:
         yield from ((name, f"unmask_policy {policy} sets its own pace") for name in ("steps", "block_steps"))
     if is_llada and values.get("temperature") == 0 and values.get("max_tries", 1) == 1:  # Retries sample.

@@ -92,6 +92,9 @@ class DecodingSettings(BaseModel):
         description="With a cache, only every Kth block begins with a whole pass, and the others refresh just the "
         "blocks beside them. 0 is the first block only. Any value but 1 changes answers.",
     )
+    speculate: int = Field(
+        0, ge=0, le=16, description="With a cache, up to this many guessed later canvases ride on a pass. Lossless."
+    )
     temperature: float = Field(0.0, ge=0, le=100, description="Sampling temperature. 0 is greedy.")
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
     logits_eos_inf: bool = Field(False, description="Never choose the eos token. The end-of-turn token stays.")

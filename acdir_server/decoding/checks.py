@@ -70,7 +70,13 @@ class CheckGroup:
     def arrays(self) -> WindowInputs[np.ndarray]:
         """What `judge` is given."""
         keys = self.rows.keys[self.members, None]
-        return window_inputs(self.sequences, keys, self.row, self.positions, self.tokens, self.present)
+        inputs = window_inputs(self.sequences, keys, self.row, self.positions, self.tokens, self.present)
+        for index, sequence in enumerate(self.sequences):
+            for position, committer in sequence.guessed.items():
+                own = self.positions[index] == position
+                inputs["is_guessed"][index, own] = True
+                inputs["commit_row"][index, own] = self.rows.row_that_commits(committer, position)
+        return inputs
 
     def judge(
         self, choices: Tensor, hidden: Tensor | None, given: WindowInputs[Tensor], act: Callable[..., Tensor] = answer

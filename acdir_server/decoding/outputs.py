@@ -8,7 +8,7 @@ from torch import Tensor
 
 from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.rows import LogitRows
-from acdir_server.decoding.unmask import COMMITTED, CONFIDENCE, CURRENT_LOGPROB, LOGPROB, TOKEN, TOP
+from acdir_server.decoding.unmask import COMMITTED, CONFIDENCE, CURRENT_LOGPROB, LOGPROB, PRIORITY, TOKEN, TOP
 from acdir_server.decoding.work import Commit, StepOutput
 
 
@@ -35,6 +35,11 @@ class PendingOutputs:
         for owner, commit in zip(rows.owner[committed].tolist(), self._commits(choices, committed), strict=True):
             outputs[owner].commits.append(commit)
         for owner, query in enumerate(rows.queries):
+            if rows.sequences[owner].speculates:
+                own = rows.starts[owner] + np.arange(len(query.open))
+                outputs[owner].proposals = self._commits(
+                    choices, own[np.argsort(-choices[own, PRIORITY], kind="stable")]
+                )
             if len(query.asked):
                 asked = np.arange(rows.stops[owner] - len(query.asked), rows.stops[owner])
                 outputs[owner].candidates = self._commits(choices, asked)

@@ -55,6 +55,10 @@ class LogitRows:
     def positions_by_query(self) -> list[np.ndarray]:
         return np.split(self.position, self.starts[1:])
 
+    def row_that_commits(self, sequence: Work, position: int) -> int:
+        index = self.sequences.index(sequence)
+        return self.starts[index] + (self.queries[index].open + self.queries[index].refills).index(position)
+
     def setting(self, read: Callable[[RequestSettings], float]) -> np.ndarray:
         """Each row's value of a setting."""
         return np.array([read(sequence.settings) for sequence in self.sequences])[self.owner]

@@ -5,7 +5,10 @@ the same block or, until a check of it finds no mask and remasks nothing, the on
 rides on the next block's first pass. All positions here count from the start of the canvas.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence as Many
+from copy import copy
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -64,6 +67,12 @@ class Sequence(Work):
         self.cache = cache_policy(job, self.context.card, self.context.chunk_tokens // self.copies)
         self.cache_slots = self.copies * len(self.tokens) if self.cache.keeps_cache else 0
 
+        self.speculates = job.settings.speculate > 0 and self.cache.keeps_cache
+        self.proposals: Many[Commit] = ()  # What the last step would have committed, in that order.
+        # Of a guess: the step that it assumes, and for each assumed token the sequence whose pass would commit it.
+        self.guessed_step: dict[int, int] = {}
+        self.guessed: dict[int, Sequence] = {}
+
         self.checking = job.settings.remask_method != "actor_only"
         self.counters = RemaskCounters()
         self.edit_count = 0
@@ -103,6 +112,18 @@ class Sequence(Work):
         budget, per_step = self.settings.max_total_remask_per_sample, self.settings.max_remasks_per_step
         return min(budget - self.counters.remasks, per_step) if budget else per_step
 
+    def fork(self) -> Self:
+        """A copy that can take a step without remasks, and leave this one as it is."""
+        fork = copy(self)
+        fork.tokens = self.tokens.copy()
+        fork.canvas = fork.tokens[self.offset : self.offset + len(self.canvas)]
+        fork.commit_probability, fork.commit_pass = self.commit_probability.copy(), self.commit_pass.copy()
+        fork.last_commits, fork._refills = dict(self.last_commits), dict(self._refills)
+        fork.cache, fork._editor, fork._unchecked = copy(self.cache), copy(self._editor), set(self._unchecked)
+        fork.counters = replace(self.counters, decisions=list(self.counters.decisions))
+        fork.transcript = self.transcript.copy()
+        return fork
+
     def without_prompt(self) -> np.ndarray:
         return self._mask_prompt(self.tokens)
 
@@ -129,8 +150,8 @@ class Sequence(Work):
     def _plan(self) -> None:
         offset, stop = self.offset, self.offset + self._block_stop
         # The judge shares a closing check's pass where that is exact, and else gets one of its own.
-        self._judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
-        if self._judging:
+        self.judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
+        if self.judging:
             view = self.cache.exact_view(self.tokens, Focus(offset, stop, offset))
         else:
             start, first_read = self._window_start() if self.checking else self._block_start, self._first_mask()
@@ -140,7 +161,7 @@ class Sequence(Work):
         self.views = self._with_twins([view], [self._mask_prompt(view.tokens)]) if self.copies > 1 else [view]
 
     def _query(self) -> Query:
-        judged = range(self.transcript.end.reach) if self._judging and self.transcript.end else ()
+        judged = range(self.transcript.end.reach) if self.judging and self.transcript.end else ()
         if judged and self._try_finished:
             return Query([], [], [], 0, judged)
         visible = []
@@ -157,7 +178,7 @@ class Sequence(Work):
         return query
 
     def _update(self, output: StepOutput) -> Change:
-        if self._judging and self._try_finished:
+        if self.judging and self._try_finished:
             change = Change(self.block, [], {}, [], try_index=len(self.answer_scores))
         else:
             change = self._take_step(output)
@@ -167,7 +188,7 @@ class Sequence(Work):
 
     def _take_step(self, output: StepOutput) -> Change:
         block, check, commits, was_full = self.block, output.check, output.commits, not (self.open or self._refills)
-        remasks = check.remasks if check else []
+        remasks, self.proposals = check.remasks if check else [], output.proposals
         if check:
             self._note_check(check)
         edits = self._editor.select(output.candidates, self.canvas) if self._editor else []
@@ -264,7 +285,7 @@ class Sequence(Work):
         stops = (*settings.stop, *self.job.prompt.stops)
         self.transcript = Transcript(self._tokenizer, ends, stops, limit, after=self.job.prompt.ids)
         self.times_remasked = np.zeros(len(self.canvas), np.int8)
-        self._refills, self._unchecked = {}, set()
+        self._refills, self._unchecked, self.proposals = {}, set(), ()
         self._open_block(0)
         self.checked_block = self.block
 

@@ -15,7 +15,7 @@ from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE, Draw
 from acdir_server.text.special_ids import SpecialIds
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
-TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, TOP = range(6)
+TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, PRIORITY, TOP = range(7)
 # If the plan asks for the distribution, the last columns are what `kernels.distribution` gives.
 _CHOSEN_PROBABILITY, ENTROPY, TOP_PROBABILITY, RUNNER_UP, RUNNER_UP_PROBABILITY, CURRENT_LOGPROB = range(
     -DISTRIBUTION_SIZE, 0
@@ -56,9 +56,9 @@ def unmask(
     if distribution is not None and "reshaped" in given:
         reshaped = given["reshaped"] & ~_is_postponed_end(choice, given)
         choice[:, CONFIDENCE] = torch.where(reshaped, distribution[:, _CHOSEN_PROBABILITY], choice[:, CONFIDENCE])
-    committed = _apply_policies(choice, distribution, given, needs)
+    committed, priority = _apply_policies(choice, distribution, given, needs)
     optional = [_joined(parts) for parts in (tops, distributions) if parts]
-    return torch.cat((choice, committed[:, None].float(), *optional), dim=1)
+    return torch.cat((choice, committed[:, None].float(), priority[:, None], *optional), dim=1)
 
 
 def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold: Tensor | None = None) -> Tensor:
@@ -69,8 +69,8 @@ def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold:
 
 def _apply_policies(
     choice: Tensor, distribution: Tensor | None, given: RowInputs[Tensor], plan: SamplingPlan
-) -> Tensor:
-    """Every policy in the plan sees all rows, and decides those of its own sequences."""
+) -> tuple[Tensor, Tensor]:
+    """Whether each row is committed, and its priority. Every policy sees all rows, and decides its own sequences'."""
     nothing = choice[:0, 0]
     candidates = Candidates(
         position=given["position"],
@@ -101,7 +101,7 @@ def _apply_policies(
                 priority = torch.where(given["policy"] == index, own.float(), priority)
             if added is not None:
                 committed = committed | (added & given["competes"] & (given["policy"] == index))
-    return committed | select_commits(priority, given["group"], given["in_share"])
+    return committed | select_commits(priority, given["group"], given["in_share"]), priority
 
 
 def _is_postponed_end(choice: Tensor, given: RowInputs[Tensor]) -> Tensor:

@@ -3,13 +3,14 @@
 from typing import Generic, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window
 from acdir_server.decoding.sampling_plan import Array
 from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.unmask import CURRENT_PROBABILITY, ENTROPY, RUNNER_UP, RUNNER_UP_PROBABILITY, TOKEN
+from acdir_server.decoding.unmask import CURRENT_PROBABILITY, ENTROPY, LOGPROB, RUNNER_UP, RUNNER_UP_PROBABILITY, TOKEN
 from acdir_server.decoding.work import Method
 from acdir_server.networks.critic import COUNTS, WINDOWS, VisibleSet
 from acdir_server.settings import MAX_REMASKS_PER_POSITION
@@ -23,6 +24,8 @@ class WindowInputs(TypedDict, Generic[Array]):
     eligible: Array  # [sequences, width]; what is allowed before the two gates.
     disagree_only: Array  # [sequences, 1]; the first gate.
     below: Array  # [sequences, 1]; the second, or infinity if both are off.
+    is_guessed: Array  # [sequences, width]; a guessed token's commit lies in this very pass,
+    commit_row: Array  # in this row, so only the device knows its `commit_probability`.
     present: Array
     commit_probability: Array
     age: Array
@@ -72,6 +75,8 @@ def window_inputs(
         eligible=eligible,
         disagree_only=disagree_only[:, None],
         below=np.where(disagree_only | (below > 0), below, np.inf)[:, None],
+        is_guessed=np.zeros_like(present),
+        commit_row=np.zeros_like(row),
         present=present,
         commit_probability=commit_probability,
         age=age,
@@ -106,11 +111,12 @@ def build_window(
     probability, agrees = own[..., CURRENT_PROBABILITY], own[..., TOKEN] == given["token"]
     # With both gates on, either admits a token.
     admitted = (probability < given["below"]) | (given["disagree_only"] & ~agrees)
+    in_this_pass = choices[given["commit_row"], LOGPROB].exp()
     visible = VisibleSet(
         present=given["present"],
         hidden=hidden[given["row"]] if hidden is not None and rule.needs_hidden else choices[:0],
         probability=probability,
-        commit_probability=given["commit_probability"],
+        commit_probability=torch.where(given["is_guessed"], in_this_pass, given["commit_probability"]),
         agrees=agrees,
         age=given["age"],
         distance=given["distance"],

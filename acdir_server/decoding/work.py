@@ -70,6 +70,7 @@ class StepOutput:
     judgement: Judgement | None = None
     candidates: Sequence[Commit] = ()  # For each asked row, what the actor would write there.
     asked_logprobs: Sequence[float] = ()  # For each asked row, if the work `needs_distribution`.
+    proposals: Sequence[Commit] = ()  # If the work `speculates`: for each open position, by falling priority.
 
 
 class Change(NamedTuple):
@@ -124,6 +125,8 @@ class Work(ABC):
         self.copies = 2 if job.settings.cfg_scale else 1  # Guidance gives each view a twin with the prompt masked.
         # Noise and a token's age follow `passes`. It leaves prefills out, since their number depends on the load.
         self.passes = self.prefill_passes = 0
+        self.guesses = self.accepted_guesses = 0  # An accepted one counts in `passes`, yet took none.
+        self.speculates = False
         self.cached_tokens = 0  # Of the prompt, taken over from another request.
 
     @property

@@ -4,13 +4,15 @@ import gc
 import logging
 import time
 from contextlib import suppress
+from typing import cast
 
 import torch
 
 from acdir_server.decoding.blame import blamed
+from acdir_server.decoding.guessing import came_true
 from acdir_server.decoding.scoring import Scorer
 from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.work import StepOutput, Work
+from acdir_server.decoding.work import Change, StepOutput, Work
 from acdir_server.engine.loading.memory import plan_capacity
 from acdir_server.engine.loading.methods import default_methods, work_context
 from acdir_server.engine.loading.models import Models
@@ -19,6 +21,7 @@ from acdir_server.engine.prefix_cache import PrefixCache
 from acdir_server.engine.report import Listener, Reporter, ScoreReporter, WorkReporter, empty_result
 from acdir_server.engine.running.runner import Runner
 from acdir_server.engine.scheduler import Scheduler
+from acdir_server.engine.speculator import Rider, Speculator
 from acdir_server.errors import RequestError
 from acdir_server.identity import identity
 from acdir_server.jobs import Job, Status
@@ -51,6 +54,7 @@ class Core:
         self._outbox = Outbox(self.facts)
         self._prefixes = PrefixCache(self.runner.copy_cache)
         self._without_prefix: set[Work] = set()  # Those that the prefix cache has yet to see.
+        self._speculator = Speculator(self.scheduler, models.policies, self.runner.copy_cache, self._prefixes.forget)
 
     @property
     def busy(self) -> bool:
@@ -86,22 +90,25 @@ class Core:
 
     def release(self) -> None:
         """Give back the memory of the models, the cache and the graphs."""
-        del self.runner, self.models, self._prefixes
+        del self.runner, self.models, self._prefixes, self._speculator
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
     def step(self) -> None:
+        self._speculator.make_room()
         batch = self.scheduler.schedule(self._is_ready if self._without_prefix else None)
         if not batch or self.device.type != "cuda":  # A CPU has nothing to overlap the reports with.
             self._flush()
-        outputs = self._run(batch) if batch else None
+        riders = self._speculator.riders(batch)
+        outputs = self._run(batch, [each for own in riders.values() for each in own]) if batch else None
         if outputs:
             self.passes += 1
             self.graph_passes += self.runner.encoder.replayed
             self.scheduler.succeeded(batch)
-            for work, output in zip(batch, outputs, strict=True):
-                self._update(work, output)
+            guessed = iter(outputs[len(batch) :])
+            for work, output in zip(batch, outputs, strict=False):
+                self._update(work, output, [(rider, next(guessed)) for rider in riders[work]] if work in riders else [])
 
     def _work_for(self, job: Job, listener: Listener) -> tuple[Work, WorkReporter]:
         setup, rules = self.setup, self.models.rules
@@ -128,11 +135,12 @@ class Core:
             self._without_prefix.remove(work)
         return work not in self._without_prefix
 
-    def _run(self, batch: list[Work]) -> list[StepOutput] | None:
+    def _run(self, batch: list[Work], riders: list[Rider]) -> list[StepOutput] | None:
         """A pass changes no sequence, so after a failure the same work can be tried again in smaller batches."""
         began = time.time()
         try:
-            pending = self.runner.launch(batch, [self.scheduler.running[each].first_slot for each in batch])
+            starts = [self.scheduler.running[each].first_slot for each in batch] + [each.first_slot for each in riders]
+            pending = self.runner.launch([*batch, *(each.guess for each in riders)], starts)
             reporters = [self._reporters[work] for work in batch]
             for reporter in reporters:
                 reporter.started = reporter.started or began
@@ -150,12 +158,17 @@ class Core:
                 reason = f"The {blamed(error)} raised {type(error).__name__}: {first_line(error)}. Correct its code."
         self.runner.recover()  # Only here has the traceback let go of the pass's tensors.
         self._flush()
+        if riders:  # The guesses may have been the cause, so the same batch runs again without any.
+            for work in batch:
+                work.speculates = False
+                self._speculator.end(work)
+            return None
         self.scheduler.failed(batch)
         if len(batch) == 1:
             self._fail(batch[0], reason)
         return None
 
-    def _update(self, work: Work, output: StepOutput) -> None:
+    def _update(self, work: Work, output: StepOutput, guessed: list[tuple[Rider, StepOutput]]) -> None:
         reporter = self._reporters[work]
         if reporter.failure or not output.finite:
             self._fail(
@@ -166,16 +179,33 @@ class Core:
             )
             return
         try:
-            change = work.update(output)
+            changes = self._take_steps(work, output, guessed) if guessed else [work.update(output)]
         except Exception as error:
             log.exception("Request %s could not take its step.", work.job.request_id)
             self._fail(work, f"A step failed ({type(error).__name__}). See the server's log.")
             return
-        if change:
+        for change in filter(None, changes):
             self._outbox.put(reporter, change)
         if work.finished:
             self.scheduler.remove(work)
             self._end(work, Ending("ok"))
+
+    def _take_steps(
+        self, work: Work, output: StepOutput, guessed: list[tuple[Rider, StepOutput]]
+    ) -> list[Change | None]:
+        """The work's own step, and then that of each guess for as long as they come true."""
+        changes, accepted = [work.update(output)], None
+        for rider, own in guessed:
+            edited = bool(changes[-1] and changes[-1].edits)
+            if not (own.finite and came_true(rider.guess, cast(Sequence, work), output, edited)):
+                break
+            changes.append(work.update(own))
+            output, accepted = own, rider
+        work.guesses += len(guessed)
+        work.accepted_guesses += len(changes) - 1
+        if accepted:
+            self._speculator.adopt(work, accepted)
+        return changes
 
     def _fail(self, work: Work, error: str) -> None:
         self.scheduler.remove(work)
@@ -183,7 +213,9 @@ class Core:
 
     def _end(self, work: Work, ending: Ending) -> None:
         reporter = self._reporters.pop(work)
-        reporter.waited_passes = self.passes - self._added_at.pop(work) - work.passes - work.prefill_passes
+        own_passes = work.passes - work.accepted_guesses + work.prefill_passes
+        reporter.waited_passes = self.passes - self._added_at.pop(work) - own_passes
+        self._speculator.end(work)
         self._without_prefix.discard(work)
         self._prefixes.end(work)
         self._outbox.put(reporter, ending)

@@ -50,7 +50,7 @@ class PrefixCache:
         if ready:
             self._copy(source, first_slot, ready)
             work.take_prefix(ready)
-        self._forget(first_slot, first_slot + work.cache_slots)
+        self.forget(first_slot, first_slot + work.cache_slots)
         if len(tokens):
             self._entries.append(_Entry(tokens, first_slot, cache, work))
         return True
@@ -62,7 +62,8 @@ class PrefixCache:
         for entry in [entry for entry in self._entries if entry.owner is None][:-_REMEMBERED]:
             self._entries.remove(entry)
 
-    def _forget(self, start: int, stop: int) -> None:
+    def forget(self, start: int, stop: int) -> None:
+        """These slots are about to be overwritten."""
         self._entries = [
             entry
             for entry in self._entries

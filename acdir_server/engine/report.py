@@ -43,13 +43,15 @@ class WorkReporter(ABC):
         if self.failure:
             status, error = "failed", self.failure
         work, result = self._work, empty_result(self.job, status, engine_facts, error, too_large)
-        stats = result.stats
+        stats, passes = result.stats, work.passes - work.accepted_guesses
         queued = (
             min(max(self.started - self.job.received, 0.0), stats["elapsed_s"]) if self.started else stats["queue_s"]
         )
         stats |= {
             "cached_tokens": work.cached_tokens,
-            "forward_passes": work.passes,
+            "forward_passes": passes,
+            "guesses": work.guesses,
+            "accepted_length": work.passes / passes if passes else 0.0,
             "prefill_passes": work.prefill_passes,
             "waited_passes": self.waited_passes,
             "queue_s": queued,
@@ -120,7 +122,7 @@ class Reporter(WorkReporter):
             "output_chars": len(text),
             "completion_tokens": len(token_ids),
             "generated_tokens": len(sequence.last_commits),
-            "tokens_per_forward": len(token_ids) / sequence.passes if sequence.passes else 0.0,
+            "tokens_per_forward": len(token_ids) / stats["forward_passes"] if sequence.passes else 0.0,
             "output_sha256": text_sha256(text),
             "answer_score": None if kept is None else scores[kept],
             "tries": len(scores) + (kept is None and sequence.passes > 0),

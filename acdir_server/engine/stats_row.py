@@ -35,6 +35,8 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
         "forward_passes": 0,
         "prefill_passes": 0,
         "waited_passes": 0,
+        "guesses": 0,
+        "accepted_length": 0.0,
         "tokens_per_forward": 0.0,
         "elapsed_s": elapsed,
         "queue_s": elapsed,

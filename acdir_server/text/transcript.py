@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
-from typing import Literal, NamedTuple
+from copy import copy
+from typing import Literal, NamedTuple, Self
 
 from acdir_server.text.tokenizer import Tokenizer
 
@@ -44,6 +45,11 @@ class Transcript:
         whole = "\N{REPLACEMENT CHARACTER}" not in tokenizer.decode(after[-1:])
         # One for each count of decoded tokens, from 0.
         self._marks = [_Mark(0, tuple(after[-1:]) if whole else (), ())]
+
+    def copy(self) -> Self:
+        other = copy(self)
+        other.tokens, other._marks = list(self.tokens), list(self._marks)
+        return other
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Add tokens, up to the end of the reply."""

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from acdir_server.engine.report import settings_row
 from acdir_server.jobs import Delta, Result
 from acdir_server.planner import Raw
+from acdir_server.settings import STEPLESS_POLICIES
 from tests.engine.naive import naive_canvas
 from tests.engine.strategies import job_of, prompts, requests, schedules
 from tests.tiny import EOS, EOT, MASK
@@ -47,7 +48,7 @@ def test_any_mix_of_requests_keeps_every_promise(engine, batch):
         assert row["completion_tokens"] <= (job.settings.max_tokens or row["gen_length"])
 
         blocks = -(-row["gen_length"] // row["block_length"])
-        steps = row["gen_length"] if row["unmask_policy"] == "threshold" else row["steps"]
+        steps = row["gen_length"] if row["unmask_policy"] in STEPLESS_POLICIES else row["steps"]
         assert row["forward_passes"] <= steps + (row["policy_decisions"] > 0) * blocks + 2 * row["remask_count"]
         assert row["remask_count"] <= min(row["max_total_remask_per_sample"] or 999, 2 * row["unique_remask_count"])
         assert row["policy_decisions"] == row["count0_decisions"] + row["count1_decisions"] + row["count2_decisions"]
