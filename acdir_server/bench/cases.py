@@ -73,6 +73,7 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         standard("full_window_critic", _FULL | QUIET_CRITIC, 1, {}),
         *(standard("dual_cache", _DUAL, clients, {}, "dual_cache") for clients in (1, 4, 16, 32)),
         few_shot(_DUAL),
+        *(standard("speculate", _DUAL | {"speculate": 3}, clients, {}) for clients in (1, 32)),
         standard("cheap_refresh", _CHEAP_REFRESH, 32, {}),
         few_shot(_CHEAP_REFRESH, "few_shot_cheap_refresh"),
         standard("fp8_cheap_refresh", _CHEAP_REFRESH, 32, _FP8),

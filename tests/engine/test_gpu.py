@@ -93,6 +93,15 @@ def test_each_family_checks_samples_shares_prefixes_and_scores_as_on_the_cpu(fam
         assert got == pytest.approx(expected, abs=1e-2)
 
 
+def test_guesses_ride_on_graphs_and_change_nothing(engine, tuned):
+    request = {"gen_length": 16, "block_length": 8, "block_steps": 8, "fast_mode": "dual_cache", "ignore_eos": True}
+    request |= {"remask_method": "count_set", "unmask_policy": "sequential", "logit_bias": {65: 14}}
+    request |= {"cache_refresh_blocks": 0, "max_total_remask_per_sample": 3}
+    guessed = tuned.generate("hello", **request, speculate=3)
+    assert guessed.canvas_ids == engine.generate("hello", **request).canvas_ids
+    assert guessed.stats["accepted_length"] > 1
+
+
 def test_running_out_of_memory_shrinks_the_batch(tuned, monkeypatch):
     actor = tuned.models.actor
     request = {"gen_length": 8, "remask_method": "actor_only", "logits_eos_inf": True}  # No graph holds its logits.
