@@ -11,16 +11,14 @@ import importlib.util
 import logging
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from acdir_server.cluster.link import Remote
 from acdir_server.cluster.messages import Greeting
 from acdir_server.cluster.options import ClusterOptions
-from acdir_server.cluster.plugin_files import PluginFiles, pack_plugins
+from acdir_server.cluster.plugin_files import PluginFiles, pack_plugins, unpack_plugins
 from acdir_server.cluster.private_ray import import_ray, keep_replica_on_loopback, start_private_ray
 from acdir_server.cluster.service import ClusterService
 from acdir_server.errors import UsageError
@@ -52,9 +50,7 @@ class Engine:
         keep_replica_on_loopback()
         self._lease = lease
         if plugins:
-            self._scratch = tempfile.TemporaryDirectory(prefix="acdir-plugins-")
-            sources = [each.unpack(Path(self._scratch.name, str(index))) for index, each in enumerate(plugins)]
-            options = options.model_copy(update={"plugins": sources})
+            options = options.model_copy(update={"plugins": unpack_plugins(plugins)})
         self._replica = Replica(LocalService(Setup(options)))
         tune_heap()
 

@@ -1,6 +1,9 @@
 """Taking `--plugins` to a replica, which has another working directory and may be on another machine."""
 
+import atexit
+import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +44,12 @@ def pack_plugins(sources: Sequence[str]) -> list[PluginFiles]:
         else:
             packed.append(PluginFiles(source, Path.cwd(), _imported_from(Path.cwd())))
     return packed
+
+
+def unpack_plugins(packed: Sequence[PluginFiles]) -> list[str]:
+    scratch = tempfile.mkdtemp(prefix="acdir-plugins-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return [each.unpack(Path(scratch, str(index))) for index, each in enumerate(packed)]
 
 
 def _imported_from(folder: Path) -> dict[Path, bytes]:

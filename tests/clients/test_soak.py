@@ -29,6 +29,7 @@ RARE_FIELDS = [
     {"trace_scores": True},
     {"max_remasks_per_step": 4},
     {"max_new_tokens": 6},
+    {"cache_refresh_blocks": 2},
 ]
 
 

@@ -12,9 +12,10 @@ import sys
 import pytest
 from rich.console import Console
 
-from acdir_server.chat.canvas import MASK, Canvas
+from acdir_server import Engine
+from acdir_server.chat.canvas import MASK, Canvas, harmless
 from acdir_server.commands import main
-from tests.api.harness import QUESTION, ROOT, environment, wait_for
+from tests.api.harness import QUESTION, ROOT, environment, tiny_flags, wait_for
 from tests.playground.conftest import KEY
 
 
@@ -98,3 +99,23 @@ def test_a_canvas_fits_the_terminal_follows_its_block_and_shows_tokens_as_text()
     console.print(canvas)
     drawn = console.file.getvalue()
     assert "[red]\N{REPLACEMENT CHARACTER}[2J:cat:" in drawn and len(drawn.splitlines()) <= 6
+
+
+def test_the_terminals_canvas_ends_on_the_try_that_was_kept_and_follows_edits(family_checkpoint, tmp_path):
+    def assert_drawn(result):
+        canvas = Canvas()
+        for step in result.trace:
+            canvas.apply(step)
+        drawn = [text for text, _ in canvas._cells[: len(result.token_ids)]]
+        assert drawn == [harmless(engine.setup.tokenizer.decode([token], False)) for token in result.token_ids]
+
+    _, _, actor, _, critic = tiny_flags(tmp_path, answer_layers=1)
+    with Engine(actor, critic_ckpt_path=critic, random_weights=True, device="cpu") as engine:
+        results = engine.generate_many(["Why?"], gen_length=8, steps=2, max_tries=3, n=8, seed=1, trace=True)
+        assert any(result.stats["kept_try"] < result.stats["tries"] - 1 for result in results)
+        for result in results:
+            assert_drawn(result)
+    with Engine(family_checkpoint("llada2"), device="cpu") as engine:
+        result = engine.generate("Hello", gen_length=24, edit_threshold=0, trace=True)
+        assert result.stats["edit_count"]
+        assert_drawn(result)

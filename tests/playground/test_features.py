@@ -1,21 +1,22 @@
 """The playground draws tries, scores and edits, and offers what the family has. .ci/checks/playground.sh runs this."""
 
-from tests.api.harness import QUESTION, Server, text_of, tiny_flags
+from tests.api.harness import Server, tiny_flags
 from tests.playground.browser import ACTOR, CRITIC, ask, expect, finish
 
 
 def test_tries_and_scores(locked, tmp_path):
-    page, fields = locked, {"gen_length": 8, "max_tries": 4, "seed": 3, "trace_scores": True}
+    page, fields = locked, {"gen_length": 8, "max_tries": 4, "trace_scores": True}
     with Server(tmp_path, *tiny_flags(tmp_path, answer_layers=1)) as server:
+        choices = server.chat(**fields, n=8, seed=1, logprobs=True)["choices"]
+        choice = next(each for each in choices if each["acdir"]["kept_try"] < 3 and each["finish_reason"] == "length")
         page.goto(server.url)
         page.wait_for_selector("#prompt:focus")
-        ask(page, **fields)
+        ask(page, **fields, seed=choice["acdir"]["seed"])
         finish(page)
-        choice = server.choice(QUESTION, **fields)
     row = choice["acdir"]
     labels = page.locator(f"{CRITIC} .tries button").all_text_contents()
     assert len(labels) == 4 and labels[row["kept_try"]].endswith(f"{100 * row['answer_score']:.1f}%, returned")
-    assert row["kept_try"] < 3 and page.text_content(f"{CRITIC} .canvas") == text_of(choice)
+    assert page.text_content(f"{CRITIC} .canvas") == "".join(each["token"] for each in choice["logprobs"]["content"])
     expect(page.locator(f"{CRITIC} .answer-title")).to_contain_text("likely right")
     expect(page.locator(f"{ACTOR} .tries")).to_be_hidden()
     page.locator(f"{CRITIC} .tries button").first.click()
