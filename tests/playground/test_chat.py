@@ -111,7 +111,7 @@ def test_the_terminals_canvas_ends_on_the_try_that_was_kept_and_follows_edits(fa
 
     _, _, actor, _, critic = tiny_flags(tmp_path, answer_layers=1)
     with Engine(actor, critic_ckpt_path=critic, random_weights=True, device="cpu") as engine:
-        results = engine.generate_many(["Why?"], gen_length=8, steps=2, max_tries=3, n=8, seed=1, trace=True)
+        results = engine.generate_many(["Why?"], gen_length=8, temperature=1, max_tries=3, n=8, seed=1, trace=True)
         assert any(result.stats["kept_try"] < result.stats["tries"] - 1 for result in results)
         for result in results:
             assert_drawn(result)
