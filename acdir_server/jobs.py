@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from acdir_server.settings import RequestSettings
+from acdir_server.text.grammar import Grammar
 from acdir_server.text.prompts import Prompt
 
 Status = Literal["ok", "cancelled", "failed"]
@@ -43,6 +44,7 @@ class Job:
     streamed: bool = True  # False if only the result will be read. A service may then leave the other events out.
     candidate: int = 0  # Under `best_of`, its number among its prompt's candidates.
     scoring: Scoring | None = None  # With this, the job scores and generates nothing.
+    grammar: Grammar | None = None  # That of `structured_outputs`.
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Step:
 
     - `edit_threshold`: `edits`, shaped like refills.
     - `trace_scores`: `scores` (position, score) of the check, and beside `answer_score` the `answer_token_scores`.
+    - `structured_outputs`: `rejected`, earlier commits that the grammar masked again before this pass's own.
     - `max_tries`: `try` (from 0). The pass that ends a try holds `reopened`, the positions that are masked for the
       next, or else `kept_try`, the try whose canvas is returned.
 

@@ -6,7 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
@@ -17,10 +17,12 @@ from acdir_server.plugins import check_options_are_taken
 from acdir_server.scoring_jobs import ScoredItem, scoring_jobs
 from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
+from acdir_server.text.grammar import Grammar
 from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
 
 log = logging.getLogger(__name__)
 
+_BREAK_A_FORM = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
 NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
 
@@ -59,16 +61,20 @@ class Planner:
         settings = self._merge(request)
         self._check(settings)
         options = self._plugin_options(request, settings)
+        grammar = self._grammar(settings)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
             length = self._canvas(prompt, isinstance(given, Raw) and bool(given.suffix), request, settings)
+            if settings.min_tokens > (longest := min(settings.max_tokens or length, length)):
+                raise RequestError(f"The reply can have at most {longest} tokens. Lower min_tokens.", "min_tokens")
             settled = {**self._schedule(request, settings, length), "plugin_options": options}
             seed = self._seed(settings.seed)
             for choice in range(settings.candidates):
                 own = settings.model_copy(update={**settled, "seed": seed + choice})
                 candidate = choice if settings.candidates > settings.n else 0
-                jobs.append(Job(request_id, len(jobs), prompt, own, retry_count, received, candidate=candidate))
+                job = Job(request_id, len(jobs), prompt, own, retry_count, received)
+                jobs.append(replace(job, candidate=candidate, grammar=grammar))
         return jobs
 
     def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
@@ -76,6 +82,14 @@ class Planner:
         block_length, seed = self.defaults.block_length, self._seed(request.seed)
         settings = RequestSettings(block_length=block_length, cfg_scale=request.cfg_scale, seed=seed)
         return scoring_jobs(self.setup, items, request, settings, retry_count)
+
+    def _grammar(self, settings: RequestSettings) -> Grammar | None:
+        if settings.structured_outputs is None:
+            return None
+        for name in _BREAK_A_FORM:
+            if getattr(settings, name):
+                raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
+        return self.setup.grammars.compile(Grammar(settings.structured_outputs))
 
     def _seed(self, given: int | None) -> int:
         return self._seeds.getrandbits(31) if given is None else given
@@ -152,6 +166,7 @@ class Planner:
             if getattr(settings, name) > setup.context:
                 raise RequestError(f"{name} may be at most the context length, {setup.context}. Lower it.", name)
         self._check_ids(settings.logit_bias, "logit_bias")
+        self._check_ids(settings.stop_token_ids, "stop_token_ids")
 
     def _check_block_causal(self, settings: RequestSettings) -> None:
         setup = self.setup

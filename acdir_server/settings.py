@@ -19,6 +19,8 @@ from pydantic import (
     model_validator,
 )
 
+from acdir_server.constraints import Choices, ResponseFormat, Schema, StructuredOutputs
+
 FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
 CACHED_MODES = ("block_cache", "dual_cache")
 STEPLESS_POLICIES = ("threshold", "entropy_bounded")  # They decide for themselves how much a step commits.
@@ -204,10 +206,22 @@ class RequestSettings(DecodingSettings):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64 + 2**31, description="Choice i uses seed + i.")
     top_p: Share = Field(1.0, description="Sample from the likeliest tokens that together have this probability.")
     top_k: int = Field(0, ge=-1, le=_LARGEST_COUNT, description="Sample from this many tokens. 0 or -1 is all.")
+    min_p: Share = Field(0.0, description="Sample only tokens that have this share of the likeliest one's probability.")
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict, description="Added to the logits, by token id."
     )
-    stop: tuple[str, ...] = Field((), description="The reply ends before the first of these strings.")
+    stop: tuple[str, ...] = Field((), description="The reply ends before the first of these strings or special tokens.")
+    stop_token_ids: tuple[Count, ...] = Field((), max_length=256, description="It also ends before any of these ids.")
+    min_tokens: Count = Field(0, description="No end token or stop cuts the reply shorter than this.")
+    structured_outputs: StructuredOutputs | None = Field(
+        None, description="Hold the reply to a `json` schema, any `json_object`, a `regex` or a `choice` of strings."
+    )
+    response_format: ResponseFormat | None = Field(
+        None, exclude=True, description="OpenAI's spelling of that: the type `json_schema`, `json_object` or `text`."
+    )
+    guided_json: Schema | None = Field(None, exclude=True, description="An older spelling of its `json`.")
+    guided_regex: str | None = Field(None, exclude=True, description="An older spelling of its `regex`.")
+    guided_choice: Choices | None = Field(None, exclude=True, description="An older spelling of its `choice`.")
     ignore_eos: bool = Field(False, description="Fill the whole canvas, and do not cut the reply at an end token.")
     top_logprobs: int | None = Field(
         None, ge=0, le=20, description="Return log-probabilities, with this many alternatives for each token."
@@ -223,6 +237,27 @@ class RequestSettings(DecodingSettings):
     @property
     def needs_judge(self) -> bool:
         return self.max_tries > 1 or self.best_of > self.n
+
+    def _constraint(self) -> StructuredOutputs | None:
+        """That of whichever field was used."""
+        guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
+        spellings = [{name: value} for name, value in guided.items() if value is not None]
+        spellings += [self.response_format.as_structured_outputs() or {}] if self.response_format else []
+        given = [StructuredOutputs.model_validate(each) for each in spellings if each]
+        given += [self.structured_outputs] if self.structured_outputs else []
+        if any(each != given[0] for each in given):
+            raise ValueError("The request asks for two forms of reply. Keep one.")
+        return given[0] if given else None
+
+    @model_validator(mode="after")
+    def _settle_constraint(self) -> Self:
+        try:
+            vars(self)["structured_outputs"] = self._constraint()  # The model is frozen.
+        except ValidationError as error:
+            raise ValueError(f"The reply's form: {explain(error)}.") from error
+        if self.structured_outputs:
+            self.model_fields_set.add("structured_outputs")
+        return self
 
     @model_validator(mode="after")
     def _scores_imply_trace(self) -> Self:

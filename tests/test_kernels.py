@@ -175,6 +175,18 @@ def test_sampling_floor(fused, dtype, vocabulary):
     assert torch.equal(fused.sampling_floor(*given), PLAIN.sampling_floor(*given))
 
 
+@every_dtype
+@pytest.mark.parametrize("vocabulary", [641, 5000 if INTERPRETED else 126464])
+def test_restrict(fused, dtype, vocabulary):
+    allowed = torch.randint(-(2**31), 2**31, (3, -(-vocabulary // 32)), dtype=torch.int32, device=DEVICE)
+    logits, places = normal(4, vocabulary, dtype=dtype), integers([2, 0, 1, 2])
+    expected = logits.clone()
+    fused.restrict(logits, places, allowed)
+    PLAIN.restrict(expected, places, allowed)
+    assert torch.equal(logits, expected)
+    assert logits.isinf().float().mean(1).tolist() == pytest.approx([0.5, 0, 0.5, 0.5], abs=0.1)
+
+
 @pytest.mark.parametrize(("tokens", "width", "heads"), [(32, 128, 4), (96, 24, 3)])
 def test_critic(fused, tokens, width, heads, sequences=3):
     from acdir_server.networks.kernels.triton_critic import fused_verdict

@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _TOOLS = "This model calls no tools"
 _PENALTY = "Tokens are not chosen left to right, so no penalty applies"
-_FORMAT = "The output cannot be held to a format"
 _BEAMS = "There is no beam search; best_of picks among whole answers"
 
 # Fields that we cannot honour: the values that ask for nothing, and why the others are refused.
@@ -31,21 +30,13 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "tool_choice": (("none", "auto"), _TOOLS),
     "function_call": (("none", "auto"), _TOOLS),
     "web_search_options": ((), _TOOLS),
-    "response_format": (({"type": "text"}, {}), _FORMAT),
-    "guided_json": ((), _FORMAT),
-    "guided_regex": ((), _FORMAT),
-    "guided_choice": ((), _FORMAT),
-    "guided_grammar": ((), _FORMAT),
-    "structured_outputs": ((), _FORMAT),
+    "guided_grammar": ((), "A reply can be held to a JSON schema, a regex or a choice, through structured_outputs"),
     "modalities": ((["text"], []), "This model writes text only"),
     "audio": ((), "This model writes text only"),
     "frequency_penalty": ((0,), _PENALTY),
     "presence_penalty": ((0,), _PENALTY),
     "repetition_penalty": ((1,), _PENALTY),
     "length_penalty": ((1,), _PENALTY),
-    "min_p": ((0,), "Sampling knows only temperature, top_p and top_k"),
-    "min_tokens": ((0,), "A reply cannot be held to a least length; ignore_eos fills the whole canvas"),
-    "stop_token_ids": (([],), "A reply stops at strings, given in stop"),
     "use_beam_search": ((False,), _BEAMS),
     "num_beams": ((1,), _BEAMS),
     "alg_temp": ((0,), "The order of unmasking is not sampled"),

@@ -23,6 +23,7 @@ _REMEDIES = {
     "stop": "Each choice's stats row repeats the stop strings. Shorten them, or lower n",
     "logit_bias": "Each choice's stats row repeats logit_bias. Shorten it, or lower n",
     "plugin_options": "Each choice's stats row repeats plugin_options. Shorten it, or lower n",
+    "structured_outputs": "Each choice's stats row repeats the form that it is held to. Shorten that, or lower n",
     "echo": "Each choice repeats its prompt. Leave out echo, or lower n",
     "top_logprobs": "Ask for fewer log-probabilities, a shorter canvas or fewer choices",
     "trace": "Leave out trace, or ask for a shorter canvas or fewer choices",
@@ -48,9 +49,10 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
     tokens = sum(job.settings.gen_length for job in jobs)
     sizes = {
         "n": len(jobs) * ROW_BYTES,
-        "stop": len(jobs) * len(json.dumps(settings.stop)),
+        "stop": len(jobs) * len(json.dumps((settings.stop, settings.stop_token_ids))),
         "logit_bias": len(jobs) * len(json.dumps(settings.logit_bias)),
         "plugin_options": len(jobs) * len(json.dumps(settings.plugin_options)),
+        "structured_outputs": len(jobs) * len(json.dumps(settings.model_dump(mode="json")["structured_outputs"])),
     }
     if isinstance(body, CompletionRequest) and body.echo:
         prompts = zip(split_prompts(body.prompt), jobs[:: settings.candidates], strict=True)

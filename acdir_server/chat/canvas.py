@@ -35,6 +35,9 @@ class Canvas:
             self._cells = [(MASK, "dim")] * shape["length"]
             self._ends, self._block_length = shape["end_token_ids"], shape["block_length"]
         self.passes, self._block, self._fresh = step["pass"] + 1, step["block"], set()
+        for position in step.get("rejected", ()):
+            self._cells[position] = (MASK, "dim")
+            self._first_ids.pop(position, None)
         for commit in (*step["commits"], *step.get("edits", ())):
             position, token = commit["position"], commit["token_id"]
             if position in self._first_ids:

@@ -41,6 +41,8 @@ class Replica:
         return Greeting(self._service.description, core.facts, core.capacity.batch_size, __version__)
 
     async def send(self, session: str, orders: list[Run | Cancel]) -> None:
+        for grammar in {order.job.grammar for order in orders if isinstance(order, Run) and order.job.grammar}:
+            await asyncio.to_thread(self._service.worker.core.setup.grammars.compile, grammar)
         self._check(session)
         for order in orders:
             if isinstance(order, Run):

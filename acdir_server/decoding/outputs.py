@@ -35,7 +35,7 @@ class PendingOutputs:
         for owner, commit in zip(rows.owner[committed].tolist(), self._commits(choices, committed), strict=True):
             outputs[owner].commits.append(commit)
         for owner, query in enumerate(rows.queries):
-            if rows.sequences[owner].speculates:
+            if rows.sequences[owner].reads_proposals:
                 own = rows.starts[owner] + np.arange(len(query.open))
                 outputs[owner].proposals = self._commits(
                     choices, own[np.argsort(-choices[own, PRIORITY], kind="stable")]

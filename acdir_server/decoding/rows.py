@@ -37,6 +37,8 @@ class LogitRows:
         self.kind = np.repeat(np.tile(np.arange(len(Kind)), len(sequences)), self.sizes.ravel())
         self.is_open, self.is_refill, self.is_visible = (self.kind == kind for kind in range(3))
         self.is_asked = self.kind == Kind.ASKED
+        # A row that is checked or judged is only asked for the actor's first choice, and its plain probabilities.
+        self.writes = ~self.is_visible & (self.kind != Kind.JUDGED)
         self.view, self.position = np.zeros((2, len(self.owner)), np.int64)
         self.token = np.empty(len(self.owner), np.int32)
         on_canvas = [[*query.open, *query.refills, *query.visible, *query.judged] for query in queries]

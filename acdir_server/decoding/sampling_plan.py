@@ -8,7 +8,7 @@ import numpy as np
 
 from acdir_server.decoding.noise import Use, noise_bits, uniform
 from acdir_server.decoding.policy import Policy, built_in_policy
-from acdir_server.decoding.rows import Kind, LogitRows
+from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.work import Method
 from acdir_server.settings import RequestSettings
 
@@ -26,6 +26,8 @@ class SamplingPlan:
     edits: tuple[tuple[int, int, RequestSettings], ...]  # The rows, from and to, whose logits these settings change.
     distribution: bool = False  # Whether anyone reads entropy, the runner-up or a reshaped confidence.
     policies: tuple[tuple[Method, Policy], ...] = ()
+    min_p: bool = False
+    restricted: bool = False  # Whether any row may take only some tokens.
 
     @classmethod
     def of(cls, rows: LogitRows, policies: Mapping[str, Policy] | None = None) -> "SamplingPlan":
@@ -47,11 +49,13 @@ class SamplingPlan:
             or any(sequence.needs_distribution for sequence in rows.sequences)
             or (card.confidence != "plain" and (sampled or truncated)),
             policies=tuple(used.items()),
+            min_p=any(each.temperature and each.min_p for each in settings),
+            restricted=any(query.allowed is not None for query in rows.queries),
         )
 
     def covers(self, other: "SamplingPlan") -> bool:
         """Whether running this plan gives all that the other asks for."""
-        options = ("sampled", "truncated", "shuffled", "distribution")
+        options = ("sampled", "truncated", "shuffled", "distribution", "min_p", "restricted")
         return (
             all(getattr(self, name) >= getattr(other, name) for name in options)
             and (self.alternatives, self.edits) == (other.alternatives, other.edits)
@@ -79,6 +83,9 @@ class RowInputs(TypedDict, Generic[Array]):
     top_k: NotRequired[Array]
     top_p: NotRequired[Array]
     filter_temperature: NotRequired[Array]  # 0 turns both filters off.
+    below_peak: NotRequired[Array]  # How far below the highest logit `min_p` cuts.
+    token_mask: NotRequired[Array]  # The row's place in `allowed`, as `kernels.restrict` takes it.
+    allowed: NotRequired[Array]
     order: NotRequired[Array]
     reshaped: NotRequired[Array]  # Whether confidence comes from the distribution after temperature or filters.
     bias_ids: NotRequired[Array]  # The `logit_bias` of each of the plan's edits, end to end.
@@ -87,8 +94,7 @@ class RowInputs(TypedDict, Generic[Array]):
 
 def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     card, keys, owner = rows.sequences[0].context.card, rows.keys[rows.owner], rows.owner
-    # A row that is checked or judged is only asked for the actor's first choice, and its plain probabilities.
-    writes = (rows.kind != Kind.VISIBLE) & (rows.kind != Kind.JUDGED)
+    writes = rows.writes
     table = np.array([_numbers(sequence.settings) for sequence in rows.sequences])
     temperature, ends_last, threshold, entropy_bound, top_k, top_p = table[owner].T
     temperature, threshold = temperature * writes, threshold.astype(np.float32)
@@ -119,6 +125,9 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     if needs.truncated:
         inputs["top_k"], inputs["top_p"] = top_k.astype(np.int32), top_p
         inputs["filter_temperature"] = np.where(temperature > 0, temperature, writes & card.top_p_first)
+    if needs.min_p:
+        min_p = rows.setting(lambda each: each.min_p) * (temperature > 0)
+        inputs["below_peak"] = np.where(min_p > 0, -temperature * np.log(np.maximum(min_p, 1e-300)), np.inf)
     if needs.shuffled:
         inputs["order"] = uniform(keys, rows.position, Use.UNMASK_ORDER)
     if needs.distribution and card.confidence != "plain":

@@ -14,6 +14,7 @@ import numpy as np
 
 from acdir_server.decoding.cache import Focus, View, cache_policy
 from acdir_server.decoding.editing import BlockEditor
+from acdir_server.decoding.endings import all_tokens_but, endings
 from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
 from acdir_server.decoding.schedule import schedule_of
 from acdir_server.decoding.work import Change, Check, Commit, Judgement, Query, Remask, StepOutput, Work, WorkContext
@@ -175,6 +176,9 @@ class Sequence(Work):
         if self._editing:
             editable = self._committed(self._block_start, self._block_stop)
             query = query._replace(asked=np.stack((np.zeros_like(editable), editable, self.canvas[editable]), axis=1))
+        if self.settings.min_tokens and self.transcript.end_ids:
+            allowed = all_tokens_but(tuple(self.transcript.end_ids), self.context.card.vocab_size)
+            query = query._replace(restricted=range(self.settings.min_tokens), allowed=allowed)
         return query
 
     def _update(self, output: StepOutput) -> Change:
@@ -280,10 +284,9 @@ class Sequence(Work):
 
     def _begin_try(self) -> None:
         settings = self.settings
-        ends = () if settings.ignore_eos else self._special.ends
         limit = min(settings.max_tokens or settings.gen_length, settings.gen_length)
-        stops = (*settings.stop, *self.job.prompt.stops)
-        self.transcript = Transcript(self._tokenizer, ends, stops, limit, after=self.job.prompt.ids)
+        ends, stops = endings(self.job, self._special, self._tokenizer)
+        self.transcript = Transcript(self._tokenizer, ends, stops, limit, self.job.prompt.ids, settings.min_tokens)
         self.times_remasked = np.zeros(len(self.canvas), np.int8)
         self._refills, self._unchecked, self.proposals = {}, set(), ()
         self._open_block(0)

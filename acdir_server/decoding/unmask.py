@@ -38,8 +38,12 @@ def unmask(
         part = slice(start, start + chunk)
         logits = actor.logits(features[part])
         _edit_logits(logits, start, given, needs, special)
+        if needs.restricted:
+            kernels.restrict(logits, given["token_mask"][part], given["allowed"])
         temperature, floor, current = given["temperature"][part], given["floor"][part], given["current"][part]
         cut = _sampling_floor(logits, given, part, card, kernels, special.mask) if needs.truncated else floor
+        if needs.min_p:
+            cut = cut.maximum(_peak(logits, special.mask) - given["below_peak"][part])
         key, ends_last = given["key"][part], given["ends_last"][part]
         draw = Draw(temperature, key, cut, ends_last, current, special.mask, special.ends, needs.sampled)
         choices.append(kernels.choose(logits, draw))
@@ -120,6 +124,12 @@ def _sampling_floor(
         return kernels.sampling_floor(logits, temperature, top_k, top_p, mask_id)
     by_count = kernels.sampling_floor(logits, temperature, top_k, torch.ones_like(top_p), mask_id)
     return by_count.maximum(kernels.sampling_floor(logits, temperature, torch.zeros_like(top_k), top_p, mask_id))
+
+
+def _peak(logits: Tensor, mask_id: int) -> Tensor:
+    """Each row's highest logit of a token that can be chosen."""
+    sides = [side.amax(-1) for side in (logits[:, :mask_id], logits[:, mask_id + 1 :]) if side.shape[1]]
+    return sides[0].maximum(sides[-1]).float()
 
 
 def _edit_logits(logits: Tensor, start: int, given: RowInputs[Tensor], plan: SamplingPlan, special: SpecialIds) -> None:

@@ -31,6 +31,8 @@ class Query(NamedTuple):
     # [rows, 3], in the order of the views: a view, a position in it, and a token whose probability is of interest.
     # The work itself decides what to do with these. All other rows are read from its first view.
     asked: np.ndarray = _NO_ROWS
+    restricted: range = range(0)  # At these positions, only `allowed` tokens may be written:
+    allowed: np.ndarray | None = None  # one bit for each token, in an array of int32.
 
 
 class Commit(NamedTuple):
@@ -70,7 +72,7 @@ class StepOutput:
     judgement: Judgement | None = None
     candidates: Sequence[Commit] = ()  # For each asked row, what the actor would write there.
     asked_logprobs: Sequence[float] = ()  # For each asked row, if the work `needs_distribution`.
-    proposals: Sequence[Commit] = ()  # If the work `speculates`: for each open position, by falling priority.
+    proposals: Sequence[Commit] = ()  # If the work `reads_proposals`: for each open position, by falling priority.
 
 
 class Change(NamedTuple):
@@ -85,6 +87,7 @@ class Change(NamedTuple):
     try_index: int = 0
     judgement: Judgement | None = None
     reopened: Sequence[int] = ()  # The committed positions that the next try starts without.
+    rejected: Sequence[int] = ()  # The earlier commits that a grammar has masked again.
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,10 @@ class Work(ABC):
     @property
     def relies_on_cache(self) -> bool:
         return self.cache_slots > 0 and self.views[0].stop - self.views[0].start < self.views[0].seen
+
+    @property
+    def reads_proposals(self) -> bool:
+        return self.speculates
 
     @property
     @abstractmethod

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 
 from acdir_server.decoding.blame import blamed
+from acdir_server.decoding.constrained import ConstrainedSequence
 from acdir_server.decoding.guessing import came_true
 from acdir_server.decoding.scoring import Scorer
 from acdir_server.decoding.sequence import Sequence
@@ -118,7 +119,8 @@ class Core:
             scorer = Scorer(job, job.scoring, setup.special, context)
             return scorer, ScoreReporter(scorer, listener)
         rule = rules.get(job.settings.remask_method)
-        sequence = Sequence(job, setup.special, setup.tokenizer, rule.safe_confidence if rule else None, context)
+        shared = (setup.special, setup.tokenizer, rule.safe_confidence if rule else None, context)
+        sequence = ConstrainedSequence(job, job.grammar, *shared) if job.grammar else Sequence(job, *shared)
         return sequence, Reporter(sequence, setup.tokenizer, listener)
 
     def _refuse(self, job: Job, listener: Listener, error: Exception) -> None:
@@ -154,7 +156,9 @@ class Core:
             log.warning("A pass of %d sequences failed: %s", len(batch), error, exc_info=not out_of_memory)
             cause = "The device ran out of memory" if out_of_memory else f"A pass failed ({type(error).__name__})"
             reason = f"{cause} with this request alone. Shorten it, or see the server's log."
-            if blamed(error) and not out_of_memory:
+            if isinstance(error, RequestError):
+                reason = str(error)
+            elif blamed(error) and not out_of_memory:
                 reason = f"The {blamed(error)} raised {type(error).__name__}: {first_line(error)}. Correct its code."
         self.runner.recover()  # Only here has the traceback let go of the pass's tensors.
         self._flush()
@@ -182,7 +186,8 @@ class Core:
             changes = self._take_steps(work, output, guessed) if guessed else [work.update(output)]
         except Exception as error:
             log.exception("Request %s could not take its step.", work.job.request_id)
-            self._fail(work, f"A step failed ({type(error).__name__}). See the server's log.")
+            unknown = f"A step failed ({type(error).__name__}). See the server's log."
+            self._fail(work, str(error) if isinstance(error, RequestError) else unknown)
             return
         for change in filter(None, changes):
             self._outbox.put(reporter, change)

@@ -113,8 +113,8 @@ class Reporter(WorkReporter):
                 "postprocess_removed_chars": len(raw) - len(text),
             }
         if result.status == "ok" and transcript.end:
-            # Clients take an empty "length" for a failure.
-            stats["finish_reason"] = transcript.end.reason if text else "stop"
+            # Clients take an empty "length" for a failure, but under a grammar "stop" promises a whole reply.
+            stats["finish_reason"] = transcript.end.reason if text or self.job.grammar else "stop"
             if len(text) > self._sent_chars or self._logprobs(self._sent_tokens, len(token_ids)):
                 self._send(text, len(token_ids))
         scores, kept = sequence.answer_scores, sequence.kept_try

@@ -23,6 +23,8 @@ def trace_record(number: int, change: Change, sequence: Sequence, tokenizer: Tok
     record = {"pass": number, "block": change.block, "commits": list(map(written, change.commits)), "remasks": remasks}
     if settings.edit_threshold is not None:
         record["edits"] = list(map(written, change.edits))
+    if settings.structured_outputs:
+        record["rejected"] = list(change.rejected)
     if settings.max_tries > 1:
         record["try"] = change.try_index
     if settings.trace_scores:

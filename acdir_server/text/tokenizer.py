@@ -58,6 +58,9 @@ class Tokenizer:
         longest_first = sorted((self._added[number] for number in self.special_ids), key=len, reverse=True)
         self.special_pattern = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
+    def as_json(self) -> str:
+        return self._backend.to_str()
+
     def token_id(self, text: str) -> int | None:
         return self._backend.token_to_id(text) if text else None
 

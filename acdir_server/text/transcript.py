@@ -33,6 +33,7 @@ class Transcript:
         stops: Sequence[str],
         limit: int,
         after: Sequence[int] = (),
+        min_tokens: int = 0,
     ) -> None:
         """`after` is the prompt. With WordPiece or SentencePiece, its last token decides on the reply's first space."""
         self.tokens: list[int] = []
@@ -40,7 +41,8 @@ class Transcript:
         self._tokenizer = tokenizer
         self.end_ids = end_ids
         self._stops = stops
-        self._limit = limit
+        self.limit = limit
+        self._min_tokens = min_tokens  # A stop string that starts before these is passed over.
         self._text = ""
         whole = "\N{REPLACEMENT CHARACTER}" not in tokenizer.decode(after[-1:])
         # One for each count of decoded tokens, from 0.
@@ -65,8 +67,8 @@ class Transcript:
                 searched = self._marks[count].chars
                 self._decode(count + 1)
                 self.end = self._find_stop(self._text, searched, count + 1)
-            if not self.end and count + 1 == self._limit:
-                self._close(End(self._limit, self._limit, "length"))
+            if not self.end and count + 1 == self.limit:
+                self._close(End(self.limit, self.limit, "length"))
 
     def take_back(self, position: int) -> None:
         """Forget the token at `position` and all after it."""
@@ -111,7 +113,8 @@ class Transcript:
             self._marks.append(mark)
 
     def _find_stop(self, text: str, searched: int, reach: int) -> End | None:
-        found = (text.find(stop, max(searched - len(stop) + 1, 0)) for stop in self._stops)
+        earliest = self._marks[self._min_tokens].chars if self._min_tokens < len(self._marks) else len(text)
+        found = (text.find(stop, max(searched - len(stop) + 1, earliest)) for stop in self._stops)
         start = min((start for start in found if start >= 0), default=None)
         return None if start is None else End(reach, self._tokens_before(start), "stop", start)
 

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from .sampling import DISTRIBUTION_SIZE, Draw, PlainSampling
-from .triton_choose import choose_kernel, distribution_kernel, sampling_floor_kernel
+from .triton_choose import choose_kernel, distribution_kernel, restrict_kernel, sampling_floor_kernel
 
 
 def _logits_launch(vocabulary: int) -> dict[str, int]:
@@ -15,6 +15,9 @@ def _logits_launch(vocabulary: int) -> dict[str, int]:
 
 class FusedSampling(PlainSampling):
     logits_at_once = 2**27
+
+    def restrict(self, logits: Tensor, places: Tensor, allowed: Tensor) -> None:
+        restrict_kernel[(len(logits),)](logits, places, allowed, allowed.shape[1], **_logits_launch(logits.shape[1]))
 
     def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
         rows, vocabulary = logits.shape

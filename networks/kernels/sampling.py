@@ -37,6 +37,12 @@ class PlainSampling:
         """The rows whose logits `choose` may be given in one call."""
         return max(self.logits_at_once // vocab_size // 16, 1) * 16
 
+    def restrict(self, logits: Tensor, places: Tensor, allowed: Tensor) -> None:
+        """In each row whose place is not 0, rule out the tokens whose bit is 0 in that row of `allowed`."""
+        columns = torch.arange(logits.shape[1], device=logits.device)
+        bits = allowed[places][:, columns // 32] >> (columns % 32).int() & 1
+        logits.masked_fill_((bits == 0) & (places != 0)[:, None], -torch.inf)
+
     def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
         """Each row's lowest logit that `top_k`, and then `top_p`, keep. Both keep all that tie with it."""
         ranked = logits.to(torch.float32, copy=True)

@@ -86,6 +86,18 @@ def choose_kernel(
 
 
 @triton.jit
+def restrict_kernel(logits, places, allowed, WORDS: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    place = tl.load(places + row)
+    if place != 0:
+        for start in tl.range(0, VOCABULARY, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            words = tl.load(allowed + place * WORDS + columns // 32, mask=columns < VOCABULARY, other=-1)
+            ruled_out = ((words >> (columns % 32)) & 1) == 0
+            tl.store(logits + row * VOCABULARY + columns, float("-inf"), mask=ruled_out & (columns < VOCABULARY))
+
+
+@triton.jit
 def _kept(values, floor):
     values = values.to(tl.float32)
     return tl.where(values < floor, float("-inf"), values)

@@ -84,6 +84,8 @@ def canvases(result):
     canvas = [MASK] * result.trace[0]["canvas"]["length"]
     for record in result.trace:
         yield record, list(canvas)
+        for position in record.get("rejected", []):
+            canvas[position] = MASK
         for entry in record["commits"] + record.get("edits", []):
             canvas[entry["position"]] = entry["token_id"]
         for position in [entry["position"] for entry in record["remasks"]] + record.get("reopened", []):

@@ -21,6 +21,7 @@ from acdir_server.engine.loading.models import Models
 from acdir_server.engine.running.cuda_graphs import GraphCache
 from acdir_server.engine.running.encoder import Encoder
 from acdir_server.engine.running.packing import Packing
+from acdir_server.engine.running.token_masks import TokenMasks
 from acdir_server.engine.running.upload import upload
 from acdir_server.networks.actor import Layout, Reading, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
@@ -30,6 +31,7 @@ from acdir_server.text.special_ids import SpecialIds
 _UNMASKED_ROWS = (32, 64, 128, 256)
 _CHECKED_ROWS = 768
 CHECK_WIDTHS = (32, 64, 96)
+_MOST_GUESSES = 160  # In one pass.
 _CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
 
 
@@ -52,6 +54,7 @@ class Runner:
         models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
         self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
         self.graphs = GraphCache(models.device)
+        self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_GUESSES)
         self._captured_plans = _plans_to_capture(models, policies)
         if models.uses_graphs:
             self.encoder.capture(graph_sizes(capacity.batch_tokens))
@@ -108,11 +111,13 @@ class Runner:
 
         def work(uploaded: Mapping[str, Tensor], spans: list[Span]) -> tuple[Tensor, Tensor | None]:
             features, hidden = self._read(states, cast(Locations[Tensor], uploaded), spans, with_hidden)
-            given = cast(RowInputs[Tensor], uploaded)
+            given = cast(RowInputs[Tensor], {**uploaded, "allowed": self._token_masks.table})
             features = _guide(features, rows) if guided else features
             return unmask(features, given, plan, models.actor, models.kernels, self._special), hidden
 
         inputs = {**_locations(picked, read_spans, key_limits), **row_settings(rows, plan)}
+        if plan.restricted:
+            inputs["token_mask"] = self._token_masks.send(rows)
         arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
         replayed = self.graphs.run(key, _UNMASKED_ROWS, partial(work, spans=[]), arrays) if captured else None
         choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
@@ -162,8 +167,8 @@ def _plans_to_capture(models: Models, methods: Sequence[Method]) -> list[Samplin
     """A lean plan for the policies that read confidence alone, and one for all. Kernels skip unused sampling by row."""
     every = tuple((method, policy) for method in methods if (policy := models.policies[method.name]).capturable)
     lean = tuple((method, policy) for method, policy in every if method.name in ("confidence", "threshold"))
-    base = SamplingPlan(sampled=True, truncated=True, shuffled=False, alternatives=0, edits=(), policies=lean)
-    return [base, replace(base, shuffled=True, distribution=True, policies=every)]
+    base = SamplingPlan(sampled=True, truncated=True, shuffled=False, alternatives=0, edits=(), restricted=True)
+    return [replace(base, policies=lean), replace(base, shuffled=True, distribution=True, min_p=True, policies=every)]
 
 
 def _guide(features: Tensor, rows: LogitRows) -> Tensor:

@@ -21,6 +21,7 @@ export class Replay {
     // A try's canvas stays on show for the pass that judges it.
     for (const position of this.steps[step.pass - 1]?.reopened ?? []) this.#cells[position] = undefined;
     const cells = this.#cells;
+    for (const position of step.rejected ?? []) cells[position] = undefined;
     for (const [written, edited] of [[step.commits, false], [step.edits ?? [], true]]) {
       for (const commit of written) {
         const earlier = cells[commit.position];
