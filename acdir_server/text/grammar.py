@@ -2,7 +2,9 @@
 
 import functools
 import json
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from acdir_server.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+_MOST_SECONDS = 0.25  # Of processor time for one token. The engine spends it, so every other request waits.
 # At most one space after a comma or a colon, so that whitespace cannot use up the canvas. A schema cannot loosen these.
 _JSON_OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -51,9 +54,8 @@ class GrammarCompiler:
             except ValueError as error:
                 raise _refusal(str(error)) from error
             matcher = LLMatcher(self._vocabulary, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-            matcher.compute_bitmask()  # Some faults show only at the first token.
-            if matcher.is_error():
-                raise _refusal(matcher.get_error())
+            with _checked(matcher):  # Some faults show only at the first token.
+                matcher.compute_bitmask()
             grammar.compiled = matcher
         return grammar
 
@@ -86,21 +88,21 @@ class GrammarCursor:
         """Add the tokens for as long as they fit, and count those. An end token that fits makes all after it fit."""
         self._go_back(length)
         text = next((tokens[:index] for index, token in enumerate(tokens) if token in self._end_ids), tokens)
-        taken = 0 if self._matcher.is_stopped() else self._matcher.try_consume_tokens(list(text))
+        with _checked(self._matcher):
+            taken = 0 if self._matcher.is_stopped() else self._matcher.try_consume_tokens(list(text))
         self._length += taken
-        self._check()
         return len(tokens) if taken == len(text) and self._matcher.is_accepting() else taken
 
     def allowed(self, length: int) -> np.ndarray:
         """The tokens that may come next, as the bits of an array of int32."""
         self._go_back(length)
-        bits = self._matcher.compute_bitmask()
-        self._check()
-        return np.frombuffer(bits, np.int32)
+        with _checked(self._matcher):
+            return np.frombuffer(self._matcher.compute_bitmask(), np.int32)
 
     def forced(self, length: int) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
-        return list(self._end_ids[:1]) if self.is_complete(length) else self._matcher.compute_ff_tokens()
+        with _checked(self._matcher):
+            return list(self._end_ids[:1]) if self.is_complete(length) else self._matcher.compute_ff_tokens()
 
     def is_complete(self, length: int) -> bool:
         self._go_back(length)
@@ -108,13 +110,20 @@ class GrammarCursor:
 
     def _go_back(self, length: int) -> None:
         if length < self._length:
-            self._matcher.rollback(self._length - length)
+            with _checked(self._matcher):
+                self._matcher.rollback(self._length - length)
             self._length = length
-        self._check()
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise _refusal(self._matcher.get_error())
+
+@contextmanager
+def _checked(matcher: "LLMatcher") -> Iterator[None]:
+    """A matcher never raises: it keeps its error."""
+    began = time.thread_time()
+    yield
+    if matcher.is_error():
+        raise _refusal(matcher.get_error())
+    if time.thread_time() - began > _MOST_SECONDS:
+        raise _refusal(f"finding its next token took over {_MOST_SECONDS} s")
 
 
 def _source(constraint: StructuredOutputs) -> str:
@@ -129,7 +138,7 @@ def _source(constraint: StructuredOutputs) -> str:
 
 
 def _refusal(cause: str) -> RequestError:
-    cause = " ".join(cause.split())
+    cause = " ".join(cause.replace("<non-verbose/>", "").split())
     return RequestError(
         f"The reply cannot be held to this form: {cause:.400}. Correct or simplify it.", "structured_outputs"
     )

@@ -146,7 +146,7 @@ def test_neutral_values_pass(server):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "images",
         ),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"guided_grammar": "root ::= a"}, "guided_grammar is not supported"),
         ({"frequency_penalty": 0.5}, "penalty"),
         ({"presence_penalty": -1}, "penalty"),
         ({"repetition_penalty": 1.1}, "penalty"),
