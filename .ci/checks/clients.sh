@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Real OpenCompass, lm-eval and schemathesis against a real server, and a short soak. Arguments go to pytest.
+# Real OpenCompass, lm-eval, LangChain and schemathesis against a real server, and a short soak. Arguments go to pytest.
 # Each client gets an environment of its own under $ACDIR_CLIENTS, and keeps it between runs.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -22,6 +22,7 @@ provide() {
 [[ -x $ACDIR_CLIENTS/uv/bin/uv ]] || .venv/bin/pip install --quiet --upgrade --target "$ACDIR_CLIENTS/uv" uv
 provide lm-eval 'lm-eval[api]==0.4.13' httpx safetensors
 provide schemathesis schemathesis==4.32.5
+provide langchain langchain-openai
 provide opencompass torch opencompass==0.5.4 'pyarrow<21'
 [[ ${1:-} == --install ]] && exit
 
