@@ -36,9 +36,8 @@ def test_the_sdk_parses_a_pydantic_model_also_from_a_stream(sdk):
 
 
 def test_a_row_has_the_constraint_in_a_form_that_can_be_sent_again(tiny_server):
-    reply = tiny_server.ask(CHAT, chat_body(guided_regex=r"\d{3}", max_tokens=8))
-    constraint = reply["choices"][0]["acdir"]["structured_outputs"]
-    again = tiny_server.ask(CHAT, chat_body(structured_outputs=constraint, max_tokens=8))
+    reply = tiny_server.choice(guided_regex=r"\d{3}", max_tokens=16)
+    again = tiny_server.choice(structured_outputs=reply["acdir"]["structured_outputs"], max_tokens=16)
     assert re.fullmatch(r"\d{3}", text_of(reply)) and text_of(again) == text_of(reply)
 
 

@@ -30,6 +30,9 @@ RARE_FIELDS = [
     {"max_remasks_per_step": 4},
     {"max_new_tokens": 6},
     {"cache_refresh_blocks": 2},
+    {"speculate": 2},
+    {"min_p": 0.2},
+    {"min_tokens": 1, "stop_token_ids": [65]},
 ]
 
 
@@ -55,6 +58,8 @@ def mixed_request(number, questions, eos):
         fields |= extra if draw.random() < 0.1 else {}
     for extra in RARE_FIELDS:
         fields |= extra if draw.random() < 0.03 else {}
+    if draw.random() < 0.05 and not fields.keys() & {"stop", "min_tokens"}:
+        fields |= draw.choice([{"response_format": {"type": "json_object"}}, {"guided_regex": f"[a-z]+{number}"}])
     rows = max(fields["n"], fields.get("best_of", 0))
     question = draw.choice(questions)[: draw.randint(10, 120)]
     kind = draw.random()
