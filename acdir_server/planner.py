@@ -12,18 +12,15 @@ from typing import Any
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
-from acdir_server.networks.critic_config import HOW_TO_TRAIN
 from acdir_server.plugins import check_options_are_taken
 from acdir_server.scoring_jobs import ScoredItem, scoring_jobs
 from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, RequestSettings, ScoringSettings
+from acdir_server.settings_checks import check_ids, check_settings
 from acdir_server.setup import Setup
 from acdir_server.text.grammar import Grammar
 from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
 
 log = logging.getLogger(__name__)
-
-_BREAK_A_FORM = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
-NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,7 @@ class Planner:
         self._seeds = random.Random(setup.options.seed)
         self.defaults = RequestSettings(**{name: value for layer in setup.layers for name, value in layer.items()})
         try:
-            self._check(self.defaults)
+            check_settings(self.setup, self.defaults)
             check_options_are_taken(self.defaults.plugin_options, setup.plugins.values())
             self._plugin_options(RequestSettings(), self.defaults)
             asked = setup.options.named().get("gen_length", 0)
@@ -59,9 +56,10 @@ class Planner:
         """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
         received = time.time()
         settings = self._merge(request)
-        self._check(settings)
+        check_settings(self.setup, settings)
         options = self._plugin_options(request, settings)
-        grammar = self._grammar(settings)
+        form = settings.structured_outputs
+        grammar = self.setup.grammars.compile(Grammar(form)) if form else None
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
@@ -82,14 +80,6 @@ class Planner:
         block_length, seed = self.defaults.block_length, self._seed(request.seed)
         settings = RequestSettings(block_length=block_length, cfg_scale=request.cfg_scale, seed=seed)
         return scoring_jobs(self.setup, items, request, settings, retry_count)
-
-    def _grammar(self, settings: RequestSettings) -> Grammar | None:
-        if settings.structured_outputs is None:
-            return None
-        for name in _BREAK_A_FORM:
-            if getattr(settings, name):
-                raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
-        return self.setup.grammars.compile(Grammar(settings.structured_outputs))
 
     def _seed(self, given: int | None) -> int:
         return self._seeds.getrandbits(31) if given is None else given
@@ -131,64 +121,11 @@ class Planner:
             named.pop("max_tokens", None)
         return self.defaults.model_copy(update=named)
 
-    def _check(self, settings: RequestSettings) -> None:
-        setup = self.setup
-        if settings.remask_method == "count_set" and "count_set" not in setup.remask_methods:
-            raise RequestError(
-                "remask_method count_set needs a critic. Start with --critic_ckpt_path, or use actor_only. "
-                + HOW_TO_TRAIN,
-                "remask_method",
-            )
-        if settings.remask_method not in setup.remask_methods:
-            known = ", ".join(sorted(setup.remask_methods))
-            raise RequestError(f"remask_method {settings.remask_method!r} is unknown. Use {known}.", "remask_method")
-        if settings.unmask_policy not in setup.unmask_policies:
-            known = ", ".join(sorted(setup.unmask_policies))
-            raise RequestError(f"unmask_policy {settings.unmask_policy!r} is unknown. Use {known}.", "unmask_policy")
-        if 1 < settings.best_of < settings.n:
-            raise RequestError("best_of is below n, the choices that are picked from it. Raise it.", "best_of")
-        if settings.needs_judge and setup.judges.isdisjoint((settings.remask_method, "count_set")):
-            raise RequestError(NO_JUDGE, "max_tries" if settings.max_tries > 1 else "best_of")
-        if settings.edit_threshold is not None and not setup.card.edits:
-            raise RequestError(
-                f"{setup.family_name} was not trained to edit its tokens, as LLaDA2.1 was. Leave edit_threshold out.",
-                "edit_threshold",
-            )
-        if setup.card.block_causal:
-            self._check_block_causal(settings)
-        if settings.llada_fast_mode in CACHED_MODES and not setup.card.supports_cache:
-            raise RequestError(
-                f"A {setup.card.architecture} actor has no cache for {settings.llada_fast_mode}. "
-                "Use full_window or truncate_future.",
-                "llada_fast_mode",
-            )
-        for name in ("steps", "block_steps"):
-            if getattr(settings, name) > setup.context:
-                raise RequestError(f"{name} may be at most the context length, {setup.context}. Lower it.", name)
-        self._check_ids(settings.logit_bias, "logit_bias")
-        self._check_ids(settings.stop_token_ids, "stop_token_ids")
-
-    def _check_block_causal(self, settings: RequestSettings) -> None:
-        setup = self.setup
-        if settings.llada_fast_mode not in setup.card.fast_modes:
-            raise RequestError(
-                f"{setup.family_name} is block-causal: its exact cache is always on, and {settings.llada_fast_mode} "
-                "has nothing to save. Leave llada_fast_mode out.",
-                "llada_fast_mode",
-            )
-        if settings.block_length > setup.context:
-            raise RequestError(f"block_length may be at most the context, {setup.context}. Lower it.", "block_length")
-
-    def _check_ids(self, ids: Sequence[int] | Mapping[int, float], field: str) -> None:
-        size = self.setup.card.vocab_size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
-            raise RequestError(f"{field} holds a token id that the model lacks. Use ids from 0 to {size - 1}.", field)
-
     def _prompt(self, given: Input, settings: RequestSettings) -> Prompt:
         tokenizer = self.setup.tokenizer
         if isinstance(given, Raw):
             if not isinstance(given.prompt, str):
-                self._check_ids(given.prompt, "prompt")
+                check_ids(self.setup, given.prompt, "prompt")
             return raw_prompt(tokenizer, given.prompt, given.suffix)
         return chat_prompt(
             tokenizer, [{"role": "user", "content": given}] if isinstance(given, str) else given, settings

@@ -45,7 +45,14 @@ def test_a_row_has_the_constraint_in_a_form_that_can_be_sent_again(tiny_server):
     ("fields", "reason"),
     [
         ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"guided_json": {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}}, "too large"),
+        (
+            {
+                "guided_json": {
+                    "allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
+                }
+            },
+            "too large",
+        ),
         ({"guided_choice": ["\ud800"], "stop": "a"}, "stop could break"),
     ],
 )

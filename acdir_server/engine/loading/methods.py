@@ -15,8 +15,8 @@ from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.critic import Critic
-from acdir_server.planner import NO_JUDGE
 from acdir_server.settings import canonical_name
+from acdir_server.settings_checks import NO_JUDGE
 from acdir_server.setup import Setup
 
 
