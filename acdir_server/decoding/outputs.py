@@ -19,10 +19,16 @@ class PendingOutputs:
         self._groups = groups
         self._shapes = [each.shape for each in (choices, *answers)]
         self._values = torch.cat([each.flatten() for each in (choices, *answers)]) if answers else choices.flatten()
+        self._arrival = None
+        if self._values.is_cuda:  # Queued now, so that work which is queued later does not hold it up.
+            self._values, self._arrival = self._values.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._arrival.record()
 
     def wait(self) -> list[StepOutput]:
         """Blocks until the device has finished the pass."""
-        rows, values, parts = self._rows, self._values.cpu().numpy(), []
+        if self._arrival:
+            self._arrival.synchronize()
+        rows, values, parts = self._rows, self._values.numpy(), []
         for shape in self._shapes:
             parts.append(values[: shape.numel()].reshape(shape))
             values = values[shape.numel() :]

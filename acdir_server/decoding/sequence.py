@@ -25,6 +25,8 @@ from acdir_server.text.special_ids import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
 from acdir_server.text.transcript import Transcript
 
+_FIXED_SHARE_POLICIES = ("confidence", "entropy", "margin", "random", "sequential")
+
 
 class _Try(NamedTuple):
     canvas: np.ndarray
@@ -75,6 +77,12 @@ class Sequence(Work):
         self.guessed: dict[int, Sequence] = {}
 
         self.checking = job.settings.remask_method != "actor_only"
+        self._fixed_course = (
+            self.context.card.block_causal
+            and job.settings.unmask_policy in _FIXED_SHARE_POLICIES
+            and job.settings.edit_threshold is None
+            and not (self.context.judge or job.settings.cfg_scale or self.speculates)
+        )
         self.counters = RemaskCounters()
         self.edit_count = 0
         self.answer_scores: list[float] = []  # One for each try that has been judged.
@@ -124,6 +132,17 @@ class Sequence(Work):
         fork.counters = replace(self.counters, decisions=list(self.counters.decisions))
         fork.transcript = self.transcript.copy()
         return fork
+
+    def view_after_next(self, share: int) -> View | None:
+        view, schedule = self.views[0], self.schedule
+        if not self._fixed_course or self.checking or self._refills or view.stop <= self.offset:
+            return None
+        start, stop = view.stop - view.block_length, view.stop
+        if share >= len(self.open):  # The block's final tokens are stored by the next one's first pass.
+            if self.block + 1 == schedule.blocks:
+                return None
+            stop += view.block_length
+        return View(start, stop, stop, self.tokens, 0, view.block_length)
 
     def without_prompt(self) -> np.ndarray:
         return self._mask_prompt(self.tokens)

@@ -171,6 +171,10 @@ class Work(ABC):
         self._plan()
         return change
 
+    def view_after_next(self, share: int) -> View | None:
+        """Its only view once the next pass has committed `share` tokens, if that pass can change nothing else."""
+        return None
+
     def take_prefix(self, tokens: int) -> None:
         """Before the first pass: the cache already holds this many tokens of the prompt."""
         self.cached_tokens = tokens

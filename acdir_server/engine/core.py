@@ -101,11 +101,15 @@ class Core:
         batch = self.scheduler.schedule(self._is_ready if self._without_prefix else None)
         if not batch or self.device.type != "cuda":  # A CPU has nothing to overlap the reports with.
             self._flush()
+        # Others wait for one pass while that which is under way ends. Then nothing is encoded ahead, so they get in.
+        begun = self.runner.already_encoded(batch, self._cache_starts(batch))
+        look_ahead = len(begun) in (0, len(batch))
+        batch = begun or batch
         riders = self._speculator.riders(batch)
-        outputs = self._run(batch, [each for own in riders.values() for each in own]) if batch else None
+        outputs = self._run(batch, [each for own in riders.values() for each in own], look_ahead) if batch else None
         if outputs:
             self.passes += 1
-            self.graph_passes += self.runner.encoder.replayed
+            self.graph_passes += self.runner.replayed
             self.scheduler.succeeded(batch)
             guessed = iter(outputs[len(batch) :])
             for work, output in zip(batch, outputs, strict=False):
@@ -137,15 +141,18 @@ class Core:
             self._without_prefix.remove(work)
         return work not in self._without_prefix
 
-    def _run(self, batch: list[Work], riders: list[Rider]) -> list[StepOutput] | None:
+    def _cache_starts(self, batch: list[Work]) -> list[int]:
+        return [self.scheduler.running[work].first_slot for work in batch]
+
+    def _run(self, batch: list[Work], riders: list[Rider], look_ahead: bool) -> list[StepOutput] | None:
         """A pass changes no sequence, so after a failure the same work can be tried again in smaller batches."""
         began = time.time()
         try:
-            starts = [self.scheduler.running[each].first_slot for each in batch] + [each.first_slot for each in riders]
-            pending = self.runner.launch([*batch, *(each.guess for each in riders)], starts)
+            starts = self._cache_starts(batch) + [each.first_slot for each in riders]
+            pending = self.runner.launch([*batch, *(each.guess for each in riders)], starts, look_ahead)
             reporters = [self._reporters[work] for work in batch]
             for reporter in reporters:
-                reporter.started = reporter.started or began
+                reporter.started, reporter.batch_size = reporter.started or began, len(batch)
             self._flush()
             outputs, duration = pending.wait(), time.time() - began
             for reporter in reporters:

@@ -15,6 +15,7 @@ from acdir_server.text import truncate_repetition
 from acdir_server.text.tokenizer import Tokenizer
 
 Listener = Callable[[Event], None]
+_DELTAS_A_PASS = 8  # About; each costs the HTTP thread time in which the engine's cannot run.
 
 
 def empty_result(
@@ -31,6 +32,7 @@ class WorkReporter(ABC):
         self.listener = listener
         self.started: float | None = None  # When its first pass began.
         self.running_s = 0.0  # Spent in passes that it was part of.
+        self.batch_size = 1  # Of its last pass.
         self.waited_passes = 0  # That the engine ran without it.
         self.failure: str | None = None  # Why one of its reports could not be made.
         self.delivered = False  # Whether the listener was given its result.
@@ -86,13 +88,15 @@ class Reporter(WorkReporter):
         self._sequence = sequence
         self._tokenizer = tokenizer
         self._trace: list[dict[str, Any]] = []
-        self._final_tokens = self._sent_chars = self._sent_tokens = 0
+        self._final_tokens = self._sent_chars = self._sent_tokens = self._sent_at_pass = 0
 
     def progress(self, change: Change) -> None:
         sequence = self._sequence
         if sequence.settings.trace:
             self._trace.append(trace_record(len(self._trace), change, sequence, self._tokenizer))
             self.listener(Step(sequence.job, self._trace[-1]))
+        if self._sent_chars and sequence.passes - self._sent_at_pass < self.batch_size // _DELTAS_A_PASS:
+            return
         final_tokens = sequence.final_tokens
         if final_tokens > self._final_tokens and not sequence.settings.summary_truncate_repetition:
             self._final_tokens = final_tokens
@@ -142,7 +146,7 @@ class Reporter(WorkReporter):
 
     def _send(self, text: str, tokens: int) -> None:
         self.listener(Delta(self.job, text[self._sent_chars :], self._logprobs(self._sent_tokens, tokens)))
-        self._sent_chars, self._sent_tokens = len(text), tokens
+        self._sent_chars, self._sent_tokens, self._sent_at_pass = len(text), tokens, self._sequence.passes
 
     def _logprobs(self, start: int, stop: int) -> list[TokenLogprob]:
         if self._sequence.settings.top_logprobs is None:

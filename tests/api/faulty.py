@@ -48,7 +48,7 @@ def with_faults(service, setup):
     def lost_device():
         raise RuntimeError("CUDA error: unspecified launch failure")
 
-    def faulty_launch(sequences, cache_starts):
+    def faulty_launch(sequences, *more):
         seeds = {each.settings.seed: each for each in sequences}
         if NEVER_FITS in seeds or (FITS_ALONE in seeds and len(sequences) > 1):
             raise torch.OutOfMemoryError("out of memory")
@@ -57,7 +57,7 @@ def with_faults(service, setup):
             lost_device()
         if HELD in seeds and seeds[HELD].passes + 1 == HELD_PASS:
             hold()
-        return launch(sequences, cache_starts)
+        return launch(sequences, *more)
 
     runner.launch = faulty_launch
     return service

@@ -106,10 +106,10 @@ def test_a_pass_that_fails_with_guesses_is_run_again_without(engines, monkeypatc
     runner = engines["llada"].worker.core.runner
     launch = runner.launch
 
-    def fits_alone(sequences, starts):
+    def fits_alone(sequences, *more):
         if len(sequences) > 1:
             raise torch.OutOfMemoryError("out of memory")
-        return launch(sequences, starts)
+        return launch(sequences, *more)
 
     monkeypatch.setattr(runner, "launch", fits_alone)
     assert engines["llada"].generate(Raw([1, 2]), **CANVAS, speculate=3).stats["forward_passes"] == 24

@@ -20,6 +20,7 @@ _BATCH_TOKENS = 4096
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
 _GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
+_BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
 _CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
 
@@ -49,6 +50,7 @@ def plan_capacity(setup: Setup, models: Models) -> Capacity:
     # Block-causal prompts go in chunks, so only a request with a huge block has a pass that long. It may fail, alone.
     largest_pass = min(scratch, 2 * graph_tokens) if actor.card.block_causal else scratch
     work = (largest_pass + graph_tokens * models.uses_graphs) * actor.work_bytes_per_token + 2**29
+    work += _BLOCK_CAUSAL_LOGITS * actor.card.vocab_size * (actor.card.block_causal and models.uses_graphs)
     work += (scratch - largest_pass) * actor.cache_bytes_per_token // actor.card.layers
     spare = _spare_bytes(setup, models)
     if options.max_memory_gib and spare < work:

@@ -1,7 +1,7 @@
 """Running `Actor.encode` on a packed pass: from a CUDA graph where one fits, else operation by operation."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -22,9 +22,10 @@ class Encoder:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self.outputs: list[Tensor] = []  # Where every graph leaves its states.
         self._fields = 4 if actor.card.block_causal else 3  # Ids, positions, slots and key limits.
-        # The fields, and at worst a tile for each token. A pass ends before the next is written.
+        # The fields, and at worst a tile for each token.
         self._host = torch.zeros(8 * max_tokens + 64, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._inputs = self._host.to(device)
+        self._sent = torch.cuda.Event() if device.type == "cuda" else None
 
     def capture(self, sizes: list[int]) -> None:
         """Capture a graph for each size. They share their memory and their outputs, so the largest goes first."""
@@ -37,17 +38,19 @@ class Encoder:
         stream.synchronize()
         self._sizes = sorted(sizes)
 
-    def encode(self, packing: Packing) -> Sequence[Tensor]:
-        """The states, which may have more rows than the pass has tokens."""
+    def encode(self, packing: Packing, edit_ids: Callable[[Tensor], None] = lambda ids: None) -> Sequence[Tensor]:
+        """The states, which may have more rows than the pass has tokens. `edit_ids` gets the ids on the device."""
         fitting = bisect_left(self._sizes, packing.tokens)
         self.replayed = fitting < len(self._sizes)
         if self.replayed:
             size = self._sizes[fitting]
             self._send(packing, size)
+            edit_ids(self._inputs)
             self._graphs[size].replay()
             return self.outputs
         size = packing.tokens + -packing.tokens % 4  # Keeps every input aligned as it was when the kernels compiled.
         self._send(packing, size)
+        edit_ids(self._inputs)
         return self._actor.encode(self._batch(size, packing.spans, packing.tokens))
 
     def _encode_into_outputs(self, batch: PackedBatch) -> None:
@@ -57,9 +60,12 @@ class Encoder:
             output[: len(state)].copy_(state)
 
     def _send(self, packing: Packing, size: int) -> None:
+        if self._sent and not self._sent.query():
+            self._sent.synchronize()  # The last pass's inputs must have left the host.
         used = packing.write(self._host.numpy(), size)
-        if self._inputs is not self._host:
+        if self._sent:
             self._inputs[:used].copy_(self._host[:used], non_blocking=True)
+            self._sent.record()
 
     def _batch(self, size: int, spans: list[Span], tokens: int | None = None) -> PackedBatch:
         ids, positions, slots, *key_limits = self._inputs[: self._fields * size].view(-1, size)[:, :tokens]

@@ -1,7 +1,7 @@
 """Laying the views of a pass end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,11 +25,15 @@ class Packing:
     @classmethod
     def of(cls, sequences: Sequence[Work], first_slots: list[int]) -> "Packing":
         """`first_slots` says where each sequence's cache starts, if it has one."""
+        return cls.of_views([sequence.views for sequence in sequences], first_slots)
+
+    @classmethod
+    def of_views(cls, views_by_sequence: Sequence[list[View]], first_slots: list[int]) -> "Packing":
         packing, row = cls(), 0
-        for sequence, cache_slot in zip(sequences, first_slots, strict=True):
+        for views, cache_slot in zip(views_by_sequence, first_slots, strict=True):
             packing._first_views.append(len(packing._views))
-            packing._views += sequence.views
-            for start, stop, seen, tokens, cache_offset, _, _, _ in sequence.views:
+            packing._views += views
+            for start, stop, seen, tokens, cache_offset, _, _, _ in views:
                 first_slot = row if cache_offset is None else cache_slot + cache_offset
                 packing.spans.append(Span(row, stop - start, first_slot, seen))
                 packing._ids.append(tokens[start:stop])
@@ -37,6 +41,15 @@ class Packing:
                 row += stop - start
         packing.tokens = row
         return packing
+
+    def only(self, sequences: list[int]) -> "Packing":
+        """The same tokens, in which `locate` finds the rows of these sequences."""
+        return replace(self, _first_views=[self._first_views[index] for index in sequences])
+
+    def rows_of(self, rows: LogitRows) -> np.ndarray:
+        """Where the tokens at these positions of the sequences' first views lie."""
+        offsets = np.array([sequence.offset for sequence in rows.sequences])
+        return rows.position + (offsets - np.array(self._shifts[::2])[self._first_views])[rows.owner]
 
     @property
     def block_causal(self) -> bool:

@@ -13,13 +13,14 @@ from acdir_server.decoding.checks import CheckGroup, group_checks
 from acdir_server.decoding.outputs import PendingOutputs
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, row_settings
-from acdir_server.decoding.unmask import TOP, unmask
+from acdir_server.decoding.unmask import COMMITTED, TOKEN, TOP, unmask
 from acdir_server.decoding.window import WindowInputs
 from acdir_server.decoding.work import Method, Work
 from acdir_server.engine.loading.memory import Capacity, graph_sizes
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.running.cuda_graphs import GraphCache
 from acdir_server.engine.running.encoder import Encoder
+from acdir_server.engine.running.lookahead import Lookahead
 from acdir_server.engine.running.packing import Packing
 from acdir_server.engine.running.token_masks import TokenMasks
 from acdir_server.engine.running.upload import upload
@@ -29,6 +30,7 @@ from acdir_server.text.special_ids import SpecialIds
 
 # What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
 _UNMASKED_ROWS = (32, 64, 128, 256)
+_MORE_UNMASKED_ROWS = (384, 512, 768, 1024)  # A block-causal pass has few tokens besides, and so is too short.
 _CHECKED_ROWS = 768
 CHECK_WIDTHS = (32, 64, 96)
 _MOST_GUESSES = 160  # In one pass.
@@ -51,6 +53,11 @@ class Runner:
         self.models = models
         self._scratch_slots = capacity.scratch_slots
         self._special = special
+        self._batch_tokens = capacity.batch_tokens
+        self._unmasked_rows = _UNMASKED_ROWS + _MORE_UNMASKED_ROWS * models.actor.card.block_causal
+        self.looks_ahead = models.uses_graphs
+        self.replayed = False  # Whether the last pass was encoded by a graph.
+        self._lookahead: Lookahead | None = None
         models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
         self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
         self.graphs = GraphCache(models.device)
@@ -65,21 +72,37 @@ class Runner:
                 _CHECKED_ROWS, len(card.hidden_layers), card.width, dtype=models.dtype
             )
 
-    def launch(self, sequences: Sequence[Work], cache_starts: list[int]) -> PendingOutputs:
-        """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that."""
-        models = self.models
-        packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts])
-        states = self.encoder.encode(packing)
+    def already_encoded(self, sequences: Sequence[Work], cache_starts: list[int]) -> list[Work]:
+        """Those whose next pass the device has begun. It is lost unless they alone are launched next."""
+        ahead = self._lookahead
+        return [each for each, start in zip(sequences, cache_starts, strict=True) if ahead and ahead.holds(each, start)]
+
+    def launch(self, sequences: Sequence[Work], cache_starts: list[int], look_ahead: bool = False) -> PendingOutputs:
+        """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that.
+
+        `look_ahead` says that the same sequences will probably make up the next pass too.
+        """
+        models, ahead, self._lookahead = self.models, self._lookahead, None
+        if ahead and all(map(ahead.holds, sequences, cache_starts)):
+            packing, states = ahead.packing_of(sequences), ahead.states
+        else:
+            packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts])
+            states = self.encoder.encode(packing)
+        self.replayed = self.encoder.replayed
         rows = LogitRows(sequences)
         groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.uses_graphs else ())
         plan = SamplingPlan.of(rows, models.policies)
         if any(group.rule.needs_distribution for group in groups):
             plan = replace(plan, distribution=True)
         choices, hidden = self._unmask(states, packing, rows, plan, any(group.rule.needs_hidden for group in groups))
-        return PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
+        pending = PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
+        if look_ahead and self.looks_ahead:
+            self._lookahead = self._encode_next(rows, choices, cache_starts)
+        return pending
 
     def read(self, sequences: Sequence[Work], with_hidden: bool) -> Reading:
         """A pass without a cache that stops before the logits, for training. Its result stays on the device."""
+        self._lookahead = None
         models, packing = self.models, Packing.of(sequences, [0] * len(sequences))
         states = self.encoder.encode(packing)
         picked, spans, key_limits = packing.locate(LogitRows(sequences), models.actor.card.logit_shift)
@@ -94,9 +117,29 @@ class Runner:
 
     def recover(self) -> None:
         """Clean up after a failed pass. This raises if the device is beyond use."""
+        self._lookahead = None
         if self.models.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+
+    def _encode_next(self, rows: LogitRows, choices: Tensor, cache_starts: list[int]) -> Lookahead | None:
+        views = []
+        for sequence, query in zip(rows.sequences, rows.queries, strict=True):
+            if (view := sequence.view_after_next(query.share)) is None:
+                return None
+            views.append(view)
+        packing = Packing.of_views([[view] for view in views], [self._scratch_slots + start for start in cache_starts])
+        if packing.tokens > self._batch_tokens:
+            return None
+        places = upload(self.models.device, places=packing.rows_of(rows))["places"]
+
+        def commit(ids: Tensor) -> None:
+            """Every row is a mask. One with NaN logits fails later, and must not index beyond the embedding first."""
+            tokens = torch.where(choices[:, COMMITTED] > 0, choices[:, TOKEN], self._special.mask)
+            ids.index_copy_(0, places, tokens.int().clamp_(0, self.models.actor.card.vocab_size - 1))
+
+        guesses = dict(zip(rows.sequences, zip(range(len(views)), cache_starts, views, strict=True), strict=True))
+        return Lookahead(packing, self.encoder.encode(packing, commit), guesses)
 
     def _unmask(
         self, states: Sequence[Tensor], packing: Packing, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
@@ -105,7 +148,7 @@ class Runner:
         models, count = self.models, len(rows.owner)
         picked, read_spans, key_limits = packing.locate(rows, models.actor.card.logit_shift)
         guided = len(picked) > count
-        fits_graph = self.encoder.replayed and not guided and count <= _UNMASKED_ROWS[-1]
+        fits_graph = self.encoder.replayed and not guided and count <= self._unmasked_rows[-1]
         captured = next((each for each in self._captured_plans if each.covers(plan)), None) if fits_graph else None
         plan = captured or plan
 
@@ -119,7 +162,7 @@ class Runner:
         if plan.restricted:
             inputs["token_mask"] = self._token_masks.send(rows)
         arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
-        replayed = self.graphs.run(key, _UNMASKED_ROWS, partial(work, spans=[]), arrays) if captured else None
+        replayed = self.graphs.run(key, self._unmasked_rows, partial(work, spans=[]), arrays) if captured else None
         choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
         return choices[:count], None if hidden is None else hidden[:count]
 
