@@ -82,6 +82,7 @@ class Sequence(Work):
             and job.settings.unmask_policy in _FIXED_SHARE_POLICIES
             and job.settings.edit_threshold is None
             and not (self.context.judge or job.settings.cfg_scale or self.speculates)
+            and not (job.grammar or job.settings.min_tokens)
         )
         self.counters = RemaskCounters()
         self.edit_count = 0

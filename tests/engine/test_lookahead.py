@@ -1,11 +1,14 @@
 """Encoding the next pass ahead, as on a GPU, changes no answer. Large batches stream in fewer pieces."""
 
+from itertools import count
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
+from acdir_server.decoding.outputs import PendingOutputs
 from acdir_server.engine.core import Core
 from acdir_server.jobs import Delta, Result
 from acdir_server.planner import Raw
@@ -71,6 +74,37 @@ def test_each_pass_is_encoded_once_and_before_the_last_ones_update(engine, monke
     monkeypatch.setattr(Core, "_update", lambda *given: order.append("u") or update(*given))
     run(engine, [(0, job_of(engine, 6, FIXED | {"gen_length": 6, "ignore_eos": True}))], looks_ahead=True)
     assert "".join(order) == "E" + "Eu" * 5 + "u"
+
+
+@pytest.mark.parametrize(
+    "extra", [{"min_tokens": 2}, {"speculate": 1}, {"cfg_scale": 1}, {"unmask_policy": "threshold"}]
+)
+def test_what_can_change_more_than_ids_is_not_encoded_ahead(engine, monkeypatch, extra):
+    monkeypatch.setattr("acdir_server.engine.running.runner.Lookahead", None)
+    assert run(engine, [(0, job_of(engine, 6, FIXED | {"gen_length": 6} | extra))], True)[0][-1].status == "ok"
+
+
+@pytest.mark.parametrize("failing", ["encode", "wait"])
+@pytest.mark.parametrize("call", [2, 3, 6])
+def test_a_pass_that_fails_once_changes_no_answer(engine, monkeypatch, failing, call):
+    arrivals = [(0, job_of(engine, length, FIXED | {"gen_length": 9, "ignore_eos": True})) for length in (3, 6)]
+    expected, calls = run(engine, arrivals, False), count(1)
+    owner = engine.models.actor if failing == "encode" else PendingOutputs
+    works = getattr(owner, failing)
+    monkeypatch.setattr(owner, failing, lambda given: works(given) if next(calls) != call else 1 / 0)
+    got = run(engine, arrivals, True)
+    assert next(calls) > call
+    assert [(each[-1].status, each[-1].canvas_ids) for each in got] == [
+        ("ok", each[-1].canvas_ids) for each in expected
+    ]
+
+
+def test_nan_fails_only_its_own_request(engine, monkeypatch):
+    arrivals = [(0, job_of(engine, length, FIXED | {"gen_length": 9, "logit_bias": {14: -99}})) for length in (3, 6)]
+    expected, embedding = run(engine, arrivals, False), engine.models.actor.model.wte
+    monkeypatch.setattr(embedding.weight, "data", embedding.weight.index_fill(0, torch.tensor([14]), torch.nan))
+    sound, poisoned = (events[-1] for events in run(engine, arrivals, True))  # Only the longer prompt has token 14.
+    assert (sound.canvas_ids, poisoned.status) == (expected[0][-1].canvas_ids, "failed")
 
 
 def test_a_large_batch_streams_the_same_text_in_fewer_pieces(family_checkpoint):
