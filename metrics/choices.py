@@ -1,5 +1,6 @@
 """Multiple choice: a record's options, in any of the usual layouts, and which of them its answer means."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -12,10 +13,12 @@ from .references import clean_text, parse_cell, reference_of
 
 log = logging.getLogger(__name__)
 
-CHOICE_FIELDS = ("choices", "options", "endings", "answer_choices", "question_choices")
+CHOICE_FIELDS = ("choices", "options", "endings", "answer_choices", "question_choices", "multiple_choice_targets")
 ChoiceAnswers = Literal["label", "text", "index0", "index1"]
-_COLUMN_PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "op", "ending", "sol")
+_COLUMN_PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "op", "ending", "sol", "mc_answer")
 _COLUMN_LABELS = (ascii_lowercase, "0123456789", "123456789")
+_WRONG_OPTION = re.compile(r"(?:incorrect_answer|wrong_answer|distractor)(?:s|_?\d)")
+_TRUE = {"1", "true"}
 _LABELLED = re.compile(r"\(?(\w) ?[.):] ?(.+)", re.DOTALL)
 
 
@@ -24,6 +27,7 @@ class Options:
     texts: tuple[str, ...]
     labels: tuple[str, ...]  # As the file has them, in upper case. A prompt always has letters.
     fields: tuple[str, ...]
+    right: str | None = None  # The right one's letter, where the layout itself tells it.
 
 
 def lettered(question: str, options: Sequence[str]) -> str:
@@ -50,7 +54,20 @@ def find_options(record: Record, names: Sequence[str], answer: str) -> Options |
                 is_meant = prefix not in ("", "answer_") or len(texts) > 2 or _label_of(answer) in ("A", "B")
                 if len(texts) > 1 and is_meant:
                     return Options(tuple(texts), tuple(labels[: len(texts)].upper()), tuple(fields))
-    return None
+    return _among_distractors(record, answer)
+
+
+def _among_distractors(record: Record, answer: str) -> Options | None:
+    """GPQA and SciQ list the wrong options beside the answer. A hash shuffles them, the same way in every run."""
+    fields = tuple(filter(_WRONG_OPTION.fullmatch, record.fields))
+    values = [parse_cell(record.first([name])) for name in fields]
+    wrong = [each for value in values for each in (value if isinstance(value, list) else [value]) if each is not None]
+    texts = list(dict.fromkeys([answer, *map(clean_text, wrong)]))
+    if not 1 < len(texts) <= 26 or (fields[0].endswith("s") and not isinstance(values[0], list)):
+        return None
+    row = ascii([clean_text(record.first(["question"])), *texts])
+    texts.sort(key=lambda text: hashlib.sha256(f"{row}{text}".encode()).digest())
+    return Options(tuple(texts), tuple(ascii_uppercase[: len(texts)]), fields, ascii_uppercase[texts.index(answer)])
 
 
 def _listed(value: Any, record: Record, name: str) -> Options | None:
@@ -64,6 +81,8 @@ def _listed(value: Any, record: Record, name: str) -> Options | None:
         case [{"text": _}, *_] if all(isinstance(each, dict) for each in value):
             texts = [each.get("text") for each in value]
             labels = [each.get("label", letter) for each, letter in zip(value, ascii_uppercase, strict=False)]
+        case [{"key": _, "value": _}, *_] if all(isinstance(each, dict) for each in value):
+            texts, labels = [each.get("value") for each in value], [each.get("key") for each in value]
         case list():
             texts, labels = value, list(ascii_uppercase[: len(value)])
         case _:
@@ -115,8 +134,18 @@ _READINGS: dict[ChoiceAnswers, Callable[[str, Options], int | None]] = {
 }
 
 
+def _is_mask(answers: list[str], options: Options) -> bool:
+    """Whether the answer marks each option as right or wrong, as in `[0, 0, 1, 0]`."""
+    marks = set(answers)
+    return len(answers) == len(options.texts) and bool(marks & _TRUE) and marks <= {*_TRUE, "0", "false"}
+
+
 def right_letters(rows: Sequence[tuple[Record, Options, list[str]]], reading: ChoiceAnswers | None) -> list[list[str]]:
     """For each record, the letters of its right options. One reading of the answers must fit the whole file."""
+    if all(options.right for _, options, _ in rows):
+        return [[options.right or ""] for _, options, _ in rows]
+    if all(_is_mask(answers, options) for _, options, answers in rows):
+        return [[ascii_uppercase[index] for index, mark in enumerate(answers) if mark in _TRUE] for *_, answers in rows]
     found = {
         name: [[read(answer, options) for answer in answers] for _, options, answers in rows]
         for name, read in _READINGS.items()

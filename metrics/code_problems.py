@@ -3,18 +3,16 @@
 import ast
 import re
 import textwrap
-import warnings
 from dataclasses import dataclass
 
+from .code_replies import code_in, statements, without_afterword
 from .records import DataError, Record
 from .references import parse_cell
 
-TEST_FIELDS = ("test_list", "test", "tests", "test_code")
+TEST_FIELDS = ("test_list", "test", "tests", "test_code", "assertion")
 SETUP_FIELDS = ("test_setup_code", "test_imports")
-_FENCED = re.compile(r"^[ \t]*```[ \t]*([\w+]*)[ \t]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
 # Where a base model has finished the function and goes on with the file. These are the stops of the Codex paper.
-_END_OF_BODY = re.compile(r"\n(?:class|def|#|if|print|```)")
-_END_OF_PROGRAM = re.compile(r"\[DONE\]|```")
+_END_OF_BODY = re.compile(r"\n(?:class|def|#(?!.*\n+[ \t])|if|print|```)")
 _FUTURE_IMPORT = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 _RUNS_SOMETHING = (ast.Assert, ast.For, ast.While, ast.With, ast.Try)
 
@@ -31,17 +29,12 @@ class CodeProblem:
         reply = reply.replace("\r\n", "\n")
         body = _END_OF_BODY.split(reply)[0]
         if self.stub and re.match(r"\n*(?:\t|  )\s*(?!```)\S", body) and not self._defines(body):
-            solutions = [self.stub + body]
+            solutions = [self.stub + body, self.stub + _indented(body)]
         else:
-            solutions = self._completions(self._code_in(reply))
-        return [_hoist_futures(f"{solution}\n\n{self.tests}\n") for solution in solutions]
-
-    def _code_in(self, reply: str) -> str:
-        """The last fenced block that defines the function, else the first block, else the reply itself."""
-        blocks = [code for language, code in _FENCED.findall(reply) if language.lower()[:2] in ("", "py")]
-        unfenced = _END_OF_PROGRAM.split(reply.removeprefix("[BEGIN]"))[0]
-        defining = [code for code in (unfenced, *blocks) if self._defines(code)]
-        return defining[-1] if defining else blocks[0] if blocks else unfenced
+            solutions = self._completions(code_in(reply, self._defines))
+        # What is whole goes first, since cutting another reading short could leave the bare stub, which compiles.
+        solutions.sort(key=lambda solution: statements(solution) is None)
+        return [_hoist_futures(f"{without_afterword(solution)}\n\n{self.tests}\n") for solution in solutions]
 
     def _defines(self, code: str) -> bool:
         names = re.findall(r"^[ \t]*(?:async )?(?:def|class) (\w+)", code, re.MULTILINE)
@@ -54,29 +47,33 @@ class CodeProblem:
         if self._defines(code):  # The stub still brings its imports and helpers.
             return [f"{self.stub}{filler}\n{text}" for text in (whole, code.lstrip()) for filler in ("", "    pass")]
         # A body whose first line alone has lost its indentation, or one that has none.
-        return [f"{self.stub}    {code.lstrip()}", self.stub + textwrap.indent(whole, "    ")]
+        return [f"{self.stub}    {code.lstrip()}", self.stub + _indented(code)]
 
 
 def find_code_problem(record: Record, question: str) -> CodeProblem | None:
     """None unless the record has tests. `question` is the text as it stands in the file."""
-    tests = _lines(record.first(TEST_FIELDS))
-    if not re.search(r"\b(?:assert|def )", tests):
+    # MBPP+ has both: the assertions to show, and the many more that it is known for.
+    suites = [_lines(record.first([name])) for name in TEST_FIELDS]
+    tests = "\n".join(suite for suite in suites if re.search(r"\b(?:assert|def )", suite))
+    if not tests:
         return None
-    entry_point = str(record.first(["entry_point"]) or "").strip() or None
-    shown = tests if record.name_of(TEST_FIELDS) == "test_list" else ""
+    stub = question.replace("\r\n", "\n").rstrip() + "\n"
+    stub_body = statements(stub) or statements(f"{stub}    pass") or []
+    last_defined = stub_body[-1].name if stub_body and isinstance(stub_body[-1], ast.FunctionDef) else None
+    entry_point = str(record.first(["entry_point"]) or "").strip() or last_defined
+    shown = _lines(record.first(["test_list"]))
     if entry_point and re.search(r"^def check\(", tests, re.MULTILINE) and not re.search(r"^check\(", tests, re.M):
         tests += f"\n\ncheck({entry_point})"
-    statements = _statements(tests)
-    if statements is None:
+    body = statements(tests)
+    if body is None:
         raise DataError(f"{record.place}: the tests are not valid Python. Correct them.")
-    calls = [each for each in statements if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
-    if "unittest.main" in tests or not (calls or any(isinstance(each, _RUNS_SOMETHING) for each in statements)):
+    calls = [each for each in body if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)]
+    if "unittest.main" in tests or not (calls or any(isinstance(each, _RUNS_SOMETHING) for each in body)):
         raise DataError(
             f"{record.place}: nothing runs the tests, so any reply would pass. Give `assert` statements, or a "
             "function `check(candidate)` and the field `entry_point`."
         )
-    stub = question.replace("\r\n", "\n").rstrip() + "\n"
-    is_stub = entry_point and f"def {entry_point}(" in stub and (_statements(stub) or _statements(f"{stub}    pass"))
+    is_stub = stub_body and f"def {entry_point}(" in stub
     setup = "\n".join(filter(None, (_lines(record.first([name])) for name in SETUP_FIELDS)))
     return CodeProblem(f"{setup}\n{tests}".strip(), stub if is_stub else "", entry_point, shown)
 
@@ -87,12 +84,8 @@ def _lines(value: object) -> str:
     return "\n".join(line for line in lines if isinstance(line, str)).replace("\r\n", "\n")
 
 
-def _statements(code: str) -> list[ast.stmt] | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(code).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+def _indented(body: str) -> str:
+    return textwrap.indent(textwrap.dedent(body), "    ")
 
 
 def _hoist_futures(program: str) -> str:

@@ -55,8 +55,8 @@ def _implied_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
                 elif not sample:  # A title.
                     above = reader.line_num
             letters = list(ascii_uppercase[: len(sample[0]) - 2]) if sample else []
-            is_header = not letters or sample[0][2:] == letters
-            if len(letters) > 1 and not is_header and all(row[-1] in letters for row in sample):
+            is_header = not letters or [cell.upper() for cell in sample[0][2:]] == letters
+            if len(letters) > 1 and not is_header and all(row[-1].upper() in letters for row in sample):
                 return above, delimiter, ["question", *letters, "answer"]
     return None
 

@@ -9,6 +9,7 @@ from typing import Any
 from .chats import Messages, are_prefills, final_reply, read_chat
 from .choices import CHOICE_FIELDS, ChoiceAnswers, Options, find_options, lettered, right_letters
 from .code_problems import SETUP_FIELDS, TEST_FIELDS, find_code_problem
+from .doubts import warn_of_lists, warn_of_unused_fields
 from .extraction import marked_answer
 from .item import Item, Kind, ask, last_user_turn, with_question
 from .records import DataError, Record, field_name, read_records
@@ -19,25 +20,24 @@ log = logging.getLogger(__name__)
 QUESTION_FIELDS = (
     *("question", "problem", "prompt", "input", "query", "messages", "conversations", "conversation"),
     *("instruction", "goal", "sentence", "ctx", "article", "document", "dialogue", "text", "question_stem"),
+    "inputs",
 )
-_SUMMARY_FIELDS = ("summary", "highlights")
+_SUMMARY_FIELDS = ("summary", "highlights", "abstract")
 ANSWER_FIELDS = (
     *("answer", "answers", "final_answer", "ground_truth", "gold", "target", "reference", "expected"),
     *("outputs", "output", "label", "solution", "answer_key", "correct_answer", "correct", "answer_index"),
     *("reward_model_ground_truth", "response", "completion", *_SUMMARY_FIELDS),
+    *("targets", "golden_answers", "answers_spans", "answer_number", "final_ans", "best_answer", "ideal"),
+    *("correct_option", "correct_answer_num", "cop"),
 )
 # They go before the question, in this order.
-_PASSAGE_FIELDS = ("instruction", "context", "passage", "body", "story", "article", "document", "paragraph")
+_PASSAGE_FIELDS = (
+    *("instruction", "context", "passage", "body", "story", "article", "document", "paragraph"),
+    *("narrative", "premise", "flores_passage"),
+)
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _SOLUTION_FIELDS = ("solution", "canonical_solution", "code")
 _ID_FIELDS = ("id", "unique_id", "index", "task_id")
-# A field whose name ends in one of these words belongs to the answer or, if it is short, only describes the problem.
-_OF_THE_ANSWER = ("answer", "answers", "label", "solution", "rationale", "explanation", "reasoning", "cot", "info")
-_DESCRIPTIVE = (
-    *("id", "ids", "idx", "ind", "index", "subject", "level", "type", "category", "topic", "domain", "difficulty"),
-    *("source", "file", "split", "tags", "url", "ability", "meta", "metadata"),
-)
-_LONGEST_DESCRIPTION = 15  # Words.
 
 
 def read_items(
@@ -51,6 +51,7 @@ def read_items(
     """The problems of a file. Several `question_fields` are joined; without any, the usual names are tried."""
     layout = _Layout(question_fields, answer_field, choices_field)
     records = read_records(path, layout.known)
+    layout.pass_over_empty_columns(records)
     read = [layout.read(record, index) for index, record in enumerate(records)]
     items = [item for item, _ in read]
     choices = {row: options for row, (_, options) in enumerate(read) if options}
@@ -64,8 +65,9 @@ def read_items(
         rows = [(records[row], options, items[row].references) for row, options in choices.items()]
         for (row, options), letters in zip(choices.items(), right_letters(rows, choice_answers), strict=True):
             items[row] = _with_options(items[row], options.texts, letters)
+    warn_of_lists(records, items, layout.answers)
     if not layout.named:
-        _warn_of_unused_fields(records, layout.used)
+        warn_of_unused_fields(records, layout.used)
     return items
 
 
@@ -75,9 +77,14 @@ class _Layout:
     def __init__(self, question_fields: Sequence[str], answer_field: str | None, choices_field: str | None) -> None:
         self.named = list(map(field_name, question_fields))
         self._names_answer, self._choices_field = bool(answer_field), choices_field and field_name(choices_field)
-        self._answers = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
-        self.known = [*(self.named or QUESTION_FIELDS), *self._answers, *TEST_FIELDS]
+        self.answers = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
+        self.known = [*(self.named or QUESTION_FIELDS), *self.answers, *TEST_FIELDS]
         self.used = set(_SYSTEM_FIELDS)
+
+    def pass_over_empty_columns(self, records: list[Record]) -> None:
+        """MGSM and AGIEval have a field `answer` that is empty throughout, and the answer in another."""
+        filled = [name for name in self.answers if any(record.first([name]) is not None for record in records)]
+        self.answers = filled or self.answers
 
     def read(self, record: Record, index: int) -> tuple[Item, Options | None]:
         """The item, with its answer as the file spells it."""
@@ -90,14 +97,18 @@ class _Layout:
             solution = record.first(_SOLUTION_FIELDS)
             solution = solution.replace("\r\n", "\n") if isinstance(solution, str) else None
             return replace(item, references=[code.tests], solution=solution, kind="code", code=code), None
-        if record.name_of(self._answers) is None and not self._names_answer and (reply := final_reply(item.messages)):
+        if record.name_of(self.answers) is None and not self._names_answer and (reply := final_reply(item.messages)):
             return replace(item, messages=item.messages[:-1], references=[reply], solution=reply), None
-        texts, answer = answer_texts(record, self._answers), record.name_of(self._answers) or ""
+        # ReClor's `answers` are its options.
+        lists_options = isinstance(parse_cell(record.first(["answers"])), list) and _is_index(record.first(["label"]))
+        lists_options = lists_options and not self._names_answer and record.name_of(CHOICE_FIELDS) is None
+        names = ["label"] if lists_options else self.answers
+        texts, answer = answer_texts(record, names), record.name_of(names) or ""
         self.used.update(name for name in record.fields if f"{answer}_".startswith(f"{name}_"))
         solution = record.first(["solution"]) or (texts[0] if marked_answer(texts[0]) else None)
         kind: Kind = "summary" if answer in _SUMMARY_FIELDS else "answer"
         item = replace(item, references=texts, solution=solution and clean_text(solution), kind=kind)
-        return item, self._options(record, texts[0])
+        return item, self._options(record, texts[0], ["answers"] if lists_options else CHOICE_FIELDS)
 
     def _messages(self, record: Record) -> Messages:
         if self.named:
@@ -111,7 +122,8 @@ class _Layout:
             values = ["\n\n".join(map(clean_text, _as_list(record.flat[name]))) for name in names]
             if record.first([main]) is not None or names[:1] != ["instruction"]:
                 values.append(record.require([main] if main else QUESTION_FIELDS, "question"))
-                values[-1] = parse_cell(values[-1]) if main.startswith(("messages", "conversation")) else values[-1]
+                if main.startswith(("messages", "conversation")) or _is_chat_in_a_cell(values[-1], record):
+                    values[-1] = parse_cell(values[-1])
             if not isinstance(values[-1], str | int | float):  # A chat is complete in itself.
                 names, values = [], values[-1:]
             self.used.update(names, [main, main.removesuffix("_stem")])
@@ -122,13 +134,13 @@ class _Layout:
         system = None if self.named or messages[0]["role"] == "system" else record.first(_SYSTEM_FIELDS)
         return [{"role": "system", "content": clean_text(system)}, *messages] if system else messages
 
-    def _options(self, record: Record, answer: str) -> Options | None:
+    def _options(self, record: Record, answer: str, usual: Sequence[str]) -> Options | None:
         if self._choices_field == "none":
             self.used.update(CHOICE_FIELDS)
             return None
         if self._choices_field:
             record.require([self._choices_field], "options")
-        names = [self._choices_field] if self._choices_field else CHOICE_FIELDS
+        names = [self._choices_field] if self._choices_field else usual
         options = find_options(record, names, answer)
         if options is None and (name := record.name_of(names)) and record.first([name]) and name not in self.named:
             raise DataError(
@@ -139,23 +151,6 @@ class _Layout:
             return None  # Options that --question_field has joined to the question are not listed again.
         self.used.update(options.fields)
         return options
-
-
-def _warn_of_unused_fields(records: list[Record], used: set[str]) -> None:
-    def may_be_question(name: str, value: Any) -> bool:
-        ending = name.rpartition("_")[2]
-        if value is None or ending in _OF_THE_ANSWER:
-            return False
-        return ending not in _DESCRIPTIVE or len(str(value).split()) > _LONGEST_DESCRIPTION
-
-    unused = ((name, record.first([name])) for record in records for name in record.fields.keys() - used)
-    if names := sorted({name for name, value in unused if may_be_question(name, value)}):
-        log.warning(
-            "%s: the model is not shown the fields %s. If one is part of the question, list the question's fields "
-            "after --question_field.",
-            records[0].place,
-            ", ".join(names),
-        )
 
 
 def _drop_gold_replies(items: list[Item], records: list[Record]) -> None:
@@ -172,6 +167,17 @@ def _with_options(item: Item, options: tuple[str, ...], letters: list[str]) -> I
     stem = item.messages[last_user_turn(item.messages)]["content"]
     messages = with_question(item.messages, lettered(stem, options))
     return replace(item, messages=messages, references=letters, kind="choice", stem=stem, options=options)
+
+
+def _is_index(value: Any) -> bool:
+    return str(value).isdecimal()
+
+
+def _is_chat_in_a_cell(value: Any, record: Record) -> bool:
+    match record.delimiter and parse_cell(value):
+        case [{"role": _, "content": _}, *_]:
+            return True
+    return False
 
 
 def _as_list(value: Any) -> list[Any]:

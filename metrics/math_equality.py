@@ -7,16 +7,32 @@ from decimal import Decimal
 from typing import Any
 
 from .extraction import without_text_commands
-from .spelling import plain_numbers, without_unit
+from .spelling import plain_numbers
+from .units import contradict, split_unit
 
 _TIMEOUT_SECONDS = 5
 _MOST_DECIMALS = 5000
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 # What math-verify drops although it changes the meaning: a numeral's base, and a.m. or p.m.
 _QUALIFIER = re.compile(r"^\d+_\{?(\d+)\}?$|\b([ap])\.?m\b")
-_LABEL = re.compile(r"^[A-Za-z][a-z ]{2,}(?::| is) (?=\W{0,3}\d)")  # As in `Total: 18`.
+# As in `Total: 18`, `about 18` and `(C) 18`.
+_LABEL = re.compile(r"^(?:[A-Za-z][a-z ]{2,}(?::| is)|about|approximately|\\approx|≈|\([A-E]\)) ?(?=\W{0,3}\d)")
+_CLOCK = re.compile(r"(\d\d?):(\d\d) ?(?:([ap])\.?m\.?)?", re.IGNORECASE)
+_WORD = re.compile(r"(?![a-e]+$|[w-z]+$)[a-z]{4,}", re.IGNORECASE)  # Unlike a product, such as abcd.
+_NUMBER_WORDS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
+    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
+)
+_PERCENT = re.compile(r" ?\\?%$")
+_REPEATING = re.compile(r"(\d{0,50})\.(\d{0,50})\\(?:overline|bar)\{(\d{1,50})\}")
+_PROSE_SPELLINGS = (
+    (r"(?<!\w)(?:-\\?\$|negative )(?=\d)", "-"),
+    (r"(?<![\d.])(\d+) (\d+)/(\d+)(?![\d/])", r"$\1\\frac{\2}{\3}$"),
+    (r"[\u3000-\u9fff\uac00-\ud7af]+", " and "),  # math-verify finds no number that touches a letter.
+)
 _DOTS = re.compile(r"[\s,+]*(?:\\[lc]?dots|\.\.\.|…)[\s,+]*")
 _LATEX_SPELLINGS = (
+    (r"(?<=\d)\^\{?(?:\\text\{)?(?:st|nd|rd|th)\}*$", ""),
     (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"(?<![\\a-z])pi\b|π", r"\\pi "),
     (r"(?:(?<![\\a-z])sqrt|√) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+))", r"\\sqrt{\1\2\3}"),
@@ -28,43 +44,67 @@ _LATEX_SPELLINGS = (
 
 
 def same_answer(found: str, wanted: str) -> bool:
-    """Units do not count."""
+    """A unit or a percent sign may be left out, but `5 km` is not `5 m`."""
     found, wanted = _trim(found), _trim(wanted)
+    if (first := clock_time(found)) and (second := clock_time(wanted)):  # math-verify would read them as ratios.
+        return all(one == other or None in (one, other) for one, other in zip(first, second, strict=True))
+    if contradict(_amount(found)[1], _amount(wanted)[1]):
+        return False
     values = plain_value(found), plain_value(wanted)
     if all(map(_PLAIN_NUMBER.fullmatch, values)):
         return _same_number(*map(Decimal, values))
+    if any(map(_PERCENT.search, values)) and same_answer(*(_PERCENT.sub("", value) for value in values)):
+        return True
     return _same_formula(*values) or (values != (found, wanted) and _same_formula(found, wanted))
+
+
+def clock_time(text: str) -> tuple[int, int, str | None] | None:
+    """The hour, the minute, and `a` or `p` if the text says which half of the day."""
+    found = _CLOCK.fullmatch(_words(text))
+    return found and (int(found[1]), int(found[2]), found[3] and found[3].lower())
 
 
 def find_answer(reply: str) -> tuple[list[Any], str | None]:
     """The answer that math-verify finds in prose: parsed for `equals_parsed`, and as text."""
     from math_verify import parse  # It loads SymPy, which takes a second.
 
-    parsed = parse(plain_numbers(reply), parsing_timeout=_timeout())
+    reply = plain_numbers(reply)
+    for pattern, spelling in _PROSE_SPELLINGS:
+        reply = re.sub(pattern, spelling, reply)
+    parsed = parse(reply, parsing_timeout=_timeout())
     return parsed, next((text for text in parsed if isinstance(text, str)), None)
 
 
 def equals_parsed(found: list[Any], wanted: str) -> bool:
     wanted = _trim(wanted)
-    return any(_verify(found, _parse(text)) for text in {wanted, plain_value(wanted)} if not _DOTS.search(text))
+    spellings = {wanted, plain_value(wanted), _PERCENT.sub("", wanted)}
+    return any(_verify(found, _parse(text)) for text in spellings if not _DOTS.search(text))
 
 
 def plain_value(text: str) -> str:
     """An amount without its unit and currency sign."""
     text = _trim(text)
-    words = plain_numbers(" ".join(re.sub(r"\\[,;: ]|~", " ", without_text_commands(text)).split()))
-    words = re.sub(r"^(-?)(?:\\\$|[€£¥]|USD|EUR|Rs\.?) ?", r"\1", _LABEL.sub("", words))
-    value = without_unit(words)
-    if re.fullmatch(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?", value):
-        value = value.replace(",", "")
-    return value if value != words or _PLAIN_NUMBER.fullmatch(value) else text
+    value = _amount(text)[0]
+    if re.fullmatch(r"-?[1-9]\d{0,2}(?:(?:,\d{3})+|(?:'\d{3})+|(?:,\d\d)+,\d{3})(?:\.\d+)?", value):
+        value = re.sub("[,']", "", value)
+    if value.lower() in _NUMBER_WORDS:
+        value = str(_NUMBER_WORDS.index(value.lower()))
+    return value if value != _words(text) or _PLAIN_NUMBER.fullmatch(value) else text
+
+
+def _amount(text: str) -> tuple[str, str]:
+    return split_unit(_LABEL.sub("", _words(text)))
+
+
+def _words(text: str) -> str:
+    return plain_numbers(" ".join(re.sub(r"\\[,;: ]|~", " ", without_text_commands(text)).split()))
 
 
 def _trim(text: str) -> str:
     """Without the delimiters of a formula, the full stop of a sentence, and the dots that end `0.333...`."""
-    text = re.sub(r"(?<!\\)\$|^\\[(\[]|\\[)\]]\.?$|^\*\*|\*\*$", "", " ".join(text.split()))
+    text = re.sub(r"(?:^(?:US|[ACR])(?=\$ ?\d))?(?<!\\)\$|^\\[(\[]|\\[)\]]\.?$|^\*\*|\*\*$", "", " ".join(text.split()))
     text = re.sub(r"(\.\d+) ?(?:\\[lc]?dots|\.\.\.|…)$", r"\1", text)
-    return plain_numbers(re.sub(r"(?<![.\\])(?<!\\right)[.,]$", "", text).strip())
+    return plain_numbers(re.sub(r"(?<![.\\])(?<!\\right)[.,。]$", "", text).strip())
 
 
 def _same_number(found: Decimal, wanted: Decimal) -> bool:
@@ -78,6 +118,8 @@ def _same_formula(found: str, wanted: str) -> bool:
     if _DOTS.search(found) or _DOTS.search(wanted):  # math-verify drops the dots, or all before them.
         pieces = _DOTS.split(found), _DOTS.split(wanted)
         return len(pieces[0]) == len(pieces[1]) and all(map(_same_formula, *pieces))
+    if _WORD.fullmatch(found) and _WORD.fullmatch(wanted):  # As products of letters, anagrams would be equal.
+        return found.lower() == wanted.lower()
     first, second = _QUALIFIER.search(found.lower()), _QUALIFIER.search(wanted.lower())
     if first and second and first.groups() != second.groups():
         return False
@@ -91,8 +133,15 @@ def _parse(formula: str) -> list[Any]:
 
     for pattern, latex in _LATEX_SPELLINGS:
         formula = re.sub(pattern, latex, formula)
+    formula = _REPEATING.sub(_as_fraction, formula)
     boxed = f"$\\boxed{{{formula}}}$"
     return parse(boxed, [LatexExtractionConfig()], extraction_mode="first_match", parsing_timeout=_timeout())
+
+
+def _as_fraction(repeating: re.Match[str]) -> str:
+    whole, fixed, period = repeating.groups()
+    numerator = int(whole + fixed + period) - int(whole + fixed or 0)
+    return rf"\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
 
 
 def _verify(found: list[Any], wanted: list[Any]) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+_FLAGS = {what: f", or give its name with --{what}_field" for what in ("question", "answer")}
+
 
 class DataError(ValueError):
     """A data file that cannot be read as it stands."""
@@ -39,8 +41,8 @@ class Record:
         if present := self.name_of(names):
             raise DataError(f"{self.place}: the {what} is empty (field {present!r}). Fill it in or remove the row.")
         raise DataError(
-            f"{self.place}: no field holds the {what}. The fields are {brief(', '.join(self.fields))}. "
-            f"Name one of them {' or '.join(names[:3])}."
+            f"{self.place}: no field holds the {what}. The fields are {brief(', '.join(self.fields), 300)}. "
+            f"Name one of them {' or '.join(names[:3])}{_FLAGS.get(what, '')}."
         )
 
 
@@ -83,5 +85,5 @@ def is_blank(value: Any) -> bool:
     return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def brief(text: str) -> str:
-    return text if len(text) <= 80 else text[:77] + "..."
+def brief(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else text[: length - 3] + "..."

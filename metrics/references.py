@@ -13,9 +13,12 @@ from .extraction import marked_answer
 from .records import DataError, Record, field_name
 from .spelling import canonical
 
-_LIST_FIELDS = ("answers", "outputs")
-_INNER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "value", "text", "content", "aliases")
-_NO_COMMA = re.compile(r"['\"]\s+['\"]")
+LIST_FIELDS = ("answers", "outputs", "targets", "golden_answers")
+_INNER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "value", "text", "content", "spans", "aliases")
+_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# NumPy's ways to print a list, which pandas and datasets write into CSV cells: `['a' 'b']`, `array(['a'], dtype=object)`.
+_NUMPY_SYNTAX = re.compile(rf"(?P<string>{_STRING})(?P<gap>\s+(?=['\"]))?|\barray(?=\()|,\s*dtype=\w+")
+_HASH_MARKED = re.compile(r"\n####[ \t]*(\S.{0,80})\Z")
 _SPREADSHEET_DAMAGE = re.compile(
     r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|#+)|\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 )
@@ -27,9 +30,11 @@ _MARKS: dict[DecimalMark, tuple[str, str]] = {"point": (".", ","), "comma": (","
 def answer_texts(record: Record, names: Sequence[str]) -> list[str]:
     value = record.require(names, "answer")
     name = record.name_of(names) or ""
-    if name in _LIST_FIELDS:
+    if record.delimiter and isinstance(parsed := parse_cell(value), dict) and parsed.keys() & set(_INNER_FIELDS):
+        value = parsed
+    if name in LIST_FIELDS:
         value = parse_cell(value)
-        if isinstance(value, str) and value.startswith("["):
+        if isinstance(value, str) and value.startswith(("[", "{'")):
             raise DataError(f'{record.place}: the answers are no list. Write them as ["a", "b"].')
     values = _leaves(value, record, name)
     if not values or not all(isinstance(each, str | int | float) and clean_text(each) for each in values):
@@ -69,10 +74,10 @@ def parse_cell(value: Any) -> Any:
     """The list or object that a text spells, as when one is written into a CSV cell. Any other value as it is."""
     if not (isinstance(value, str) and value.startswith(("[", "{"))):
         return value
-    for parse in (json.loads, ast.literal_eval):
+    as_python = _NUMPY_SYNTAX.sub(lambda found: (found["string"] or "") + "," * bool(found["gap"]), value)
+    for parse, text in ((json.loads, value), (ast.literal_eval, as_python)):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # NumPy prints a list without commas, and Python would join its strings into one.
-            if isinstance(parsed := parse(value), list | dict) and not (len(parsed) == 1 and _NO_COMMA.search(value)):
+            if isinstance(parsed := parse(text), list | dict):
                 return parsed
     return value
 
@@ -88,7 +93,8 @@ def clean_text(value: Any) -> str:
 
 
 def reference_of(text: str, decimal: DecimalMark) -> str:
-    if marked := marked_answer(text):
+    last_line = _HASH_MARKED.search(text)  # In a reference, unlike a reply, that is no heading.
+    if marked := marked_answer(text) or (last_line and last_line[1]):
         return _number(marked, "point") or marked
     return _number(text, decimal) or text
 

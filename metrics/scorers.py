@@ -1,26 +1,38 @@
 """Scorers of text: each takes a reply and the references. All but `contains_all` accept any one reference."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Any, Literal
+from fractions import Fraction
+from typing import Literal
 
-from .demo_task import final_answer
-from .extraction import chosen_letter, final_box, marked_answer, stated_answer, tagged_answer, without_text_commands
-from .math_equality import equals_parsed, find_answer, plain_value, same_answer
+import regex
+
+from .chosen_option import chosen_letter
+from .extraction import closing_boxes, final_box, marked_answer, stated_answer, tagged_answer, without_text_commands
+from .math_equality import clock_time, equals_parsed, find_answer, plain_value, same_answer
+from .rouge import rouge
 from .spelling import bare_forms, fold, plain_numbers
 
 # Raise it when a change alters any score. A resumed run then scores its stored replies again.
-VERSION = 2
+VERSION = 3
 
 _AMOUNT = re.compile(r"-?\d+(?:\.\d+)?(?:(?: \d+)?/\d+)?%?")
-# Sequences, dates, times, versions and names such as H2O. As formulas, their parts would be multiplied or dropped.
-_NO_FORMULA = re.compile(r"\n|\d \d+(?![\d/])|\d-\d+-\d|\d:\d\d|\d\.\d+\.\d|[A-Z]\d|[^\W\d]{3}|[a-z] [a-z]{2}\b")
-_VERDICT_WORD = re.compile(r"\W*(yes|no|true|false)\**[,.!:]", re.IGNORECASE)
+# Sequences, dates, ranges, times, versions and names such as H2O, whose parts a formula would compute or drop.
+_NO_FORMULA = re.compile(
+    r"\n|\d \d+(?![\d/])|\d([-/])\d+\1\d|^\d+-\d+$|\d:\d\d|\d\.\d+\.\d|^0x[\dA-Fa-f]"
+    r"|[A-Z]\d|[^\W\d]{3}|[a-z] [a-z]{2}\b"
+)
+_VERDICT_WORD = re.compile(r"\W*(yes|no|true|false)\**[,.!:\n]", re.IGNORECASE)
+_SYNONYMS = {"yes": "true", "no": "false"}
+# A sign, and a number, a fraction or a time. A unit's exponent, as in cm^2, is passed over.
+_NUMBER = re.compile(
+    r"[a-z]\^\{?-?\d|(?:(?<![\w)])(?P<sign>-)\\?\$?)?"
+    r"(?P<digits>\d+:\d\d\b|\d+/\d+(?!\.?\d)|\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
+# A letter of a script that puts spaces between its words.
+_IN_WORD = r"(?![\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}])[\p{L}\p{M}]"
 _CONCLUSION = re.compile(r"(?:\b(?:is|are|equals)|=) (\$?-?\d[^=\n]*)$")
-_ROUGE_KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 @dataclass(frozen=True)
@@ -45,11 +57,16 @@ def score_math(reply: str, references: Sequence[str]) -> Score:
     marked = final_box(reply) or marked_answer(reply)
     if marked is None:
         reply = tagged_answer(reply) or reply
-        stated = (stated_answer(reply) or reply).strip()
+        stated = (stated_answer(reply) or reply).strip().removesuffix("!")
         if _is_bare_answer(stated):  # math-verify would take the last number of `pi/3`, or of `1, 2`.
             marked = stated
+        elif (exact := score_exact(reply, references)).correct:  # A name, say.
+            return exact
     if marked is not None:
-        return Score(float(any(same_answer(marked, text) for text in references)), marked)
+        boxes = closing_boxes(reply)
+        answers = [marked, ", ".join(boxes)] if len(set(boxes)) > 1 else [marked]
+        right = next((answer for answer in answers for text in references if same_answer(answer, text)), None)
+        return Score(float(right is not None), right or marked)
     parsed, found = find_answer(reply)
     return Score(float(any(equals_parsed(parsed, text) for text in references)), found)
 
@@ -62,9 +79,22 @@ def _is_bare_answer(text: str) -> bool:
 
 def score_number(reply: str, references: Sequence[str]) -> Score:
     """The last number in the reply."""
-    found = final_answer(plain_numbers(reply))
-    wanted = [Decimal(number) for text in references if (number := final_answer(plain_value(text))) is not None]
-    return Score(float((found is not None and Decimal(found) in wanted) or _repeats(reply, references)), found)
+    found = _last_number(reply)
+    wanted = [_value(number) for text in references if (number := _last_number(plain_value(text)))]
+    return Score(float((found is not None and _value(found) in wanted) or _repeats(reply, references)), found)
+
+
+def _last_number(text: str) -> str | None:
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", plain_numbers(text))
+    numbers = [sign + digits for sign, digits in _NUMBER.findall(text) if digits]
+    return numbers[-1].replace(",", "") if numbers else None
+
+
+def _value(number: str) -> Fraction | str:
+    try:
+        return Fraction(number)
+    except (ValueError, ZeroDivisionError):  # A time, say.
+        return number
 
 
 def score_exact(reply: str, references: Sequence[str]) -> Score:
@@ -80,7 +110,8 @@ def score_exact(reply: str, references: Sequence[str]) -> Score:
 
 
 def _forms(texts: Sequence[str]) -> set[str]:
-    return {form for text in texts for form in bare_forms(without_text_commands(text))}
+    forms = {form for text in texts for form in bare_forms(without_text_commands(text).replace("\\ ", " "))}
+    return {_SYNONYMS.get(form, form.removeprefix("the ")) for form in forms}
 
 
 def score_choice(reply: str, references: Sequence[str], options: Sequence[str] = ()) -> Score:
@@ -104,25 +135,8 @@ def score_contains_all(reply: str, references: Sequence[str]) -> Score:
 
 def score_rouge(reply: str, references: Sequence[str]) -> Score:
     """ROUGE-L's F1 against the closest reference, with the other usual kinds as `metrics`."""
-    found = _rouge().score_multi(list(references), reply)
-    metrics = {kind: float(found[kind].fmeasure) for kind in _ROUGE_KINDS}
+    metrics = rouge(reply, references)
     return Score(metrics["rougeL"], None, metrics)
-
-
-@functools.cache
-def _rouge() -> Any:
-    from rouge_score.rouge_scorer import RougeScorer  # It loads NLTK, which takes a second.
-    from rouge_score.tokenizers import DefaultTokenizer
-
-    class AnyScript(DefaultTokenizer):
-        """The library's tokenizer drops all but ASCII letters and digits, so other scripts would score 0."""
-
-        def tokenize(self, text: str) -> list[str]:
-            pieces = re.split(r"([\u3040-\u9fff]|(?:[^\W\0-\u024f\u3040-\u9fff]|[\u0900-\u0e7f])+)", text.lower())
-            latin = super().tokenize
-            return [token for index, piece in enumerate(pieces) for token in ([piece] if index % 2 else latin(piece))]
-
-    return RougeScorer(list(_ROUGE_KINDS), tokenizer=AnyScript(use_stemmer=True))
 
 
 def score_auto(reply: str, references: Sequence[str]) -> Score:
@@ -135,14 +149,15 @@ def score_auto(reply: str, references: Sequence[str]) -> Score:
     if all(re.fullmatch(r"\(?[A-Ja-j][.)]?", text) for text in references):
         chosen = score_choice(reply, [text.strip("().") for text in references])
         return chosen if chosen.extracted else exact
-    amounts = [value for value in map(_concluded_value, references) if _AMOUNT.fullmatch(value)]
+    amounts = [value for value in map(_conclusion, references) if _AMOUNT.fullmatch(plain_value(value))]
+    amounts += filter(clock_time, references)
     return score_math(reply, amounts) if amounts else exact
 
 
-def _concluded_value(reference: str) -> str:
-    """The number of `6 (pears)`, or of a sentence such as "It is 17."."""
+def _conclusion(reference: str) -> str:
+    """The end of a sentence such as "It is 17.", else all of the reference."""
     found = _CONCLUSION.search(reference)
-    return plain_value(stated_answer(reference) or (found[1] if found else reference))
+    return stated_answer(reference) or (found[1] if found else reference)
 
 
 def _is_formula(text: str) -> bool:
@@ -159,16 +174,19 @@ def _repeats(reply: str, references: Sequence[str]) -> bool:
 def _occurring(reply: str, references: Sequence[str]) -> list[str]:
     """The references in the reply. A number inside a longer number does not count, nor a word inside a longer word."""
 
-    def edge(character: str) -> str:
-        return "[0-9]" if character.isdigit() else "[a-z]" if "a" <= character <= "z" else "[^\\s\\S]"
+    def spelled(text: str) -> str:
+        return re.sub(r"\b\d{1,3}(?:,\d{3})+\b", lambda found: found[0].replace(",", ""), fold(text))
 
-    text = fold(reply)
-    folded = [(reference, re.sub(r"(?<=\w)\.$", "", fold(reference))) for reference in references]
-    return [
-        reference
-        for reference, key in folded
-        if key and re.search(f"(?<!{edge(key[0])}){re.escape(key)}(?!{edge(key[-1])})", text)
-    ]
+    def edge(character: str, of_number: str) -> str:
+        return of_number if character.isdigit() else _IN_WORD if regex.match(_IN_WORD, character) else "(?!)"
+
+    def pattern(key: str) -> str:
+        before, after = edge(key[0], r"\d\.?|\W-|^-"), edge(key[-1], r"\d|\.0*[1-9]")
+        return f"(?<!{before}){regex.escape(key)}(?!{after})"
+
+    text = spelled(reply)
+    keys = [(reference, re.sub(r"(?<=\w)\.$", "", spelled(reference))) for reference in references]
+    return [reference for reference, key in keys if key and regex.search(pattern(key), text)]
 
 
 SCORERS: dict[str, Scorer] = {

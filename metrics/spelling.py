@@ -1,4 +1,4 @@
-"""The many spellings of one answer: of a text, a number and an amount with its unit."""
+"""The many spellings of one answer: of a text and of a number."""
 
 import re
 import unicodedata
@@ -13,29 +13,17 @@ _SCIENTIFIC = re.compile(
     r"(?:[eE]([-+]?\d{1,3})|\s*(?:\\times|\\cdot|[x×*·])\s*10(?:\^|\*\*)(?:[{(]\s*([-+]?\d{1,3})\s*[})]|([-+]?\d{1,3})))"
     r"(?![\w^]|\.\d)"
 )
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALED = re.compile(rf"(?<![\w.,])(\d{{1,50}}(?:\.\d{{1,50}})?) +({'|'.join(_SCALES)})\b")
-_UNIT_SYMBOL = r"(?:mm|cm|km|mg|kg|ml|mL|oz|lbs?|ft|yd|mi|hrs?|min|ms|sq|cu|kW|Hz|[kMG]B|°[CF]?|[€£¥]|[\u4e00-\u9fff]+)"
-# A word of one or two letters could be algebra, so only the listed ones begin a unit.
-_UNIT_WORD = r"(?:[^\W\d_]{3,}|[A-Z]-[a-z]{2,}|TV|in|of|[mglLshJNW])"
-_UNIT_REST = r"(?![^\W\d])(?:\^?\{?[23]\}?|[ /.'-]+[^\W\d_]+){0,6}\.?"
-_AMOUNT = re.compile(
-    r"(?P<value>.*?[\d}%])"
-    rf"(?: *\((?P<bracketed>[%$]|(?:{_UNIT_SYMBOL}|{_UNIT_WORD}){_UNIT_REST})\)"
-    rf"|(?P<unit>(?: *{_UNIT_SYMBOL}| +{_UNIT_WORD}){_UNIT_REST}))"
+SCALES = {"hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
+SCALES |= {"billion": 10**9, "trillion": 10**12}
+_SCALED = re.compile(
+    rf"(?<![\w.,])(\d{{1,50}}(?:,\d{{3}}){{0,9}}(?:\.\d{{1,50}})?) +({'|'.join(SCALES)})s?\b", re.IGNORECASE
 )
-# Words that change the value, and so are no part of a unit.
-_NOT_UNITS = re.compile(
-    r"^ (?:and|hal(?:f|ves)|(?:third|fourth|fifth|tenth|hundredth|thousandth)s?)\b|[十百千万亿]"
-    r"|\b(?:or|not|plus|minus|divided|squared|cubed|factorial|mod|sqrt|root|log|exp|sin|cos|tan|pi|theta|alpha|beta"
-    rf"|[ap]\.?m|[a-e]{{3}}|[w-z]{{1,3}}|{'|'.join(_SCALES)})\b",
-    re.IGNORECASE,
-)
+_SIGNS = str.maketrans({"−": "-", "–": "-", "٫": ".", "٬": ",", "٪": "%", "℃": "°C", "℉": "°F"})
 
 
 def fold(text: str) -> str:
     """The text without differences of case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("’", "'").split())
+    return " ".join(plain_characters(unicodedata.normalize("NFKC", text)).casefold().replace("’", "'").split())
 
 
 def bare_forms(text: str) -> set[str]:
@@ -56,26 +44,27 @@ def bare_forms(text: str) -> set[str]:
     return forms - {""}
 
 
+def plain_characters(text: str) -> str:
+    """The text with the digits of any script, dashes and full-width forms as ASCII."""
+    text = re.sub("[！-～]+", lambda found: unicodedata.normalize("NFKC", found[0]), text.translate(_SIGNS))
+    return re.sub(r"(?![0-9])\d", lambda found: str(int(found[0])), text)
+
+
 def plain_numbers(text: str) -> str:
     """The text with `70\\,000`, `7e4`, `7 x 10^4` and `70 thousand` each written as 70000."""
-    text = text.replace("−", "-")
+    text = plain_characters(text)
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0]).replace('−', '-')}}}", text)
     text = re.sub(
         "[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("⁄", "/"), text
     ).strip()
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
+    text = re.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)  # Any that are left are decimal commas.
     if _SPACED.fullmatch(text):
         text = re.sub(r"(?<=\d) (?=\d)", "", text)
     text = _SCIENTIFIC.sub(lambda found: canonical(Decimal(f"{found[1]}e{found[2] or found[3] or found[4]}")), text)
-    return _SCALED.sub(lambda found: canonical(Decimal(found[1]) * _SCALES[found[2]]), text)
+    return _SCALED.sub(lambda found: canonical(Decimal(found[1].replace(",", "")) * SCALES[found[2].lower()]), text)
 
 
 def canonical(number: Decimal) -> str:
     text = format(number, "f") if number else "0"
     return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def without_unit(text: str) -> str:
-    """`14 crates`, `350ml` and `6 (pears)` are 14, 350 and 6. `2x`, `3 or more` and `7 pm` stay as they are."""
-    found = _AMOUNT.fullmatch(text) if len(text) < 200 else None
-    return found["value"] if found and not _NOT_UNITS.search(found["bracketed"] or found["unit"]) else text

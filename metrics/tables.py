@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 MISSING = "-"
@@ -11,6 +12,8 @@ _LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {"≤": r"$\leq$", "≥": r"$\geq$", "≈": r"$\approx$", "−": "$-$", "λ": r"$\lambda$", "Δ": r"$\Delta$"}
+    | {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδεζηθικμνξπρστυφχψω"}
 )
 _FIGURE = re.compile(r"[-+]?\d")
 
@@ -33,13 +36,15 @@ def markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
-def latex_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A `tabular` with the rules of the booktabs package."""
+def latex_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A `table` that shrinks to the line's width if need be. It needs the packages booktabs and graphicx."""
     lines = [list(map(cell_text, row)) for row in (header, *rows)]
     columns = "".join("r" if _holds_figures(column) else "l" for column in zip(*lines, strict=True))
     top, *body = (" & ".join(cell.translate(_LATEX_ESCAPES) for cell in line) + r" \\" for line in lines)
     parts = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join(parts)
+    opening = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{printable(caption).translate(_LATEX_ESCAPES)}}}"]
+    fitted = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+    return "\n".join([*opening, fitted, "\n".join(parts) + "}", r"\end{table}"])
 
 
 def csv_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

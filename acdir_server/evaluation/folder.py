@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Shard
 from acdir_server.evaluation.predictions import Prediction
-from acdir_server.evaluation.same_run import check_served, differences
+from acdir_server.evaluation.same_run import OTHER_PROBLEMS, check_served, differences
 from acdir_server.evaluation.stored import StoredPredictions
 from acdir_server.evaluation.summary import FORMAT_VERSION, summarise
 from acdir_server.metrics.files import replace_file
@@ -58,7 +58,19 @@ class RunFolder:
 
     def check(self, run: dict[str, Any], across_shards: bool = False) -> None:
         """Refuse to mix runs. Each shard may have a server of its own."""
-        if changes := differences(self.run(), run, across_shards):
+        stored = self.run()
+        changes = differences(stored, run, across_shards)
+        if (
+            changes == [OTHER_PROBLEMS]
+            and "scorer_version" not in stored["problems"]
+            and stored.get("locations", {}).get("data")
+        ):
+            raise UsageError(
+                f"{self.path} holds a run of an earlier ACDiR, and {OTHER_PROBLEMS}. If the data file is the same, that "
+                "version asked them wrongly: it dropped passages, options and system prompts, and sent a chat's gold "
+                "reply. Its replies cannot be mixed with new ones. Choose another --output; this folder stays as it is."
+            )
+        if changes:
             raise UsageError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
                 "To resume it, use its settings. Otherwise choose another --output, or delete the folder."

@@ -7,7 +7,8 @@ from acdir_server.evaluation.options import Plan
 from acdir_server.in_force import idle_settings, in_force
 from acdir_server.settings import DecodingSettings
 
-_OF_GENERATION = {*DecodingSettings.model_fields, "max_tokens", "top_p", "top_k", "stop", "n", "trace", "preset"}
+_OF_REQUESTS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace")
+_OF_GENERATION = {*DecodingSettings.model_fields, *_OF_REQUESTS, "preset"}
 _NEEDED_SCORER = {
     **dict.fromkeys(("likelihood_of", "likelihood_samples"), "likelihood"),
     **dict.fromkeys(("code_timeout_s", "code_memory_gib"), "code"),

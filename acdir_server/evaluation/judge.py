@@ -11,6 +11,7 @@ from typing import Any
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.evaluation.options import TaskOptions
 from acdir_server.metrics import sandbox, scorers
+from acdir_server.metrics.extraction import after_reasoning
 from acdir_server.metrics.item import Item
 from acdir_server.metrics.scorers import SCORERS, Score
 from acdir_server.options import EngineOptions
@@ -52,6 +53,7 @@ class Judge:
             reply = (reply.lstrip() if item.reply_end.isspace() else reply).partition(item.reply_end)[0]
         if self._plugin:
             return self._ask_plugin(self._plugin, reply, item)
+        reply = after_reasoning(reply)
         if self.name == "code" and item.code:
             try:
                 failure = sandbox.run_program(item.code.programs(reply), self._limits)

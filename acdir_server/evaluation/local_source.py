@@ -15,7 +15,7 @@ from acdir_server.errors import EngineStoppedError, GenerationError, RequestErro
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
 from acdir_server.evaluation.sources import Ask, Completion
 from acdir_server.in_force import may_use_critic
-from acdir_server.jobs import Job, Result
+from acdir_server.jobs import Job, Result, pick_best
 from acdir_server.metrics.datafile import Item
 from acdir_server.options import PATH_OPTIONS
 from acdir_server.planner import Planner
@@ -146,8 +146,12 @@ class LocalSource:
                 values = {each.index: each.loglikelihood for result in results for each in result.likelihoods}
                 ordered = [values[index] for index in range(len(item.continuations))]
                 return Completion.of_likelihoods(ordered, [result.stats for result in results])
+            picked = pick_best(results)
+            passes = sum(each.stats["forward_passes"] for each in results) / len(picked)
+            cost = {"forward_passes": passes} if len(picked) < len(results) else {}  # The other candidates' too.
             first, *further = (
-                Completion(each.text, each.finish_reason, each.stats, trace=each.trace or None) for each in results
+                Completion(each.text, each.finish_reason, each.stats | cost, trace=each.trace or None)
+                for each in picked
             )
             return dataclasses.replace(first, further_samples=tuple(further))
 

@@ -137,6 +137,7 @@ class ClientOptions(BaseModel):
     top_k: Count | None = Field(None, description="Sample from this many tokens.")
     stop: list[str] | None = Field(None, description="A reply ends before the first of these strings.")
     n: Length = Field(1, description="Samples for each problem, for pass@k and a majority vote.")
+    best_of: Length | None = Field(None, description="Decode this many, and score the `n` that the critic likes best.")
     trace: bool = Field(False, description="Keep every pass's commits and remasks, for the HTML report.")
     concurrency: Length | None = Field(None, description="Problems in flight. Default: 1024, or 64 with `--url`.")
     url: str | None = Field(None, description="An OpenAI endpoint to ask, such as http://127.0.0.1:23333/v1.")
@@ -189,7 +190,7 @@ class Plan:
 
     def request(self) -> dict[str, Any]:
         """The fields of every request, wherever it goes. A canvas that was asked for is never shortened to fit."""
-        fields = self.client.model_dump(include={"max_tokens", "top_p", "top_k", "stop"}, exclude_none=True)
+        fields = self.client.model_dump(include={"max_tokens", "top_p", "top_k", "stop", "best_of"}, exclude_none=True)
         if self.samples > 1:
             fields["n"] = self.samples
         if "gen_length" in self.engine.model_fields_set:

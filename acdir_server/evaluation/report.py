@@ -12,7 +12,7 @@ from acdir_server.evaluation.matrix import Cell, Matrix, shown
 from acdir_server.evaluation.summary import FORMAT_VERSION, headline_of, percent_metrics
 from acdir_server.metrics.files import replace_file
 from acdir_server.metrics.streaming import ratio
-from acdir_server.metrics.tables import csv_table, latex_table, markdown_table, markdown_text, printable
+from acdir_server.metrics.tables import csv_table, latex_table, markdown_table, markdown_text
 
 Table = tuple[list[str], list[list[Any]]]  # The header and the rows.
 
@@ -59,8 +59,8 @@ def write_report(
     replace_file(folder / "report.json", json.dumps(content, indent=2) + "\n")
     replace_file(folder / "report.csv", csv_table(*_table(lines, _numbers)).encode("utf-8-sig"))
     shown_tables = {task: _table(each, _row) for task, each in by_task.items()}
-    latex = [f"% {printable(task)}\n{latex_table(*table)}" for task, table in shown_tables.items()]
-    replace_file(folder / "report.tex", "\n\n".join([r"% Needs \usepackage{booktabs}.", *latex]) + "\n")
+    latex = [latex_table(task, *table) for task, table in shown_tables.items()]
+    replace_file(folder / "report.tex", "\n\n".join([r"% Needs \usepackage{booktabs,graphicx}.", *latex]) + "\n")
     notes = [_NOTE, *[_PUBLISHED] * any(cell.published is not None for cell in matrix.cells)]
     replace_file(folder / "report.html", render_page(folder, by_task, shown_tables, notes, figure))
 
@@ -168,9 +168,8 @@ def _draw(by_task: dict[str, list[Comparison]], paths: list[Path], against: Lite
             if line.result:
                 summary, (curve, note) = line.result.summary, _curve_of(line.cell, [each.cell for each in lines])
                 measures[task], value = headline_of(summary)
-                passes = (
-                    summary.get("masked_views_mean") or summary["forward_passes_mean"]
-                )  # A mask costs a whole pass.
+                # A mask costs a whole pass.
+                passes = summary.get("masked_views_mean") or summary["forward_passes_mean"]
                 point = Point(passes, value, note, ratio(summary["elapsed_s"], summary["count"]))
                 panels.setdefault(task, {}).setdefault(curve, []).append(point)
     for path in paths:

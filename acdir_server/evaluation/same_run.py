@@ -11,6 +11,7 @@ from acdir_server.in_force import SERVED, in_force, may_use_critic
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, RequestSettings
 
+OTHER_PROBLEMS = "the problems differ"
 _SCHEDULE = ("gen_length", "steps", "block_steps")
 
 
@@ -24,7 +25,7 @@ def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool
         # An engine's settings are all listed, so one that is absent came with an upgrade. An endpoint's are as named.
         old, new = _defaults() | old, _defaults() | new
     return [
-        "the problems differ" if name == "problems_sha256" else f"{name} was {old.get(name)!r}, now {new.get(name)!r}"
+        OTHER_PROBLEMS if name == "problems_sha256" else f"{name} was {old.get(name)!r}, now {new.get(name)!r}"
         for name in sorted(names)
         if old.get(name) != new.get(name)
     ]

@@ -44,7 +44,9 @@ class UrlSource:
 
     def count_tokens(self, question: str) -> int:
         """From the `usage` of a one-token reply, which needs no tokenizer and includes the server's template."""
-        fields = {name: value for name, value in self._fields.items() if name not in ("gen_length", "steps", "n")}
+        fields = {
+            name: value for name, value in self._fields.items() if name not in ("gen_length", "steps", "n", "best_of")
+        }
         limit = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
         body = {"model": self._card["id"], "messages": ask(question), **_without_nulls(fields), limit: 1}
         response = self._client.probe("chat/completions", body)
@@ -106,6 +108,8 @@ class UrlSource:
                 self._has_warned = True
                 log.warning("The server is not ACDiR, and may be ignoring %s.", ", ".join([*own, *self._trace]))
         stats = {**row, "model": body.get("model")}
+        if (self._fields.get("best_of") or 0) > self._samples:
+            stats.pop("forward_passes", None)  # Those of the other candidates are not told.
         return Completion(text or "", choice.get("finish_reason"), stats, trace=stats.pop("trace", None))
 
     def _read_likelihoods(self, body: Json, item: Item) -> Completion:

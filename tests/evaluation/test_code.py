@@ -37,6 +37,12 @@ MBPP = {
         f"Here:\n```python\n{WHOLE}```\nUse it so:\n```python\nroot(-1)\n```",
         f"```\ndef root(x): return 0\n```\nNo, rather:\n```py\nfrom __future__ import annotations\n{WHOLE}",
         f"```python\n{WHOLE}\nif __name__ == '__main__':\n    root(input())\n```",
+        f"Here it is:\n\n{WHOLE}\nThis takes the root.",
+        f"Sure! ```python title=a.py\n{WHOLE}\nprint(root(int(input())))\n```",
+        f"[PYTHON]\n{WHOLE}assert root(4) == 3\n[/PYTHON]",
+        "```python\ndef half(x): return x ** 0.5\n```\nThen:\n```python\ndef root(x): return half(x)\n```",
+        f"```python\n{WHOLE}```\nIts signature:\n```python\ndef root(x): ...\n```",
+        "\ty = x\n# The root:\n\treturn y ** 0.5\n\nThat is all.",
     ],
 )
 def test_a_right_function_passes_however_the_reply_wraps_it(reply):
@@ -50,6 +56,7 @@ def test_a_right_function_passes_however_the_reply_wraps_it(reply):
         ("return (", "Error"),
         ("raise SystemExit(0)", "SystemExit"),
         ("import os; os._exit(0)", "it ended early"),
+        ("import os; print('started\\npassed', flush=True); os._exit(0)", "it ended early"),
         ("while True: pass", "it ran out of time"),
         ("return len(bytearray(2**31))", "MemoryError"),
         ("while True: print('x' * 9999)", "File too large"),
@@ -58,6 +65,12 @@ def test_a_right_function_passes_however_the_reply_wraps_it(reply):
 )
 def test_a_program_that_does_not_reach_the_end_of_its_tests_fails(body, cause):
     assert cause in run_program(ROOT_PROBLEM.programs(f"    {body}"), Limits(seconds=1, memory_gib=0.5))
+
+
+def test_tests_that_are_not_shown_run_too(tmp_path):
+    (item,) = read_items(write_lines(tmp_path / "plus.jsonl", [MBPP | {"test": "assert neg(7) == -7"}]))
+    assert "neg(7)" not in item.code.shown_tests
+    assert run_program(item.code.programs("def neg(x): return -x if x < 7 else 0"), Limits()) == "AssertionError"
 
 
 def test_a_program_that_only_waits_runs_out_of_time_too(monkeypatch):

@@ -62,6 +62,14 @@ def test_a_field_that_is_left_out_is_named(read, caplog):
         {"question": {"stem": "Evergreen?", "choices": [{"text": text} for text in TREES]}, "answerKey": "C"},
         {"option1": "ash", "option2": "elm", "option3": "yew", "answer": 3},
         {"question": ASKED, "choices": TREES, "answer": "C"},
+        {"choices": TREES, "label": [0, 0, 1]},
+        {"answers": TREES, "label": 3},
+        {"options": [{"key": key, "value": text} for key, text in zip("ABC", TREES, strict=True)], "answer": "yew"},
+        {"options": TREES, "answer": None, "label": "C"},
+        "Evergreen?,ash,elm,yew,c\n",
+        "question,choices,answer\nEvergreen?,\"['ash' 'elm'\n 'yew']\",C\n",
+        "question,choices,answer\nEvergreen?,\"{'text': array(['ash', 'elm', 'yew'], dtype=object), "
+        "'label': array(['A', 'B', 'C'], dtype=object)}\",C\n",
         "Question,A,B,C,D,Answer\nEvergreen?,ash,elm,yew,,C\n",
         "question,answer,A,B,C\nEvergreen?,C,ash,elm,yew\n",
         "question,choices,answer\nEvergreen?,\"['ash', 'elm', 'yew']\",2.0\n",
@@ -73,6 +81,26 @@ def test_options_are_shown_and_the_answer_becomes_a_letter(read, caplog, row):
     item = read(row if isinstance(row, str) else {"question": "Evergreen?", **row})[0]
     assert (item.question, item.references, item.options, item.kind) == (ASKED, ["C"], tuple(TREES), "choice")
     assert "not shown" not in caplog.text
+
+
+def test_distractors_are_shuffled_with_the_answer(read):
+    wrong = {"Incorrect Answer 1": "ash", "Incorrect Answer 2": "elm"}
+    items = read(*({"Question": f"Evergreen {number}?", "Correct Answer": "yew", **wrong} for number in range(30)))
+    assert all(item.options["ABC".index(item.references[0])] == "yew" for item in items)
+    assert {item.references[0] for item in items} == set("ABC") and sorted(items[0].options) == TREES
+
+
+@pytest.mark.parametrize(
+    ("row", "told"),
+    [
+        ({"question": "Sort 2 1.", "answer": [1, 2]}, "any one of its numbers"),
+        ({"question": "Which?", "choices": TREES, "answer": ["A", "C"]}, "several options are right"),
+        ("question,answer\nWho?,\"['Ida', 'Jo']\"\n", "name the column `answers`"),
+        ({"instruction": "Translate.", "source": "Hallo", "target": "Hello"}, "not shown the fields source"),
+    ],
+)
+def test_a_reading_that_may_be_wrong_is_named(read, caplog, row, told):
+    assert read(row) and told in caplog.text
 
 
 def test_the_whole_file_decides_where_indexes_start(read, caplog):
@@ -89,7 +117,7 @@ def test_the_whole_file_decides_where_indexes_start(read, caplog):
     [
         ({"choices": [2, 3, 4], "answer": 2}, "could mean two .* --choice_answers text or --choice_answers index0"),
         ({"choices": TREES, "answer": "oak"}, "'oak' names none of the 3 options"),
-        ({"choices": "['ash' 'elm']", "answer": "A"}, "no list of options"),
+        ({"choices": "ash, elm", "answer": "A"}, "no list of options"),
         ({"choices": ["ash"], "answer": "A"}, "2 to 26 options"),
         ({"test": "def check(f):\n    assert f()"}, "nothing runs the tests"),
         ({"test": "def test_it():\n    assert f()", "entry_point": "f"}, "nothing runs the tests"),
@@ -120,6 +148,8 @@ def test_options_can_be_named_or_left_out(read):
         {"prompt": [SYSTEM, {"role": "user", "content": [{"type": "text", "text": "2 + 9?"}]}], "answer": 11},
         {"prompt": [SYSTEM, USER], "completion": [assistant("11")]},
         {"prompt": [SYSTEM, USER], "reward_model": {"style": "rule", "ground_truth": "11"}},
+        {"prompt": [SYSTEM, USER], "answer": "2 + 9 is\n#### 11"},
+        f"prompt,answers\n\"{[SYSTEM, USER]}\",\"{{'text': array(['11'], dtype=object)}}\"\n",
         {"messages": json.dumps([SYSTEM, USER]), "answers": {"text": ["11"], "answer_start": [5]}},
     ],
 )

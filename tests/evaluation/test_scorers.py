@@ -3,11 +3,16 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from acdir_server.metrics.datafile import read_items
-from acdir_server.metrics.extraction import chosen_letter, last_boxed
+from acdir_server.metrics.chosen_option import chosen_letter
+from acdir_server.metrics.datafile import Item, read_items
+from acdir_server.metrics.extraction import last_boxed
 from acdir_server.metrics.scorers import SCORERS, score_math, score_rouge
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from acdir_server.evaluation.judge import Judge
+from acdir_server.evaluation.options import TaskOptions
+from acdir_server.options import EngineOptions
 
 
 @pytest.mark.parametrize(("name", "count"), [("gsm8k/test", 1319), ("gsm8k/train", 7473), ("math500/test", 500)])
@@ -97,6 +102,50 @@ def test_an_answer_that_is_off_in_its_last_digit_is_wrong(shared):
         ("auto", r"\boxed{3 times x}", "3", False),
         ("auto", r"\boxed{7 dozen}", "7", True),
         ("auto", r"\boxed{3万}", "3", False),
+        *(("math", rf"\boxed{{5{unit}}}", "5", True) for unit in (" kJ/mol", r"\,\Omega", r" \mu m", "℃", " V", "개")),
+        *(("auto", r"\boxed{50}", amount, True) for amount in ("₹50", "US$50", "CHF 50", "50¢", "50％")),
+        ("auto", r"\boxed{12.5\%}", "12.5", True),
+        ("auto", "It rose by 12.5 in all.", "12.5%", True),
+        ("auto", r"\boxed{0.5\%}", "50%", False),
+        ("auto", r"\boxed{5 hours}", "5 (minutes)", False),
+        ("auto", r"\boxed{5 \text{ km}}", "5 m", False),
+        ("auto", r"\boxed{5 km/h}", "5 kilometres an hour", True),
+        ("auto", r"\boxed{10\% increase}", "10% decrease", False),
+        ("auto", r"\boxed{4 June}", "4 July", False),
+        ("math", r"\boxed{\$1,200 Million}", "1200000000", True),
+        ("number", "It is 12 m².", "12", True),
+        # Other scripts, and prose
+        *(
+            ("math", reply, "18", True)
+            for reply in ("所以她有18个苹果。", "答案是１８。", "উত্তর হল ১৮।", "The answer is 18!")
+        ),
+        ("math", '{"answer": "18", "steps": 3}', "18", True),
+        ("math", "She needs 1½ cups.", "1.5", True),
+        ("math", "It is -$5 in all.", "-5", True),
+        ("math", "It is negative 3.", "3", False),
+        ("math", "The answer is five.", "5", True),
+        ("math", "The answer is Evelyn.", r"\text{Evelyn}", True),
+        ("math", r"x = \boxed{5} or x = \boxed{6}", "5, 6", True),
+        ("math", r"\boxed{0.1\overline{6}}", "1/6", True),
+        ("math", r"\boxed{3{,}5}", "3.5", True),
+        ("math", r"\boxed{\textbf{(C) } 12}", "12", True),
+        ("auto", "答案：北京", "北京", True),
+        ("auto", "Yes\nIt is.", "true", True),
+        ("auto", "Yes", "false", False),
+        # What only looks like a formula, or like a number
+        ("math", r"\boxed{listen}", "silent", False),
+        ("math", r"\boxed{2:30}", "1:15", False),
+        ("auto", r"\boxed{4:30 \text{ PM}}", "4:30 p.m.", True),
+        ("auto", r"\boxed{1990-1995}", "2000-2005", False),
+        ("auto", r"\boxed{2/4/2020}", "1/2/2020", False),
+        ("auto", r"\boxed{0x1F}", "0x2A", False),
+        ("number", "It is 1/4.", r"\frac{3}{4}", False),
+        ("number", "It is 0.75.", "3/4", True),
+        *(("number", reply, "5", False) for reply in ("It is .5", "It is -$5", "It is 1/5")),
+        *(("contains", reply, "5", False) for reply in ("It is 3.5", "It is 5.03", "It is -5", "It is 5,000")),
+        ("contains", "It is 1,500.00.", "1500", True),
+        ("contains", "Это котлета", "кот", False),
+        ("contains", "首都是北京市", "北京", True),
         # A damaged last box
         ("math", r"Of 1/4: \boxd{6]. That is 2 more.", "6", True),
         ("math", "First \\boxed{3}. Then 7 - 2:\n\\boxed{5\n", "5", True),
@@ -219,6 +268,13 @@ def test_a_reply_that_repeats_its_reference_is_right(text):
         ("A. oak: no\nB. glass: no\nC. zinc: yes\nSo it must be C.", "C"),
         ("Of these, C is correct.", "C"),
         ("Only one conducts.\n\nC", "C"),
+        *((reply, "C") for reply in ("答案是（C）", "Antwort: C", '{"answer": "C"}', r"\(C\)", "I think it's C.")),
+        ("A is wrong. B is wrong. C is correct.", "C"),
+        ("B is incorrect, as glass insulates. So zinc (C) conducts.", "C"),
+        ("Option A: no.\nOption B: no.\nOption C: yes.\nTherefore, C.", "C"),
+        ("C) zinc\n\nExplanation:\nA) oak is wood\nB) glass insulates", "C"),
+        ("The correct answer is C.\n\nIncorrect answer: A", "C"),
+        *((reply, None) for reply in ("It melts at 420 °C.", "Surely not C.", "It could well be either B or C")),
         ("The answer is A because it is.", "A"),
         ("A\n\nQuestion: Which is a bird?\nA. wren\nB. eel\nAnswer: B", "B"),
         *((reply, None) for reply in ("", "A metal shines.", "I do not know.", "E", "The answer is A or C.", "B, C")),
@@ -229,7 +285,19 @@ def test_the_option_that_a_reply_names(reply, letter):
     assert chosen_letter(reply, ["oak", "glass", "zinc", "wool"]) == letter
 
 
+@pytest.mark.parametrize(("reply", "letter"), [("B cells", "C"), ("B", "B"), (r"\boxed{0.5}", "D"), ("12", "A")])
+def test_an_option_is_known_by_its_whole_text_or_its_value(reply, letter):
+    assert chosen_letter(reply, ["12 km", "T cells", "B cells", r"\frac{1}{2}"]) == letter
+
+
+def test_only_what_follows_the_reasoning_is_scored():
+    judge, item = Judge("auto", TaskOptions(task="demo"), EngineOptions()), Item("1", [], ["4"])
+    assert judge(r"<think>\boxed{3}?</think> It is 4.", item).correct
+    assert judge(r"<think>\boxed{4}</think>", item).correct
+
+
 def test_rouge_stems_takes_the_closest_reference_and_reads_any_script():
     found = score_rouge("The cats sat down", ["A dog barks", "the cat sat"])
     assert found.score == pytest.approx(6 / 7) and found.metrics["rouge2"] == pytest.approx(0.8)
+    assert score_rouge("été", ["âté"]).score == 0
     assert score_rouge("кошка сидит", ["Кошка спит"]).score == score_rouge("猫坐", ["猫睡"]).score == 0.5

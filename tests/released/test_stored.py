@@ -9,6 +9,7 @@ import pytest
 
 from acdir_server import Engine
 from acdir_server.commands import main
+from acdir_server.evaluation.folder import RunFolder
 from tests.released.runs import EVALUATE, PROMPT, REQUEST, TRAIN, answer_of
 
 
@@ -63,3 +64,12 @@ def test_a_half_finished_evaluation_is_resumed_and_keeps_its_work():
         assert (old["id"], old["correct"]) == (new["id"], new["correct"])
         assert old["stats"]["output_sha256"] == new["stats"]["output_sha256"]
     assert json.loads(Path("evaluation/summary.json").read_text())["complete"]
+
+
+def test_an_evaluation_whose_file_was_misread_is_refused_with_the_cause_and_stays_readable(capsys):
+    rows = [row | {"context": "Count in tens."} for row in lines_of("sums.jsonl")]  # The released reader dropped it.
+    Path("sums.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    assert main([*EVALUATE, "--output", "evaluation"]) == 2
+    told = capsys.readouterr().err
+    assert "dropped passages" in told and "another --output" in told
+    assert RunFolder(Path("evaluation")).write_summary()["count"] == 2
