@@ -16,7 +16,7 @@ from .spelling import canonical
 LIST_FIELDS = ("answers", "outputs", "targets", "golden_answers")
 _INNER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "value", "text", "content", "spans", "aliases")
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-# NumPy's ways to print a list, which pandas and datasets write into CSV cells: `['a' 'b']`, `array(['a'], dtype=object)`.
+# NumPy's lists, as pandas and datasets write them into CSV cells: `['a' 'b']`, `array(['a'], dtype=object)`.
 _NUMPY_SYNTAX = re.compile(rf"(?P<string>{_STRING})(?P<gap>\s+(?=['\"]))?|\barray(?=\()|,\s*dtype=\w+")
 _HASH_MARKED = re.compile(r"\n####[ \t]*(\S.{0,80})\Z")
 _SPREADSHEET_DAMAGE = re.compile(

@@ -24,7 +24,7 @@ def _scorer() -> Any:
     from rouge_score.tokenizers import DefaultTokenizer
 
     class AnyScript(DefaultTokenizer):
-        """The library's tokenizer drops all but ASCII letters and digits, so it gets only the words that have no other."""
+        """The library's tokenizer drops all but ASCII letters and digits, so it gets only the ASCII words."""
 
         def tokenize(self, text: str) -> list[str]:
             stemmed = super().tokenize

@@ -66,9 +66,9 @@ class RunFolder:
             and stored.get("locations", {}).get("data")
         ):
             raise UsageError(
-                f"{self.path} holds a run of an earlier ACDiR, and {OTHER_PROBLEMS}. If the data file is the same, that "
-                "version asked them wrongly: it dropped passages, options and system prompts, and sent a chat's gold "
-                "reply. Its replies cannot be mixed with new ones. Choose another --output; this folder stays as it is."
+                f"{self.path} holds a run of an earlier ACDiR, and {OTHER_PROBLEMS}. If the data file is the same, "
+                "that version misread it: it dropped passages, options and system prompts, and sent a chat's gold "
+                "reply. Its replies cannot be mixed with new ones. Choose another --output; this one stays as it is."
             )
         if changes:
             raise UsageError(
