@@ -48,7 +48,7 @@ class TransformerActor:
         return Reading(features, self.model.hidden(ids, middle, features) if with_hidden else None)
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.model.head(features)
+        return self.kernels.head(features, self.model.head)
 
 
 def _work_numbers_per_token(config: TransformerConfig) -> int:

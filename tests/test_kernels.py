@@ -204,6 +204,15 @@ def test_critic(fused, tokens, width, heads, sequences=3):
     torch.testing.assert_close(fused_verdict(critic, seen, allowed), critic(seen, allowed), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("width", "outputs"), [(5, 64), (96, 7), (1536 + 40, 48)])
+def test_a_critics_product_does_not_depend_on_the_other_rows(fused, width, outputs):
+    layer, rows = torch.nn.Linear(width, outputs, device=DEVICE).requires_grad_(False), normal(3, 23, width)
+    expected = layer(rows)
+    fused.prepare_critic(layer)
+    assert_rows_close(layer(rows), expected, 5e-3)
+    assert torch.equal(layer(rows)[2, 20:], layer(rows[2, 20:]))
+
+
 @pytest.mark.parametrize("width", [32, 96])
 def test_remask_answer(fused, width, sequences=40):
     from acdir_server.decoding.fused_remask import fused_answer

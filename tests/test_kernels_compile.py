@@ -56,6 +56,9 @@ def compile_layer(monkeypatch, card, shape, dtype=torch.bfloat16):
         )
         actor.reserve(32, 32)
         actor.read(actor.encode(PackedBatch(rows, rows, rows, layout)), layout, with_hidden=False)
+        critic = torch.nn.Linear(3 * config.card.width, 256)
+        actor.kernels.prepare_critic(critic)
+        critic(torch.empty(32, critic.in_features))
     return compiled
 
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from acdir_server.metrics.floors import Work, graph_seconds, in_turn
 from acdir_server.networks.layers.experts import Experts
+from acdir_server.networks.layers.invariant import InvariantLinear
+from acdir_server.networks.layers.linear import LinearMethod
 from acdir_server.networks.transformer_actor import TransformerActor
 
 
@@ -14,7 +16,10 @@ def products(actor: TransformerActor, tokens: int) -> Work:
     layers = [layer for layer in actor.model.blocks.modules() if isinstance(layer, nn.Linear)]
     widths = {layer.in_features for layer in layers}
     inputs = {width: actor.kernels.as_input(actor.model.ln_f.new_empty(tokens, width).normal_()) for width in widths}
-    parts: list[Work] = [partial(actor.kernels.linear, inputs[layer.in_features], layer) for layer in layers]
+    method = actor.kernels.linear_method
+    if isinstance(method, InvariantLinear):  # The floor leaves cuBLAS free to choose.
+        method = LinearMethod()
+    parts: list[Work] = [partial(method.multiply, inputs[layer.in_features], layer) for layer in layers]
     if routed := [block.experts for block in actor.model.blocks if block.experts]:
         parts.append(_expert_products(routed, inputs[actor.card.width]))
     return in_turn(parts)

@@ -19,19 +19,29 @@ from acdir_server.decoding.window import WindowInputs, build_window, window_inpu
 from acdir_server.decoding.work import Check, Judgement, Method, Remask, StepOutput
 
 _PICKS = 2  # That the device makes. The host adds any further ones.
+_WIDE = 128
 
 
 def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Many[int]) -> list["CheckGroup"]:
-    """A group is padded to its widest window, and on to the next of `widths`. So very wide ones are kept apart."""
+    """Padding changes how sums are rounded. So with `widths`, a window's group depends on its own width alone.
+
+    Without them, a group is padded to its widest window, and only very wide ones are kept apart.
+    """
+
+    def size_class(width: int) -> int:
+        if not widths:
+            return (width // _WIDE).bit_length()
+        return next((each for each in widths if each >= width), width + -width % _WIDE)
+
     members: dict[tuple[type[CheckGroup], Method, int], list[int]] = defaultdict(list)
     for index, (sequence, query) in enumerate(zip(rows.sequences, rows.queries, strict=True)):
         if query.visible:
-            members[CheckGroup, sequence.rule, (len(query.visible) // 128).bit_length()].append(index)
+            members[CheckGroup, sequence.rule, size_class(len(query.visible))].append(index)
         if query.judged and sequence.context.judge:
-            members[JudgeGroup, sequence.context.judge, (len(query.judged) // 128).bit_length()].append(index)
+            members[JudgeGroup, sequence.context.judge, size_class(len(query.judged))].append(index)
     return [
-        kind(method.name, rules[method.name], rows, indices, widths, method)
-        for (kind, method, _), indices in members.items()
+        kind(method.name, rules[method.name], rows, indices, [size] if widths else [], method)
+        for (kind, method, size), indices in members.items()
     ]
 
 

@@ -5,24 +5,37 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..actor import TILE_ROWS, Layout, PackedBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
 from ..layers.experts import Experts
 from ..layers.fp8 import Fp8Linear, Scaled
+from ..layers.invariant import InvariantLinear
+from ..layers.linear import LinearMethod
 from . import fused_experts
 from .fused_sampling import FusedSampling
 from .launch import pipeline_stages, row_launch
 from .plain import PlainKernels
 from .triton_attention import attend_kernel, rotate_and_store_kernel
+from .triton_linear import InvariantLayer
 from .triton_norm import add_norm_kernel, quantize_kernel, swiglu_kernel
 
 
 class FusedKernels(FusedSampling, PlainKernels):
     name = "triton"
     capturable = True
+    linear_method: LinearMethod = InvariantLinear()
+
+    def prepare_critic(self, critic: nn.Module) -> None:
+        """TF32 rounds no more than the hidden states have been rounded already."""
+        for layer in critic.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = InvariantLayer
+
+    def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
+        return InvariantLinear().multiply(features, layer)
 
     def as_input(self, rows: Tensor) -> Any:
         if not self.linear_method.fp8_inputs:

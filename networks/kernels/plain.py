@@ -34,12 +34,19 @@ class PlainKernels(PlainSampling):
             if isinstance(layer, nn.Linear):
                 self.linear_method.prepare(layer)
 
+    def prepare_critic(self, critic: nn.Module) -> None:
+        """Ready a critic to serve beside an actor of 16 bits."""
+
     def as_input(self, rows: Tensor) -> Any:
         """`rows` in the form that `linear` reads, which `add_norm` and `swiglu` return too."""
         return self.linear_method.as_input(rows)
 
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
         return self.linear_method.multiply(inputs, layer)
+
+    def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
+        """The output head is never quantised."""
+        return layer(features)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
         """The new residual, and its RMS norm as an input for `linear`."""

@@ -100,9 +100,10 @@ def choose_kernels(
     return PlainKernels(method)
 
 
-def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> LinearMethod:
+def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> LinearMethod | None:
+    """None leaves it to the kernels."""
     if options.quantization == "none":
-        return LinearMethod()
+        return None
     if device.type != "cuda":
         obstacle = "a CPU has no FP8"
     elif dtype != torch.bfloat16:
@@ -134,7 +135,7 @@ def _triton_obstacle(device: torch.device, head_size: int | None, config: Transf
 
 
 def _tried_triton(
-    method: LinearMethod, config: TransformerConfig | None, device: torch.device, dtype: torch.dtype
+    method: LinearMethod | None, config: TransformerConfig | None, device: torch.device, dtype: torch.dtype
 ) -> PlainKernels:
     from acdir_server.networks.kernels.fused import FusedKernels
 

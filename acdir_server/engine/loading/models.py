@@ -50,7 +50,9 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     kernels = choose_kernels(options, device, dtype, config.head_size if config else None, config)
     if device.type == "cpu" and config:
         _check_cpu_will_do(setup, config, dtype)
-    all_rules, policies = build_rules(setup, _critic(setup, device), rules), build_policies(setup)
+    if (critic := _critic(setup, device)) and dtype != torch.float32:
+        kernels.prepare_critic(critic)
+    all_rules, policies = build_rules(setup, critic, rules), build_policies(setup)
     try:
         actor, backend = load_actor(setup, kernels, device, dtype)
     except torch.OutOfMemoryError as error:

@@ -25,7 +25,8 @@ def warm_up(core: Core, remask_methods: list[str]) -> None:
     """Capture what follows `encode`. Then run each variant, and crowds, since libraries pick their kernels by size."""
     core.runner.graphs.capturing = True
     for method in (each.name for each in default_methods(core.setup, ["actor_only", *remask_methods])):
-        for width in CHECK_WIDTHS:  # One step fills the first block, and the next pass checks all of it.
+        # One step fills the first block, and the next pass checks all of it. The widest is too wide for a graph.
+        for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
             _try(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method)
         for variant in _VARIANTS:
             for crowd in (1,) if variant else (4, 16, 48):

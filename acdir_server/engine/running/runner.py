@@ -174,29 +174,27 @@ class Runner:
         return self.models.actor.read(own_states, layout, with_hidden)
 
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
+        """A check that could have a graph runs the same kernels without one, so the batch's size changes no verdict."""
         arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
-        if self.models.uses_graphs and group.capturable and width in CHECK_WIDTHS and len(choices) <= _CHECKED_ROWS:
+        if not (self.models.uses_graphs and group.capturable and width in CHECK_WIDTHS):
+            return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
+        if len(choices) <= _CHECKED_ROWS:
             self._choices[: len(choices), :TOP] = choices[:, :TOP]
             if group.rule.needs_distribution:
                 self._choices[: len(choices), TOP:] = choices[:, -DISTRIBUTION_SIZE:]
             if hidden is not None and group.rule.needs_hidden:
                 self._hidden[: len(hidden)] = hidden
             sizes = [size for size in _CHECKED_SEQUENCES if size * width <= _CHECKED_ROWS]
-            work = partial(self._captured_check, group)
+            work = partial(_fused_check, group, self._choices, self._hidden)
             if (answers := self.graphs.run((group.configured, width), sizes, work, arrays)) is not None:
                 return answers[:sequences]
-        return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
+        return _fused_check(group, choices, hidden, upload(choices.device, **arrays))
 
-    def _captured_check(self, group: CheckGroup, uploaded: Mapping[str, Tensor]) -> Tensor:
-        from acdir_server.decoding.fused_remask import fused_answer  # It needs Triton.
 
-        precision = torch.get_float32_matmul_precision()
-        if self.models.dtype != torch.float32:  # TF32 rounds no more than the hidden states have been rounded already.
-            torch.set_float32_matmul_precision("high")
-        try:
-            return group.judge(self._choices, self._hidden, cast(WindowInputs[Tensor], uploaded), fused_answer)
-        finally:
-            torch.set_float32_matmul_precision(precision)
+def _fused_check(group: CheckGroup, choices: Tensor, hidden: Tensor | None, uploaded: Mapping[str, Tensor]) -> Tensor:
+    from acdir_server.decoding.fused_remask import fused_answer  # It needs Triton.
+
+    return group.judge(choices, hidden, cast(WindowInputs[Tensor], uploaded), fused_answer)
 
 
 def _locations(picked: np.ndarray, spans: list[Span], key_limits: np.ndarray | None) -> Locations[np.ndarray]:

@@ -1,0 +1,52 @@
+"""16-bit products on an NVIDIA GPU in which a row's result does not depend on the other rows.
+
+cuBLAS splits each sum over several programs when there are few rows, which changes its rounding. Torch 2.10 and later
+can forbid that, but only for the whole process. So the switch is held for one launch at a time, and a CUDA graph needs
+it only while it is captured.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn import functional
+
+from .linear import LinearMethod
+
+_SWITCHES = {
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+}
+_FEWEST_ROWS = 16  # Fewer get kernels of another kind.
+_SWITCHING = threading.Lock()
+
+
+class InvariantLinear(LinearMethod):
+    def multiply(self, inputs: Any, layer: Any) -> Tensor:
+        switch = _SWITCHES.get(inputs.dtype)
+        if not (switch and inputs.is_cuda and torch.version.cuda and hasattr(cuda.matmul, f"{switch}_split_k")):
+            return super().multiply(inputs, layer)
+        rows = len(inputs)
+        if rows < _FEWEST_ROWS:
+            inputs = functional.pad(inputs, (0, 0, 0, _FEWEST_ROWS - rows))
+        with whole_sums(switch):
+            return super().multiply(inputs, layer)[:rows]
+
+
+@contextmanager
+def whole_sums(switch: str) -> Iterator[None]:
+    """Only cuBLASLt takes the switch, so it is chosen first and given up last."""
+    with _SWITCHING:
+        library = cuda.preferred_blas_library()
+        allowed = getattr(cuda.matmul, switch), getattr(cuda.matmul, f"{switch}_split_k")
+        cuda.preferred_blas_library("cublaslt")
+        setattr(cuda.matmul, switch, (False, False))
+        try:
+            yield
+        finally:
+            setattr(cuda.matmul, switch, allowed)
+            cuda.preferred_blas_library(library)

@@ -1,0 +1,84 @@
+"""On a GPU, in bfloat16, at the real widths: an answer does not depend on its neighbours."""
+
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from acdir_server.networks.critic_config import CriticConfig, actor_fit
+
+from acdir_server import Engine
+from acdir_server.bench.options import SHAPES
+from acdir_server.options import EngineOptions
+from acdir_server.setup import DEMO_ACTOR, Setup
+from tests.engine.strategies import job_of
+
+pytestmark = pytest.mark.gpu
+MODES = {
+    "llada-8b": ["full_window", "dual_cache", "block_cache", "truncate_future"],
+    "dream-7b": ["full_window", "dual_cache", "block_cache"],
+}
+
+
+def random_engine(folder, shape, layers, **options):
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    config["n_layers" if "n_layers" in config else "num_hidden_layers"] = layers
+    (folder / "config.json").write_text(json.dumps(config))
+    options |= {"ckpt_path": folder, "tokenizer_path": DEMO_ACTOR, "random_weights": True, "max_model_len": 1024}
+    critic = CriticConfig(actor_fit(Setup(EngineOptions(**options)).card), width=256, answer_layers=1)
+    (folder / "critic").mkdir()
+    (folder / "critic" / "config.json").write_text(json.dumps(critic.as_json()))
+    return Engine(critic_ckpt_path=folder / "critic", **options)
+
+
+def mixed_requests(shape, count):
+    draw = random.Random(0)
+    critic = {"remask_method": "count_set", "count_logit_bias": "0,9,9", "max_total_remask_per_sample": 3}
+    for seed in range(count):
+        block = draw.choice((4, 8) if shape == "sdar-8b" else (16, 32))
+        request = {"gen_length": 2 * block, "block_length": block, "block_steps": 2, "ignore_eos": True, "seed": seed}
+        request |= {"unmask_policy": "confidence", "temperature": 0}
+        request |= draw.choice(({}, {"temperature": 0.7}, {"temperature": 1, "top_p": 0.9}))
+        request |= draw.choice(({"remask_method": "actor_only"}, critic))
+        request |= {"fast_mode": draw.choice(MODES[shape])} if shape in MODES else {}
+        yield draw.choices(range(32, 127), k=draw.choice((3, 20, 70, 300))), request
+
+
+def torch_settings():
+    matmul = torch.backends.cuda.matmul
+    switches = [getattr(matmul, f"allow_bf16_reduced_precision_reduction{end}", None) for end in ("", "_split_k")]
+    return switches, torch.backends.cuda.preferred_blas_library(), torch.get_float32_matmul_precision()
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "quantization", "gib"),
+    [
+        ("llada-8b", 32, "none", 22),
+        ("llada-8b", 3, "fp8", 9),
+        ("dream-7b", 3, "none", 9),
+        ("sdar-8b", 3, "none", 9),
+        ("llada2-mini", 3, "none", 10),
+    ],
+)
+def test_tokens_are_the_same_alone_together_and_in_any_order(tmp_path, shape, layers, quantization, gib):
+    requests, settings_before = list(mixed_requests(shape, 200)), torch_settings()
+    with random_engine(tmp_path, shape, layers, quantization=quantization, max_memory_gib=gib) as engine:
+
+        def answer(index, delay_s=0):
+            time.sleep(delay_s)
+            return engine.run([job_of(engine, *requests[index])])[0]
+
+        alone = [answer(index) for index in range(200)]
+        together = engine.run([job_of(engine, *request) for request in requests])
+        with ThreadPoolExecutor(200) as pool:
+            arriving = list(pool.map(answer, range(200), [random.Random(seed).random() for seed in range(200)]))
+    assert sum(result.stats["remask_count"] for result in alone)
+    differing = [
+        (index, requests[index][1])
+        for index, results in enumerate(zip(alone, together, arriving, strict=True))
+        if len({tuple(result.canvas_ids) for result in results}) > 1
+    ]
+    assert not differing, f"{len(differing)} differ"
+    assert torch_settings() == settings_before
