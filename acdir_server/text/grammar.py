@@ -4,7 +4,7 @@ import functools
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,6 +44,11 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, list(end_ids)
+
+    def prepare(self) -> None:
+        """Index the vocabulary, which holds the GIL for up to a second. An unfit one is refused when it is needed."""
+        with suppress(RequestError):
+            _ = self._vocabulary
 
     def compile(self, grammar: Grammar) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits

@@ -105,6 +105,14 @@ def test_chat_and_the_critic_work(engine):
     assert result.stats["remask_count"] > 0 and MASK not in result.canvas_ids
 
 
+def test_a_wordpiece_model_serves_and_refuses_only_structured_output(bert):
+    edit_json(bert / "tokenizer.json", decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
+    with Engine(bert, device="cpu") as engine:
+        assert len(engine.generate("hello", gen_length=4, ignore_eos=True).canvas_ids) == 4
+        with pytest.raises(RequestError, match="does not work with this model's tokenizer"):
+            engine.generate("hello", gen_length=4, guided_choice=["yes"])
+
+
 def test_the_context_ends_where_the_positions_do(tmp_path):
     write_model(tmp_path, "roberta")
     with Engine(tmp_path, device="cpu") as engine:

@@ -78,6 +78,12 @@ def test_a_grammar_that_the_actor_follows_anyway_costs_nothing():
     assert held.text == free.text and held.stats["forward_passes"] <= free.stats["forward_passes"] + 1
 
 
+def test_the_first_grammar_does_not_stall_the_engine_to_index_the_vocabulary(checkpoint, monkeypatch):
+    with Engine(checkpoint, device="cpu") as fresh:
+        monkeypatch.setattr("llguidance.LLTokenizer", None)
+        assert fresh.generate("hello", guided_choice=["yes"], gen_length=8).text == "yes"
+
+
 def test_a_job_travels_without_its_compiled_grammar(engine):
     job = pickle.loads(
         pickle.dumps(job_of(engine, [1], {"guided_regex": "a+b", "gen_length": 4, "logit_bias": {65: 50}}))
