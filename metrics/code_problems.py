@@ -29,7 +29,8 @@ class CodeProblem:
         reply = reply.replace("\r\n", "\n")
         body = _END_OF_BODY.split(reply)[0]
         if self.stub and re.match(r"\n*(?:\t|  )\s*(?!```)\S", body) and not self._defines(body):
-            solutions = [self.stub + body, self.stub + _indented(body)]
+            spaced = re.sub(r"(?m)^\t+", lambda tabs: tabs[0].expandtabs(4), body)  # Stubs are indented with spaces.
+            solutions = [self.stub + each for each in (body, spaced, _indented(body))]
         else:
             solutions = self._completions(code_in(reply, self._defines))
         # What is whole goes first, since cutting another reading short could leave the bare stub, which compiles.

@@ -114,7 +114,7 @@ def test_which_settings_are_idle(name, values, is_idle):
 
 def test_cells_stay_text_in_csv_and_latex():
     assert csv_table(["a", "b"], [["=1+1", -1.5], ['x,"y"\n', None]]) == 'a,b\r\n\'=1+1,-1.5\r\n"x,""y"" ",\r\n'
-    assert r"\textbackslash{}input\{x\} 5\% \$ \\" in latex_table(["a"], [[r"\input{x} 5% $"]])
+    assert r"\textbackslash{}input\{x\} 5\% \$ \\" in latex_table("task", ["a"], [[r"\input{x} 5% $"]])
 
 
 def test_finishing_and_resuming_do_not_hold_the_predictions_in_memory(whole_run, tmp_path):
