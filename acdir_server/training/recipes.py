@@ -132,9 +132,13 @@ class CriticRecipe(BaseModel):
     critic_heads: int = Field(4, ge=1, description="The critic's attention heads.")
 
     def scaled(self) -> "CriticRecipe":
-        """With `scale` applied to the sizes that were not given."""
-        sizes = {name: getattr(self, name) for name in _SIZES if name not in self.model_fields_set}
-        return self.model_copy(update={name: math.ceil(size * self.scale) for name, size in sizes.items()})
+        """With `scale` applied to the sizes that were not given. A short run stays short for the answer head too."""
+        given = self.model_fields_set
+        sizes = {name: math.ceil(getattr(self, name) * self.scale) for name in _SIZES if name not in given}
+        for name, bound in (("answer_rollouts", "rollouts"), ("answer_steps", "supervised_steps")):
+            if name in sizes and bound in given and getattr(self, bound):
+                sizes[name] = min(sizes[name], getattr(self, bound))
+        return self.model_copy(update=sizes)
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:

@@ -70,6 +70,8 @@ def test_a_batch_is_made_once_and_a_resumed_run_gets_the_same(steps, reuse, room
 def test_scale_changes_only_the_sizes_that_were_not_given():
     usual, scaled = CriticRecipe(), CriticRecipe(scale=0.25, rollouts=100).scaled()
     assert (scaled.rollouts, scaled.supervised_steps) == (100, usual.supervised_steps // 4)
+    assert (scaled.answer_rollouts, scaled.answer_steps) == (100, usual.answer_steps // 4)
+    assert [CriticRecipe(supervised_steps=steps).scaled().answer_steps for steps in (0, 9)] == [usual.answer_steps, 9]
     assert scaled.supervised_batch == usual.supervised_batch
     assert [CriticData().scaled(scale).validation_size for scale in (0.01, 0.25, 4)] == [50, 125, 500]
     assert CriticData(validation_size=400).scaled(0.25).validation_size == 400
