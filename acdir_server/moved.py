@@ -9,7 +9,7 @@ MOVED: dict[str, str] = {
     "engine.backends": "engine.loading.backends",
     "engine.devices": "engine.loading.devices",
     "engine.encoder": "engine.running.encoder",
-    "engine.encoder:graph_sizes": "engine.loading.memory:graph_sizes",
+    "engine.encoder:graph_sizes": "engine.loading.budget:graph_sizes",
     "engine.loading:Models": "engine.loading.models:Models",
     "engine.loading:load_models": "engine.loading.models:load_models",
     "engine.memory": "engine.loading.memory",

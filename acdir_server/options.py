@@ -1,8 +1,8 @@
 """Everything that starts an engine: the model, the device, and the defaults of its requests."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from acdir_server.settings import Count, DecodingSettings, Length
 
@@ -62,16 +62,28 @@ class EngineOptions(DecodingSettings):
         None, description="Default: `bfloat16` on a GPU, `float32` on a CPU."
     )
     device: str | None = Field(None, description="Such as `cpu`, `cuda` or `cuda:1`. Default: the best available.")
-    quantization: Literal["none", "fp8"] = Field("none", description="`fp8` is faster and changes answers slightly.")
+    devices: list[str] = Field(
+        default_factory=list, description="Such as `cuda:0,cuda:1,cpu`: split the layers over these, by their memory."
+    )
+    offload: list[Literal["weights", "cache"]] = Field(
+        default_factory=list, description="`weights`, `cache` or both: keep them in host memory, and stream them."
+    )
+    quantization: Literal["none", "fp8", "int8", "int4"] = Field(
+        "none", description="Of the layers' matrices, as they load. Each saves memory, and changes answers."
+    )
     kernels: Literal["auto", "triton", "torch"] = Field(
         "auto", description="`auto` is Triton under CUDA graphs, or oneDNN on an x86 CPU, else plain PyTorch."
     )
     max_batch_size: Length | None = Field(None, description="Sequences decoded at once. Default: from free memory.")
     max_batch_tokens: Length | None = Field(
-        None, description="Tokens in one pass; a longer sequence runs alone. Default: 4096."
+        None,
+        description="Tokens in one pass; a longer sequence runs alone. "
+        "Default: 4096, less where memory is short, and up to 32768 with offloaded weights.",
     )
     max_memory_gib: float | None = Field(
-        None, gt=0, description="Memory for weights, caches and passes together. Default: 90% of what a GPU has free."
+        None,
+        gt=0,
+        description="Memory for weights, caches and passes together, on each GPU. Default: 90% of what is free.",
     )
     stall_timeout_s: float | None = Field(
         None, gt=0, le=1e6, description="A pass this long means that the engine has hung. Default: 300 on a GPU only."
@@ -110,6 +122,28 @@ class EngineOptions(DecodingSettings):
     @classmethod
     def _list_plugins(cls, value: Any) -> Any:
         return [cls._path_as_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+    @field_validator("devices", "offload", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any) -> Any:
+        parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [name for part in parts for name in str(part).replace(",", " ").split()]
+
+    @field_validator("offload")
+    @classmethod
+    def _each_once(cls, value: list[str]) -> list[str]:
+        return sorted(set(value), reverse=True)
+
+    @model_validator(mode="after")
+    def _one_way_to_name_devices(self) -> Self:
+        if self.devices and self.device:
+            raise ValueError("--device and --devices both say where the model runs. Leave one out")
+        return self
+
+    @property
+    def first_device(self) -> str | None:
+        """That of the head and the critic: a pipeline's first GPU."""
+        return min(self.devices, key=lambda name: name == "cpu") if self.devices else self.device
 
     @field_validator("actor_forward_dtype", mode="before")
     @classmethod

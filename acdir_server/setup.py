@@ -113,18 +113,20 @@ class Setup:
     def _backend(self) -> str:
         """The backend to try: `auto` is `hf` already where the options rule LMDeploy out."""
         options, backend, family, obstacle = self.options, self.options.actor_forward_backend, self._family, None
-        for name, neutral in (("quantization", "none"), ("rope_scaling", 1)):
+        for name, neutral in (("quantization", "none"), ("rope_scaling", 1), ("devices", []), ("offload", [])):
             if not family and getattr(options, name) != neutral:
                 raise UsageError(f"--{name} is not for masked LMs like {self.family_name}. Leave the flag out.")
-        if family and family.experts and options.quantization != "none":
+        if family and family.experts and options.quantization == "fp8":
             raise UsageError(
-                f"--quantization {options.quantization} is for dense models, and nearly all of {self.family_name}'s "
-                "weights are in its experts. Leave the flag out."
+                f"--quantization fp8 is for dense models, and nearly all of {self.family_name}'s weights are in its "
+                "experts. Use int8 instead."
             )
         if not (family and family.runs_on_lmdeploy):
             obstacle = f"it runs only LLaDA, and this actor is {self.family_name}"
         elif options.quantization != "none":
             obstacle = f"it has no --quantization {options.quantization}"
+        elif options.offload or len(options.devices) > 1:
+            obstacle = f"it has no --{'offload' if options.offload else 'devices'}"
         if obstacle and backend == "lmdeploy":
             raise UsageError(f"The lmdeploy backend cannot run: {obstacle}. Use --actor_forward_backend hf.")
         if obstacle and backend == "auto":

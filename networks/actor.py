@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .card import ActorCard
@@ -42,6 +43,11 @@ class Layout:
     tiles: Tensor
     key_limits: Tensor | None = None
 
+    def to(self, device: torch.device) -> "Layout":
+        return Layout(
+            self.spans, self.tiles.to(device), None if self.key_limits is None else self.key_limits.to(device)
+        )
+
 
 @dataclass(frozen=True)
 class PackedBatch:
@@ -55,6 +61,10 @@ class PackedBatch:
     positions: Tensor
     slots: Tensor
     layout: Layout
+
+    def to(self, device: torch.device) -> "PackedBatch":
+        ids, positions, slots = (each.to(device) for each in (self.ids, self.positions, self.slots))
+        return PackedBatch(ids, positions, slots, self.layout.to(device))
 
 
 class Reading(NamedTuple):

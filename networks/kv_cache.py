@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .actor import PackedBatch
+
 
 class KVCache:
     """Keys and values, each [key heads, scratch + layers * cache, head_size].
@@ -17,11 +19,22 @@ class KVCache:
         self.layers = layers
         self.keys, self.values = (like.new_empty(heads, scratch + layers * cache, head_size) for _ in range(2))
 
+    def shift(self, layer: int) -> int:
+        """From a cache slot to its place in the buffer."""
+        return layer * self.cache
+
+    def begin(self, batch: PackedBatch) -> None:
+        """A pass calls this, `enter` before each of its layers, and `end`. Only a streamed cache needs them."""
+
+    def enter(self, layer: int, depth: int) -> None: ...
+
+    def end(self, depth: int) -> None: ...
+
     def place(self, slot: int, layer: int) -> int:
-        return slot if slot < self.scratch else slot + layer * self.cache
+        return slot if slot < self.scratch else slot + self.shift(layer)
 
     def places(self, slots: Tensor, layer: int) -> Tensor:
-        return torch.where(slots < self.scratch, slots, slots + layer * self.cache).long()
+        return torch.where(slots < self.scratch, slots, slots + self.shift(layer)).long()
 
     def copy(self, source: int, target: int, length: int) -> None:
         """Copy `length` cache slots in every layer. Slots count as in `PackedBatch`, and the ranges may overlap."""

@@ -19,17 +19,25 @@ from .families import all_families
 
 
 @torch.no_grad()
-def merge_adapter(weights: dict[str, Tensor], folder: Path, table_rows: Mapping[str, int] | None = None) -> None:
+def merge_adapter(
+    weights: dict[str, Tensor],
+    folder: Path,
+    table_rows: Mapping[str, int] | None = None,
+    device: torch.device | None = None,
+) -> None:
     """Change a family's `weights`, named as in their checkpoint, in place; of `table_rows`, only so many rows."""
     weights = {name: tensor[: (table_rows or {}).get(name)] for name, tensor in weights.items()}
-    merged = merge_into_model(_skeleton(weights), folder).state_dict()
+    merged = merge_into_model(_skeleton(weights), folder, device).state_dict()
     for name, tensor in weights.items():
         tensor.copy_(merged[name])
 
 
 @torch.no_grad()
-def merge_into_model(model: nn.Module, folder: Path) -> nn.Module:
-    """Change `model`, whose modules have the names that the adapter was trained with, and return it."""
+def merge_into_model(model: nn.Module, folder: Path, device: torch.device | None = None) -> nn.Module:
+    """Change `model`, whose modules have the names that the adapter was trained with, and return it.
+
+    With `device`, each matrix goes there for its arithmetic, and so is rounded as if the model lay there.
+    """
     tensors = load_file(folder / ADAPTER_WEIGHTS)
     if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise CheckpointError(
@@ -42,7 +50,7 @@ def merge_into_model(model: nn.Module, folder: Path) -> nn.Module:
             peft.set_peft_model_state_dict(adapted, tensors)
             for layer in adapted.modules():
                 if isinstance(layer, LoraLayer):
-                    _merge_in_place(layer)
+                    _merge_in_place(layer, device)
             return adapted.merge_and_unload()
     except (CheckpointError, torch.OutOfMemoryError):
         raise
@@ -95,12 +103,13 @@ def _check_fit(adapted: nn.Module, tensors: dict[str, Tensor], folder: Path) -> 
     check_tensors(found, expected, f"The adapter {folder}", "Give the model that it was trained on.")
 
 
-def _merge_in_place(layer: Any) -> None:
+def _merge_in_place(layer: Any, device: torch.device | None) -> None:
     """DoRA makes a new tensor for each weight. Kept until the end, they would be a second copy of the model."""
     weight = layer.get_base_layer().weight
     place = weight.data
-    layer.merge()
+    layer.to(device).merge()
     weight.data = place.copy_(weight.data)
+    layer.to(place.device)
 
 
 def _skeleton(weights: dict[str, Tensor]) -> nn.Module:

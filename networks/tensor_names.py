@@ -39,14 +39,24 @@ class StoredTensor(NamedTuple):
 
 
 def stored_tensors(config: "TransformerConfig") -> Iterator[StoredTensor]:
+    yield from table_tensors(config)
+    for layer in range(config.n_layers):
+        yield from layer_tensors(config, layer)
+
+
+def table_tensors(config: "TransformerConfig") -> Iterator[StoredTensor]:
+    """Those outside the layers."""
     names, table = config.tensor_names, (config.embedding_size, config.d_model)
     yield StoredTensor(f"{names.embedding}.weight", table, "wte.weight")
     yield StoredTensor(f"{names.final_norm}.weight", (config.d_model,), "ln_f")
     if not config.tied_head:
         yield StoredTensor(f"{names.head}.weight", table, "head.weight")
-    for layer in range(config.n_layers):
-        for name, shape, parameter, part in (*_attention(config), *_feed_forward(config, layer)):
-            yield StoredTensor(f"{names.layer.format(layer)}.{name}", shape, f"blocks.{layer}.{parameter}", part)
+
+
+def layer_tensors(config: "TransformerConfig", layer: int) -> Iterator[StoredTensor]:
+    prefix = config.tensor_names.layer.format(layer)
+    for name, shape, parameter, part in (*_attention(config), *_feed_forward(config, layer)):
+        yield StoredTensor(f"{prefix}.{name}", shape, f"blocks.{layer}.{parameter}", part)
 
 
 def _attention(config: "TransformerConfig") -> Iterator[StoredTensor]:

@@ -1,30 +1,51 @@
-"""The transformer behind the actor interface."""
+"""The transformer behind the actor interface, on one device or as a pipeline over several."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from .actor import Layout, PackedBatch, Reading
+from .footprint import pass_footprint
 from .kernels.plain import PlainKernels
 from .kv_cache import KVCache
-from .layers.rotary import rotary_table
 from .layers.transformer import Transformer
-from .transformer_config import TransformerConfig
+from .placement import Placement, Share
 
 
 class TransformerActor:
-    kv_cache: KVCache
+    """Its inputs and results are on the first stage's device."""
 
-    def __init__(self, model: Transformer, kernels: PlainKernels, context: int, rope_scaling: float = 1.0) -> None:
-        config, weight = model.config, model.wte.weight
+    def __init__(
+        self,
+        model: Transformer,
+        kernels: PlainKernels,
+        context: int,
+        rope_scaling: float = 1.0,
+        placement: Placement | None = None,
+    ) -> None:
+        """`placement` is the one that has placed the model. Without it, all layers lie with the head."""
+        config, one_pass = model.config, pass_footprint(model.config, model.ln_f.dtype)
+        placement = placement or Placement([Share(model.ln_f.device, kernels, range(config.n_layers))])
         self.model = model
-        self.kernels = kernels
         self.card = config.card
-        self.capturable = kernels.capturable
-        self.cache_bytes_per_token = 2 * config.n_layers * config.n_kv_heads * config.head_size * weight.element_size()
-        self.work_bytes_per_token = _work_numbers_per_token(config) * weight.element_size()
-        self.table = rotary_table(context, config.rotary_size, config.rope_theta * rope_scaling, weight.device)
+        self.stages = placement.stages(model, context, rope_scaling)
+        self.capturable = kernels.capturable and len(self.stages) == 1 and not self.stages[0].streams
+        self.cache_bytes_per_token = config.n_layers * one_pass.scratch_per_token
+        self.work_bytes_per_token = one_pass.work_per_token
+        self.table = self.stages[0].table
+
+    @property
+    def kernels(self) -> PlainKernels:
+        return self.stages[0].kernels
+
+    @kernels.setter
+    def kernels(self, kernels: PlainKernels) -> None:
+        self.stages[0].kernels = kernels
+
+    @property
+    def kv_cache(self) -> KVCache:
+        return self.stages[0].kv_cache
 
     @property
     def slots(self) -> KVCache:
@@ -32,43 +53,41 @@ class TransformerActor:
         return self.kv_cache
 
     def reserve(self, scratch_slots: int, cache_slots: int) -> None:
-        config = self.model.config
-        sizes = (config.n_layers, config.n_kv_heads, config.head_size)
-        self.kv_cache = KVCache(scratch_slots, cache_slots, *sizes, like=self.model.ln_f)
+        for stage in self.stages:
+            stage.reserve(scratch_slots, cache_slots)
 
     def copy_cache(self, source: int, target: int, length: int) -> None:
-        self.kv_cache.copy(source, target, length)
+        for stage in self.stages:
+            stage.kv_cache.copy(source, target, length)
 
     def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
-        return batch.ids, *self.model.encode(batch.ids, _PackedAttention(self, batch.layout, batch), self.kernels)
+        states = {"residual": self.model.wte(batch.ids)}
+        for stage in self.stages:
+            with stage.current():
+                stage.run(batch, states, is_last=stage is self.stages[-1])
+        states.setdefault("middle", states["residual"])  # An abridged pass may not get there.
+        return batch.ids, *(states[name].to(batch.ids.device) for name in ("residual", "queries", "middle"))
 
     def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
-        ids, residual, queries, middle = states
-        features = self.model.finish(residual, queries, _PackedAttention(self, layout), self.kernels)
-        return Reading(features, self.model.hidden(ids, middle, features) if with_hidden else None)
+        model, (ids, residual, queries, middle) = self.model, states
+        with self.stages[-1].current():
+            residual, update = (each.to(ids.device) for each in self.stages[-1].finish(residual, queries, layout))
+        features = self.kernels.final_norm(residual, update, model.ln_f, model.config.rms_norm_eps)
+        return Reading(features, model.hidden(ids, middle, features) if with_hidden else None)
 
     def logits(self, features: Tensor) -> Tensor:
         return self.kernels.head(features, self.model.head)
 
-
-def _work_numbers_per_token(config: TransformerConfig) -> int:
-    mlp = 3 * config.mlp_hidden_size
-    if experts := config.experts:
-        routed = experts.per_token * (experts.width + config.d_model) + 4 * experts.count
-        mlp = max(mlp, routed + 3 * experts.shared_width)
-    return mlp + 12 * max(config.d_model, config.qkv_widths[0])
-
-
-@dataclass(frozen=True)
-class _PackedAttention:
-    actor: TransformerActor
-    layout: Layout
-    batch: PackedBatch | None = None  # None while reading, which stores nothing.
-
-    def store(self, layer: int, qkv: Tensor) -> Tensor:
-        assert self.batch is not None
-        actor, norm = self.actor, self.actor.model.blocks[layer].head_norm
-        return actor.kernels.rotate_and_store(qkv, actor.table, self.batch, actor.kv_cache, layer, norm)
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        return self.actor.kernels.attend(queries, self.layout, self.actor.kv_cache, layer)
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """For warming up: two layers on each GPU meet every kernel, and wait for neither the bus nor a CPU."""
+        stages = self.stages
+        self.stages = [stage for stage in stages if stage.device.type == "cuda"] or stages
+        for stage in stages:
+            stage.depth = min(stage.depth, 2)
+        try:
+            yield
+        finally:
+            self.stages = stages
+            for stage in stages:
+                stage.depth = len(stage.blocks)

@@ -1,38 +1,47 @@
 """Reading and writing the transformer's weights in the Hugging Face layout."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor, nn
 
-from .checkpoint import WEIGHTS_FILE, CheckpointError, weight_files
+from .checkpoint import WEIGHTS_FILE, CheckpointError, tensor_shapes, weight_files
 from .families import family_list, read_family_config
 from .layers.transformer import Transformer
+from .placement import Placement
+from .tensor_names import layer_tensors, table_tensors
 from .transformer_config import TransformerConfig
 
 _SHARP_ATTENTION = 32
 
 
-def load_transformer(folder: Path, device: torch.device, dtype: torch.dtype, vocab_size: int = 0) -> Transformer:
+def load_transformer(
+    folder: Path, device: torch.device, dtype: torch.dtype, vocab_size: int = 0, placement: Placement | None = None
+) -> Transformer:
     """Check the checkpoint, then copy it tensor by tensor into its place on the device, grown to `vocab_size`."""
     config = read_family_config(folder)
     if config is None:
         raise CheckpointError(f"{folder} holds no model of these families: {family_list()}.")
     config.check_weights(folder)
-    model = _empty(replace(config, embedding_size=max(config.embedding_size, vocab_size)), device, dtype)
-    places = model.disk_tensors()
-    for file in weight_files(folder):
-        with safe_open(file, framework="pt") as tensors:
-            names = tensors.keys()
-            for name in filter(places.__contains__, names):  # All but the saved copy of a tied head.
-                places[name].copy_(with_rows(tensors.get_tensor(name), len(places[name])))
-    return model
+    files = {name: file for file in weight_files(folder) for name in tensor_shapes(file)}
+
+    def read(places: dict[str, Tensor]) -> None:
+        for file in {files[name] for name in places}:
+            with safe_open(file, framework="pt") as tensors:
+                for name in (name for name in places if files[name] == file):
+                    places[name].copy_(with_rows(tensors.get_tensor(name), len(places[name])))
+
+    return _build(
+        replace(config, embedding_size=max(config.embedding_size, vocab_size)), device, dtype, read, placement
+    )
 
 
-def with_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
+def with_rows(table: Tensor, rows: int) -> Tensor:
     """New tokens get the mean row, so that a head which was not trained on them never prefers them."""
     if rows == len(table):
         return table
@@ -40,20 +49,25 @@ def with_rows(table: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def random_transformer(
-    config: TransformerConfig, device: torch.device, dtype: torch.dtype, seed: int = 0
+    config: TransformerConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    seed: int = 0,
+    placement: Placement | None = None,
 ) -> Transformer:
-    model = _empty(config, device, dtype)
     generator = torch.Generator(device).manual_seed(seed)
-    for name, tensor in model.disk_tensors().items():
-        if tensor.dim() == 1:
-            tensor.fill_(0 if name.endswith("bias") else 1)
-        else:
-            tensor.normal_(std=0.02, generator=generator)
-    if config.experts and config.qk_norm:
-        # Under flat attention all tokens grow alike and choose the same few experts, which a benchmark would run fast.
-        for block in model.blocks:
-            block.qk_norm.data[0] = _SHARP_ATTENTION
-    return model
+
+    def draw(places: dict[str, Tensor]) -> None:
+        for name, tensor in places.items():
+            # Under flat attention all tokens grow alike and choose the same few experts, which a benchmark runs fast.
+            if config.experts and name.endswith(f"{config.tensor_names.qk_norms[0]}.weight"):
+                tensor.fill_(_SHARP_ATTENTION)
+            elif tensor.dim() == 1:
+                tensor.fill_(0 if name.endswith("bias") else 1)
+            else:
+                tensor.normal_(std=0.02, generator=generator)
+
+    return _build(config, device, dtype, draw, placement)
 
 
 def save_transformer(model: Transformer, folder: Path, dtype: torch.dtype | None = None) -> None:
@@ -64,11 +78,26 @@ def save_transformer(model: Transformer, folder: Path, dtype: torch.dtype | None
     (folder / "config.json").write_text(json.dumps(model.config.as_json(), indent=2) + "\n")
 
 
-def _empty(config: TransformerConfig, device: torch.device, dtype: torch.dtype) -> Transformer:
+def _build(
+    config: TransformerConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    fill: Callable[[dict[str, Tensor]], None],
+    placement: Placement | None,
+) -> Transformer:
+    """The tables and then each block get their memory, are filled under their names on disk, and are placed."""
     with torch.device("meta"):
         model = Transformer(config).to(dtype)
-    for block in model.blocks:
+    blocks, model.blocks = model.blocks, nn.ModuleList()
+    model.to_empty(device=device).tie_head()
+    fill(model.disk_tensors(table_tensors(config)))
+    if placement:
+        placement.place_tables(model)
+    for block in blocks:
         if block.experts:
             block.experts.bias.data = block.experts.bias.float()
-    model.to_empty(device=device).tie_head()
+        model.blocks.append(block.to_empty(device=device))
+        fill(model.disk_tensors(layer_tensors(config, block.layer)))
+        if placement:
+            placement.place_block(block)
     return model

@@ -13,6 +13,7 @@ from acdir_server.networks.kv_cache import KVCache
 from acdir_server.networks.layers.attention import HeadNorm
 from acdir_server.networks.layers.experts import Experts
 from acdir_server.networks.layers.fp8 import Fp8Linear
+from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.rotary import rotary_table
 from acdir_server.networks.transformer_config import ExpertsConfig
 
@@ -124,6 +125,43 @@ def test_experts(fused, dtype, tokens):
     rows[-1] = torch.nan
     got = fused.add_experts(rows, experts, shared)
     assert_rows_close(got[:-1], PLAIN.add_experts(rows[:-1], experts, shared[:-1]))
+    assert torch.equal(fused.add_experts(rows[:1], experts, shared[:1]), got[:1])
+
+
+@pytest.fixture(params=[8, 4])
+def integer_kernels(request, fused):
+    return [type(kernels)(IntegerLinear(request.param)) for kernels in (fused, PLAIN)]
+
+
+@every_dtype
+@pytest.mark.parametrize(("width", "out_width"), [(200, 40), (512, 32) if INTERPRETED else (12288, 4096)])
+@torch.no_grad()
+def test_integer_products_are_the_plain_ones_and_the_same_under_every_tile(integer_kernels, dtype, width, out_width):
+    fused, plain = integer_kernels
+    layer = torch.nn.Linear(width, out_width, bias=width == 200, device=DEVICE, dtype=dtype)
+    plain.prepare(layer)
+    rows = normal(270 if INTERPRETED else 1100, width, dtype=dtype)
+    rows[-1, 3] = torch.nan
+    got = fused.linear(rows, layer)
+    assert_rows_close(got[:-1], plain.linear(rows[:-1], layer), 1e-2)
+    assert got[-1].isnan().all()
+    for count in (1, 33) if INTERPRETED else (1, 32, 33, 100, 200, 500):
+        assert torch.equal(fused.linear(rows[:count], layer), got[:count])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32 if INTERPRETED else torch.bfloat16])
+@torch.no_grad()
+def test_integer_experts(integer_kernels, dtype):
+    fused, plain = integer_kernels
+    sizes, width, tokens = ((8, 3, 32, 32, 4, 2), 96, 40) if INTERPRETED else ((256, 8, 512, 512, 8, 4), 2048, 300)
+    with DEVICE:
+        experts = Experts(ExpertsConfig(*sizes, scale=2.5, dense_layers=0), width).to(dtype)
+    experts.bias.data = normal(sizes[0]) / 10 - 1
+    experts.bias[5] = 1
+    plain.prepare(experts)
+    rows, shared = normal(tokens, width, dtype=dtype), normal(tokens, width, dtype=dtype) / 8
+    got = fused.add_experts(rows, experts, shared)
+    assert_rows_close(got, plain.add_experts(rows, experts, shared), 2e-2)
     assert torch.equal(fused.add_experts(rows[:1], experts, shared[:1]), got[:1])
 
 

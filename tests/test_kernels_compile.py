@@ -12,6 +12,7 @@ from acdir_server.networks.layers.transformer import Transformer
 from acdir_server.networks.transformer_actor import TransformerActor
 
 from acdir_server.bench.options import SHAPES
+from acdir_server.engine.loading.devices import LINEAR_METHODS
 
 pytestmark = pytest.mark.skipif(not os.environ.get("ACDIR_TEST_COMPILE"), reason="slow: .ci/checks/triton.sh runs it")
 # Triton's target, and the bytes of shared memory that a program may have.
@@ -25,7 +26,7 @@ CARDS = {
 }
 
 
-def compile_layer(monkeypatch, card, shape, dtype=torch.bfloat16):
+def compile_layer(monkeypatch, card, shape, quantization="none", dtype=torch.bfloat16):
     """The compiled kernels of one layer. Nothing runs: the tensors have no memory, and a launch only compiles."""
     import triton
     from acdir_server.networks.kernels import launch
@@ -50,10 +51,14 @@ def compile_layer(monkeypatch, card, shape, dtype=torch.bfloat16):
         model, rows = Transformer(config).to(dtype), torch.zeros(32, dtype=torch.int32)
         for block in filter(lambda block: block.experts, model.blocks):
             block.experts.bias.data = block.experts.bias.float()
+        kernels = FusedKernels(None if quantization == "none" else LINEAR_METHODS[quantization])
+        kernels.prepare(model.blocks)
         actor, layout = (
-            TransformerActor(model, FusedKernels(), 32),
+            TransformerActor(model, kernels, 32),
             Layout([], rows, rows if config.card.block_causal else None),
         )
+        for count in (64, 128, 256, 512, 2048):  # Each tile of the integer products.
+            kernels.linear(torch.empty(count, config.d_model, dtype=dtype), model.blocks[0].qkv)
         actor.reserve(32, 32)
         actor.read(actor.encode(PackedBatch(rows, rows, rows, layout)), layout, with_hidden=False)
         critic = torch.nn.Linear(3 * config.card.width, 256)
@@ -66,11 +71,13 @@ def compile_layer(monkeypatch, card, shape, dtype=torch.bfloat16):
     ("card", "shape"),
     [
         ("H100", "dream-7b"),
+        ("RTX3090", "dream-7b"),  # It has the widest rows.
         ("H100", "sdar-8b"),
         *((card, shape) for card in CARDS for shape in ("llada-8b", "llada2-mini")),
     ],
 )
-def test_every_kernel_fits_the_card(monkeypatch, card, shape):
-    needs = {(kernel.name, kernel.metadata.shared) for kernel in compile_layer(monkeypatch, card, shape)}
-    assert "attend_kernel" in dict(needs)
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_every_kernel_fits_the_card(monkeypatch, card, shape, quantization):
+    needs = {(kernel.name, kernel.metadata.shared) for kernel in compile_layer(monkeypatch, card, shape, quantization)}
+    assert "attend_kernel" in dict(needs) and ("product_kernel" in dict(needs)) == (quantization != "none")
     assert not [(name, shared) for name, shared in needs if shared > CARDS[card][1]]

@@ -46,12 +46,12 @@ def _sharing_a_machine(models: list[dict[str, Any]], shape: str | None) -> list[
     import torch  # Comparing two URLs needs none.
 
     from acdir_server.bench.suite import with_default_model
+    from acdir_server.engine.loading.budget import GIB
     from acdir_server.engine.loading.devices import choose_device
-    from acdir_server.engine.loading.memory import GIB
 
     settled = []
     for model in models:
-        device = choose_device(model.get("device"))
+        device = choose_device(EngineOptions(**model).first_device)
         half = {"max_memory_gib": 0.45 * torch.cuda.mem_get_info()[0] / GIB} if device.type == "cuda" else {}
         settled.append(with_default_model(EngineOptions(**(half if len(models) > 1 else {}) | model), device, shape))
     return settled

@@ -32,7 +32,8 @@ class Baselines:
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        self._setup = Setup(options.model_copy(update={"quantization": "none", "actor_forward_backend": "hf"}))
+        plain: dict[str, Any] = {"quantization": "none", "actor_forward_backend": "hf", "offload": [], "devices": []}
+        self._setup = Setup(options.model_copy(update=plain | {"device": options.first_device}))
         self._planner = Planner(self._setup)
         self._models = load_models(self._setup)
         if not isinstance(self._models.actor, TransformerActor):
@@ -77,10 +78,13 @@ class Baselines:
         return self._floors.saturated(each for job in jobs for each in passes_of(job, self._actor.card))
 
     def switch_to_fp8(self) -> dict[str, float]:
-        """Quantise the model, so that later floors are FP8's, and say how far that moves the logits."""
+        return self.switch_to("fp8")
+
+    def switch_to(self, quantization: str) -> dict[str, float]:
+        """Quantise the model for good, so that later floors are that format's, and say how far the logits move."""
         actor, device, options = self._actor, self._models.device, self._options
-        fp8 = options.model_copy(update={"quantization": "fp8"})
-        kernels = choose_kernels(fp8, device, self._models.dtype, actor.model.config.head_size)
+        quantized = options.model_copy(update={"quantization": quantization})
+        kernels = choose_kernels(quantized, device, self._models.dtype, actor.model.config.head_size)
         before = self._probe_logits()
         kernels.prepare(actor.model.blocks)
         actor.kernels = kernels

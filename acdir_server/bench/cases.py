@@ -18,6 +18,7 @@ DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
 _CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
 _FP8 = {"quantization": "fp8"}
+_INTEGERS = {"int8": 12, "int4": 8}  # Each format, and the GiB in which it is to hold an 8B model.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
             *ours,
             few_shot({}),
             *(standard("fp8_exact_cache", {}, case.clients, _FP8, "ACDiR, FP8") for case in ours),
+            *(standard(f"{name}_exact_cache", {}, 1, {"quantization": name}) for name in _INTEGERS),
             *(peers if card.architecture == "sdar" else ()),
         ]
     short = {**FIXED, "gen_length": 128}
@@ -67,6 +69,9 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
     one_block = {**FIXED, **_DUAL, "gen_length": 32}
     long_context = {"max_model_len": 32768, "rope_scaling": 55, "max_memory_gib": 46}
     long_request = partial(workloads.random_prompts, 1, 32768 - 128, short | _DUAL)
+    # Passes of the standard size, but a sixteenth as many: 32 such clients would take minutes.
+    few_steps = _FULL | {"block_steps": 1}
+    offloaded = {"offload": ["weights"], "max_memory_gib": 12}
     return [
         Case("plain_loop", 1, partial(standard_calls, bench, gen_length, 1, {}), None, series="plain loop"),
         standard("full_window", _FULL, 1, {}, "full_window"),
@@ -82,11 +87,21 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         *(standard("fp8_dual_cache", _DUAL, clients, _FP8, "dual_cache, FP8") for clients in (1, 4, 16, 32)),
         standard("lmdeploy_full_window", _FULL, 1, {"actor_forward_backend": "lmdeploy"}),
         standard("within_20_gib", _FULL, 1, {"max_memory_gib": 20}),
+        *(
+            standard(f"{name}_{mode}", {"llada_fast_mode": mode}, 1, {"quantization": name, "max_memory_gib": gib})
+            for name, gib in _INTEGERS.items()
+            for mode in ("full_window", "dual_cache")
+        ),
+        standard("few_steps", few_steps, 32, {}),
+        standard("offload_weights_few_steps", few_steps, 32, offloaded),
         Case("gsm8k_plain_loop", 1, partial(gsm8k, 2, short), None),
         Case("gsm8k_critic_32", 32, partial(gsm8k, 32, short | _FULL | QUIET_CRITIC), floor="saturated"),
         Case("traffic", 96, partial(workloads.traffic, bench.data, 96, 10, with_critic), floor="saturated"),
         Case("long_prompts", 256, partial(workloads.random_prompts, 256, 3500, one_block), floor="saturated"),
         Case("long_context", 1, long_request, long_context),
+        Case(
+            "offload_cache_long_context", 1, long_request, long_context | {"offload": ["cache"], "max_memory_gib": 24}
+        ),
         Case("likelihood_plain_loop", 1, partial(workloads.multiple_choice, 16), None),
         Case("likelihood_32", 32, partial(workloads.multiple_choice, 256)),
         Case("demo_plain_loop", 1, partial(workloads.demo_problems, 16), None),

@@ -9,12 +9,13 @@ import torch
 from acdir_server.bench.baselines import Baselines
 from acdir_server.bench.cases import BLOCK_CAUSAL_MAIN_CASES, DEMO_CASES, MAIN_CASES, Case, all_cases, choose_cases
 from acdir_server.bench.child import serving
+from acdir_server.bench.gpu_peak import GpuPeak
 from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.peer import run_peer
 from acdir_server.bench.workloads import Call
+from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.devices import choose_device
-from acdir_server.engine.loading.memory import GIB
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.networks.card import ActorCard
 from acdir_server.options import EngineOptions
@@ -58,7 +59,7 @@ class Suite:
             raise UsageError(
                 f"The cases set {fixed[0]} themselves. Leave out its flag or preset, or compare with --ab."
             )
-        self.device = choose_device(options.device)
+        self.device = choose_device(options.first_device)
         self.options = with_default_model(options, self.device, bench.shape)
         card = Setup(self.options).card
         self.options = _with_standard_schedule(self.options, card)
@@ -69,7 +70,7 @@ class Suite:
         self.cases = choose_cases(cases, patterns)
         if not bench.cases and self.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             log.warning("This card has no FP8, so those cases are left out.")
-            self.cases = [case for case in self.cases if not self._is_fp8(case)]
+            self.cases = [case for case in self.cases if self._quantization(case) != "fp8"]
         for case in self.cases:  # Missing data or a missing critic should show now, not in minutes.
             if {call.settings.get("remask_method", "actor_only") for call in case.calls()} - setup.remask_methods:
                 raise UsageError(f"The case {case.name} needs a critic. Give --critic_ckpt_path, or leave it out.")
@@ -90,8 +91,6 @@ class Suite:
     def run(self) -> None:
         """Fills `report` as it goes, and a server that fails costs no other its cases."""
         floors = self._baselines()
-        gc.collect()
-        torch.cuda.empty_cache()
         served = [case for case in self.cases if case.server is not None and not case.peer]
         servers = [case.server or {} for case in served]
         for index, server in enumerate(servers):
@@ -110,32 +109,43 @@ class Suite:
         if missing := [case.name for case in self.cases if case.name not in measured]:
             raise UsageError(f"Not measured: {', '.join(missing)}. The cause is logged above.")
 
-    @torch.no_grad()
     def _baselines(self) -> dict[str, float]:
-        plain = [case for case in self.cases if case.server is None]
-        floored = [case for case in self.cases if case.floor and self.device.type == "cuda"]
-        if not plain and not floored:
+        """The plain loops, each format's logit error, and the floors. The integer formats have none."""
+        floors: dict[str, float] = {}
+        for quantization in dict.fromkeys(["none", *map(self._quantization, self.cases)]):
+            try:
+                floors |= self._baselines_of(quantization)
+            except UsageError as error:  # Such as a card that holds the model only when it is quantised.
+                log.error("The baselines need the unquantised model on one device. %s", error)
+            gc.collect()
+            torch.cuda.empty_cache()
+        return floors
+
+    @torch.no_grad()
+    def _baselines_of(self, quantization: str) -> dict[str, float]:
+        own = [case for case in self.cases if self._quantization(case) == quantization]
+        plain = [case for case in own if case.server is None]
+        has_floor = self.device.type == "cuda" and quantization in ("none", "fp8")
+        floored = [case for case in own if case.floor and has_floor]
+        if quantization == "none" and not plain and not floored:
             return {}
         baselines = Baselines(self.options)
-        floors = {case.name: baselines.floor_seconds(case) for case in floored if not self._is_fp8(case)}
+        if quantization != "none":
+            self.report[f"{quantization}_logit_error"] = baselines.switch_to(quantization)
+        floors = {case.name: baselines.floor_seconds(case) for case in floored}
         for case in plain:
             self._add(case, baselines.plain_loop(case.calls()).figures())
-        if quantized := [case for case in floored if self._is_fp8(case)]:
-            self.report["fp8_logit_error"] = baselines.switch_to_fp8()
-            floors |= {case.name: baselines.floor_seconds(case) for case in quantized}
         return floors
 
     def _serve(self, server: dict[str, Any], cases: list[Case], floors: dict[str, float]) -> None:
-        free_before = self._free_gpu_memory()
-        with serving(EngineOptions(**self.options.named() | server)) as child:
+        with GpuPeak(self.device) as peak, serving(EngineOptions(**self.options.named() | server)) as child:
             first = cases[0].calls()[0]  # The first request also loads the HTTP stack's lazy parts.
             send(child.url, [Call(first.prompt[-32:], {"gen_length": 2})], 1)
             for case in cases:
                 before = child.health()
                 run = send(child.url, case.calls(), case.clients)
                 after = child.health()
-                # A GPU's figure is the driver's, with the CUDA context. Torch gives nothing back, so it is the peak.
-                memory = free_before - self._free_gpu_memory() or after["peak_memory_bytes"]
+                memory = peak.bytes or after["peak_memory_bytes"]
                 figures = run.figures() | {name: after[name] - before[name] for name in ("passes", "graph_passes")}
                 figures |= {"peak_memory_gib": memory / GIB, "start_s": child.start_s, "engine": after["engine"]}
                 if floor := floors.get(case.name):
@@ -146,8 +156,5 @@ class Suite:
         log.info("%s: %.0f tokens/s", case.name, figures["tokens_per_s"])
         self.report["cases"].append({"case": case.name, "clients": case.clients, "series": case.series, **figures})
 
-    def _is_fp8(self, case: Case) -> bool:
-        return (case.server or {}).get("quantization", self.options.quantization) == "fp8"
-
-    def _free_gpu_memory(self) -> int:
-        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
+    def _quantization(self, case: Case) -> str:
+        return "none" if case.server is None else case.server.get("quantization", self.options.quantization)

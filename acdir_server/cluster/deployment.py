@@ -76,6 +76,8 @@ def _leave_if_orphaned(lease: str) -> None:
 def check_can_deploy(options: EngineOptions) -> None:
     if not all(importlib.util.find_spec(name) for name in ("ray", "aiohttp", "grpc")):
         raise UsageError("--replicas needs Ray Serve. Install the extra: pip install '.[ray]' in ACDiR's folder.")
+    if options.devices:
+        raise UsageError("--devices does not go with --replicas, since Ray gives each replica one GPU. Leave one out.")
     if options.device not in (None, "", "auto", "cpu", "cuda"):
         raise UsageError(
             f"--device {options.device} does not go with --replicas, since Ray gives each replica a GPU. "

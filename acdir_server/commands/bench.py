@@ -53,10 +53,10 @@ def _measure(options: EngineOptions, bench: BenchOptions) -> None:
             title = f"{suite.report['family']} on {suite.report['device']}, {suite.report['weights']} weights"
             _write(bench.output or Path("bench.json"), suite.report)
             print(f"{title}\n\n{speed_table(rows)}")
-            if error := suite.report.get("fp8_logit_error"):
-                print(
-                    f"\nFP8 logits: relative error {error['relative_l2']:.3f}, same argmax {error['same_argmax']:.1%}"
-                )
+            for name in ("FP8", "int8", "int4"):
+                if error := suite.report.get(f"{name.lower()}_logit_error"):
+                    size, same = error["relative_l2"], error["same_argmax"]
+                    print(f"\n{name} logits: relative error {size:.3f}, same argmax {same:.1%}")
             if bench.plot:
                 draw_speed(rows, title, bench.plot)
 

@@ -46,6 +46,8 @@ class Core:
             "model": setup.model_id,
             "backend": models.backend,
             "device": str(models.device),
+            "devices": [str(device) for device in models.devices],
+            "offload": setup.options.offload,
             "dtype": str(models.dtype).removeprefix("torch."),
             "quantization": setup.options.quantization,
             **identity(setup),

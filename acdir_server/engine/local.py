@@ -19,7 +19,8 @@ class LocalService:
         self.worker = Worker(setup, rules)
         core = self.worker.core
         path = f"{core.models.kernels.name} kernels{' under CUDA graphs' if core.models.uses_graphs else ''}"
-        self.description = f"{core.facts['device']}, {core.facts['dtype']}, {path}"
+        devices, offload = " + ".join(map(str, core.models.devices)), " and ".join(setup.options.offload)
+        self.description = f"{devices}, {core.facts['dtype']}, {path}" + (f", {offload} offloaded" if offload else "")
         self.failure: str | None = None
         self._events: deque[tuple[Ticket, Event]] = deque()
         self._wake_pending = False

@@ -19,6 +19,7 @@ from acdir_server.engine.report import Listener
 from acdir_server.engine.threads import CpuThreads
 from acdir_server.errors import EngineStoppedError, UsageError
 from acdir_server.jobs import Job
+from acdir_server.networks.offload import PinningError
 from acdir_server.service import Load
 from acdir_server.setup import Setup
 
@@ -43,7 +44,8 @@ class Worker:
         self._thread = threading.Thread(target=self._main, args=(setup, rules, ready), name="acdir-engine", daemon=True)
         self._thread.start()
         self.core = ready.result()
-        patience = setup.options.stall_timeout_s or (_GPU_STALL_S if self.core.device.type == "cuda" else None)
+        on_gpus = all(device.type == "cuda" for device in self.core.models.devices)
+        patience = setup.options.stall_timeout_s or (_GPU_STALL_S if on_gpus else None)
         self._watcher = threading.Thread(target=self._watch, args=(patience,), name="acdir-watch", daemon=True)
         self._watcher.start()
 
@@ -81,6 +83,9 @@ class Worker:
     def _main(self, setup: Setup, rules: Mapping[str, Rule] | None, ready: Future[Core]) -> None:
         try:
             core = _start(setup, rules)
+        except PinningError as error:
+            ready.set_exception(UsageError(f"{error}. Free some, or use --quantization in place of --offload."))
+            return
         except BaseException as error:
             ready.set_exception(error)
             return

@@ -75,7 +75,7 @@ class Engines:
     def _placed(self, setup: Setup) -> Setup:
         from acdir_server.engine.loading.devices import device_of_rank  # It imports torch.
 
-        device = device_of_rank(setup.options.device, self._local_rank)
+        device = device_of_rank(setup.options.device, self._local_rank, setup.options.devices)
         return setup if device == setup.options.device else Setup(setup.options.model_copy(update={"device": device}))
 
     async def close(self) -> None:

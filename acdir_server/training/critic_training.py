@@ -10,8 +10,9 @@ import torch
 
 from acdir_server.decoding.rules.count_set import CountSet
 from acdir_server.engine.engine import Engine
+from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.devices import choose_device
-from acdir_server.engine.loading.memory import GIB, peak_memory_bytes
+from acdir_server.engine.loading.memory import peak_memory_bytes
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
 from acdir_server.evaluation.judge import without_scorer_options
@@ -53,12 +54,13 @@ def train_critic(
     with closing(Ranks()) as ranks, explain_disk_errors(output):
         if not ranks.leads:
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
-        own = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": ranks.device(options.device)}
+        placed = ranks.device(options.device, options.devices)
+        own = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
         setup = Setup(EngineOptions(**without_scorer_options(data.scorer, options).named() | own))
         planner = Planner(setup)
         sets = ProblemSets(data, planner, options)
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
-        device = choose_device(setup.options.device)
+        device = choose_device(setup.options.first_device)
         if device.type == "cpu" and recipe.rollouts >= CriticRecipe().rollouts:
             log.info("On a CPU the whole recipe takes an hour or more. --scale 0.25 is quicker.")
         critic = _first_critic(setup, recipe, start).to(device)

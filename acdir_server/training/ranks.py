@@ -26,8 +26,8 @@ class Ranks:
     def leads(self) -> bool:
         return self.index == 0
 
-    def device(self, asked: str | None) -> str | None:
-        return device_of_rank(asked, int(os.environ.get("LOCAL_RANK", "0")) if self.count > 1 else None)
+    def device(self, asked: str | None, devices: Sequence[str] = ()) -> str | None:
+        return device_of_rank(asked, int(os.environ.get("LOCAL_RANK", "0")) if self.count > 1 else None, devices)
 
     def share(self, total: int) -> range:
         """This rank's part of `range(total)`."""

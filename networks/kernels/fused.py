@@ -11,10 +11,11 @@ from ..actor import TILE_ROWS, Layout, PackedBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
 from ..layers.experts import Experts
-from ..layers.fp8 import Fp8Linear, Scaled
+from ..layers.fp8 import Fp8Linear
+from ..layers.integer import IntegerLinear, IntegerMatrix
 from ..layers.invariant import InvariantLinear
-from ..layers.linear import LinearMethod
-from . import fused_experts
+from ..layers.linear import LinearMethod, Scaled
+from . import fused_experts, fused_integer
 from .fused_sampling import FusedSampling
 from .launch import pipeline_stages, row_launch
 from .plain import PlainKernels
@@ -33,6 +34,11 @@ class FusedKernels(FusedSampling, PlainKernels):
         for layer in critic.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = InvariantLayer
+
+    def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
+        if isinstance(self.linear_method, IntegerLinear):
+            return fused_integer.multiply(inputs, IntegerMatrix.of(layer), layer.bias)
+        return super().linear(inputs, layer)
 
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
         return InvariantLinear().multiply(features, layer)
@@ -76,7 +82,7 @@ class FusedKernels(FusedSampling, PlainKernels):
         # With grouped heads, keys and values get programs of their own.
         rotate_and_store_kernel[len(qkv), (heads + key_heads * (heads > key_heads)) // at_once](
             *(qkv, table, batch.positions, batch.slots, queries, slots.keys, slots.values),
-            *(slots.scratch, layer * slots.cache, slots_per_head, *(norm or (None, 0.0))),
+            *(slots.scratch, slots.shift(layer), slots_per_head, *(norm or (None, 0.0))),
             HEADS=heads,
             KEY_HEADS=key_heads,
             HEAD_SIZE=head_size,
@@ -98,7 +104,7 @@ class FusedKernels(FusedSampling, PlainKernels):
             programs = max(programs, min(triton.cdiv(len(queries), 4), 64))
         attend_kernel[programs, heads](
             *(queries, slots.keys, slots.values, out, layout.tiles),
-            *(slots.scratch, layer * slots.cache, slots_per_head, math.log2(math.e) / math.sqrt(head_size)),
+            *(slots.scratch, slots.shift(layer), slots_per_head, math.log2(math.e) / math.sqrt(head_size)),
             layout.key_limits,
             HEADS=heads,
             KEY_HEADS=key_heads,
@@ -110,7 +116,13 @@ class FusedKernels(FusedSampling, PlainKernels):
 
     def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
         routing = fused_experts.route(normed, experts)
-        return fused_experts.combine(fused_experts.run_experts(normed, experts, routing), routing, shared)
+        return fused_experts.combine(self.run_experts(normed, experts, routing), routing, shared)
+
+    def run_experts(self, rows: Tensor, experts: Experts, routing: fused_experts.Routing) -> Tensor:
+        if not isinstance(self.linear_method, IntegerLinear):
+            return fused_experts.run_experts(rows, experts, routing)
+        gate_up = fused_integer.multiply_experts(rows, IntegerMatrix.of(experts, "gate_up"), routing)
+        return fused_integer.multiply_experts(self.swiglu(gate_up), IntegerMatrix.of(experts, "down"), routing)
 
 
 class Fp8Kernels(FusedKernels):

@@ -33,6 +33,8 @@ class PlainKernels(PlainSampling):
         for layer in blocks.modules():
             if isinstance(layer, nn.Linear):
                 self.linear_method.prepare(layer)
+            elif isinstance(layer, Experts):
+                self.linear_method.prepare_experts(layer)
 
     def prepare_critic(self, critic: nn.Module) -> None:
         """Ready a critic to serve beside an actor of 16 bits."""
@@ -106,8 +108,9 @@ class PlainKernels(PlainSampling):
         chosen, weights = self.route(rows, experts)
         order = chosen.flatten().argsort(stable=True)
         inputs = rows[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())
+        multiply = self.linear_method.multiply_expert
         outputs = [
-            functional.linear(_swiglu(functional.linear(own, experts.gate_up[expert])), experts.down[expert])
+            multiply(_swiglu(multiply(own, experts, "gate_up", expert)), experts, "down", expert)
             for expert, own in enumerate(inputs)
             if len(own)
         ]

@@ -71,6 +71,15 @@ def route_kernel(
     tl.store(lists + experts * tl.num_programs(0) + places, assignments, mask=chosen)
 
 
+@triton.jit
+def tile_owner(counts, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """With each list cut into tiles of `ROWS`: a tile's expert, or `EXPERTS` if none, and its places in that list."""
+    tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERTS)), ROWS)
+    earlier = tl.cumsum(tiles, axis=0) <= tile
+    places = (tile - tl.sum(tl.where(earlier, tiles, 0), axis=0)) * ROWS + tl.arange(0, ROWS)
+    return tl.sum(earlier.to(tl.int32), axis=0), places
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def expert_product_kernel(
     inputs,
@@ -90,15 +99,11 @@ def expert_product_kernel(
 ):
     """Row a of `out` is row `a // SHARING` of `inputs` times the matrix of assignment a's expert.
 
-    Each expert's list is cut into tiles of `ROWS`, and a program takes `COLUMNS` outputs of one tile. With `SWIGLU`, a
-    matrix is a gate above an up projection.
+    A program takes `COLUMNS` outputs of one tile. With `SWIGLU`, a matrix is a gate above an up projection.
     """
     tile, column_block = tl.program_id(0) // (OUT_WIDTH // COLUMNS), tl.program_id(0) % (OUT_WIDTH // COLUMNS)
-    tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERTS)), ROWS)
-    earlier = tl.cumsum(tiles, axis=0) <= tile
-    expert = tl.sum(earlier.to(tl.int32), axis=0)
+    expert, places = tile_owner(counts, tile, EXPERTS, ROWS)
     if expert < EXPERTS:
-        places = (tile - tl.sum(tl.where(earlier, tiles, 0), axis=0)) * ROWS + tl.arange(0, ROWS)
         present = places < tl.load(counts + expert)
         assignments = tl.load(lists + expert * tokens + places, mask=present, other=0).to(tl.int64)[:, None]
         columns, depths = column_block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)

@@ -15,7 +15,7 @@ class Block(nn.Module):
     def __init__(self, config: TransformerConfig, layer: int = 0) -> None:
         super().__init__()
         width, inner, experts = config.d_model, config.dense_width(layer), config.experts_in(layer)
-        self.config = config
+        self.config, self.layer = config, layer
         self.epsilon = config.rms_norm_eps
         self.attn_norm = nn.Parameter(torch.ones(width))
         self.qkv = nn.Linear(width, sum(config.qkv_widths), bias=config.qkv_bias)

@@ -4,24 +4,14 @@ Weights have a scale for each output and activations one for each row, so a requ
 neighbours are rounded.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .linear import LinearMethod
+from .linear import LinearMethod, Scaled, converted
 
 _FP8 = torch.float8_e4m3fn
-
-
-class Scaled(NamedTuple):
-    values: Tensor  # [rows, width] in FP8
-    scales: Tensor  # [rows, 1] in float32
-
-    @classmethod
-    def empty(cls, like: Tensor, width: int) -> "Scaled":
-        rows = len(like)
-        return cls(like.new_empty(rows, width, dtype=_FP8), like.new_empty(rows, 1, dtype=torch.float32))
 
 
 def quantize(rows: Tensor) -> Scaled:
@@ -34,9 +24,12 @@ class Fp8Linear(LinearMethod):
     fp8_inputs = True
 
     def prepare(self, layer: nn.Linear) -> None:
-        values, scales = quantize(layer.weight.detach())
+        values, scales = converted(layer.weight, quantize)
         layer.weight = nn.Parameter(values, requires_grad=False)
         layer.register_buffer("scales", scales)
+
+    def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
+        return rows * (width + 4)
 
     def as_input(self, rows: Tensor) -> Any:
         return quantize(rows)

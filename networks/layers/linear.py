@@ -1,9 +1,23 @@
 """The linear method of unquantised weights. Each other weight format is a subclass."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+_CONVERTED_AT_ONCE = 2**22  # Weights. It bounds the float32 copies that a conversion makes.
+
+
+class Scaled(NamedTuple):
+    values: Tensor  # [rows, width] in 8 bits
+    scales: Tensor  # [rows, 1] in float32
+
+    @classmethod
+    def empty(cls, like: Tensor, width: int, dtype: torch.dtype = torch.float8_e4m3fn) -> "Scaled":
+        rows = len(like)
+        return cls(like.new_empty(rows, width, dtype=dtype), like.new_empty(rows, 1, dtype=torch.float32))
 
 
 class LinearMethod:
@@ -15,9 +29,33 @@ class LinearMethod:
     def prepare(self, layer: nn.Linear) -> None:
         """Convert a loaded layer's weight in place."""
 
+    def prepare_experts(self, experts: nn.Module) -> None:
+        """The same for the stacked matrices of routed experts."""
+
+    def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
+        """Of a matrix after `prepare`."""
+        return rows * width * dtype.itemsize
+
     def as_input(self, rows: Tensor) -> Any:
         """`rows` in the form that `multiply` reads."""
         return rows
 
     def multiply(self, inputs: Any, layer: Any) -> Tensor:
         return functional.linear(inputs, layer.weight, layer.bias)
+
+    def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
+        return functional.linear(rows, getattr(experts, matrix)[expert])
+
+
+def converted(matrix: Tensor, convert: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Tensor]:
+    """What `convert` makes of the rows of [..., width], a few at a time.
+
+    The results are allocated before any large temporary, or they would settle in its memory and keep all of it.
+    """
+    rows = matrix.detach().flatten(0, -2)
+    results = [each.new_empty(len(rows), each.shape[1]) for each in convert(rows[:1])]
+    step = max(_CONVERTED_AT_ONCE // rows.shape[1], 1)
+    for start in range(0, 0 if rows.is_meta else len(rows), step):
+        for result, part in zip(results, convert(rows[start : start + step]), strict=True):
+            result[start : start + step] = part
+    return [result.unflatten(0, matrix.shape[:-1]) for result in results]

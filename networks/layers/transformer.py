@@ -1,19 +1,20 @@
 """The transformer of every family. Its config chooses the parts, and the caller what each token attends to."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels.plain import PlainKernels
-from ..tensor_names import stored_tensors
+from ..tensor_names import StoredTensor, stored_tensors
 from ..transformer_config import TransformerConfig
 from .attention import Attention
 from .block import Block
 
 
 class Transformer(nn.Module):
-    """A pass is `encode`, `finish` and `head`. Only `encode` must see every token."""
+    """A plain pass is `encode`, `finish` and `head`. The engine's passes run the blocks through a `Stage`."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -51,7 +52,7 @@ class Transformer(nn.Module):
         """What a critic reads, [..., 3, width]."""
         return torch.stack((self.wte(ids), middle, features), dim=-2)
 
-    def disk_tensors(self) -> dict[str, Tensor]:
-        """Views of the weights, under their names in a checkpoint."""
+    def disk_tensors(self, stored: Iterable[StoredTensor] | None = None) -> dict[str, Tensor]:
+        """Views of these weights, or of all, under their names in a checkpoint."""
         parameters = {name: parameter.detach() for name, parameter in self.named_parameters()}
-        return {each.name: parameters[each.parameter][each.part] for each in stored_tensors(self.config)}
+        return {each.name: parameters[each.parameter][each.part] for each in stored or stored_tensors(self.config)}

@@ -13,8 +13,9 @@ def cache_of(checkpoint, monkeypatch):
     """Start an engine whose memory holds a cache of so many tokens."""
 
     def start(tokens, **options):
-        def spare(setup, models):
-            return 2**29 + 4096 * models.actor.work_bytes_per_token + tokens * models.actor.cache_bytes_per_token
+        def spare(setup, models, device):
+            own = models.footprints[device]
+            return 2**29 + 2048 * (own.work_per_token + own.state_per_token) + tokens * own.cache_per_token
 
         monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
         return Engine(checkpoint, device="cpu", **options)
@@ -35,7 +36,7 @@ def test_requests_queue_for_a_small_cache_and_one_that_can_never_fit_fails_alone
 
 @pytest.mark.parametrize(
     ("tokens", "options", "message"),
-    [(0, {"preset": "fast"}, "a cache of only 0 tokens"), (-9, {"max_memory_gib": 1}, "more than --max_memory_gib 1 ")],
+    [(0, {"preset": "fast"}, "a cache of only 0 tokens"), (-9, {"max_memory_gib": 9}, "more than --max_memory_gib 9 ")],
 )
 def test_an_engine_that_could_serve_nothing_does_not_start(cache_of, tokens, options, message):
     with pytest.raises(UsageError, match=message):

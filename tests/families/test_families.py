@@ -200,8 +200,9 @@ def test_the_manuals_family_works_from_its_one_file(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("spare_tokens", "starts"), [(9000, True), (8192, False)])
 def test_a_block_causal_context_sets_aside_no_pass_of_its_length(tmp_path, monkeypatch, spare_tokens, starts):
-    def spare(setup, models):
-        return 2**29 + spare_tokens * models.actor.work_bytes_per_token + 57344 * 512
+    def spare(setup, models, device):
+        own = models.footprints[device]
+        return 2**29 + 2048 * own.work_per_token + (spare_tokens - 2048) * own.state_per_token + 57344 * 512
 
     monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
     folder = tiny.write_family(tmp_path, "sdar", max_position_embeddings=32768)

@@ -13,6 +13,7 @@ from acdir_server.networks.actor import Actor
 from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.masked_lm_config import MaskedLMConfig
+from acdir_server.networks.placement import Placement, Share
 from acdir_server.networks.transformer_actor import TransformerActor
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.networks.transformer_store import load_transformer, random_transformer
@@ -23,13 +24,15 @@ from acdir_server.setup import Setup
 log = logging.getLogger(__name__)
 
 
-def load_actor(setup: Setup, kernels: PlainKernels, device: torch.device, dtype: torch.dtype) -> tuple[Actor, str]:
-    """The actor, and the name of the backend that runs it."""
+def load_actor(
+    setup: Setup, kernels: PlainKernels, device: torch.device, dtype: torch.dtype, placement: Placement | None = None
+) -> tuple[Actor, str]:
+    """The actor, and the name of the backend that runs it. Without `placement`, all of it lies on `device`."""
     config = setup.actor_config
     if isinstance(config, MaskedLMConfig):
         return _masked_lm(setup, config, device, dtype), "hf"
     on_lmdeploy = _import_lmdeploy(setup) if setup.backend != "hf" else None  # Before the weights, which take long.
-    actor = _transformer(setup, config, kernels, device, dtype)
+    actor = _transformer(setup, config, placement or Placement([Share(device, kernels, range(config.n_layers))]), dtype)
     if on_lmdeploy:
         try:
             return on_lmdeploy(actor), "lmdeploy"
@@ -71,19 +74,25 @@ def _give_up(setup: Setup, reason: str, error: Exception) -> None:
     log.warning("Using the hf backend instead of LMDeploy: %s.", reason)
 
 
-def _transformer(
-    setup: Setup, config: TransformerConfig, kernels: PlainKernels, device: torch.device, dtype: torch.dtype
-) -> TransformerActor:
+def _transformer(setup: Setup, config: TransformerConfig, placement: Placement, dtype: torch.dtype) -> TransformerActor:
+    """PEFT needs the whole model as it was trained, so with an adapter the layers are placed only after the merge."""
+    device, at_once = placement.home, None if setup.adapter_folder else placement
+    if setup.adapter_folder and not placement.keeps_all_home:
+        device = torch.device("cpu")
     if setup.options.random_weights:
-        model = random_transformer(config, device, dtype)
+        model = random_transformer(config, device, dtype, placement=at_once)
     else:
-        model = load_transformer(setup.fetch_weights(), device, dtype, config.embedding_size)
+        model = load_transformer(setup.fetch_weights(), device, dtype, config.embedding_size, at_once)
     if setup.adapter_folder:
         from acdir_server.networks.lora import merge_adapter
 
-        merge_adapter(model.disk_tensors(), setup.adapter_folder, setup.adapter_table_rows)
-    kernels.prepare(model.blocks)
-    return TransformerActor(model.requires_grad_(False), kernels, setup.context, setup.options.rope_scaling)
+        merge_adapter(model.disk_tensors(), setup.adapter_folder, setup.adapter_table_rows, placement.home)
+        gc.collect()  # PEFT's modules refer to one another, and to the weights.
+        placement.place_tables(model)
+        for block in model.blocks:
+            placement.place_block(block)
+    kernels = placement.shares[0].kernels
+    return TransformerActor(model.requires_grad_(False), kernels, setup.context, setup.options.rope_scaling, placement)
 
 
 def _masked_lm(setup: Setup, config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:

@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -11,6 +13,7 @@ from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.fp8 import Fp8Linear
+from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.linear import LinearMethod
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.networks.trial import try_kernels, try_linear_method
@@ -18,8 +21,20 @@ from acdir_server.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
+LINEAR_METHODS = {"none": LinearMethod(), "fp8": Fp8Linear(), "int8": IntegerLinear(8), "int4": IntegerLinear(4)}
 
-def choose_device(name: str | None) -> torch.device:
+
+def choose_devices(options: EngineOptions) -> list[torch.device]:
+    """GPUs come first. The first of all is the home of the head and the critic, and becomes the current GPU."""
+    if not options.devices:
+        return [choose_device(options.device)]
+    devices = sorted(
+        (choose_device(name, "--devices") for name in options.devices), key=lambda each: each.type == "cpu"
+    )
+    return [choose_device(str(devices[0])), *devices[1:]]
+
+
+def choose_device(name: str | None, flag: str = "--device") -> torch.device:
     """A GPU also becomes the calling thread's current one."""
     if name in (None, "", "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -28,14 +43,14 @@ def choose_device(name: str | None) -> torch.device:
     try:
         device = torch.device(str(name))
     except RuntimeError as error:
-        raise UsageError(f"--device {name} is no device. Use cpu, cuda or cuda:N.") from error
+        raise UsageError(f"{flag} {name} is no device. Use cpu, cuda or cuda:N.") from error
     if device.type == "cpu":
-        return device
+        return torch.device("cpu")
     if device.type != "cuda":
-        raise UsageError(f"--device {name} is not supported. Use cpu, cuda or cuda:N.")
+        raise UsageError(f"{flag} {name} is not supported. Use cpu, cuda or cuda:N.")
     if (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(
-            f"--device {name} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices. "
+            f"{flag} {name} is not there: torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices. "
             + (_why_no_gpu() or "Use --device cpu, or check the driver and CUDA_VISIBLE_DEVICES.")
         )
     torch.cuda.set_device(device.index or 0)
@@ -63,9 +78,13 @@ def _why_no_gpu() -> str | None:
     return None
 
 
-def device_of_rank(asked: str | None, local_rank: int | None) -> str | None:
-    """Unless one device is named, the ranks of a machine take its GPUs in turn."""
-    if local_rank is None or asked not in (None, "", "auto", "cuda") or not torch.cuda.is_available():
+def device_of_rank(asked: str | None, local_rank: int | None, devices: Sequence[str] = ()) -> str | None:
+    """Unless one device is named, the ranks of a machine take its GPUs in turn. `devices` are those of a pipeline."""
+    if local_rank and any(name != "cpu" for name in devices):
+        raise UsageError(
+            "With --devices, all ranks of a machine would share those GPUs. Start one rank on each machine."
+        )
+    if devices or local_rank is None or asked not in (None, "", "auto", "cuda") or not torch.cuda.is_available():
         return asked
     return f"cuda:{local_rank % torch.cuda.device_count()}"
 
@@ -82,6 +101,17 @@ def choose_kernels(
     config: TransformerConfig | None = None,
 ) -> PlainKernels:
     """`head_size` is None for an actor that brings its own attention. With `config`, a layer of it is tried."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        return _kernels(options, device, dtype, head_size, config)
+
+
+def _kernels(
+    options: EngineOptions,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int | None,
+    config: TransformerConfig | None,
+) -> PlainKernels:
     method = _linear_method(options, device, dtype)
     if options.kernels == "torch":
         return PlainKernels(method)
@@ -91,7 +121,8 @@ def choose_kernels(
         except Exception as error:  # Not installed, no C compiler, too little shared memory: each raises its own.
             log.debug("Triton failed.", exc_info=error)
             obstacle = f"Triton does not work ({first_line(error)})"
-    if options.kernels == "triton":
+    beside_gpu = device.type == "cpu" and any(name != "cpu" for name in options.devices)
+    if options.kernels == "triton" and not beside_gpu:
         raise UsageError(f"--kernels triton cannot run here: {obstacle}. Leave the flag out.")
     if device.type == "cuda":
         log.warning("Serving with plain PyTorch, which is slower: %s.", obstacle)
@@ -102,8 +133,8 @@ def choose_kernels(
 
 def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> LinearMethod | None:
     """None leaves it to the kernels."""
-    if options.quantization == "none":
-        return None
+    if options.quantization != "fp8":
+        return None if options.quantization == "none" else LINEAR_METHODS[options.quantization]
     if device.type != "cuda":
         obstacle = "a CPU has no FP8"
     elif dtype != torch.bfloat16:
@@ -117,7 +148,7 @@ def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dt
                 f"a trial product failed on {torch.cuda.get_device_name(device)} with torch {torch.__version__} "
                 f"({first_line(error)})"
             )
-    raise UsageError(f"--quantization fp8 needs bfloat16 and a GPU with FP8, but {obstacle}. Leave the flag out.")
+    raise UsageError(f"--quantization fp8 needs bfloat16 and a GPU with FP8, but {obstacle}. Use int8 instead.")
 
 
 def _triton_obstacle(device: torch.device, head_size: int | None, config: TransformerConfig | None) -> str | None:

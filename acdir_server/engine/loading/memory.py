@@ -1,4 +1,4 @@
-"""Sizing batches and the cache from the memory that is free."""
+"""Sizing batches and the cache from the memory that the weights leave."""
 
 import logging
 from dataclasses import dataclass
@@ -6,22 +6,20 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from acdir_server.engine.loading.host_memory import free_host_bytes
+from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, pass_bytes, room_on, scratch_slots
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import UsageError
+from acdir_server.networks.footprint import Footprint
 from acdir_server.planner import Planner
 from acdir_server.settings import CACHED_MODES
 from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
-_BATCH_TOKENS = 4096
+_STREAMED_BATCH_TOKENS = (32768, 16384, 8192)  # Only a pass this long hides the time that streamed weights take.
+_STREAMED_CACHE_TOKENS = 32768  # Pinned memory is taken from the whole machine, so not all that a batch could use.
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
-_GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
-_BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
-_CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
 
 @dataclass(frozen=True)
@@ -32,39 +30,51 @@ class Capacity:
     cache_slots: int
 
 
-def graph_sizes(max_tokens: int) -> list[int]:
-    """The sizes of pass, in tokens, that get a CUDA graph."""
-    sizes = [0]
-    for limit, step in _GRAPH_STEPS:
-        while sizes[-1] < min(limit, max_tokens):
-            sizes.append(sizes[-1] + step)
-    return sizes[1:]
-
-
 def plan_capacity(setup: Setup, models: Models) -> Capacity:
     """Set aside what the largest pass needs, and give the cache what is left, as far as a full batch could use it."""
-    options, actor = setup.options, models.actor
-    batch_tokens = options.max_batch_tokens or _BATCH_TOKENS
-    graph_tokens = graph_sizes(batch_tokens)[-1]
-    scratch = max(graph_tokens, 2 * setup.context)  # The longest sequence, twice for guidance.
-    # Block-causal prompts go in chunks, so only a request with a huge block has a pass that long. It may fail, alone.
-    largest_pass = min(scratch, 2 * graph_tokens) if actor.card.block_causal else scratch
-    work = (largest_pass + graph_tokens * models.uses_graphs) * actor.work_bytes_per_token + 2**29
-    work += _BLOCK_CAUSAL_LOGITS * actor.card.vocab_size * (actor.card.block_causal and models.uses_graphs)
-    work += (scratch - largest_pass) * actor.cache_bytes_per_token // actor.card.layers
-    spare = _spare_bytes(setup, models)
-    if options.max_memory_gib and spare < work:
+    options, card, footprints = setup.options, models.actor.card, _footprints(models)
+    spare = {device: _spare_bytes(setup, models, device) for device in footprints}
+    for batch_tokens in _batch_sizes(setup, models):
+        left = {
+            device: spare[device] - pass_bytes(own, card, setup.context, batch_tokens, models.uses_graphs)
+            for device, own in footprints.items()
+        }
+        affordable = min(
+            (max(left[device], 0) // own.cache_per_token for device, own in footprints.items() if own.cache_per_token),
+            default=0,
+        )
+        if min(left.values()) >= 0 and affordable >= setup.context * card.supports_cache:
+            break
+    if options.max_memory_gib and (short := -min(left.values())) > 0:
         raise UsageError(
-            f"The weights and one pass need {(work - spare) / GIB:.1f} GiB more than --max_memory_gib "
+            f"The weights and one pass need {short / GIB:.1f} GiB more than --max_memory_gib "
             f"{options.max_memory_gib:g} and the free memory allow. Raise it, or lower --max_model_len and "
             "--max_batch_tokens."
         )
-    affordable = max(spare - work, 0) // actor.cache_bytes_per_token if actor.card.supports_cache else 0
-    if actor.card.supports_cache and affordable < setup.context:
+    if card.supports_cache and affordable < setup.context:
         _note_small_cache(setup, affordable)
+    if "cache" in options.offload:
+        affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * setup.context))
     largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
-    return Capacity(batch_size, batch_tokens, scratch, min(affordable, (batch_size + 1) * setup.context))
+    cache_slots = min(affordable, (batch_size + 1) * setup.context)
+    if "weights" in options.offload and not options.max_batch_size:  # Requests without a cache must fill its passes.
+        batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
+    return Capacity(batch_size, batch_tokens, scratch_slots(setup.context, batch_tokens), cache_slots)
+
+
+def _batch_sizes(setup: Setup, models: Models) -> tuple[int, ...]:
+    """The budgets of a pass to try, in tokens. Without graphs, a smaller one than the default saves next to nothing."""
+    if setup.options.max_batch_tokens:
+        return (setup.options.max_batch_tokens,)
+    streamed = _STREAMED_BATCH_TOKENS if "weights" in setup.options.offload else ()
+    return (*streamed, *(BATCH_TOKENS if models.uses_graphs else BATCH_TOKENS[:1]))
+
+
+def _footprints(models: Models) -> dict[torch.device, Footprint]:
+    actor = models.actor
+    cache, work = actor.cache_bytes_per_token * actor.card.supports_cache, actor.work_bytes_per_token
+    return dict(models.footprints) or {models.device: Footprint(0, cache, work, work, cache // actor.card.layers)}
 
 
 def _note_small_cache(setup: Setup, tokens: int) -> None:
@@ -76,7 +86,7 @@ def _note_small_cache(setup: Setup, tokens: int) -> None:
         always_cached = defaults.llada_fast_mode in CACHED_MODES
     problem = f"Memory holds a cache of only {tokens} tokens, so {refusing} longer requests."
     if always_cached and tokens <= defaults.block_length:
-        raise UsageError(f"{problem} Give the server more memory, or {remedy}.")
+        raise UsageError(f"{problem} Give the server more memory, try --quantization or --offload, or {remedy}.")
     log.warning("%s", problem)
 
 
@@ -85,13 +95,5 @@ def peak_memory_bytes(device: torch.device) -> int:
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
-def _spare_bytes(setup: Setup, models: Models) -> int:
-    if models.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, held = torch.cuda.mem_get_info(models.device)[0], torch.cuda.memory_reserved(models.device)
-        spare, held = max(int(0.9 * (free + held)) - held, 0), held + _CUDA_OVERHEAD
-    else:
-        free, held = free_host_bytes(), psutil.Process().memory_info().rss
-        spare = free // 2
-    limit = setup.options.max_memory_gib
-    return min(int(limit * GIB) - held, free) if limit else spare
+def _spare_bytes(setup: Setup, models: Models, device: torch.device) -> int:
+    return room_on(device, models.device, setup.options.max_memory_gib).planned

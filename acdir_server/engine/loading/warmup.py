@@ -1,5 +1,6 @@
 """Requests run before the engine reports ready, so that no real one waits for a kernel to compile or load."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from acdir_server.engine.loading.methods import default_methods
 from acdir_server.engine.running.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
+from acdir_server.networks.transformer_actor import TransformerActor
 from acdir_server.settings import RequestSettings
 from acdir_server.text.prompts import Prompt
 
@@ -23,7 +25,15 @@ _VARIANTS: list[dict[str, Any]] = [
 
 def warm_up(core: Core, remask_methods: list[str]) -> None:
     """Capture what follows `encode`. Then run each variant, and crowds, since libraries pick their kernels by size."""
+    actor = core.models.actor
     core.runner.graphs.capturing = True
+    with actor.abridged() if isinstance(actor, TransformerActor) and not actor.capturable else nullcontext():
+        _try_methods(core, remask_methods)
+    core.runner.graphs.capturing = False
+    core.passes = core.graph_passes = 0
+
+
+def _try_methods(core: Core, remask_methods: list[str]) -> None:
     for method in (each.name for each in default_methods(core.setup, ["actor_only", *remask_methods])):
         # One step fills the first block, and the next pass checks all of it. The widest is too wide for a graph.
         for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
@@ -32,8 +42,6 @@ def warm_up(core: Core, remask_methods: list[str]) -> None:
             for crowd in (1,) if variant else (4, 16, 48):
                 _try(core, crowd, 32, block_steps=2, remask_method=method, **variant)
         torch.cuda.empty_cache()
-    core.runner.graphs.capturing = False
-    core.passes = core.graph_passes = 0
 
 
 def _try(core: Core, crowd: int, length: int, **given: Any) -> None:

@@ -16,7 +16,8 @@ from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, 
 from acdir_server.decoding.unmask import COMMITTED, TOKEN, TOP, unmask
 from acdir_server.decoding.window import WindowInputs
 from acdir_server.decoding.work import Method, Work
-from acdir_server.engine.loading.memory import Capacity, graph_sizes
+from acdir_server.engine.loading.budget import graph_sizes
+from acdir_server.engine.loading.memory import Capacity
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.running.cuda_graphs import GraphCache
 from acdir_server.engine.running.encoder import Encoder
@@ -65,6 +66,7 @@ class Runner:
         self._captured_plans = _plans_to_capture(models, policies)
         if models.uses_graphs:
             self.encoder.capture(graph_sizes(capacity.batch_tokens))
+        if models.fuses_checks:
             card = models.actor.card
             # Captured checks read these, wherever the pass's own tensors lie.
             self._choices = torch.zeros(_CHECKED_ROWS, TOP + DISTRIBUTION_SIZE, device=models.device)
@@ -90,7 +92,7 @@ class Runner:
             states = self.encoder.encode(packing)
         self.replayed = self.encoder.replayed
         rows = LogitRows(sequences)
-        groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.uses_graphs else ())
+        groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else ())
         plan = SamplingPlan.of(rows, models.policies)
         if any(group.rule.needs_distribution for group in groups):
             plan = replace(plan, distribution=True)
@@ -118,8 +120,8 @@ class Runner:
     def recover(self) -> None:
         """Clean up after a failed pass. This raises if the device is beyond use."""
         self._lookahead = None
-        if self.models.device.type == "cuda":
-            torch.cuda.synchronize()
+        for gpu in (device for device in self.models.devices if device.type == "cuda"):
+            torch.cuda.synchronize(gpu)
             torch.cuda.empty_cache()
 
     def _encode_next(self, rows: LogitRows, choices: Tensor, cache_starts: list[int]) -> Lookahead | None:
@@ -176,7 +178,7 @@ class Runner:
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
         """A check that could have a graph runs the same kernels without one, so the batch's size changes no verdict."""
         arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
-        if not (self.models.uses_graphs and group.capturable and width in CHECK_WIDTHS):
+        if not (self.models.fuses_checks and group.capturable and width in CHECK_WIDTHS):
             return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
         if len(choices) <= _CHECKED_ROWS:
             self._choices[: len(choices), :TOP] = choices[:, :TOP]

@@ -1,0 +1,73 @@
+"""The memory that passes need, and that a device has to spare."""
+
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from acdir_server.engine.loading.host_memory import free_host_bytes
+from acdir_server.networks.card import ActorCard
+from acdir_server.networks.footprint import Footprint
+from acdir_server.networks.stage import PIECE_ROWS
+
+GIB = 2**30
+BATCH_TOKENS = (4096, 2048, 1024)  # The default, and what it falls to where memory is short.
+_GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
+_BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
+_LOGITS_AND_CRITIC = 2**29
+_CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
+
+
+class Room(NamedTuple):
+    """In bytes, beyond what the process holds."""
+
+    planned: int  # What the engine may plan with.
+    most: int  # What it could get at all.
+
+
+def graph_sizes(max_tokens: int) -> list[int]:
+    """The sizes of pass, in tokens, that get a CUDA graph."""
+    sizes = [0]
+    for limit, step in _GRAPH_STEPS:
+        while sizes[-1] < min(limit, max_tokens):
+            sizes.append(sizes[-1] + step)
+    return sizes[1:]
+
+
+def scratch_slots(context: int, batch_tokens: int) -> int:
+    """For a full batch, or for the longest sequence, twice for guidance."""
+    return max(graph_sizes(batch_tokens)[-1], 2 * context)
+
+
+def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens: int, graphs: bool) -> int:
+    """What the largest pass needs on a device, and the graphs beside it."""
+    if not footprint.work_per_token:
+        return 0
+    graph_tokens, scratch = graph_sizes(batch_tokens)[-1], scratch_slots(context, batch_tokens)
+    # Block-causal prompts go in chunks, so only a request with a huge block has a pass that long. It may fail, alone.
+    largest = min(scratch, 2 * graph_tokens) if card.block_causal else scratch
+    piece = min(largest, PIECE_ROWS)
+    return (
+        (piece + graph_tokens * graphs) * footprint.work_per_token
+        + (largest - piece) * footprint.state_per_token
+        + (scratch - largest) * footprint.scratch_per_token
+        + _BLOCK_CAUSAL_LOGITS * card.vocab_size * (card.block_causal and graphs)
+        + _LOGITS_AND_CRITIC
+    )
+
+
+def room_on(device: torch.device, home: torch.device, limit_gib: float | None) -> Room:
+    """The limit is for each GPU. It holds for host memory only where there is no GPU, and so `home` is a CPU."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, held = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+        planned, held = max(int(0.9 * (free + held)) - held, 0), held + _CUDA_OVERHEAD
+    elif home.type == "cuda":
+        free = free_host_bytes()
+        return Room(int(0.8 * free), free)
+    else:
+        free, held = free_host_bytes(), psutil.Process().memory_info().rss
+        planned = free // 2
+    if limit_gib:
+        planned = free = min(int(limit_gib * GIB) - held, free)
+    return Room(planned, free)

@@ -1,0 +1,174 @@
+"""Sharing the layers out among the devices before any weights are fetched, or saying what would make them fit."""
+
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, Room, pass_bytes, room_on
+from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_dtype
+from acdir_server.errors import UsageError
+from acdir_server.networks.footprint import HOST, Footprint, footprints, layer_bytes
+from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.placement import Share
+from acdir_server.networks.transformer_config import TransformerConfig
+from acdir_server.options import EngineOptions
+from acdir_server.setup import Setup
+
+log = logging.getLogger(__name__)
+
+_LARGE_GIB = 4
+_SHORT_REQUEST = 512  # Tokens. Without a limit, a server that can pass these starts, and longer ones may fail.
+_USEFUL_CACHE = 1024  # Tokens. Advice leaves room for them.
+_SHORTER_CONTEXT = 2048
+_MOST_ADVICE = 6
+
+
+class Split(NamedTuple):
+    shares: list[Share]  # With plain kernels, which stand for the weight format.
+    footprints: dict[torch.device, Footprint]
+
+
+def fit(setup: Setup, config: TransformerConfig, devices: Sequence[torch.device]) -> Split:
+    options, fitter = setup.options, _Fitter(setup, config, devices[0])
+    if len(devices) > config.n_layers:
+        raise UsageError(f"--devices names {len(devices)}, and the model has {config.n_layers} layers. Name fewer.")
+    split = fitter.split(options, devices)
+    no_gpu = ""
+    if devices[0] == HOST and not (options.device == "cpu" or options.devices):
+        no_gpu = f" Torch {torch.__version__} sees no GPU: check it and the driver."
+    for device, own in split.footprints.items():
+        one_pass, room = fitter.least_pass(options, split, device), fitter.room(device, options.max_memory_gib).most
+        if own.weights + one_pass > room:
+            limited = options.max_memory_gib and device.type == devices[0].type
+            raise UsageError(
+                f"On {'the CPU' if device == HOST else device} the weights take {own.weights / GIB:.1f} GiB"
+                + (f" and a pass {one_pass / GIB:.1f}" if one_pass else "")
+                + (f", but --max_memory_gib {options.max_memory_gib:g} and the free memory leave" if limited else "")
+                + (f" {max(room, 0) / GIB:.1f}." if limited else f", but only {room / GIB:.1f} is free.")
+                + f"{no_gpu} {fitter.advice(options, devices)}"
+            )
+    if no_gpu and (weights := split.footprints[HOST].weights / GIB) > _LARGE_GIB:
+        log.warning("Loading %.0f GiB of weights on the CPU, where an answer takes many minutes.%s", weights, no_gpu)
+    if len(devices) > 1:
+        log.info("Layers: %s.", ", ".join(f"{len(share.layers)} on {share.device}" for share in split.shares))
+    return split
+
+
+def check_host_can_merge(config: TransformerConfig, dtype: torch.dtype, home: torch.device) -> None:
+    needed = sum(map(math.prod, config.tensor_shapes().values())) * dtype.itemsize
+    if needed > (room := room_on(HOST, home, None).most):
+        raise UsageError(
+            f"With --quantization, --devices or --offload weights, the adapter is merged in host memory. That takes "
+            f"{needed / GIB:.1f} GiB, and {room / GIB:.1f} is free. Run `acdir merge` on a larger machine, and serve "
+            "the result."
+        )
+
+
+class _Fitter:
+    """What any options would need, against the memory that is free now."""
+
+    def __init__(self, setup: Setup, config: TransformerConfig, home: torch.device) -> None:
+        self._setup, self._config, self._home = setup, config, home
+        self.room = functools.cache(self._room)
+        self._layers = functools.cache(lambda name, dtype: layer_bytes(config, LINEAR_METHODS[name], dtype))
+
+    def split(self, options: EngineOptions, devices: Sequence[torch.device]) -> Split:
+        """Each device has a layer. The others go one by one to the emptiest, but to a CPU only once GPUs are full."""
+        config, dtype = self._config, choose_dtype(options.actor_forward_dtype, self._home)
+        layers, kernels = self._layers(options.quantization, dtype), PlainKernels(LINEAR_METHODS[options.quantization])
+
+        def of(counts: Sequence[int]) -> Split:
+            stops = itertools.accumulate(counts)
+            shares = [
+                Share(device, kernels, range(stop - count, stop), options.offload * (device.type == self._home.type))
+                for device, count, stop in zip(devices, counts, stops, strict=True)
+            ]
+            return Split(shares, footprints(config, dtype, shares, layers))
+
+        def rank(index: int) -> tuple[int, float, int]:
+            device, split = devices[index], of([count + (own == index) for own, count in enumerate(counts)])
+            # A layer is loaded on the home first, and one request of the whole context should find its cache.
+            need = self._need(options, split, device, self._context(options)) + max(layers) * (device == self._home)
+            fill = need / max(self.room(device, options.max_memory_gib).planned, 1)
+            return 2 if fill > 1 else int(device.type != self._home.type), fill, counts[index]
+
+        counts = [1] * len(devices)
+        while sum(counts) < config.n_layers:
+            counts[min(range(len(devices)), key=rank) if len(devices) > 1 else 0] += 1
+        return of(counts)
+
+    def least_pass(self, options: EngineOptions, split: Split, device: torch.device) -> int:
+        """Under a limit, the largest pass must fit."""
+        if options.max_memory_gib:
+            return self._pass(options, split, device, self._context(options))
+        return 0 if device == HOST else self._pass(options, split, device, min(self._context(options), _SHORT_REQUEST))
+
+    def advice(self, options: EngineOptions, devices: Sequence[torch.device]) -> str:
+        fitting: list[dict[str, Any]] = []
+        for change in sorted(self._changes(options, devices), key=len):
+            is_new = not any(all(change.get(name) == value for name, value in each.items()) for each in fitting)
+            if is_new and len(fitting) < _MOST_ADVICE and self._fits(options.model_copy(update=change), devices):
+                fitting.append(change)
+        remedies = [" ".join(_flag(name, value) for name, value in change.items()) for change in fitting]
+        if options.max_memory_gib and self._fits(options.model_copy(update={"max_memory_gib": None}), devices):
+            remedies.append("a higher --max_memory_gib")
+        if not remedies:
+            return "No flag makes it fit. Stop what else uses the memory, or use a smaller model or a larger machine."
+        return f"It would fit with any one of these: {'; '.join(remedies)}."
+
+    def _changes(self, options: EngineOptions, devices: Sequence[torch.device]) -> Iterator[dict[str, Any]]:
+        smaller = {"none": ("int8", "int4"), "int4": ()}.get(options.quantization, ("int4",))
+        places: list[dict[str, Any]] = []
+        if self._home != HOST:
+            gpus = [str(self._home), *(f"cuda:{i}" for i in range(torch.cuda.device_count()) if i != self._home.index)]
+            places += [{"devices": gpus}] * (len(devices) < len(gpus) <= self._config.n_layers)
+            places += [{"offload": each} for each in (["cache"], ["weights"], ["weights", "cache"])]
+            places += [{"devices": [*map(str, devices), "cpu"]}] * (
+                HOST not in devices and options.quantization != "fp8"
+            )
+        is_wide = choose_dtype(options.actor_forward_dtype, self._home) == torch.float32
+        choices: list[list[dict[str, Any]]] = [
+            [{"max_batch_tokens": BATCH_TOKENS[-1]}] * ((options.max_batch_tokens or 0) > BATCH_TOKENS[-1]),
+            [{"max_model_len": _SHORTER_CONTEXT}] * (self._setup.context > _SHORTER_CONTEXT),
+            [{"actor_forward_dtype": "bfloat16"}] * is_wide,
+            [{"quantization": name} for name in smaller] * (self._setup.backend != "lmdeploy"),
+            places * (self._setup.backend != "lmdeploy"),
+        ]
+        unchanged: dict[str, Any] = {}
+        for parts in itertools.product(*([unchanged, *each] for each in reversed(choices))):
+            if change := {name: value for part in parts for name, value in part.items()}:
+                yield change
+
+    def _fits(self, options: EngineOptions, devices: Sequence[torch.device]) -> bool:
+        if len(options.devices) > len(devices):
+            devices = [torch.device(name) for name in options.devices]
+        split, cached = self.split(options, devices), min(_USEFUL_CACHE, self._context(options))
+        for device in split.footprints:
+            room = self.room(device, options.max_memory_gib)
+            if self._need(options, split, device, cached) > (room.most if self._home == HOST else room.planned):
+                return False
+        return True
+
+    def _need(self, options: EngineOptions, split: Split, device: torch.device, cached_tokens: int) -> int:
+        own, one_pass = split.footprints[device], self._pass(options, split, device, self._context(options))
+        return own.weights + one_pass + cached_tokens * own.cache_per_token
+
+    def _pass(self, options: EngineOptions, split: Split, device: torch.device, context: int) -> int:
+        graphs = self._home != HOST and len(split.shares) == 1 and not options.offload and options.kernels != "torch"
+        tokens = options.max_batch_tokens or BATCH_TOKENS[-1 if graphs else 0]
+        return pass_bytes(split.footprints[device], self._setup.card, context, tokens, graphs)
+
+    def _context(self, options: EngineOptions) -> int:
+        return options.max_model_len or self._setup.context
+
+    def _room(self, device: torch.device, limit_gib: float | None) -> Room:
+        return room_on(device, self._home, limit_gib)
+
+
+def _flag(name: str, value: Any) -> str:
+    return f"--{name} " + (("," if name == "devices" else " ").join(value) if isinstance(value, list) else str(value))

@@ -1,0 +1,72 @@
+"""Launching the Triton kernels of integer products. Their sums are exact, so the choice of tile changes no result."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from ..layers.integer import GROUP, IntegerMatrix, hadamard, padded_width
+from ..layers.linear import Scaled
+from .fused_experts import Routing
+from .launch import pipeline_stages
+from .triton_integer import expand_kernel, expert_product_kernel, mix_and_quantize_kernel, product_kernel
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def launch(self, values: Tensor) -> dict[str, int]:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": math.gcd(self.depth, values.shape[1])}
+        return sizes | {"num_warps": self.warps, "num_stages": pipeline_stages(values.device, self.stages)}
+
+
+# By the most rows that each takes. For more rows than the last of `DIGIT_TILES`, digits are first expanded to 8 bits.
+TILES = {32: Tile(32, 32, 512, 4, 4), 256: Tile(64, 64, 256, 4, 4), math.inf: Tile(128, 128, 128, 8, 3)}
+DIGIT_TILES = {64: Tile(32, 32, 512, 4, 3)}
+EXPERT_TILE = Tile(32, 64, 256, 4, 3)
+_EXPANDED_PAIRS = 64
+
+
+def quantize(rows: Tensor) -> Scaled:
+    width = padded_width(rows.shape[1])
+    out, groups = Scaled.empty(rows, width, torch.int8), max(triton.next_power_of_2(width // GROUP), 16)
+    mix_and_quantize_kernel[(len(rows),)](
+        rows, hadamard(rows.device, rows.dtype), *out, rows.shape[1], width, groups, num_warps=max(groups // 32, 4)
+    )
+    return out
+
+
+def multiply(rows: Tensor, matrix: IntegerMatrix, bias: Tensor | None) -> Tensor:
+    inputs, out = quantize(rows), rows.new_empty(len(rows), len(matrix.values))
+    if matrix.steps is not None and len(rows) > max(DIGIT_TILES):
+        matrix = _expand(matrix, matrix.steps)
+    tile = next(tile for most, tile in (TILES if matrix.steps is None else DIGIT_TILES).items() if len(rows) <= most)
+    product_kernel[triton.cdiv(len(rows), tile.rows), triton.cdiv(out.shape[1], tile.columns)](
+        *inputs, *matrix, bias, out, *inputs.values.shape, out.shape[1], **tile.launch(inputs.values)
+    )
+    return out
+
+
+def multiply_experts(rows: Tensor, matrices: IntegerMatrix, routing: Routing) -> Tensor:
+    """A row for each assignment, from one for each token or for each assignment."""
+    (experts, out_width, _), assignments = matrices.values.shape, routing.weights.numel()
+    inputs, out = quantize(rows), rows.new_empty(assignments, out_width)
+    tile = EXPERT_TILE._replace(columns=math.gcd(EXPERT_TILE.columns, out_width))
+    expert_product_kernel[min(assignments, experts + assignments // tile.rows), out_width // tile.columns](
+        *(*inputs, *matrices, out, routing.counts, routing.lists),
+        *(len(routing.weights), inputs.values.shape[1], out_width, experts, assignments // len(rows)),
+        **tile.launch(inputs.values),
+    )
+    return out
+
+
+def _expand(matrix: IntegerMatrix, steps: Tensor) -> IntegerMatrix:
+    out, pairs = matrix.values.new_empty(len(steps), steps.shape[1] * GROUP), steps.numel() // 2
+    expand_kernel[(triton.cdiv(pairs, _EXPANDED_PAIRS),)](matrix.values, steps, out, pairs, _EXPANDED_PAIRS)
+    return IntegerMatrix(out, matrix.scales)

@@ -1,0 +1,128 @@
+"""The blocks' matrix products in 8-bit integers, from weights that are stored in 8 bits or in 4.
+
+A trained model's activations have a few huge elements, beside which the rest would round to zero. So each group of
+`GROUP` inputs is first mixed by a Hadamard matrix, and the weights likewise, which leaves their product as it is. Then
+every row of either gets one scale. The sums are integers, so they are exact in any order and in any batch.
+
+A 4-bit weight is a digit from -8 to 7 times its group's step, from -15 to 15. That fits 8 bits, so both formats share
+one product. A byte holds the digits at one place of two neighbouring groups, the first in its low half.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .linear import LinearMethod, Scaled, converted
+
+GROUP = 64
+_LARGEST_STEP = 15
+
+
+class IntegerMatrix(NamedTuple):
+    """Each has a row for each output. Routed experts are stacked along one more dimension, in front."""
+
+    values: Tensor  # int8
+    scales: Tensor  # float32, one in a row
+    steps: Tensor | None = None  # int8, one for each group. With these, `values` are pairs of digits.
+
+    @classmethod
+    def of(cls, module: nn.Module, name: str = "weight") -> "IntegerMatrix":
+        return cls(getattr(module, name), getattr(module, f"{name}_scales"), getattr(module, f"{name}_steps", None))
+
+    def expanded(self) -> Tensor:
+        """The weights in 8 bits."""
+        if self.steps is None:
+            return self.values
+        pairs = self.values.unflatten(-1, (-1, GROUP))
+        digits = torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-2).flatten(-3, -2)
+        return digits.mul_(self.steps[..., None]).flatten(-2)
+
+
+def padded_width(width: int) -> int:
+    """Rows are padded with zeros to whole pairs of groups."""
+    return width + -width % (2 * GROUP)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Orthogonal, and exact in any dtype."""
+    signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
+    return torch.tensor(signs, device=device, dtype=dtype) / GROUP**0.5
+
+
+def quantize(rows: Tensor) -> Scaled:
+    mixed, scales = _mixed(rows, 127)
+    return Scaled(mixed.flatten(1).round_().to(torch.int8), scales)
+
+
+def quantize_to_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group gets the best of some steps near the one that turns its largest element into the digit -8."""
+    groups, scales = _mixed(rows, 8 * _LARGEST_STEP)
+    largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    sign, size = torch.where(largest > 0, -1.0, 1.0), (largest.abs() / 8).round()
+    candidates = torch.cat([sign * (size + shift).clamp(1, _LARGEST_STEP) for shift in (-2, -1, 0, 1)], dim=2)
+
+    def digits(steps: Tensor) -> Tensor:
+        return (groups / steps).round_().clamp_(-8, 7)
+
+    errors = [digits(steps).mul_(steps).sub_(groups).norm(dim=2) for steps in candidates.split(1, dim=2)]
+    steps = candidates.gather(2, torch.stack(errors, dim=2).argmin(2, keepdim=True))
+    low, high = digits(steps).to(torch.int8).unflatten(1, (-1, 2)).unbind(2)
+    return (high << 4 | low & 15).flatten(1), scales, steps.flatten(1).to(torch.int8)
+
+
+def _mixed(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    """[rows, groups, GROUP], scaled so that each row's elements reach `largest`, and the scales that undo this."""
+    width = rows.shape[1]
+    groups = functional.pad(rows.float(), (0, padded_width(width) - width)).unflatten(1, (-1, GROUP))
+    mixed = groups @ hadamard(rows.device, torch.float32)
+    scales = mixed.abs().amax((1, 2)).clamp(min=1e-12)[:, None] / largest
+    return mixed.mul_(scales.reciprocal()[..., None]), scales
+
+
+class IntegerLinear(LinearMethod):
+    def __init__(self, bits: int) -> None:
+        self.bits, self.name = bits, f"int{bits}"
+
+    def prepare(self, layer: nn.Linear) -> None:
+        self._convert(layer, "weight")
+
+    def prepare_experts(self, experts: nn.Module) -> None:
+        self._convert(experts, "gate_up")
+        self._convert(experts, "down")
+
+    def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
+        width = padded_width(width)
+        return rows * (4 + (width if self.bits == 8 else width // 2 + width // GROUP))
+
+    def multiply(self, inputs: Any, layer: Any) -> Tensor:
+        return _product(inputs, IntegerMatrix.of(layer), layer.bias)
+
+    def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
+        own = [part[expert] for part in IntegerMatrix.of(experts, matrix) if part is not None]
+        return _product(rows, IntegerMatrix(*own), None)
+
+    def _convert(self, module: nn.Module, name: str) -> None:
+        values, *others = converted(getattr(module, name), quantize if self.bits == 8 else quantize_to_digits)
+        setattr(module, name, nn.Parameter(values, requires_grad=False))
+        for kind, tensor in zip(("scales", "steps"), others, strict=False):
+            module.register_buffer(f"{name}_{kind}", tensor)
+
+
+def _product(rows: Tensor, matrix: IntegerMatrix, bias: Tensor | None) -> Tensor:
+    values, scales = quantize(rows)
+    out = _integer_sums(values, matrix.expanded()).mul_(scales).mul_(matrix.scales.T)
+    return (out if bias is None else out.add_(bias)).to(rows.dtype)
+
+
+def _integer_sums(values: Tensor, weights: Tensor) -> Tensor:
+    """As float32. Torch's integer product is slow on most CPUs, and float32 is exact while a sum is below 2**24."""
+    if values.is_cuda and len(weights) % 8 == 0:
+        padded = functional.pad(values, (0, 0, 0, -len(values) % 32))  # cuBLAS takes no fewer than 17 rows.
+        return torch._int_mm(padded, weights.T)[: len(values)].float()
+    wide = values.float()
+    return torch.cat([functional.linear(wide, part.float()) for part in weights.split(1024)], dim=1)

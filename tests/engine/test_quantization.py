@@ -1,0 +1,92 @@
+"""The integer formats: their error, their size, and that a model is converted while it loads."""
+
+import pytest
+import torch
+from acdir_server.networks.footprint import layer_bytes
+from acdir_server.networks.layers.integer import IntegerLinear
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from acdir_server import Engine
+from acdir_server.bench.baselines import Baselines
+from acdir_server.engine.loading.models import load_models
+from acdir_server.options import EngineOptions
+from acdir_server.setup import Setup
+
+FORMATS = pytest.mark.parametrize("quantization", ["int8", "int4"])
+
+
+def relative_error(bits, layer, rows):
+    expected, method = layer(rows), IntegerLinear(bits)
+    method.prepare(layer)
+    return (method.multiply(rows, layer) - expected).norm() / expected.norm()
+
+
+@settings(max_examples=20)
+@given(width=st.integers(40, 700), bias=st.booleans(), size=st.sampled_from([1e-3, 1, 1e4]), seed=st.integers(0, 99))
+@torch.no_grad()
+def test_a_product_is_close_at_any_width_and_size(width, bias, size, seed):
+    for bits, bound in ((8, 0.015), (4, 0.11)):
+        torch.manual_seed(seed)
+        assert relative_error(bits, torch.nn.Linear(width, 50, bias=bias), size * torch.randn(30, width)) < bound
+
+
+@torch.no_grad()
+def test_a_huge_activation_does_not_erase_the_others():
+    """With one scale for the row as it is, the error here is over 40%."""
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(512, 64, bias=False), torch.randn(30, 512)
+    rows[:, 7], layer.weight[:, 7] = 200, 0
+    assert relative_error(8, layer, rows) < 0.1
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@torch.no_grad()
+def test_zeros_stay_zeros_and_nan_stays_nan(bits):
+    layer, method, rows = torch.nn.Linear(64, 3, bias=False), IntegerLinear(bits), torch.ones(3, 64)
+    layer.weight[0], layer.weight[1, 5], rows[0], rows[1, 9] = 0, torch.nan, 0, torch.nan
+    method.prepare(layer)
+    out = method.multiply(rows, layer)
+    assert out[0, 2] == out[2, 0] == 0 and out[1].isnan().all() and out[:, 1].isnan().all()
+
+
+@FORMATS
+@pytest.mark.parametrize("family", ["llada", "dream", "llada2"])
+def test_the_layers_take_what_their_config_says(family_checkpoint, family, quantization):
+    setup = Setup(EngineOptions(ckpt_path=family_checkpoint(family), device="cpu", quantization=quantization))
+    models = load_models(setup)
+    held = [sum(each.nbytes for each in block.state_dict().values()) for block in models.actor.model.blocks]
+    assert held == layer_bytes(setup.actor_config, models.kernels.linear_method, torch.float32)
+
+
+def test_only_one_layer_at_a_time_has_its_full_weights(checkpoint, monkeypatch):
+    to_empty, blocks, most = torch.nn.Module.to_empty, [], []
+
+    def noting(module, **arguments):
+        blocks.extend([module] * hasattr(module, "qkv"))
+        most.append(sum(block.qkv.weight.is_floating_point() for block in blocks))
+        return to_empty(module, **arguments)
+
+    monkeypatch.setattr(torch.nn.Module, "to_empty", noting)
+    load_models(Setup(EngineOptions(ckpt_path=checkpoint, device="cpu", quantization="int8")))
+    assert most == [0, 1, 1, 1]
+
+
+@FORMATS
+@pytest.mark.parametrize("family", ["dream", "sdar", "llada2"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_each_family_serves_close_to_its_full_weights(family_checkpoint, family, quantization, device, monkeypatch):
+    monkeypatch.setattr("acdir_server.networks.transformer_store._SHARP_ATTENTION", 1)  # It magnifies any rounding.
+    options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4, "device": device}
+    error = Baselines(EngineOptions(**options, random_weights=True)).switch_to(quantization)["relative_l2"]
+    assert 0 < error < {"int8": 0.03, "int4": 0.2}[quantization]
+    with Engine(**options, quantization=quantization) as engine:
+        result = engine.generate("hello", gen_length=8, ignore_eos=True)
+    assert (len(result.token_ids), result.stats["quantization"]) == (8, quantization)
+
+
+@FORMATS
+def test_the_demo_still_answers(quantization):
+    with Engine(device="cpu", quantization=quantization) as engine:
+        question = "Tom has 12 apples. He buys 30 more. How many apples does he have now?"
+        assert engine.generate(question, fast_mode="dual_cache").text.endswith("The answer is 42.")
