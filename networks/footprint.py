@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
@@ -17,13 +17,14 @@ _MATRICES = ("qkv.weight", "attn_out.weight", "gate_up.weight", "ff_out.weight",
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. The last three are upper estimates for a token of a pass."""
+    """In bytes. From `work_per_token` on, they are upper estimates for a pass."""
 
     weights: int = 0
     cache_per_token: int = 0
     work_per_token: int = 0  # While it is computed.
     state_per_token: int = 0  # While other pieces of its pass are.
     scratch_per_token: int = 0  # The part of both that is its scratch slot, which is there between passes too.
+    expanded: int = 0  # The largest matrix of 4 bits, in the 8 that a long pass needs.
 
     def plus(self, other: "Footprint") -> "Footprint":
         """Of two shares on one device, which work in turn."""
@@ -67,7 +68,8 @@ def footprints(
         if "cache" in share.offload:
             parts.append((HOST, Footprint(0, cache)))
             cache = rooms * slot
-        parts.append((share.device, one_pass.plus(Footprint(weights, cache))))
+        expanded = 2 * config.mlp_hidden_size * config.d_model * (share.kernels.linear_method.name == "int4")
+        parts.append((share.device, replace(one_pass, weights=weights, cache_per_token=cache, expanded=expanded)))
     totals: dict[torch.device, Footprint] = {}
     for device, part in parts:
         totals[device] = part.plus(totals.get(device, Footprint()))

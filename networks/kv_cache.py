@@ -44,7 +44,9 @@ class KVCache:
             raise ValueError("Scratch slots hold one layer only, so they cannot be copied.")
         overlap = abs(source - target) < length
         for buffer in (self.keys, self.values):
-            by_layer = buffer[:, self.scratch :].unflatten(1, (self.layers, self.cache))
+            # Torch copies a strided tensor element by element, so wide ones are several times as fast.
+            wide = buffer.view(torch.int64) if buffer[0, 0].nbytes % 8 == 0 else buffer
+            by_layer = wide[:, self.scratch :].unflatten(1, (self.layers, self.cache))
             # An overlap needs a temporary, which one head at a time keeps small.
             for part in by_layer.split(1) if overlap else [by_layer]:
                 moved = part.narrow(2, source - self.scratch, length)

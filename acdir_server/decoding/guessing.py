@@ -5,6 +5,7 @@ itself will have if it takes that step. So the guess's output can then be applie
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 from acdir_server.decoding.policy import Policy
 from acdir_server.decoding.sequence import Sequence
@@ -16,11 +17,11 @@ def guesses(sequence: Sequence, policy: Policy) -> Iterator[Sequence]:
 
     They end where the tokens to compute would change, as at a block's end: one pass cannot build on its own new keys.
     """
-    last = sequence
+    last, proposals = sequence, iter(sequence.proposals)
     while not last.judging:
         query = last.query()
         competing, share = set(query.open), max(policy.share(query.share, last.context.card), 1)
-        commits = [each for each in sequence.proposals if each.position in competing][:share]
+        commits = list(islice((each for each in proposals if each.position in competing), share))
         commits += [sequence.last_commits[position] for position in query.refills]
         if not commits:
             return

@@ -1,6 +1,8 @@
 """Everything that one pass decides, first on the device and then, after one small copy, sequence by sequence."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -38,29 +40,40 @@ class PendingOutputs:
             outputs[owner].finite = False
 
         committed = np.flatnonzero(choices[:, COMMITTED])
-        for owner, commit in zip(rows.owner[committed].tolist(), self._commits(choices, committed), strict=True):
-            outputs[owner].commits.append(commit)
-        for owner, query in enumerate(rows.queries):
-            if rows.sequences[owner].reads_proposals:
-                own = rows.starts[owner] + np.arange(len(query.open))
-                outputs[owner].proposals = self._commits(
-                    choices, own[np.argsort(-choices[own, PRIORITY], kind="stable")]
-                )
+        taken = zip(
+            rows.owner[committed].tolist(), rows.position[committed].tolist(), choices[committed].tolist(), strict=True
+        )
+        for owner, position, row in taken:
+            outputs[owner].commits.append(_commit(position, row, rows.sequences[owner].settings.top_logprobs))
+        for owner, (query, sequence) in enumerate(zip(rows.queries, rows.sequences, strict=True)):
+            if sequence.reads_proposals:
+                own = choices[rows.starts[owner] :][: len(query.open)]
+                outputs[owner].proposals = _Proposals(query.open, own, sequence.settings.top_logprobs)
             if len(query.asked):
-                asked = np.arange(rows.stops[owner] - len(query.asked), rows.stops[owner])
-                outputs[owner].candidates = self._commits(choices, asked)
-                if rows.sequences[owner].needs_distribution:
+                asked = slice(rows.stops[owner] - len(query.asked), rows.stops[owner])
+                pairs = zip(rows.position[asked].tolist(), choices[asked].tolist(), strict=True)
+                outputs[owner].candidates = [_commit(*pair, sequence.settings.top_logprobs) for pair in pairs]
+                if sequence.needs_distribution:
                     outputs[owner].asked_logprobs = choices[asked, CURRENT_LOGPROB].tolist()
         for group, own in zip(self._groups, answers, strict=True):
             group.deliver(own, choices, outputs)
         return outputs
 
-    def _commits(self, choices: np.ndarray, taken: np.ndarray) -> list[Commit]:
-        rows, commits = self._rows, []
-        owners, positions = rows.owner[taken].tolist(), rows.position[taken].tolist()
-        for owner, position, row in zip(owners, positions, choices[taken].tolist(), strict=True):
-            wanted = rows.sequences[owner].settings.top_logprobs
-            pairs = zip(row[TOP::2][:wanted], row[TOP + 1 :: 2], strict=False) if wanted else ()
-            top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
-            commits.append(Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top))
-        return commits
+
+@dataclass(frozen=True)
+class _Proposals:
+    """Made as they are read: the device waits meanwhile, and speculation reads only a few, of one output in several."""
+
+    positions: list[int]
+    choices: np.ndarray
+    alternatives: int
+
+    def __iter__(self) -> Iterator[Commit]:
+        for index in np.argsort(-self.choices[:, PRIORITY], kind="stable").tolist():
+            yield _commit(self.positions[index], self.choices[index].tolist(), self.alternatives)
+
+
+def _commit(position: int, row: list[float], alternatives: int) -> Commit:
+    pairs = zip(row[TOP::2][:alternatives], row[TOP + 1 :: 2], strict=False) if alternatives else ()
+    top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
+    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top)

@@ -5,7 +5,7 @@ the same block or, until a check of it finds no mask and remasks nothing, the on
 rides on the next block's first pass. All positions here count from the start of the canvas.
 """
 
-from collections.abc import Sequence as Many
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -71,7 +71,7 @@ class Sequence(Work):
         self.cache_slots = self.copies * len(self.tokens) if self.cache.keeps_cache else 0
 
         self.speculates = job.settings.speculate > 0 and self.cache.keeps_cache
-        self.proposals: Many[Commit] = ()  # What the last step would have committed, in that order.
+        self.proposals: Iterable[Commit] = ()  # What the last step would have committed, in that order.
         # Of a guess: the step that it assumes, and for each assumed token the sequence whose pass would commit it.
         self.guessed_step: dict[int, int] = {}
         self.guessed: dict[int, Sequence] = {}
@@ -130,7 +130,8 @@ class Sequence(Work):
         fork.commit_probability, fork.commit_pass = self.commit_probability.copy(), self.commit_pass.copy()
         fork.last_commits, fork._refills = dict(self.last_commits), dict(self._refills)
         fork.cache, fork._editor, fork._unchecked = copy(self.cache), copy(self._editor), set(self._unchecked)
-        fork.counters = replace(self.counters, decisions=list(self.counters.decisions))
+        if self.checking or self._refills:
+            fork.counters = replace(self.counters, decisions=list(self.counters.decisions))
         fork.transcript = self.transcript.copy()
         return fork
 

@@ -5,7 +5,7 @@ For each pass a `Work` offers *views*, the tokens to compute, and a *query*, the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -72,7 +72,7 @@ class StepOutput:
     judgement: Judgement | None = None
     candidates: Sequence[Commit] = ()  # For each asked row, what the actor would write there.
     asked_logprobs: Sequence[float] = ()  # For each asked row, if the work `needs_distribution`.
-    proposals: Sequence[Commit] = ()  # If the work `reads_proposals`: for each open position, by falling priority.
+    proposals: Iterable[Commit] = ()  # If the work `reads_proposals`: for each open position, by falling priority.
 
 
 class Change(NamedTuple):

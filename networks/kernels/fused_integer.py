@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..layers.integer import GROUP, IntegerMatrix, hadamard, padded_width
 from ..layers.linear import Scaled
+from . import launch
 from .fused_experts import Routing
-from .launch import pipeline_stages
 from .triton_integer import expand_kernel, expert_product_kernel, mix_and_quantize_kernel, product_kernel
 
 
@@ -22,14 +22,18 @@ class Tile(NamedTuple):
     stages: int
 
     def launch(self, values: Tensor) -> dict[str, int]:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": math.gcd(self.depth, values.shape[1])}
-        return sizes | {"num_warps": self.warps, "num_stages": pipeline_stages(values.device, self.stages)}
+        depth = math.gcd(self.depth, values.shape[1])
+        fitting = launch.shared_memory_bytes(values.device) // ((self.rows + self.columns) * depth)
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": depth}
+        return sizes | {"num_warps": self.warps, "num_stages": max(min(self.stages, fitting), 2)}
 
 
-# By the most rows that each takes. For more rows than the last of `DIGIT_TILES`, digits are first expanded to 8 bits.
-TILES = {32: Tile(32, 32, 512, 4, 4), 256: Tile(64, 64, 256, 4, 4), math.inf: Tile(128, 128, 128, 8, 3)}
-DIGIT_TILES = {64: Tile(32, 32, 512, 4, 3)}
+# The fastest on an H200, by the most rows that each takes. For more than `DIGIT_TILES` take, digits are expanded first.
+TILES = {64: Tile(32, 64, 128, 4, 8), 256: Tile(64, 64, 128, 4, 6), math.inf: Tile(128, 128, 128, 8, 3)}
+DIGIT_TILES = {32: Tile(32, 64, 256, 4, 4), 128: Tile(64, 64, 128, 4, 4)}
+NARROW_DIGIT_TILES = DIGIT_TILES | {32: Tile(32, 32, 512, 4, 3)}  # Or half of the card would have no program.
 EXPERT_TILE = Tile(32, 64, 256, 4, 3)
+_NARROW_OUTPUTS = 6144
 _EXPANDED_PAIRS = 64
 
 
@@ -46,7 +50,8 @@ def multiply(rows: Tensor, matrix: IntegerMatrix, bias: Tensor | None) -> Tensor
     inputs, out = quantize(rows), rows.new_empty(len(rows), len(matrix.values))
     if matrix.steps is not None and len(rows) > max(DIGIT_TILES):
         matrix = _expand(matrix, matrix.steps)
-    tile = next(tile for most, tile in (TILES if matrix.steps is None else DIGIT_TILES).items() if len(rows) <= most)
+    digit_tiles = NARROW_DIGIT_TILES if out.shape[1] <= _NARROW_OUTPUTS else DIGIT_TILES
+    tile = next(tile for most, tile in (TILES if matrix.steps is None else digit_tiles).items() if len(rows) <= most)
     product_kernel[triton.cdiv(len(rows), tile.rows), triton.cdiv(out.shape[1], tile.columns)](
         *inputs, *matrix, bias, out, *inputs.values.shape, out.shape[1], **tile.launch(inputs.values)
     )

@@ -1,11 +1,16 @@
 """The tuned path on a GPU against the plain path on the CPU."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
+from acdir_server.bench.suite import with_default_model
+from acdir_server.engine.loading.budget import GIB
+from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
 from tests.engine.strategies import job_of, requests
 from tests.engine.test_plugins import EXAMPLES
@@ -115,3 +120,16 @@ def test_running_out_of_memory_shrinks_the_batch(tuned, monkeypatch):
     monkeypatch.setattr(actor, "logits", greedy_for_memory)
     results = tuned.generate_many(["hello"] * 6, **request)
     assert [result.text for result in results] == [expected] * 6
+
+
+@pytest.mark.parametrize(("quantization", "gib"), [("int4", 8), ("int8", 12)])
+def test_the_8b_shape_loads_and_runs_its_longest_pass_within_the_limit(quantization, gib):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    held, options = torch.cuda.memory_reserved(), EngineOptions(quantization=quantization)
+    options = with_default_model(options, torch.device("cuda")).named() | {"max_memory_gib": gib + held / GIB}
+    with Engine(**options) as engine:
+        assert engine.worker.core.capacity.cache_slots >= 1024
+        engine.generate(Raw([65] * (4096 - 32)), gen_length=32, block_steps=2, cfg_scale=1)
+    assert (torch.cuda.max_memory_reserved() - held) / GIB < gib - 0.8  # The CUDA context takes that.

@@ -43,7 +43,9 @@ def mixed_requests(shape, count):
         request |= draw.choice(({}, {"temperature": 0.7}, {"temperature": 1, "top_p": 0.9}))
         request |= draw.choice(({"remask_method": "actor_only"}, critic))
         request |= {"fast_mode": draw.choice(MODES[shape])} if shape in MODES else {}
-        yield draw.choices(range(32, 127), k=draw.choice((3, 20, 70, 300))), request
+        request |= draw.choice(({}, {}, {}, {"cfg_scale": 0.5}, {"speculate": 3}))
+        prompt = draw.choices(range(32, 127), k=draw.choice((3, 20, 70, 300)))
+        yield draw.choice(([], [], [40] * 64)) + prompt, request  # A block-causal cache shares that prefix.
 
 
 def torch_settings():
@@ -57,6 +59,9 @@ def torch_settings():
     [
         ("llada-8b", 32, "none", 22),
         ("llada-8b", 3, "fp8", 9),
+        ("llada-8b", 3, "int8", 9),
+        ("llada-8b", 3, "int4", 9),
+        ("llada2-mini", 3, "int4", 9),
         ("dream-7b", 3, "none", 9),
         ("sdar-8b", 3, "none", 9),
         ("llada2-mini", 3, "none", 10),
@@ -82,3 +87,16 @@ def test_tokens_are_the_same_alone_together_and_in_any_order(tmp_path, shape, la
     ]
     assert not differing, f"{len(differing)} differ"
     assert torch_settings() == settings_before
+
+
+@pytest.mark.parametrize(("shape", "quantization"), [("llada-8b", "none"), ("sdar-8b", "int4")])
+def test_offloading_and_splitting_change_no_token(tmp_path_factory, shape, quantization):
+    """At the real widths, a copy lasts long enough to show one that is not waited for."""
+    answers = []
+    for place in ({}, {"offload": ["weights", "cache"]}, {"devices": ["cuda:0", "cuda:0"], "offload": ["cache"]}):
+        options = place | {"quantization": quantization, "max_memory_gib": 9}
+        with random_engine(tmp_path_factory.mktemp(shape), shape, 5, **options) as engine:
+            results = engine.run([job_of(engine, *request) for request in mixed_requests(shape, 40)])
+            answers.append([result.canvas_ids for result in results])
+        del engine, results
+    assert answers[0] == answers[1] == answers[2]

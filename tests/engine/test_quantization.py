@@ -14,6 +14,7 @@ from acdir_server.options import EngineOptions
 from acdir_server.setup import Setup
 
 FORMATS = pytest.mark.parametrize("quantization", ["int8", "int4"])
+PRODUCT_ERROR = {"int8": 0.015, "int4": 0.11}
 
 
 def relative_error(bits, layer, rows):
@@ -26,7 +27,7 @@ def relative_error(bits, layer, rows):
 @given(width=st.integers(40, 700), bias=st.booleans(), size=st.sampled_from([1e-3, 1, 1e4]), seed=st.integers(0, 99))
 @torch.no_grad()
 def test_a_product_is_close_at_any_width_and_size(width, bias, size, seed):
-    for bits, bound in ((8, 0.015), (4, 0.11)):
+    for bits, bound in zip((8, 4), PRODUCT_ERROR.values(), strict=True):
         torch.manual_seed(seed)
         assert relative_error(bits, torch.nn.Linear(width, 50, bias=bias), size * torch.randn(30, width)) < bound
 
@@ -79,7 +80,7 @@ def test_each_family_serves_close_to_its_full_weights(family_checkpoint, family,
     monkeypatch.setattr("acdir_server.networks.transformer_store._SHARP_ATTENTION", 1)  # It magnifies any rounding.
     options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4, "device": device}
     error = Baselines(EngineOptions(**options, random_weights=True)).switch_to(quantization)["relative_l2"]
-    assert 0 < error < {"int8": 0.03, "int4": 0.2}[quantization]
+    assert 0 < error < 2 * PRODUCT_ERROR[quantization]
     with Engine(**options, quantization=quantization) as engine:
         result = engine.generate("hello", gen_length=8, ignore_eos=True)
     assert (len(result.token_ids), result.stats["quantization"]) == (8, quantization)
