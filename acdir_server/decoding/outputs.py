@@ -66,14 +66,14 @@ class _Proposals:
 
     positions: list[int]
     choices: np.ndarray
-    alternatives: int
+    alternatives: int | None
 
     def __iter__(self) -> Iterator[Commit]:
         for index in np.argsort(-self.choices[:, PRIORITY], kind="stable").tolist():
             yield _commit(self.positions[index], self.choices[index].tolist(), self.alternatives)
 
 
-def _commit(position: int, row: list[float], alternatives: int) -> Commit:
+def _commit(position: int, row: list[float], alternatives: int | None) -> Commit:
     pairs = zip(row[TOP::2][:alternatives], row[TOP + 1 :: 2], strict=False) if alternatives else ()
     top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
     return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top)
