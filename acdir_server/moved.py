@@ -12,6 +12,7 @@ MOVED: dict[str, str] = {
     "engine.encoder:graph_sizes": "engine.loading.budget:graph_sizes",
     "engine.loading:Models": "engine.loading.models:Models",
     "engine.loading:load_models": "engine.loading.models:load_models",
+    "engine.loading.memory:graph_sizes": "engine.loading.budget:graph_sizes",
     "engine.memory": "engine.loading.memory",
     "engine.packing": "engine.running.packing",
     "engine.replays": "engine.running.cuda_graphs",

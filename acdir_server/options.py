@@ -26,6 +26,12 @@ PATH_OPTIONS = ("ckpt_path", "critic_ckpt_path", "adapter_path", "tokenizer_path
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
+def _words(value: Any) -> list[str]:
+    """Of a text or a list of them, with commas or spaces between."""
+    parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [word for part in parts for word in str(part).replace(",", " ").split()]
+
+
 class EngineOptions(DecodingSettings):
     """The keyword arguments of `Engine`, and the model and decoding flags of every command."""
 
@@ -62,8 +68,8 @@ class EngineOptions(DecodingSettings):
         None, description="Default: `bfloat16` on a GPU, `float32` on a CPU."
     )
     device: str | None = Field(None, description="Such as `cpu`, `cuda` or `cuda:1`. Default: the best available.")
-    devices: list[str] = Field(
-        default_factory=list, description="Such as `cuda:0,cuda:1,cpu`: split the layers over these, by their memory."
+    devices: tuple[str, ...] = Field(
+        default_factory=tuple, description="Such as `cuda:0,cuda:1,cpu`: split the layers over these, by their memory."
     )
     offload: list[Literal["weights", "cache"]] = Field(
         default_factory=list, description="`weights`, `cache` or both: keep them in host memory, and stream them."
@@ -123,16 +129,24 @@ class EngineOptions(DecodingSettings):
     def _list_plugins(cls, value: Any) -> Any:
         return [cls._path_as_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
 
-    @field_validator("devices", "offload", mode="before")
+    @field_validator("devices", mode="before")
     @classmethod
-    def _split_at_commas(cls, value: Any) -> Any:
-        parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return [name for part in parts for name in str(part).replace(",", " ").split()]
+    def _list_devices(cls, value: Any) -> Any:
+        return _words(value)
 
-    @field_validator("offload")
+    @field_validator("offload", mode="before")
     @classmethod
-    def _each_once(cls, value: list[str]) -> list[str]:
-        return sorted(set(value), reverse=True)
+    def _list_offloaded(cls, value: Any) -> Any:
+        if set(words := _words(value)) - {"weights", "cache"}:
+            raise ValueError("It takes weights, cache or both. A prompt or a file goes before this flag")
+        return sorted(set(words), reverse=True)
+
+    @field_validator("devices")
+    @classmethod
+    def _name_each_device(cls, value: tuple[str, ...]) -> tuple[str, ...]:
+        if "auto" in value:
+            raise ValueError("Name each device, as in cuda:0,cuda:1")
+        return value
 
     @model_validator(mode="after")
     def _one_way_to_name_devices(self) -> Self:

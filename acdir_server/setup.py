@@ -113,7 +113,7 @@ class Setup:
     def _backend(self) -> str:
         """The backend to try: `auto` is `hf` already where the options rule LMDeploy out."""
         options, backend, family, obstacle = self.options, self.options.actor_forward_backend, self._family, None
-        for name, neutral in (("quantization", "none"), ("rope_scaling", 1), ("devices", []), ("offload", [])):
+        for name, neutral in (("quantization", "none"), ("rope_scaling", 1), ("devices", ()), ("offload", [])):
             if not family and getattr(options, name) != neutral:
                 raise UsageError(f"--{name} is not for masked LMs like {self.family_name}. Leave the flag out.")
         if family and family.experts and options.quantization == "fp8":

@@ -43,7 +43,10 @@ def _unpin(address: int, device: torch.device) -> None:
 
 
 def mapped(table: Tensor) -> Tensor:
-    """A GPU's tensor, moved to host memory that its kernels read over the bus. It suits looking up a few rows."""
+    """A GPU's tensor, moved to host memory that its kernels read over the bus. It suits looking up a few rows.
+
+    This memory is torch's own pinned kind, since only that has the same address on the GPU on every system.
+    """
     host = torch.empty_like(table, device="cpu", pin_memory=True).copy_(table)
     layout = {"shape": (host.nbytes,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2}
     as_bytes = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout, owner=host), device=table.device)

@@ -34,6 +34,7 @@ class Placement:
 
     def __init__(self, shares: Sequence[Share]) -> None:
         self.shares, self.home = shares, shares[0].device
+        self.merging_device = self.home  # Where the whole model lies while an adapter is merged.
         self._on_host: dict[int, Tensor] = {}
 
     @property

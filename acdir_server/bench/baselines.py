@@ -32,7 +32,7 @@ class Baselines:
 
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
-        plain: dict[str, Any] = {"quantization": "none", "actor_forward_backend": "hf", "offload": [], "devices": []}
+        plain: dict[str, Any] = {"quantization": "none", "actor_forward_backend": "hf", "offload": [], "devices": ()}
         self._setup = Setup(options.model_copy(update=plain | {"device": options.first_device}))
         self._planner = Planner(self._setup)
         self._models = load_models(self._setup)
@@ -78,6 +78,7 @@ class Baselines:
         return self._floors.saturated(each for job in jobs for each in passes_of(job, self._actor.card))
 
     def switch_to_fp8(self) -> dict[str, float]:
+        """The released name of `switch_to("fp8")`."""
         return self.switch_to("fp8")
 
     def switch_to(self, quantization: str) -> dict[str, float]:

@@ -116,7 +116,7 @@ class Suite:
             try:
                 floors |= self._baselines_of(quantization)
             except UsageError as error:  # Such as a card that holds the model only when it is quantised.
-                log.error("The baselines need the unquantised model on one device. %s", error)
+                log.error("No floors, plain loops or logit errors, which need the whole model on one device. %s", error)
             gc.collect()
             torch.cuda.empty_cache()
         return floors

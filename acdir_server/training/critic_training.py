@@ -163,6 +163,7 @@ def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | N
     return {
         **decoding,
         **options.model_dump(mode="json", include={"seed", "random_weights", "time_embed_dim", "rope_scaling"}),
+        "quantization": options.quantization,
         "scorer": sets.options.scorer,
         **sets.judge.identity(),
         "problems_fingerprint": sets.fingerprint()[:16],

@@ -76,9 +76,7 @@ def _give_up(setup: Setup, reason: str, error: Exception) -> None:
 
 def _transformer(setup: Setup, config: TransformerConfig, placement: Placement, dtype: torch.dtype) -> TransformerActor:
     """PEFT needs the whole model as it was trained, so with an adapter the layers are placed only after the merge."""
-    device, at_once = placement.home, None if setup.adapter_folder else placement
-    if setup.adapter_folder and not placement.keeps_all_home:
-        device = torch.device("cpu")
+    device, at_once = (placement.merging_device, None) if setup.adapter_folder else (placement.home, placement)
     if setup.options.random_weights:
         model = random_transformer(config, device, dtype, placement=at_once)
     else:

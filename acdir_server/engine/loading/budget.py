@@ -14,8 +14,8 @@ GIB = 2**30
 BATCH_TOKENS = (4096, 2048, 1024)  # The default, and what it falls to where memory is short.
 _GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
 _BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
-_LOGITS_AND_CRITIC = 2**29
-_SMALL_GRAPHS = int(0.4 * GIB)  # Those after `encode`, each with a pool of its own.
+LOGITS_AND_CRITIC = 2**29  # A generous allowance.
+_SMALL_GRAPHS = 3400  # Bytes for each token of the vocabulary, in the graphs after `encode`, each with its own pool.
 _CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
 
@@ -53,8 +53,8 @@ def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens
         + (largest - piece) * footprint.state_per_token
         + (scratch - largest) * footprint.scratch_per_token
         + _BLOCK_CAUSAL_LOGITS * card.vocab_size * (card.block_causal and graphs)
-        + _LOGITS_AND_CRITIC
-        + _SMALL_GRAPHS * graphs
+        + LOGITS_AND_CRITIC
+        + _SMALL_GRAPHS * card.vocab_size * graphs
         + footprint.expanded * (1 + graphs)
     )
 

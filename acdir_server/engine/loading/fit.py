@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, Room, pass_bytes, room_on
+from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, LOGITS_AND_CRITIC, Room, pass_bytes, room_on
 from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_dtype
 from acdir_server.errors import UsageError
 from acdir_server.networks.footprint import HOST, Footprint, footprints, layer_bytes
@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 _LARGE_GIB = 4
 _SHORT_REQUEST = 512  # Tokens. Without a limit, a server that can pass these starts, and longer ones may fail.
 _USEFUL_CACHE = 1024  # Tokens. Advice leaves room for them.
+_LEAST_CACHE = 33  # More than a block.
 _SHORTER_CONTEXT = 2048
-_MOST_ADVICE = 6
+_MOST_ADVICE = 5
 
 
 class Split(NamedTuple):
@@ -42,15 +43,20 @@ def fit(setup: Setup, config: TransformerConfig, devices: Sequence[torch.device]
     if devices[0] == HOST and not (options.device == "cpu" or options.devices):
         no_gpu = f" Torch {torch.__version__} sees no GPU: check it and the driver."
     for device, own in split.footprints.items():
-        one_pass, room = fitter.least_pass(options, split, device), fitter.room(device, options.max_memory_gib).most
+        one_pass, room = fitter.least_pass_and_room(options, split, device)
         if own.weights + one_pass > room:
+            needed = f"the weights take {own.weights / GIB:.1f} GiB" + f" and a pass {one_pass / GIB:.1f}" * bool(
+                one_pass
+            )
             limited = options.max_memory_gib and device.type == devices[0].type
+            bound = (
+                f"--max_memory_gib {options.max_memory_gib:g} and the free memory leave"
+                if limited
+                else "the free memory leaves"
+            )
             raise UsageError(
-                f"On {'the CPU' if device == HOST else device} the weights take {own.weights / GIB:.1f} GiB"
-                + (f" and a pass {one_pass / GIB:.1f}" if one_pass else "")
-                + (f", but --max_memory_gib {options.max_memory_gib:g} and the free memory leave" if limited else "")
-                + (f" {max(room, 0) / GIB:.1f}." if limited else f", but only {room / GIB:.1f} is free.")
-                + f"{no_gpu} {fitter.advice(options, devices)}"
+                f"On {'the CPU' if device == HOST else device} {needed}, but {bound} {max(room, 0) / GIB:.1f}.{no_gpu} "
+                + fitter.advice(options, devices)
             )
     if no_gpu and (weights := split.footprints[HOST].weights / GIB) > _LARGE_GIB:
         log.warning("Loading %.0f GiB of weights on the CPU, where an answer takes many minutes.%s", weights, no_gpu)
@@ -59,14 +65,19 @@ def fit(setup: Setup, config: TransformerConfig, devices: Sequence[torch.device]
     return split
 
 
-def check_host_can_merge(config: TransformerConfig, dtype: torch.dtype, home: torch.device) -> None:
+def merging_device(
+    config: TransformerConfig, dtype: torch.dtype, home: torch.device, limit_gib: float | None
+) -> torch.device:
+    """Where the whole model can lie as it was trained, to take an adapter before its layers are converted or moved."""
     needed = sum(map(math.prod, config.tensor_shapes().values())) * dtype.itemsize
+    if home != HOST and needed + GIB < room_on(home, home, limit_gib).most:
+        return home
     if needed > (room := room_on(HOST, home, None).most):
         raise UsageError(
-            f"With --quantization, --devices or --offload weights, the adapter is merged in host memory. That takes "
-            f"{needed / GIB:.1f} GiB, and {room / GIB:.1f} is free. Run `acdir merge` on a larger machine, and serve "
-            "the result."
+            f"To merge the adapter, the whole model must fit in host memory. That takes {needed / GIB:.1f} GiB, and "
+            f"{room / GIB:.1f} is free. Run `acdir merge` on a larger machine, and serve the result."
         )
+    return HOST
 
 
 class _Fitter:
@@ -102,11 +113,16 @@ class _Fitter:
             counts[min(range(len(devices)), key=rank) if len(devices) > 1 else 0] += 1
         return of(counts)
 
-    def least_pass(self, options: EngineOptions, split: Split, device: torch.device) -> int:
-        """Under a limit, the largest pass must fit."""
+    def least_pass_and_room(self, options: EngineOptions, split: Split, device: torch.device) -> tuple[int, int]:
+        """What the start insists on beside the weights, and the room for both."""
+        room, context = self.room(device, options.max_memory_gib), self._context(options)
+        if self._setup.card.block_causal and device != HOST:  # It serves nothing without a cache.
+            return self._need(options, split, device, _LEAST_CACHE) - split.footprints[device].weights, room.planned
         if options.max_memory_gib:
-            return self._pass(options, split, device, self._context(options))
-        return 0 if device == HOST else self._pass(options, split, device, min(self._context(options), _SHORT_REQUEST))
+            return self._pass(options, split, device, context), room.most
+        if device == HOST:
+            return 0, room.most
+        return self._pass(options, split, device, min(context, _SHORT_REQUEST)) - LOGITS_AND_CRITIC, room.most
 
     def advice(self, options: EngineOptions, devices: Sequence[torch.device]) -> str:
         fitting: list[dict[str, Any]] = []
@@ -122,30 +138,34 @@ class _Fitter:
         return f"It would fit with any one of these: {'; '.join(remedies)}."
 
     def _changes(self, options: EngineOptions, devices: Sequence[torch.device]) -> Iterator[dict[str, Any]]:
-        smaller = {"none": ("int8", "int4"), "int4": ()}.get(options.quantization, ("int4",))
-        places: list[dict[str, Any]] = []
-        if self._home != HOST:
-            gpus = [str(self._home), *(f"cuda:{i}" for i in range(torch.cuda.device_count()) if i != self._home.index)]
-            places += [{"devices": gpus}] * (len(devices) < len(gpus) <= self._config.n_layers)
-            places += [{"offload": each} for each in (["cache"], ["weights"], ["weights", "cache"])]
-            places += [{"devices": [*map(str, devices), "cpu"]}] * (
-                HOST not in devices and options.quantization != "fp8"
-            )
-        is_wide = choose_dtype(options.actor_forward_dtype, self._home) == torch.float32
-        choices: list[list[dict[str, Any]]] = [
-            [{"max_batch_tokens": BATCH_TOKENS[-1]}] * ((options.max_batch_tokens or 0) > BATCH_TOKENS[-1]),
-            [{"max_model_len": _SHORTER_CONTEXT}] * (self._setup.context > _SHORTER_CONTEXT),
-            [{"actor_forward_dtype": "bfloat16"}] * is_wide,
-            [{"quantization": name} for name in smaller] * (self._setup.backend != "lmdeploy"),
-            places * (self._setup.backend != "lmdeploy"),
-        ]
+        choices: list[list[dict[str, Any]]] = []
+        if (options.max_batch_tokens or 0) > BATCH_TOKENS[-1]:
+            choices.append([{"max_batch_tokens": BATCH_TOKENS[-1]}])
+        if self._setup.context > _SHORTER_CONTEXT:
+            choices.append([{"max_model_len": _SHORTER_CONTEXT}])
+        if choose_dtype(options.actor_forward_dtype, self._home) == torch.float32:
+            choices.append([{"actor_forward_dtype": "bfloat16"}])
+        if self._setup.backend != "lmdeploy":
+            smaller = {"none": ("int8", "int4"), "int4": ()}.get(options.quantization, ("int4",))
+            choices += [[{"quantization": name} for name in smaller], list(self._places(options, devices))]
         unchanged: dict[str, Any] = {}
         for parts in itertools.product(*([unchanged, *each] for each in reversed(choices))):
             if change := {name: value for part in parts for name, value in part.items()}:
                 yield change
 
+    def _places(self, options: EngineOptions, devices: Sequence[torch.device]) -> Iterator[dict[str, Any]]:
+        if self._home == HOST:
+            return
+        named = tuple(str(device) for device in devices if device != HOST)
+        others = tuple(name for index in range(torch.cuda.device_count()) if (name := f"cuda:{index}") not in named)
+        if others and not options.device:
+            yield {"devices": (named + others)[: self._config.n_layers]}
+        yield from ({"offload": each} for each in (["cache"], ["weights"], ["weights", "cache"]))
+        if not (options.device or HOST in devices or options.quantization == "fp8"):
+            yield {"devices": (*named, "cpu")}
+
     def _fits(self, options: EngineOptions, devices: Sequence[torch.device]) -> bool:
-        if len(options.devices) > len(devices):
+        if options.devices != self._setup.options.devices:
             devices = [torch.device(name) for name in options.devices]
         split, cached = self.split(options, devices), min(_USEFUL_CACHE, self._context(options))
         for device in split.footprints:
@@ -167,8 +187,13 @@ class _Fitter:
         return options.max_model_len or self._setup.context
 
     def _room(self, device: torch.device, limit_gib: float | None) -> Room:
-        return room_on(device, self._home, limit_gib)
+        try:
+            return room_on(device, self._home, limit_gib)
+        except RuntimeError:  # A GPU that is too full for a context, or that another process has to itself.
+            return Room(0, 0)
 
 
 def _flag(name: str, value: Any) -> str:
-    return f"--{name} " + (("," if name == "devices" else " ").join(value) if isinstance(value, list) else str(value))
+    return f"--{name} " + (
+        ("," if name == "devices" else " ").join(value) if isinstance(value, list | tuple) else str(value)
+    )

@@ -20,6 +20,7 @@ _STREAMED_BATCH_TOKENS = (32768, 16384, 8192)  # Only a pass this long hides the
 _STREAMED_CACHE_TOKENS = 32768  # Pinned memory is taken from the whole machine, so not all that a batch could use.
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
+_ENOUGH_CACHE = 4096  # Tokens. Passes do not shrink to make room for more.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def plan_capacity(setup: Setup, models: Models) -> Capacity:
             (max(left[device], 0) // own.cache_per_token for device, own in footprints.items() if own.cache_per_token),
             default=0,
         )
-        if min(left.values()) >= 0 and affordable >= setup.context * card.supports_cache:
+        if min(left.values()) >= 0 and affordable >= min(setup.context, _ENOUGH_CACHE) * card.supports_cache:
             break
     if options.max_memory_gib and (short := -min(left.values())) > 0:
         raise UsageError(
@@ -86,7 +87,7 @@ def _note_small_cache(setup: Setup, tokens: int) -> None:
         always_cached = defaults.llada_fast_mode in CACHED_MODES
     problem = f"Memory holds a cache of only {tokens} tokens, so {refusing} longer requests."
     if always_cached and tokens <= defaults.block_length:
-        raise UsageError(f"{problem} Give the server more memory, try --quantization or --offload, or {remedy}.")
+        raise UsageError(f"{problem} Give the server more memory, lower --max_model_len, or {remedy}.")
     log.warning("%s", problem)
 
 

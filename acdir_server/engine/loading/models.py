@@ -10,7 +10,7 @@ from acdir_server.decoding.policy import Policy
 from acdir_server.decoding.remask import Rule
 from acdir_server.engine.loading.backends import load_actor
 from acdir_server.engine.loading.devices import choose_devices, choose_dtype, choose_kernels
-from acdir_server.engine.loading.fit import check_host_can_merge, fit
+from acdir_server.engine.loading.fit import fit, merging_device
 from acdir_server.engine.loading.methods import build_policies, build_rules
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.actor import Actor
@@ -19,6 +19,7 @@ from acdir_server.networks.critic_store import load_critic, random_critic
 from acdir_server.networks.footprint import Footprint
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.placement import Placement
+from acdir_server.networks.transformer_actor import TransformerActor
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.setup import Setup
 
@@ -43,8 +44,8 @@ class Models:
 
     @property
     def fuses_checks(self) -> bool:
-        """Also where the actor has no graphs, so that offloading changes no verdict."""
-        return self.device.type == "cuda" and self.kernels.capturable
+        """Also where a family's actor has no graphs, so that offloading changes no verdict."""
+        return self.uses_graphs or (isinstance(self.actor, TransformerActor) and self.kernels.capturable)
 
     @property
     def uses_graphs(self) -> bool:
@@ -61,7 +62,7 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
         tried = {each: choose_kernels(options, each, dtype, config.head_size, config) for each in devices}
         kernels, placement = tried[device], Placement([replace(each, kernels=tried[each.device]) for each in shares])
         if setup.adapter_folder and not placement.keeps_all_home:
-            check_host_can_merge(config, dtype, device)
+            placement.merging_device = merging_device(config, dtype, device, options.max_memory_gib)
     else:
         kernels = choose_kernels(options, device, dtype, None)
     if (critic := _critic(setup, device)) and dtype != torch.float32:
