@@ -270,6 +270,23 @@ def test_remask_answer(fused, width, sequences=40):
     assert got[-1, 3:5].max() < width
 
 
+@pytest.mark.parametrize("dtype", [torch.float16] + [torch.bfloat16] * (not INTERPRETED))
+@pytest.mark.parametrize("rows", [1, 17, 32])
+def test_a_few_rows_through_a_narrowing_layer(fused, dtype, rows):
+    layer, inputs = torch.nn.Linear(4096, 100, False, DEVICE, dtype).requires_grad_(False), normal(rows, 4096)
+    expected = inputs.to(dtype).float() @ layer.weight.float().T
+    assert_rows_close(fused.linear(inputs.to(dtype), layer), expected.to(dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "out_width"), [(12288, 4096), (18944, 3584), (9728, 2560), (5120, 2048)])
+def test_a_row_of_a_narrowing_layer_is_the_same_among_few_and_many(fused, width, out_width):
+    layer = torch.nn.Linear(width, out_width, False, DEVICE, torch.bfloat16).requires_grad_(False)
+    inputs = normal(1024, width, dtype=torch.bfloat16)
+    among_many = fused.linear(inputs, layer)
+    assert all(torch.equal(fused.linear(inputs[:rows], layer), among_many[:rows]) for rows in (1, 16, 32, 33, 128))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("in_triton", [True, False])
 def test_fp8_products_are_close_and_rows_do_not_affect_each_other(fused, in_triton):

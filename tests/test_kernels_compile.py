@@ -80,4 +80,5 @@ def compile_layer(monkeypatch, card, shape, quantization="none", dtype=torch.bfl
 def test_every_kernel_fits_the_card(monkeypatch, card, shape, quantization):
     needs = {(kernel.name, kernel.metadata.shared) for kernel in compile_layer(monkeypatch, card, shape, quantization)}
     assert "attend_kernel" in dict(needs) and ("product_kernel" in dict(needs)) == (quantization != "none")
+    assert ("narrowing_kernel" in dict(needs)) == (quantization == "none" and shape != "llada2-mini")
     assert not [(name, shared) for name, shared in needs if shared > CARDS[card][1]]

@@ -56,6 +56,7 @@ def unmask(
                 floor=cut if card.confidence == "truncated" else floor,
             )
             distributions.append(kernels.distribution(logits, shaping, choices[-1][:, TOKEN].int()))
+        del logits  # The next rows take their room.
     choice, distribution = _joined(choices), _joined(distributions) if distributions else None
     if distribution is not None and "reshaped" in given:
         reshaped = given["reshaped"] & ~_is_postponed_end(choice, given)

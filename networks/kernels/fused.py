@@ -15,7 +15,7 @@ from ..layers.fp8 import Fp8Linear
 from ..layers.integer import IntegerLinear, IntegerMatrix
 from ..layers.invariant import InvariantLinear
 from ..layers.linear import LinearMethod, Scaled
-from . import fused_experts, fused_integer
+from . import fused_experts, fused_integer, triton_narrowing
 from .fused_sampling import FusedSampling
 from .launch import pipeline_stages, row_launch
 from .plain import PlainKernels
@@ -38,6 +38,8 @@ class FusedKernels(FusedSampling, PlainKernels):
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
         if isinstance(self.linear_method, IntegerLinear):
             return fused_integer.multiply(inputs, IntegerMatrix.of(layer), layer.bias)
+        if isinstance(self.linear_method, InvariantLinear) and triton_narrowing.suits(inputs, layer):
+            return triton_narrowing.multiply(inputs, layer.weight)
         return super().linear(inputs, layer)
 
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:

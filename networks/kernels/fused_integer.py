@@ -1,7 +1,6 @@
 """Launching the Triton kernels of integer products. Their sums are exact, so the choice of tile changes no result."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -9,24 +8,9 @@ from torch import Tensor
 
 from ..layers.integer import GROUP, IntegerMatrix, hadamard, padded_width
 from ..layers.linear import Scaled
-from . import launch
 from .fused_experts import Routing
+from .launch import Tile
 from .triton_integer import expand_kernel, expert_product_kernel, mix_and_quantize_kernel, product_kernel
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-    def launch(self, values: Tensor) -> dict[str, int]:
-        depth = math.gcd(self.depth, values.shape[1])
-        fitting = launch.shared_memory_bytes(values.device) // ((self.rows + self.columns) * depth)
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": depth}
-        return sizes | {"num_warps": self.warps, "num_stages": max(min(self.stages, fitting), 2)}
-
 
 # The fastest on an H200, by the most rows that each takes. For more than `DIGIT_TILES` take, digits are expanded first.
 TILES = {64: Tile(32, 64, 128, 4, 8), 256: Tile(64, 64, 128, 4, 6), math.inf: Tile(128, 128, 128, 8, 3)}

@@ -1,9 +1,27 @@
 """Launch options for the Triton kernels."""
 
 import functools
+import math
+from typing import NamedTuple
 
 import torch
 import triton
+
+
+class Tile(NamedTuple):
+    """One program's part of a matrix product."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def launch(self, inputs: torch.Tensor) -> dict[str, int]:
+        depth = math.gcd(self.depth, inputs.shape[1])
+        fitting = shared_memory_bytes(inputs.device) // ((self.rows + self.columns) * depth * inputs.element_size())
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": depth}
+        return sizes | {"num_warps": self.warps, "num_stages": max(min(self.stages, fitting), 2)}
 
 
 def row_launch(width: int) -> dict[str, int]:

@@ -13,6 +13,7 @@ from acdir_server.engine.loading.budget import GIB
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
 from tests.engine.strategies import job_of, requests
+from tests.engine.test_invariance import random_engine
 from tests.engine.test_plugins import EXAMPLES
 
 pytestmark = pytest.mark.gpu
@@ -133,3 +134,14 @@ def test_the_8b_shape_loads_and_runs_its_longest_pass_within_the_limit(quantizat
         assert engine.worker.core.capacity.cache_slots >= 1024
         engine.generate(Raw([65] * (4096 - 32)), gen_length=32, block_steps=2, cfg_scale=1)
     assert (torch.cuda.max_memory_reserved() - held) / GIB < gib - 0.8  # The CUDA context takes that.
+
+
+def test_a_crowd_that_keeps_growing_stays_within_the_limit(tmp_path):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_reserved()
+    with random_engine(tmp_path, "llada-8b", 3, max_memory_gib=9 + held / GIB) as engine:
+        for crowd in range(9, 64, 2):
+            engine.generate_many([Raw([65])] * crowd, gen_length=32, block_steps=2, ignore_eos=True)
+    assert (torch.cuda.max_memory_reserved() - held) / GIB < 9 - 0.8

@@ -3,8 +3,6 @@
 from contextlib import nullcontext
 from typing import Any
 
-import torch
-
 from acdir_server.engine.core import Core
 from acdir_server.engine.loading.methods import default_methods
 from acdir_server.engine.running.runner import CHECK_WIDTHS
@@ -41,7 +39,7 @@ def _try_methods(core: Core, remask_methods: list[str]) -> None:
         for variant in _VARIANTS:
             for crowd in (1,) if variant else (4, 16, 48):
                 _try(core, crowd, 32, block_steps=2, remask_method=method, **variant)
-        torch.cuda.empty_cache()
+        core.runner.release_idle_memory()
 
 
 def _try(core: Core, crowd: int, length: int, **given: Any) -> None:

@@ -59,6 +59,7 @@ class Runner:
         self.looks_ahead = models.uses_graphs
         self.replayed = False  # Whether the last pass was encoded by a graph.
         self._lookahead: Lookahead | None = None
+        self._most_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
         models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
         self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
         self.graphs = GraphCache(models.device)
@@ -122,6 +123,11 @@ class Runner:
         self._lookahead = None
         for gpu in (device for device in self.models.devices if device.type == "cuda"):
             torch.cuda.synchronize(gpu)
+        self.release_idle_memory()
+
+    def release_idle_memory(self) -> None:
+        self._most_eager_rows = 0
+        if self.models.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def _encode_next(self, rows: LogitRows, choices: Tensor, cache_starts: list[int]) -> Lookahead | None:
@@ -165,6 +171,9 @@ class Runner:
             inputs["token_mask"] = self._token_masks.send(rows)
         arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
         replayed = self.graphs.run(key, self._unmasked_rows, partial(work, spans=[]), arrays) if captured else None
+        if not replayed and count > self._most_eager_rows:
+            self.release_idle_memory()  # Or torch keeps the room of every smaller size too, beyond the memory limit.
+            self._most_eager_rows = count
         choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
         return choices[:count], None if hidden is None else hidden[:count]
 

@@ -1,0 +1,44 @@
+"""A 16-bit product of a few rows with a layer that narrows them.
+
+cuBLAS would split such long sums. Where it may not, it falls back on kernels that are up to eleven times slower. This
+one adds the terms in the same order as cuBLAS does for more rows, so a row's result is the same in both.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from .launch import Tile
+
+_TILE = Tile(16, 64, 128, 4, 8)
+_MOST_ROWS, _SHORTEST_SUM = 32, 4096
+
+
+def suits(inputs: Tensor, layer: nn.Linear) -> bool:
+    rows, width = inputs.shape
+    long_sums = width > layer.out_features and width >= _SHORTEST_SUM and width % _TILE.depth == 0
+    return long_sums and rows <= _MOST_ROWS and inputs.dtype != torch.float32 and layer.bias is None
+
+
+def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+    out = inputs.new_empty(len(inputs), len(weight))
+    narrowing_kernel[triton.cdiv(len(inputs), _TILE.rows), triton.cdiv(len(weight), _TILE.columns)](
+        inputs.contiguous(), weight, out, *inputs.shape, len(weight), **_TILE.launch(inputs)
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def narrowing_kernel(
+    inputs, weights, out, row_count, width, out_width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
+):
+    """Beyond an edge, a program repeats its row or column."""
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    depths, total = tl.arange(0, DEPTH), tl.zeros([COLUMNS, ROWS], tl.float32)
+    left = weights + (tl.minimum(columns, out_width - 1).to(tl.int64) * width)[:, None] + depths[None, :]
+    right = inputs + tl.minimum(rows, row_count - 1).to(tl.int64) * width + depths[:, None]
+    for start in range(0, width, DEPTH):
+        total = tl.dot(tl.load(left + start), tl.load(right + start), total)
+    own = out + rows.to(tl.int64)[None, :] * out_width + columns[:, None]
+    tl.store(own, total.to(out.dtype.element_ty), mask=(rows < row_count)[None, :] & (columns < out_width)[:, None])
