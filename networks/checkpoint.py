@@ -24,6 +24,7 @@ TOKENIZER_FILES = (
     "*.jinja",
 )
 VOCABULARY_FILES = ("vocab.txt", "merges.txt", "*.model")  # What tokenizers were stored as before tokenizer.json.
+MISMATCH_REMEDY = "Check that its config and weights belong together."
 
 
 class CheckpointError(ValueError):
@@ -106,10 +107,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def check_tensors(
-    found: Mapping[str, Shape],
-    expected: Mapping[str, Shape],
-    source: object,
-    remedy: str = "Check that its config and weights belong together.",
+    found: Mapping[str, Shape], expected: Mapping[str, Shape], source: object, remedy: str = MISMATCH_REMEDY
 ) -> None:
     """Every expected tensor is there in its shape, and nothing else is."""
     problems = {

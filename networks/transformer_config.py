@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from .card import ActorCard
-from .checkpoint import Shape, check_tensors, tensor_shapes, weight_files
+from .checkpoint import MISMATCH_REMEDY, Shape, check_tensors, tensor_shapes, weight_files
 from .config_file import ConfigFile
 from .tensor_names import TensorNames, stored_tensors
 
@@ -125,4 +125,7 @@ class TransformerConfig:
         found = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
         if self.tied_head:  # Some trainers save the copy.
             found.pop(f"{self.tensor_names.head}.weight", None)
-        check_tensors(found, self.tensor_shapes(), f"The checkpoint {folder}")
+        remedy = MISMATCH_REMEDY
+        if "quantization_config" in self.source:  # That alone is no fault: it can outlive a merge into full weights.
+            remedy = "It is already quantised. Give the original checkpoint, with --quantization."
+        check_tensors(found, self.tensor_shapes(), f"The checkpoint {folder}", remedy)

@@ -1,12 +1,13 @@
 """Checkpoints as trainers and the hub really leave them, and machines as users have them."""
 
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.engine.loading.devices import choose_device
@@ -120,6 +121,18 @@ def test_the_next_run_removes_what_a_killed_one_left_but_not_what_a_live_one_has
             raise KeyError
         assert live.exists()
     assert [each.name for each in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_quantized_checkpoint_is_refused_with_the_remedy(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "gptq")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "gptq"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    Engine(folder).close()  # The weights are still whole.
+    tensors = load_file(checkpoint / "model.safetensors")
+    packed = {name.replace("_proj.weight", "_proj.qweight"): tensor for name, tensor in tensors.items()}
+    save_file(packed, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="original checkpoint, with --quantization"):
+        Engine(folder)
 
 
 def test_native_windows_is_refused_at_once(checkpoint, monkeypatch):
