@@ -36,21 +36,7 @@ Other spellings:
 | `block_cache` | `prefix_cache`, `lmdeploy_cache` |
 | `actor_only` | `none`, `baseline`, `noop`, `no_op`, the empty string |
 
-These values take dashes too.
-
-### Length
-
-`max_tokens` sets the canvas: it is rounded up to whole blocks, and clamped to `max_gen_length` and the context. It
-never changes the block size. A request's own `gen_length` wins as the canvas, and gets a 400 if it does not fit. The
-reply never exceeds `max_tokens`, and ends before the first eos or end-of-turn token. Under `full_window` the canvas
-length affects every token, so fix `gen_length` to reproduce a published setting.
-
-### Steps
-
-The highest source that names `steps` or `block_steps` decides the steps of a block. They are `block_steps`, with a
-warning if `steps` disagrees; else `steps` over the number of blocks, rounded up; else half the block, rounded up. A
-request's `steps` count over its actual canvas, and a flag's over the configured `gen_length`, so `max_tokens` alone
-does not change the tokens a step. A short last block takes its share of the steps, rounded up.
+These values take dashes too. [decoding.md](decoding.md#length-and-steps) says how the lengths and the steps combine.
 
 ## Request fields
 
