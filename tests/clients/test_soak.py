@@ -17,7 +17,7 @@ import pytest
 from acdir_server.metrics.demo_task import problems
 
 from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, Server, chat_body, data_of, tiny_flags
-from tests.clients.flaky import FAILING_SEED_DIGIT
+from tests.clients.flaky import FAILING_SEED_DIGIT, ONE_ARENA, logged_memory
 
 REQUESTS = int(os.environ.get("ACDIR_SOAK_REQUESTS", "3000"))
 CLIENTS = 64
@@ -109,11 +109,12 @@ def send(connection, number, path, body, choices):
 @pytest.mark.timeout(600 + REQUESTS // 5)
 def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
     questions = [problem.question for problem in problems(100)]
-    numbers, outcomes, memory = iter(range(REQUESTS)), {}, []
+    numbers, outcomes = iter(range(REQUESTS)), {}
 
     # With a tiny model requests come and go as fast as they can, which is what shakes out races and leaks.
+    flags = tiny_flags(tmp_path, answer_layers=1)
     with (
-        Server(tmp_path, *tiny_flags(tmp_path, answer_layers=1), module="tests.clients.flaky") as server,
+        Server(tmp_path, *flags, env=ONE_ARENA, module="tests.clients.flaky") as server,
         ThreadPoolExecutor(CLIENTS) as threads,
     ):
         eos = server.http.get("/tokenizer_info").json()["eos_token_id"]
@@ -126,8 +127,6 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
             connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
             for number in numbers:
                 outcomes[number] = send(connection, number, *plan[number])
-                if number % 25 == 0:
-                    memory.append(process.memory_info().rss / MIB)
             connection.close()
 
         started = time.monotonic()
@@ -151,6 +150,7 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
         allowed = {ending} if outcomes[number] in ("answered", "failed") else {ending, "cancelled"}
         assert {row["status"] for row in rows[number]} <= allowed
     statuses = Counter(row["status"] for number in range(REQUESTS) for row in rows[number])
+    memory = [size / MIB for size in logged_memory(server.log())]
     quarter = len(memory) // 4
     quarters = [round(statistics.median(memory[start * quarter :][:quarter])) for start in range(4)]
     print(f"{REQUESTS} requests in {seconds:.0f} s: {dict(Counter(outcomes.values()))}")
