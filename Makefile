@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Or every server that a test starts compiles its modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve test lint
 
@@ -15,7 +17,7 @@ serve: install
 	$(BIN)/acdir serve $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -186,10 +186,10 @@ def test_the_request_log_has_one_line_with_the_remask_figures_and_no_prompt(serv
 
 @pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
 @pytest.mark.parametrize("limit", [1, 5, 23])
-def test_the_reply_never_exceeds_max_tokens_which_never_changes_the_block(server, field, limit):
-    usual = server.choice()["acdir"]
-    choice = server.choice(
-        **{"max_tokens": 99, field: limit}, logit_bias={server.ask("/tokenize", {"prompt": "a"})["tokens"][0]: 100}
+def test_the_reply_never_exceeds_max_tokens_which_never_changes_the_block(tiny_server, field, limit):
+    usual = tiny_server.choice()["acdir"]
+    choice = tiny_server.choice(
+        **{"max_tokens": 99, field: limit}, logit_bias={tiny_server.ask("/tokenize", {"prompt": "a"})["tokens"][0]: 100}
     )
     row = choice["acdir"]
     assert (text_of(choice), choice["finish_reason"], row["completion_tokens"]) == ("a" * limit, "length", limit)
@@ -210,28 +210,32 @@ def test_a_stop_string_cuts_the_reply(server):
         assert (text_of(choice), choice["finish_reason"]) == (whole[: whole.index(stop)], "stop")
 
 
-def test_one_seed_repeats_other_seeds_differ_and_choice_i_uses_seed_plus_i(server):
-    reply = server.chat(**NOISY, seed=7, n=3)
+def test_one_seed_repeats_other_seeds_differ_and_choice_i_uses_seed_plus_i(tiny_server):
+    reply = tiny_server.chat(**NOISY, seed=7, n=3)
     texts = [text_of(choice) for choice in reply["choices"]]
     assert len(set(texts)) == 3 and [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
-    assert texts == [text_of(server.choice(**NOISY, seed=seed)) for seed in (7, 8, 9)]
+    assert texts == [text_of(tiny_server.choice(**NOISY, seed=seed)) for seed in (7, 8, 9)]
     assert reply["usage"]["prompt_tokens"] == reply["choices"][0]["acdir"]["prompt_tokens"]
     assert reply["usage"]["completion_tokens"] == 3 * 16
 
 
-def test_unseeded_repeats_differ_and_a_rows_settings_reproduce_it(server):
-    choices = [server.choice(**NOISY, block_length=4, llada_fast_mode="dual_cache") for _ in range(3)]
+def test_unseeded_repeats_differ_and_a_rows_settings_reproduce_it(tiny_server):
+    choices = [tiny_server.choice(**NOISY, block_length=4, llada_fast_mode="dual_cache") for _ in range(3)]
     assert len({text_of(choice) for choice in choices}) == 3
     row = choices[0]["acdir"]
     settings = {name: row[name] for name in (*DecodingSettings.model_fields, "seed", "ignore_eos", "max_tokens")}
-    assert text_of(server.choice(**settings)) == text_of(choices[0])
+    assert text_of(tiny_server.choice(**settings)) == text_of(choices[0])
 
 
 @pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 1e-6}, {"top_p": 0}])
-def test_top_k_and_top_p_narrow_the_choice(server, narrowing):
+def test_top_k_and_top_p_narrow_the_choice(tiny_server, narrowing):
     plain = {"remask_method": "actor_only", "seed": 1}
-    greedy = text_of(server.choice(**NOISY | {"temperature": 0}, **plain))
-    assert text_of(server.choice(**NOISY, **plain, **narrowing)) == greedy != text_of(server.choice(**NOISY, **plain))
+    greedy = text_of(tiny_server.choice(**NOISY | {"temperature": 0}, **plain))
+    assert (
+        text_of(tiny_server.choice(**NOISY, **plain, **narrowing))
+        == greedy
+        != text_of(tiny_server.choice(**NOISY, **plain))
+    )
 
 
 def test_logprobs_are_those_of_each_tokens_last_commit(server, sdk):

@@ -63,12 +63,12 @@ def test_text_arrives_in_pieces_and_usage_only_if_asked_for(server):
 
 
 @pytest.mark.parametrize("stop", [None, "\x85\x85"])
-def test_characters_split_over_tokens(server, stop):
+def test_characters_split_over_tokens(tiny_server, stop):
     # U+0085 is two byte tokens, and some clients would take it for the end of a line.
-    halves = server.ask("/tokenize", {"prompt": "\x85"})["tokens"]
+    halves = tiny_server.ask("/tokenize", {"prompt": "\x85"})["tokens"]
     assert len(halves) == 2
     fields = {"temperature": 20, "top_k": 2, "logit_bias": dict.fromkeys(halves, 100), "seed": 0, "n": 4}
-    plain, _ = check_stream(server, chat_body(**fields, max_tokens=24, block_length=3, stop=stop))
+    plain, _ = check_stream(tiny_server, chat_body(**fields, max_tokens=24, block_length=3, stop=stop))
     assert any("\x85" in text_of(choice) for choice in plain["choices"])
 
 
@@ -81,8 +81,8 @@ def test_with_truncation_on_the_text_is_one_last_chunk(server):
     assert (row["raw_output_chars"], row["output_chars"], row["postprocess_removed_chars"]) == (48, 3, 45)
 
 
-def test_a_trace_streams_live_in_chunks_with_an_empty_delta(server):
-    plain, chunks = check_stream(server, chat_body(trace=True, max_tokens=16, count_logit_bias="0,50,0"))
+def test_a_trace_streams_live_in_chunks_with_an_empty_delta(tiny_server):
+    plain, chunks = check_stream(tiny_server, chat_body(trace=True, max_tokens=16, count_logit_bias="0,50,0"))
     *during, last = [chunk["choices"][0] for chunk in chunks if "acdir" in chunk["choices"][0]]
     assert all(choice["delta"] == {} for choice in during) and any(each["acdir"]["step"]["remasks"] for each in during)
     assert [each["acdir"]["step"] for each in during] == last["acdir"]["trace"] == plain["choices"][0]["acdir"]["trace"]
