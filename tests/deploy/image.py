@@ -61,9 +61,12 @@ class Image:
                 target = self.files / target.lstrip("/")
                 target.mkdir(parents=True, exist_ok=True)
                 for source in (ROOT / each for each in sources):
-                    shutil.copytree(source, target, dirs_exist_ok=True) if source.is_dir() else shutil.copy(
-                        source, target
-                    )
+                    if source.is_dir():
+                        shutil.copytree(
+                            source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+                        )
+                    else:
+                        shutil.copy(source, target)
             else:
                 assert keyword in ("USER", "WORKDIR", "VOLUME", "EXPOSE", "ENTRYPOINT", "HEALTHCHECK"), keyword
                 self.config[keyword] = json.loads(text[text.index("[") :]) if "[" in text else text
