@@ -37,16 +37,20 @@ class Layout:
 
     `key_limits` is int32, with an entry for each row: the row attends only to its span's keys below that index, which
     must be at least 1. It makes attention block-causal. Without it, a row attends to all keys of its span.
+
+    `originals` is a hint, which changes no result: [rows, 3] in int32, and the same for all rows of a span. A row of
+    `distance, start, stop` says that the span's cache, but for its keys from `start` to `stop`, is a copy of the one
+    `distance` slots further on, which this pass reads too. Reading that one for both saves bandwidth.
     """
 
     spans: Sequence[Span]
     tiles: Tensor
     key_limits: Tensor | None = None
+    originals: Tensor | None = None
 
     def to(self, device: torch.device) -> "Layout":
-        return Layout(
-            self.spans, self.tiles.to(device), None if self.key_limits is None else self.key_limits.to(device)
-        )
+        optional = (None if each is None else each.to(device) for each in (self.key_limits, self.originals))
+        return Layout(self.spans, self.tiles.to(device), *optional)
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,25 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
 
 
 @every_dtype
+@pytest.mark.parametrize("shape", ["llada", "sdar"])
+@pytest.mark.parametrize(("start", "stop"), [(64, 128), (120, 200), (300, 330)])
+def test_a_copy_of_a_cache_reads_its_own_keys_and_else_the_originals(fused, dtype, shape, start, stop):
+    heads, key_heads, head_size, _, _, block = ATTENTION_SHAPES[shape]
+    store, rows = KVCache(8, 700, 2, key_heads, head_size, normal(1, dtype=dtype)), stop - start
+    original, copy = store.place(358, 1), store.place(8, 1)
+    for buffer in (store.keys, store.values):
+        buffer.normal_()
+        for shared in (slice(0, start), slice(stop, 330)):
+            buffer[:, copy:][:, shared] = buffer[:, original:][:, shared]
+    queries, tiles = normal(rows, heads * head_size, dtype=dtype), integers(tile_table([Span(0, rows, 8, 330)]))
+    limits = block and (integers(range(start, stop)) // block + 1) * block
+    expected = fused.attend(queries, Layout([], tiles, limits), store, 1)
+    store.keys[:, copy : copy + 64] = torch.nan
+    hinted = Layout([], tiles, limits, integers([[350, start, stop]] * rows))
+    assert torch.equal(fused.attend(queries, hinted, store, 1), expected)
+
+
+@every_dtype
 @pytest.mark.parametrize("tokens", [1, 45 if INTERPRETED else 700])
 @torch.no_grad()
 def test_experts(fused, dtype, tokens):

@@ -107,7 +107,7 @@ class FusedKernels(FusedSampling, PlainKernels):
         attend_kernel[programs, heads](
             *(queries, slots.keys, slots.values, out, layout.tiles),
             *(slots.scratch, slots.shift(layer), slots_per_head, math.log2(math.e) / math.sqrt(head_size)),
-            layout.key_limits,
+            *(layout.key_limits, layout.originals),
             HEADS=heads,
             KEY_HEADS=key_heads,
             HEAD_SIZE=head_size,

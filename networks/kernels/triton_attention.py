@@ -99,7 +99,8 @@ def _edge(query, keys, values, start, stop, KEYS_AT_ONCE: tl.constexpr):
 
 
 @triton.jit(
-    do_not_specialize=["scratch_slots", "layer_shift", "slots_per_head"], do_not_specialize_on_alignment=["key_limits"]
+    do_not_specialize=["scratch_slots", "layer_shift", "slots_per_head"],
+    do_not_specialize_on_alignment=["key_limits", "originals"],
 )
 def attend_kernel(
     queries,
@@ -112,6 +113,7 @@ def attend_kernel(
     slots_per_head,
     scale,
     key_limits,
+    originals,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -144,14 +146,20 @@ def attend_kernel(
             else:
                 limits = tl.minimum(tl.load(key_limits + first_row + rows, mask=present, other=slot_count), slot_count)
                 seen_by_all, seen_by_any = tl.min(limits, axis=0), tl.max(tl.where(present, limits, 0), axis=0)
+            if originals is not None:
+                hint = originals + 3 * first_row
+                distance, own_start, own_stop = tl.load(hint).to(tl.int64), tl.load(hint + 1), tl.load(hint + 2)
 
             peak = tl.full([TILE_ROWS], float("-inf"), tl.float32)
             total = tl.zeros([TILE_ROWS], tl.float32)
             mixed = tl.zeros([TILE_ROWS, HEAD_SIZE], tl.float32)
             whole = seen_by_all // KEYS_AT_ONCE * KEYS_AT_ONCE
             for start in range(0, whole, KEYS_AT_ONCE):
-                key = tl.load(own_keys + start * HEAD_SIZE + key_offsets)
-                value = tl.load(own_values + start * HEAD_SIZE + key_offsets)
+                source = start
+                if originals is not None:
+                    source += tl.where((start + KEYS_AT_ONCE <= own_start) | (start >= own_stop), distance, 0)
+                key = tl.load(own_keys + source * HEAD_SIZE + key_offsets)
+                value = tl.load(own_values + source * HEAD_SIZE + key_offsets)
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee")
                 peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
             if key_limits is not None:
