@@ -72,8 +72,7 @@ class Sequence(Work):
 
         self.speculates = job.settings.speculate > 0 and self.cache.keeps_cache
         self.proposals: Iterable[Commit] = ()  # What the last step would have committed, in that order.
-        # Of a guess: the step that it assumes, and for each assumed token the sequence whose pass would commit it.
-        self.guessed_step: dict[int, int] = {}
+        # Of a guess: for each assumed token, the sequence whose pass would commit it.
         self.guessed: dict[int, Sequence] = {}
 
         self.checking = job.settings.remask_method != "actor_only"
@@ -121,6 +120,10 @@ class Sequence(Work):
     def remask_room(self) -> int:
         budget, per_step = self.settings.max_total_remask_per_sample, self.settings.max_remasks_per_step
         return min(budget - self.counters.remasks, per_step) if budget else per_step
+
+    def share_after(self, steps: int) -> int:
+        """What the schedule gives the step of this block that follows `steps` more."""
+        return max(self.schedule.share(self.block, self._step + steps), 1)
 
     def fork(self) -> Self:
         """A copy that can take a step without remasks, and leave this one as it is."""
@@ -192,7 +195,7 @@ class Sequence(Work):
         competing = self.schedule.competing(self.open, self._step)
         if self._postponed:
             competing = [position for position in competing if position not in self._postponed] or competing
-        share = min(max(self.schedule.share(self.block, self._step), 1), len(competing))
+        share = min(self.share_after(0), len(competing))
         query = Query(competing, list(self._refills), visible, share, judged)
         if self._editing:
             editable = self._committed(self._block_start, self._block_stop)

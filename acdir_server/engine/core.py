@@ -4,13 +4,11 @@ import gc
 import logging
 import time
 from contextlib import suppress
-from typing import cast
 
 import torch
 
 from acdir_server.decoding.blame import blamed
 from acdir_server.decoding.constrained import ConstrainedSequence
-from acdir_server.decoding.guessing import came_true
 from acdir_server.decoding.scoring import Scorer
 from acdir_server.decoding.sequence import Sequence
 from acdir_server.decoding.work import Change, StepOutput, Work
@@ -115,7 +113,9 @@ class Core:
             self.scheduler.succeeded(batch)
             guessed = iter(outputs[len(batch) :])
             for work, output in zip(batch, outputs, strict=False):
-                self._update(work, output, [(rider, next(guessed)) for rider in riders[work]] if work in riders else [])
+                self._update(
+                    work, output, [(each, next(guessed)) for each in riders.get(work, ()) if each.guess.sequence]
+                )
 
     def _work_for(self, job: Job, listener: Listener) -> tuple[Work, WorkReporter]:
         setup, rules = self.setup, self.models.rules
@@ -151,7 +151,7 @@ class Core:
         began = time.time()
         try:
             starts = self._cache_starts(batch) + [each.first_slot for each in riders]
-            pending = self.runner.launch([*batch, *(each.guess for each in riders)], starts, look_ahead)
+            pending = self.runner.launch(batch, starts, look_ahead, [each.guess for each in riders])
             reporters = [self._reporters[work] for work in batch]
             for reporter in reporters:
                 reporter.started, reporter.batch_size = reporter.started or began, len(batch)
@@ -211,7 +211,7 @@ class Core:
         changes, accepted = [work.update(output)], None
         for rider, own in guessed:
             edited = bool(changes[-1] and changes[-1].edits)
-            if not (own.finite and came_true(rider.guess, cast(Sequence, work), output, edited)):
+            if not (own.finite and rider.guess.came_true(output, edited)):
                 break
             changes.append(work.update(own))
             output, accepted = own, rider

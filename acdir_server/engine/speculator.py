@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from acdir_server.decoding.guessing import guesses
+from acdir_server.decoding.guessing import Guess, guesses
 from acdir_server.decoding.policy import Policy
 from acdir_server.decoding.sequence import Sequence
 from acdir_server.decoding.work import Work
@@ -24,7 +24,7 @@ class _Replica:
 
 
 class Rider(NamedTuple):
-    guess: Sequence
+    guess: Guess
     first_slot: int
 
 
@@ -103,6 +103,6 @@ class Speculator:
             self._copy(source + first, target + first, len(positions))
 
 
-def _written(work: Work) -> range:
+def _written(work: Work | Guess) -> range:
     view = work.views[0]
     return range(view.start + view.unstored, view.stop)

@@ -58,8 +58,24 @@ def close_to(value):
         ("llada2", {"edit_threshold": 0.9}),
     ],
 )
-def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, own):
-    engine, accepted = engines[family], []
+def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, own, monkeypatch):
+    engine, accepted, hints = engines[family], [], []
+    kernels = engine.models.actor.kernels
+    attend = kernels.attend
+
+    def attend_after_checking_hints(queries, layout, store, layer):
+        """Only Triton's kernel follows them."""
+        for span in layout.spans if layout.originals is not None else ():
+            ((distance, start, stop),) = layout.originals[span.first_row :][: span.rows].unique(dim=0).tolist()
+            if distance:
+                copied = torch.tensor([*range(start), *range(stop, span.slots)], dtype=torch.long)
+                copied += store.place(span.first_slot, layer)
+                hints.append(
+                    all(each[:, copied].equal(each[:, copied + distance]) for each in (store.keys, store.values))
+                )
+        return attend(queries, layout, store, layer)
+
+    monkeypatch.setattr(kernels, "attend", attend_after_checking_hints)
 
     @settings(max_examples=8)
     @given(st.lists(st.tuples(prompts, shapes, remasking, st.integers(1, 4)), min_size=1, max_size=2))
@@ -77,7 +93,7 @@ def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, o
             accepted.append(plain.stats["forward_passes"] - guessed.stats["forward_passes"])
 
     check()
-    assert sum(accepted) > 5
+    assert sum(accepted) > 5 and set(hints) == {True}
     assert engine.worker.load().cache_tokens_used == 0
 
 
@@ -106,10 +122,10 @@ def test_a_pass_that_fails_with_guesses_is_run_again_without(engines, monkeypatc
     runner = engines["llada"].worker.core.runner
     launch = runner.launch
 
-    def fits_alone(sequences, *more):
-        if len(sequences) > 1:
+    def fits_alone(sequences, starts, look_ahead, guesses):
+        if guesses:
             raise torch.OutOfMemoryError("out of memory")
-        return launch(sequences, *more)
+        return launch(sequences, starts, look_ahead)
 
     monkeypatch.setattr(runner, "launch", fits_alone)
     assert engines["llada"].generate(Raw([1, 2]), **CANVAS, speculate=3).stats["forward_passes"] == 24

@@ -22,8 +22,8 @@ class Encoder:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self.outputs: list[Tensor] = []  # Where every graph leaves its states.
         self._fields = 4 if actor.card.block_causal else 3  # Ids, positions, slots and key limits.
-        # The fields, and at worst a tile for each token.
-        self._host = torch.zeros(8 * max_tokens + 64, dtype=torch.int32, pin_memory=device.type == "cuda")
+        # The originals, the fields, and at worst a tile for each token.
+        self._host = torch.zeros(11 * max_tokens + 64, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._inputs = self._host.to(device)
         self._sent = torch.cuda.Event() if device.type == "cuda" else None
 
@@ -45,12 +45,12 @@ class Encoder:
         if self.replayed:
             size = self._sizes[fitting]
             self._send(packing, size)
-            edit_ids(self._inputs)
+            edit_ids(self._inputs[3 * size :])
             self._graphs[size].replay()
             return self.outputs
         size = packing.tokens + -packing.tokens % 4  # Keeps every input aligned as it was when the kernels compiled.
         self._send(packing, size)
-        edit_ids(self._inputs)
+        edit_ids(self._inputs[3 * size :])
         return self._actor.encode(self._batch(size, packing.spans, packing.tokens))
 
     def _encode_into_outputs(self, batch: PackedBatch) -> None:
@@ -62,11 +62,15 @@ class Encoder:
     def _send(self, packing: Packing, size: int) -> None:
         if self._sent and not self._sent.query():
             self._sent.synchronize()  # The last pass's inputs must have left the host.
-        used = packing.write(self._host.numpy(), size)
+        host = self._host.numpy()
+        packing.write_originals(host[: 3 * size].reshape(size, 3))
+        used = 3 * size + packing.write(host[3 * size :], size)
         if self._sent:
             self._inputs[:used].copy_(self._host[:used], non_blocking=True)
             self._sent.record()
 
     def _batch(self, size: int, spans: list[Span], tokens: int | None = None) -> PackedBatch:
-        ids, positions, slots, *key_limits = self._inputs[: self._fields * size].view(-1, size)[:, :tokens]
-        return PackedBatch(ids, positions, slots, Layout(spans, self._inputs[self._fields * size :], *key_limits))
+        originals, fields, tiles = self._inputs.tensor_split([3 * size, (3 + self._fields) * size])
+        ids, positions, slots, *key_limits = fields.view(-1, size)[:, :tokens]
+        layout = Layout(spans, tiles, key_limits[0] if key_limits else None, originals.view(size, 3)[:tokens])
+        return PackedBatch(ids, positions, slots, layout)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from acdir_server.decoding.cache import View
+from acdir_server.decoding.guessing import Guess
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.work import Work
 from acdir_server.networks.actor import Span, tile_table
@@ -21,11 +22,17 @@ class Packing:
     _shifts: list[int] = field(default_factory=list)  # For each view: from a row to its position, and to its slot.
     _views: list[View] = field(default_factory=list)
     _first_views: list[int] = field(default_factory=list)  # Of each sequence.
+    _distances: dict[int, int] = field(default_factory=dict)  # For each view of a guess: to its original's slots.
 
     @classmethod
-    def of(cls, sequences: Sequence[Work], first_slots: list[int]) -> "Packing":
-        """`first_slots` says where each sequence's cache starts, if it has one."""
-        return cls.of_views([sequence.views for sequence in sequences], first_slots)
+    def of(cls, sequences: Sequence[Work], first_slots: list[int], guesses: Sequence[Guess] = ()) -> "Packing":
+        """`first_slots` says where the cache of each sequence starts, if it has one, and then that of each guess."""
+        packing = cls.of_views([each.views for each in sequences] + [each.views for each in guesses], first_slots)
+        for index, guess in enumerate(guesses, len(sequences)):
+            first = packing._first_views[index]
+            distance = first_slots[sequences.index(guess.original)] - first_slots[index]
+            packing._distances |= dict.fromkeys(range(first, first + len(guess.views)), distance)
+        return packing
 
     @classmethod
     def of_views(cls, views_by_sequence: Sequence[list[View]], first_slots: list[int]) -> "Packing":
@@ -74,6 +81,13 @@ class Packing:
         tiles = tile_table(self.spans)
         out[fields * size : fields * size + len(tiles)] = tiles
         return fields * size + len(tiles)
+
+    def write_originals(self, out: np.ndarray) -> None:
+        """`Layout.originals`."""
+        out.fill(0)
+        for index, distance in self._distances.items():
+            span, view = self.spans[index], self._views[index]
+            out[span.first_row : span.first_row + span.rows] = distance, view.start, view.stop
 
     def locate(self, rows: LogitRows, logit_shift: int) -> tuple[np.ndarray, list[Span], np.ndarray | None]:
         """Where the rows lie among the packed tokens, their own spans, and any key limits.

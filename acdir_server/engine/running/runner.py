@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from acdir_server.decoding.checks import CheckGroup, group_checks
+from acdir_server.decoding.guessing import Guess
 from acdir_server.decoding.outputs import PendingOutputs
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, row_settings
@@ -80,17 +81,27 @@ class Runner:
         ahead = self._lookahead
         return [each for each, start in zip(sequences, cache_starts, strict=True) if ahead and ahead.holds(each, start)]
 
-    def launch(self, sequences: Sequence[Work], cache_starts: list[int], look_ahead: bool = False) -> PendingOutputs:
+    def launch(
+        self,
+        sequences: Sequence[Work],
+        cache_starts: list[int],
+        look_ahead: bool = False,
+        guesses: Sequence[Guess] = (),
+    ) -> PendingOutputs:
         """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that.
 
-        `look_ahead` says that the same sequences will probably make up the next pass too.
+        `look_ahead` says that the same sequences will probably make up the next pass too. The cache starts of the
+        `guesses` follow the sequences', and so do the outputs of those that turn out to have a sequence.
         """
         models, ahead, self._lookahead = self.models, self._lookahead, None
         if ahead and all(map(ahead.holds, sequences, cache_starts)):
             packing, states = ahead.packing_of(sequences), ahead.states
         else:
-            packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts])
+            packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts], guesses)
             states = self.encoder.encode(packing)
+        if guesses:
+            kept = {index: each.sequence for index, each in enumerate(guesses, len(sequences)) if each.sequence}
+            packing, sequences = packing.only([*range(len(sequences)), *kept]), [*sequences, *kept.values()]
         self.replayed = self.encoder.replayed
         rows = LogitRows(sequences)
         groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else ())
