@@ -1,55 +1,23 @@
-"""Writes surface.txt, flags.json and stored/ with the released code. Their content is never edited by hand.
+"""Writes flags.json and stored/ with the released code. Their content is never edited by hand.
 
 In an empty folder: PYTHONPATH=CHECKOUT_OF_THE_RELEASE python PATH/tests/released/record.py
 """
 
 import dataclasses
-import importlib
-import inspect
 import json
 import shutil
 from pathlib import Path
 from unittest import mock
 
-from runs import EVALUATE, PROMPT, REQUEST, TRAIN, answer_of
-from surface import flags, parameters
+from runs import EVALUATE, PROMPT, REQUEST, TRAIN, answer_of, flags
 
-import acdir_server
 from acdir_server import Engine
 from acdir_server.commands import COMMANDS, main
 from acdir_server.training.critic_stages import Stages
 from tests import tiny
 from tests.api.harness import Server
 
-HERE, RELEASE = Path(__file__).parent, Path(acdir_server.__file__).parents[1]
-_NOT_IMPORTABLE = ("acdir_server.__main__", "networks.lmdeploy_actor")  # The second needs an extra.
-
-
-def surface():
-    for file in sorted(
-        each for top in ("acdir_server", "metrics", "networks") for each in RELEASE.glob(f"{top}/**/*.py")
-    ):
-        module = ".".join(file.relative_to(RELEASE).with_suffix("").parts).removesuffix(".__init__")
-        if module in _NOT_IMPORTABLE:
-            continue
-        found = vars(importlib.import_module(module))
-        for name, value in found.items():
-            is_own = getattr(value, "__module__", None) == module and getattr(value, "__name__", None) == name
-            is_code = isinstance(value, type) or inspect.isfunction(inspect.unwrap(value)) if is_own else False
-            if (is_code and name[0] != "_") or name in found.get("__all__", ()):
-                yield line(f"{module}:{name}", value)
-                members = vars(value) if is_code and isinstance(value, type) else {}
-                for member, held in members.items():
-                    is_public = member[0] != "_" or member == "__call__"
-                    if is_public and isinstance(held, property):
-                        yield f"{module}:{name}.{member}"
-                    elif is_public and inspect.isroutine(held) and not member.startswith("model_"):
-                        yield line(f"{module}:{name}.{member}", getattr(value, member))
-
-
-def line(path, value):
-    spelt = parameters(value) if callable(value) else None
-    return path if spelt is None else f"{path}({', '.join(spelt)})"
+HERE = Path(__file__).parent
 
 
 def interrupted(method, at, output):
@@ -92,7 +60,6 @@ def store():
 
 
 if __name__ == "__main__":
-    (HERE / "surface.txt").write_text("\n".join(surface()) + "\n")
     (HERE / "flags.json").write_text(json.dumps({each: " ".join(flags(each)) for each in COMMANDS}, indent=1) + "\n")
     store()
     shutil.rmtree(HERE / "stored", ignore_errors=True)

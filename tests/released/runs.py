@@ -1,5 +1,8 @@
 """The commands that wrote stored/, in that folder."""
 
+import argparse
+import importlib
+
 _MODEL = ["--ckpt_path", "actor", "--device", "cpu", "--gen_length", "12", "--block_length", "4"]
 _DATA = ["--data", "sums.jsonl", "--scorer", "number"]
 _RECIPE = """--rollouts 6 --supervised_steps 12 --supervised_batch 4 --reward_steps 2 --reward_batch 3 --reward_group 2
@@ -16,3 +19,9 @@ def answer_of(engine):
     remasks = [remask for step in result.trace for remask in step["remasks"]]
     positions, scores = ([each[key] for each in remasks] for key in ("position", "score"))
     return {"canvas_ids": result.canvas_ids, "remasked": positions, "scores": scores}
+
+
+def flags(command):
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"acdir_server.commands.{command.replace('-', '_')}").add_arguments(parser)
+    return sorted(parser._option_string_actions)
