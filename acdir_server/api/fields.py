@@ -1,4 +1,4 @@
-"""What happens to a request's fields besides validation: limits, unsupported fields, and unknown names."""
+"""What happens to a request's fields besides validation: unsupported fields, and unknown names."""
 
 import difflib
 import logging
@@ -9,8 +9,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from acdir_server.api.official_fields import OFFICIAL_FIELDS
-from acdir_server.api.options import ServerOptions
-from acdir_server.api.schemas import split_prompts
 from acdir_server.errors import RequestError
 from acdir_server.introspection import field_names
 from acdir_server.options import PATH_OPTIONS, EngineOptions
@@ -53,30 +51,6 @@ _MOST_UNKNOWN = 64
 _MOST_LOGGED = 256
 # Other servers' switches for a final assistant message, and their values that mean continuing it.
 _CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
-
-
-def check_count(count: int, what: str, flag: str, options: ServerOptions, param: str) -> None:
-    limit = getattr(options, flag)
-    if count > limit:
-        raise RequestError(
-            f"A request may have at most {limit} {what} (--{flag}), and this one has {count}.", param, "limit_exceeded"
-        )
-
-
-def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
-    """The limits on lengths come before validation, which would visit every element."""
-    if isinstance(messages := data.get("messages"), list):
-        check_count(len(messages), "messages", "max_messages", options, "messages")
-    if isinstance(items := data.get("items"), list):
-        check_count(len(items), "items", "max_items", options, "items")
-    stops = stop if isinstance(stop := data.get("stop"), list) else [stop]
-    check_count(len(stops), "stop strings", "max_stop_strings", options, "stop")
-    # Each choice's stats row repeats the stop strings and the biases.
-    longest = max((len(each) for each in stops if isinstance(each, str)), default=0)
-    check_count(longest, "characters in a stop string", "max_stop_chars", options, "stop")
-    if isinstance(bias := data.get("logit_bias"), dict):
-        check_count(len(bias), "entries in logit_bias", "max_logit_biases", options, "logit_bias")
-    check_count(len(split_prompts(data.get("prompt"))), "prompts", "max_prompts", options, "prompt")
 
 
 def check_start_options(data: Mapping[str, Any], setup: Setup) -> None:

@@ -11,14 +11,9 @@ from pydantic import BaseModel
 from starlette.requests import Request
 
 from acdir_server.api.errors import ApiError
-from acdir_server.api.fields import (
-    FieldChecker,
-    accept_any_role_if_flattened,
-    check_count,
-    check_lists,
-    check_start_options,
-)
+from acdir_server.api.fields import FieldChecker, accept_any_role_if_flattened, check_start_options
 from acdir_server.api.likelihood import LoglikelihoodRequest, refuse_generation_settings
+from acdir_server.api.limits import check_count, check_lists
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import check_reply_size
