@@ -20,6 +20,7 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "slow: left out of `make test`; CI runs it")
 
 
 def pytest_runtest_setup(item):

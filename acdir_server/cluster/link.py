@@ -94,11 +94,10 @@ class Link:
                 self.greeting = await self._call("open", session)
                 self.is_up = True
                 owner.on_up(self)
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(self._keep_sending(session))
-                    group.create_task(self._keep_receiving(session, owner))
-            except Exception as error:
-                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                await self._exchange(session, owner)
+            except Exception as cause:
+                if (task := asyncio.current_task()) and task.cancelling():  # The cancelled call failed in its own way.
+                    raise asyncio.CancelledError from cause
                 log.debug("Replica %d does not answer.", self.index, exc_info=cause)
                 if self.is_up:
                     log.warning(
@@ -112,6 +111,22 @@ class Link:
         self.is_up = False
         self._earlier, self._load, self._orders = self.load(), Load(), []
         return [self.take_back(key) for key in list(self.tasks)]
+
+    async def _exchange(self, session: str, owner: Owner) -> None:
+        """Send and receive until a call fails, and raise its error.
+
+        Before Python 3.13, a `TaskGroup` drops a cancellation that arrives just as one of its tasks fails.
+        """
+        loops = [
+            asyncio.create_task(each) for each in (self._keep_sending(session), self._keep_receiving(session, owner))
+        ]
+        try:
+            failed, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for loop in loops:
+                loop.cancel()
+            await asyncio.gather(*loops, return_exceptions=True)
+        failed.pop().result()
 
     async def _keep_sending(self, session: str) -> None:
         # One call at a time, so that a cancellation cannot overtake its job.

@@ -5,6 +5,7 @@ import contextlib
 import pickle
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from pydantic import ValidationError
@@ -102,6 +103,32 @@ def test_whatever_calls_are_lost_each_job_ends_once_and_a_good_answer_is_the_usu
                     assert result.stats.keys() - {"error"} == usual.stats.keys()
             assert len(service.recorded) == 1 + sum(map(len, requests))
             assert (service.load().running, service.load().waiting) == (0, 0)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("method", ["open", "receive"])
+@pytest.mark.parametrize("turns", range(6))
+def test_a_link_that_is_cancelled_just_as_a_call_fails_ends(method, turns):
+    async def main():
+        called, lost = asyncio.Event(), asyncio.Event()
+
+        async def remote(name, *arguments):
+            if name == method:
+                called.set()
+                try:
+                    await lost.wait()
+                finally:
+                    raise ConnectionError
+
+        attending = asyncio.create_task(link.Link(0, remote, None, 60).attend(mock.Mock()))
+        await called.wait()
+        lost.set()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        attending.cancel()
+        await asyncio.wait([attending], timeout=2)
+        assert attending.cancelled()
 
     asyncio.run(main())
 
