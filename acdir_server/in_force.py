@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, DecodingSettings
+from acdir_server.settings import CACHED_MODES, SCHEDULE_SETTINGS, STEPLESS_POLICIES, DecodingSettings
 
 # The keys of a row that tell what decoded it, and how. Rows that differ in one must not be pooled.
 SERVED = (
@@ -50,7 +50,7 @@ def may_use_critic(values: Mapping[str, Any]) -> bool:
 def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     is_llada = values.get("family", "LLaDA") == "LLaDA"
     if values.get("work") == "loglikelihood":
-        read = {"cfg_scale"} if is_llada else {"cfg_scale", "block_length"}
+        read = {"cfg_scale", "add_special_tokens", *([] if is_llada else ["block_length"])}
         unread = {*DecodingSettings.model_fields, "top_p", "top_k"} - read
         yield from ((name, "nothing is generated") for name in unread)
         return
@@ -64,12 +64,15 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "max_edit_passes", "it needs edit_threshold"
     if values.get("use_chat_template") is False:
         yield "flatten_messages", "without use_chat_template, messages are always joined"
+        yield "chat_template_kwargs", "it needs use_chat_template"
+    if values.get("open_ended"):
+        yield from ((name, "the reply may run to the end of the context") for name in ("gen_length", "steps"))
     policy = values.get("unmask_policy")
     # Other families may commit at least a step's share, and take a token's confidence after top-p.
     if is_llada and values.get("llada_fast_mode", CACHED_MODES[0]) not in CACHED_MODES:
         yield "speculate", f"it needs llada_fast_mode {' or '.join(CACHED_MODES)}"
     if is_llada and policy in STEPLESS_POLICIES:
-        yield from ((name, f"unmask_policy {policy} sets its own pace") for name in ("steps", "block_steps"))
+        yield from ((name, f"unmask_policy {policy} sets its own pace") for name in SCHEDULE_SETTINGS)
     if is_llada and values.get("temperature") == 0 and values.get("max_tries", 1) == 1:  # Retries sample.
         yield from ((name, "temperature is 0") for name in ("top_p", "top_k"))
 

@@ -21,6 +21,15 @@ class Scoring:
     samples: int
     is_greedy: bool
 
+    @property
+    def masks(self) -> list[int]:
+        return [count_masks(each, self.samples) for each in self.continuations]
+
+
+def count_masks(continuation: Sequence[int], samples: int) -> int:
+    """Return how many masks score a continuation: all that it has, up to `samples`."""
+    return min(2 ** len(continuation) - 1, samples)
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -44,6 +53,7 @@ class Job:
     streamed: bool = True  # False if only the result will be read. A service may then leave the other events out.
     candidate: int = 0  # Under `best_of`, its number among its prompt's candidates.
     scoring: Scoring | None = None  # With this, the job scores and generates nothing.
+    open_ended: bool = False  # The canvas is all the room that there is, since nothing gave it a length.
     grammar: Grammar | None = None  # That of `structured_outputs`.
 
 

@@ -53,7 +53,7 @@ class EngineOptions(DecodingSettings):
     )
     random_weights: bool = Field(False, description="For benchmarks: build actor and critic from their configs alone.")
     model_id: str | None = Field(
-        None, description="The model name in replies. Default: `acdir:` and the critic's name."
+        None, description="The model name in replies. Default: `acdir:` and the critic's name, or else the actor's."
     )
     preset: Literal["original", "fast"] | None = Field(
         None, description="`original`: the research server's behaviour. `fast`: `dual_cache` with threshold 0.9."
@@ -115,7 +115,11 @@ class EngineOptions(DecodingSettings):
     mask_id: Count | None = Field(None, description="The mask token, for a checkpoint that names none.")
     eos_id: int = Field(-1, ge=-1, description="The eos token. -1 takes the checkpoint's.")
     seed: int = Field(
-        113, ge=-(2**63), lt=2**63, description="Seeds the sequence of seeds for requests that bring none."
+        113,
+        ge=-(2**63),
+        lt=2**63,
+        description="Makes the seeds of requests that bring none repeat. "
+        "Default: fresh ones for a server or an `Engine`; 113 for evaluation, training and random weights.",
     )
     time_embed_dim: Count = Field(0, description="The size of the critic's time embedding, as a check. 0 accepts any.")
 
@@ -123,6 +127,13 @@ class EngineOptions(DecodingSettings):
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+    @field_validator("ckpt_path")
+    @classmethod
+    def _refuse_empty(cls, value: str | None) -> str | None:
+        if value is not None and not value.strip():
+            raise ValueError("It is empty, as an unset variable would be. Name a model, or leave it out for the demo")
+        return value
 
     @field_validator("plugins", mode="before")
     @classmethod

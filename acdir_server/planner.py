@@ -14,7 +14,7 @@ from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.plugins import check_options_are_taken
 from acdir_server.scoring_jobs import ScoredItem, scoring_jobs
-from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, RequestSettings, ScoringSettings
+from acdir_server.settings import CACHED_MODES, SCHEDULE_SETTINGS, STEPLESS_POLICIES, RequestSettings, ScoringSettings
 from acdir_server.settings_checks import check_ids, check_settings
 from acdir_server.setup import Setup
 from acdir_server.text.grammar import Grammar
@@ -38,7 +38,7 @@ Input = str | Sequence[Mapping[str, str]] | Raw
 class Planner:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self._seeds = random.Random(setup.options.seed)
+        self._seeds = random.Random(setup.options.named().get("seed"))
         self.defaults = RequestSettings(**{name: value for layer in setup.layers for name, value in layer.items()})
         try:
             check_settings(self.setup, self.defaults)
@@ -55,30 +55,35 @@ class Planner:
     def jobs(self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0) -> list[Job]:
         """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
         received = time.time()
-        settings = self._merge(request)
+        settings = self.merge(request)
         check_settings(self.setup, settings)
+        open_ended = self._is_open_ended(request, settings)
         options = self._plugin_options(request, settings)
         form = settings.structured_outputs
         grammar = self.setup.grammars.compile(Grammar(form)) if form else None
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
-            length = self._canvas(prompt, isinstance(given, Raw) and bool(given.suffix), request, settings)
+            has_suffix = isinstance(given, Raw) and bool(given.suffix)
+            length = self._canvas(prompt, has_suffix, open_ended, request, settings)
             if settings.min_tokens > (longest := min(settings.max_tokens or length, length)):
                 raise RequestError(f"The reply can have at most {longest} tokens. Lower min_tokens.", "min_tokens")
             settled = {**self._schedule(request, settings, length), "plugin_options": options}
+            if settings.edit_threshold == 1:  # No confidence lies above it.
+                settled["edit_threshold"] = None
             seed = self._seed(settings.seed)
             for choice in range(settings.candidates):
                 own = settings.model_copy(update={**settled, "seed": seed + choice})
                 candidate = choice if settings.candidates > settings.n else 0
                 job = Job(request_id, len(jobs), prompt, own, retry_count, received)
-                jobs.append(replace(job, candidate=candidate, grammar=grammar))
+                jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended))
         return jobs
 
     def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
         """The jobs that score the items, or a `RequestError`. Each result's `likelihoods` name their items."""
         block_length, seed = self.defaults.block_length, self._seed(request.seed)
-        settings = RequestSettings(block_length=block_length, cfg_scale=request.cfg_scale, seed=seed)
+        shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
+        settings = RequestSettings(block_length=block_length, seed=seed, **shared)
         return scoring_jobs(self.setup, items, request, settings, retry_count)
 
     def _seed(self, given: int | None) -> int:
@@ -95,9 +100,8 @@ class Planner:
 
     def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
         card, context, block_length = self.setup.card, self.setup.context, settings.block_length
-        if card.schedule == "dream":  # Its own sampler has no blocks.
-            in_blocks = "block_length" in settings.model_fields_set or settings.llada_fast_mode != "full_window"
-            block_length = min(block_length, length) if in_blocks else length
+        if card.schedule == "dream":  # Its shares depend on the block's true length.
+            block_length = min(block_length, length)
         block_steps = self._block_steps(request, length, block_length)
         steps = Schedule(length, block_length, block_steps).steps
         if block_steps > context:  # One huge block, said in terms that a request may send again.
@@ -111,10 +115,13 @@ class Planner:
                 "block_steps",
             )
         sizes = {"gen_length": length, "block_length": block_length}
-        return sizes | {"block_steps": block_steps, "steps": min(steps, context)}
+        return sizes | {"block_steps": block_steps, "steps": min(steps, context), "tokens_per_step": 0}
 
-    def _merge(self, request: RequestSettings) -> RequestSettings:
+    def merge(self, request: RequestSettings) -> RequestSettings:
+        """Lay a request's settings over the defaults."""
         named = request.named(RequestSettings)
+        if "chat_template_kwargs" in named:
+            named["chat_template_kwargs"] = self.defaults.chat_template_kwargs | request.chat_template_kwargs
         if not self.setup.options.respect_request_temperature:
             named.pop("temperature", None)
         if not self.setup.options.respect_request_max_tokens:
@@ -126,12 +133,20 @@ class Planner:
         if isinstance(given, Raw):
             if not isinstance(given.prompt, str):
                 check_ids(self.setup, given.prompt, "prompt")
-            return raw_prompt(tokenizer, given.prompt, given.suffix)
+            return raw_prompt(tokenizer, given.prompt, given.suffix, settings.add_special_tokens)
         return chat_prompt(
             tokenizer, [{"role": "user", "content": given}] if isinstance(given, str) else given, settings
         )
 
-    def _canvas(self, prompt: Prompt, has_suffix: bool, request: RequestSettings, settings: RequestSettings) -> int:
+    def _is_open_ended(self, request: RequestSettings, settings: RequestSettings) -> bool:
+        """Whether the reply may run to the end of the context: the canvas changes no token, and nothing sizes it."""
+        counts_over_canvas = request.steps and not (request.block_steps or self.setup.card.steps_per_block)
+        is_sized = "gen_length" in settings.model_fields_set or settings.max_tokens or counts_over_canvas
+        return self.setup.card.block_causal and not (is_sized or settings.ignore_eos)
+
+    def _canvas(
+        self, prompt: Prompt, has_suffix: bool, open_ended: bool, request: RequestSettings, settings: RequestSettings
+    ) -> int:
         """A tokenizer's closing token, such as BERT's [SEP], follows the canvas too, but is no suffix."""
         taken = len(prompt.ids) + len(prompt.suffix_ids)
         room = self.setup.context - taken
@@ -145,6 +160,8 @@ class Planner:
             raise RequestError("truncate_future would hide the suffix. Use another llada_fast_mode.", "suffix")
         if "gen_length" in request.model_fields_set:
             length = settings.gen_length
+        elif open_ended:
+            length = min(self.setup.max_gen_length, room)
         elif settings.max_tokens and has_suffix:
             length = settings.max_tokens
         elif settings.max_tokens:
@@ -166,16 +183,22 @@ class Planner:
     def _block_steps(self, request: RequestSettings, length: int, block_length: int) -> int:
         """The highest source that names a schedule decides. Only a request's `steps` count over the actual canvas."""
         sources = [(request.named(), length), *((layer, self.defaults.gen_length) for layer in self.setup.layers[::-1])]
+        per_block = self.setup.card.steps_per_block
         for source, canvas in sources:
-            steps, block_steps = source.get("steps", 0), source.get("block_steps", 0)
+            steps, block_steps, tokens = (source.get(name, 0) for name in SCHEDULE_SETTINGS)
             if block_steps:
                 total = Schedule(canvas, block_length, block_steps).steps
-                if steps not in (0, total) and steps_per_block(steps, canvas, block_length) != block_steps:
+                agree = steps_per_block(steps, canvas, block_length) == block_steps or (
+                    per_block and steps == block_steps
+                )
+                if steps not in (0, total) and not agree:
                     _warn_once(steps, block_steps, total)
                 return block_steps
             if steps:
-                return steps_per_block(steps, canvas, block_length)
-        return block_length if self.setup.card.schedule == "dream" else divide_up(block_length, 2)
+                return min(steps, block_length) if per_block else steps_per_block(steps, canvas, block_length)
+            if tokens:
+                return divide_up(block_length, tokens)
+        return block_length
 
 
 @functools.cache

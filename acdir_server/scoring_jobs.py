@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from acdir_server.errors import RequestError
-from acdir_server.jobs import Job, Scoring
+from acdir_server.jobs import Job, Scoring, count_masks
 from acdir_server.settings import RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
 from acdir_server.text.continuations import TextOrIds, split_ids
@@ -28,11 +28,14 @@ def scoring_jobs(
     received, request_id = time.time(), uuid.uuid4().hex
     by_context: dict[tuple[int, ...], list[tuple[int, tuple[int, ...]]]] = defaultdict(list)
     for index, item in enumerate(items):
-        context, continuation = split_ids(setup.tokenizer, *_parts(item, index, setup))
+        given_context, given_continuation = _parts(item, index, setup)
+        context, continuation = split_ids(setup.tokenizer, given_context, given_continuation)
+        if request.add_special_tokens and isinstance(given_context, str):
+            context = setup.tokenizer.with_raw_bos(context)
         by_context[tuple(context)].append((index, tuple(continuation)))
     jobs: list[Job] = []
     for ids, members in by_context.items():
-        prompt = _framed(setup, ids)
+        prompt = _framed(setup, ids, request.add_special_tokens)
         for index, own in members:
             _check_size(setup, prompt, own, index, request.samples)
         for part in _parts_that_fit(members, request.samples):
@@ -60,13 +63,13 @@ def _parts(item: Any, index: int, setup: Setup) -> tuple[TextOrIds, TextOrIds]:
     return context, continuation
 
 
-def _framed(setup: Setup, context: tuple[int, ...]) -> Prompt:
+def _framed(setup: Setup, context: tuple[int, ...], add_special_tokens: bool) -> Prompt:
     """Without a context, the tokenizer's bos or else its eos stands in, as in lm-eval."""
     tokenizer, eos = setup.tokenizer, setup.special.eos
     if not context:
         bos = tokenizer.token_id(tokenizer.named_tokens.get("bos_token", ""))
         context = tuple(tokenizer.frame[0]) or tuple(token for token in (bos, eos) if token is not None)[:1]
-    prompt = raw_prompt(tokenizer, context)
+    prompt = raw_prompt(tokenizer, context, None, add_special_tokens)
     return replace(prompt, suffix_ids=(eos,)) if setup.card.eos_after_continuation and eos is not None else prompt
 
 
@@ -83,7 +86,7 @@ def _check_size(setup: Setup, prompt: Prompt, continuation: tuple[int, ...], ind
             "items",
             "context_length_exceeded",
         )
-    if _masks(continuation, samples) * len(continuation) > _MASKED_TOKENS:
+    if count_masks(continuation, samples) * len(continuation) > _MASKED_TOKENS:
         most = _MASKED_TOKENS // len(continuation)
         raise RequestError(f"Item {index} is too long for {samples} samples. Use at most {most}.", "samples")
 
@@ -93,13 +96,9 @@ def _parts_that_fit(
 ) -> Iterator[list[tuple[int, tuple[int, ...]]]]:
     start = masks = tokens = 0
     for place, (_, continuation) in enumerate(members):
-        own = _masks(continuation, samples)
+        own = count_masks(continuation, samples)
         if place > start and (masks + own > _MASKS or tokens + own * len(continuation) > _MASKED_TOKENS):
             yield members[start:place]
             start, masks, tokens = place, 0, 0
         masks, tokens = masks + own, tokens + own * len(continuation)
     yield members[start:]
-
-
-def _masks(continuation: tuple[int, ...], samples: int) -> int:
-    return min(2 ** len(continuation) - 1, samples)

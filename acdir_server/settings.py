@@ -15,6 +15,7 @@ from pydantic import (
     Field,
     JsonValue,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -28,20 +29,26 @@ MAX_WINDOW = 3
 MAX_REMASKS_PER_STEP = 2  # By default, and the most that a count head can ask for by itself.
 MAX_REMASKS_PER_POSITION = 2
 MAX_NAME_LENGTH = 64
+USUAL_GEN_LENGTH = 512
+SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
 
 _LARGEST_COUNT = 2**31 - 1
-_PLUGIN_OPTIONS_CHARS = 4096  # Every stats row repeats them.
+_OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
 _FAST_MODE_SPELLINGS = {
     "full": "full_window",
     "exact": "full_window",
     "prefix_cache": "block_cache",
     "lmdeploy_cache": "block_cache",
 }
+_ADD_SPECIAL_TOKENS = "Give text without a chat template Dream's `<|beginoftext|>`, or a masked LM's [CLS] and [SEP]."
+_CACHE_SALT = "Only requests with the same salt share cached prompts. It is never stored."
+_FORM_SPELLINGS = ("guided_json", "guided_regex", "guided_choice", "response_format")
 _ACTOR_ONLY_SPELLINGS = ("", "none", "baseline", "noop", "no_op")
 
 Count = Annotated[int, Field(ge=0, le=_LARGEST_COUNT)]
 Length = Annotated[int, Field(ge=1, le=_LARGEST_COUNT)]
 Share = Annotated[float, Field(ge=0, le=1)]
+CacheSalt = Annotated[str, Field(max_length=1024)] | None
 
 
 def canonical_name(value: Any) -> Any:
@@ -57,15 +64,32 @@ def explain(error: ValidationError) -> str:
     return "; ".join(f"{field}: {message}" if field else message for field, message in problems)
 
 
+def _as_structured_outputs(field: str, value: Any) -> StructuredOutputs | None:
+    """Convert the value of one of `_FORM_SPELLINGS`."""
+    if value is None:
+        return None
+    form = (
+        value.as_structured_outputs() if isinstance(value, ResponseFormat) else {field.removeprefix("guided_"): value}
+    )
+    return StructuredOutputs.model_validate(form) if form else None
+
+
 class DecodingSettings(BaseModel):
     """What both a flag and a request can set."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
-    gen_length: Length = Field(512, description="Masks on the canvas, for requests without `max_tokens`.")
+    gen_length: Length = Field(
+        USUAL_GEN_LENGTH,
+        description="Masks on the canvas, for requests without `max_tokens`. "
+        "Default: 512; a block-causal model writes up to the end of its context.",
+    )
     block_length: Length = Field(32, description="Tokens in a block. The last block may be shorter.")
-    steps: Count = Field(0, description="Steps over the whole canvas. 0 is unset: two tokens a step.")
+    steps: Count = Field(0, description="Steps over the whole canvas. 0 is unset.")
     block_steps: Count = Field(0, description="Steps in a block; wins over `steps`. 0 is unset.")
+    tokens_per_step: Count = Field(
+        0, description="Tokens that a step commits; `steps` and `block_steps` win. 0 is unset. With none of them, one."
+    )
     unmask_policy: str = Field(
         "confidence",
         max_length=MAX_NAME_LENGTH,
@@ -81,7 +105,9 @@ class DecodingSettings(BaseModel):
         0.35, ge=0, le=1e9, description="The sum of entropies, in nats, that an `entropy_bounded` step stays below."
     )
     edit_threshold: Share | None = Field(
-        None, description="LLaDA2.1: replace a token of the open block by one more confident than this. Default: off."
+        None,
+        description="LLaDA2.1: replace a token of the open block by one more confident than this. 1 is off. "
+        "Default: 0.5 where the model's name says 2.1, else off.",
     )
     max_edit_passes: int = Field(16, ge=0, le=256, description="Passes that may still edit a block once it is full.")
     llada_fast_mode: FastMode = Field(
@@ -143,6 +169,10 @@ class DecodingSettings(BaseModel):
     )
 
     use_chat_template: bool = Field(True, description="Render messages with the tokenizer's chat template.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict, description="A JSON object of variables for the chat template, such as `enable_thinking`."
+    )
+    add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
     flatten_messages: bool = Field(False, description="Join all message texts with newlines into one user turn.")
     prompt_style: Literal["default", "math"] = Field("default", description="`math` asks for steps and a boxed answer.")
     summary_truncate_repetition: bool = Field(False, description="Cut the answer where it starts to repeat itself.")
@@ -170,17 +200,17 @@ class DecodingSettings(BaseModel):
     def _spell_policy(cls, value: Any) -> Any:
         return canonical_name(value)
 
-    @field_validator("plugin_options", mode="before")
+    @field_validator("plugin_options", "chat_template_kwargs", mode="before")
     @classmethod
-    def _parse_plugin_options(cls, value: Any) -> Any:
+    def _parse_object(cls, value: Any) -> Any:
         try:
             text = value if isinstance(value, str) else json.dumps(value, default=str)
-            parsed = json.loads(text) if len(text) <= _PLUGIN_OPTIONS_CHARS else None
+            parsed = json.loads(text) if len(text) <= _OBJECT_CHARS else None
             json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()  # As a stats row will be written.
         except (ValueError, TypeError, RecursionError):
             parsed = None
         if not isinstance(parsed, dict):
-            raise ValueError(f'give a JSON object of at most {_PLUGIN_OPTIONS_CHARS} characters, as in {{"limit": 3}}')
+            raise ValueError(f'give a JSON object of at most {_OBJECT_CHARS} characters, as in {{"name": 3}}')
         return parsed
 
     @field_validator("count_logit_bias", mode="before")
@@ -200,7 +230,7 @@ class DecodingSettings(BaseModel):
 class RequestSettings(DecodingSettings):
     """The decoding settings, and what only a request can set."""
 
-    max_tokens: int | None = Field(None, description="The longest reply; it also sets the canvas. 0 or less is unset.")
+    max_tokens: int | None = Field(None, description="The longest reply; it also sets the canvas. Below 0 is unset.")
     n: Count = Field(1, description="Choices for each prompt. 0 means 1.")
     best_of: Count = Field(0, description="Decode this many candidates, and return the `n` that are judged best.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64 + 2**31, description="Choice i uses seed + i.")
@@ -222,6 +252,7 @@ class RequestSettings(DecodingSettings):
     guided_json: Schema | None = Field(None, exclude=True, description="An older spelling of its `json`.")
     guided_regex: str | None = Field(None, exclude=True, description="An older spelling of its `regex`.")
     guided_choice: Choices | None = Field(None, exclude=True, description="An older spelling of its `choice`.")
+    cache_salt: CacheSalt = Field(None, exclude=True, description=_CACHE_SALT)
     ignore_eos: bool = Field(False, description="Fill the whole canvas, and do not cut the reply at an end token.")
     top_logprobs: int | None = Field(
         None, ge=0, le=20, description="Return log-probabilities, with this many alternatives for each token."
@@ -238,24 +269,24 @@ class RequestSettings(DecodingSettings):
     def needs_judge(self) -> bool:
         return self.max_tries > 1 or self.best_of > self.n
 
-    def _constraint(self) -> StructuredOutputs | None:
-        """That of whichever field was used."""
-        guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
-        spellings = [{name: value} for name, value in guided.items() if value is not None]
-        spellings += [self.response_format.as_structured_outputs() or {}] if self.response_format else []
-        given = [StructuredOutputs.model_validate(each) for each in spellings if each]
-        given += [self.structured_outputs] if self.structured_outputs else []
-        if any(each != given[0] for each in given):
-            raise ValueError("The request asks for two forms of reply. Keep one.")
-        return given[0] if given else None
+    @field_validator(*_FORM_SPELLINGS)
+    @classmethod
+    def _check_form(cls, value: Any, info: ValidationInfo) -> Any:
+        """Check each spelling by itself, so that an error names the field that was sent."""
+        try:
+            _as_structured_outputs(str(info.field_name), value)
+        except ValidationError as error:
+            raise ValueError(explain(error)) from error
+        return value
 
     @model_validator(mode="after")
-    def _settle_constraint(self) -> Self:
-        try:
-            vars(self)["structured_outputs"] = self._constraint()  # The model is frozen.
-        except ValidationError as error:
-            raise ValueError(f"The reply's form: {explain(error)}.") from error
-        if self.structured_outputs:
+    def _settle_form(self) -> Self:
+        spelt = (_as_structured_outputs(name, getattr(self, name)) for name in _FORM_SPELLINGS)
+        given = [each for each in (*spelt, self.structured_outputs) if each]
+        if any(each != given[0] for each in given):
+            raise ValueError("It asks for two forms of reply. Keep one")
+        if given:
+            vars(self)["structured_outputs"] = given[0]  # The model is frozen.
             self.model_fields_set.add("structured_outputs")
         return self
 
@@ -269,7 +300,7 @@ class RequestSettings(DecodingSettings):
     @field_validator("max_tokens")
     @classmethod
     def _unset_max_tokens(cls, value: int | None) -> int | None:
-        return min(value, _LARGEST_COUNT) if value is not None and value > 0 else None
+        return min(value, _LARGEST_COUNT) if value is not None and value >= 0 else None
 
     @field_validator("n")
     @classmethod
@@ -292,3 +323,5 @@ class ScoringSettings(BaseModel):
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="It decides which masks are drawn.")
     is_greedy: bool = Field(False, description="Also tell whether greedy decoding writes the continuation.")
+    add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
+    cache_salt: CacheSalt = Field(None, description=_CACHE_SALT)

@@ -7,6 +7,7 @@ from acdir_server.networks.critic_config import HOW_TO_TRAIN
 from acdir_server.settings import CACHED_MODES, RequestSettings
 from acdir_server.setup import Setup
 
+MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _BREAK_A_FORM = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
 NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
@@ -19,6 +20,12 @@ def check_settings(setup: Setup, settings: RequestSettings) -> None:
     for name in _BREAK_A_FORM if settings.structured_outputs else ():
         if getattr(settings, name):
             raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
+    if settings.max_tokens == 0:
+        raise RequestError("max_tokens is 0. Ask for at least one token, or leave it out.", "max_tokens")
+    if setup.card.block_causal and settings.block_length > MAX_CAUSAL_BLOCK:
+        raise RequestError(
+            f"block_length may be at most {MAX_CAUSAL_BLOCK} for {setup.family_name}. Lower it.", "block_length"
+        )
     for name in ("steps", "block_steps", *(["block_length"] if setup.card.block_causal else [])):
         if getattr(settings, name) > setup.context:
             raise RequestError(f"{name} may be at most the context length, {setup.context}. Lower it.", name)

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,8 @@ log = logging.getLogger(__name__)
 
 DEMO_ACTOR = Path(__file__).parent / "demo" / "actor"
 DEMO_CRITIC = Path(__file__).parent / "demo" / "critic"
+DEMO_SCHEDULE = {"tokens_per_step": 2}  # The bundled critic was trained on it.
+ACTOR_ONLY_ID = "acdir:actor-only"  # Names any server without a critic, as on the research server.
 FAST_MODE_VARIABLE = "LLADA_LMDEPLOY_FAST_MODE"
 
 
@@ -71,7 +75,7 @@ class Setup:
         self.special: SpecialIds = special_ids(options, self.card, self.tokenizer, self._family)
         self.grammars = GrammarCompiler(self.tokenizer, self.card.vocab_size, self.special.ends)
         self.critic_path, self.critic_config = self._critic()
-        self.model_id = options.model_id or f"acdir:{self._critic_name()}"
+        self.model_id = options.model_id or f"acdir:{self._model_name()}"
         self.plugins = load_plugins(options.plugins)
         self.rule_plugins = of_kind(self.plugins, "rule", ["actor_only", *rule_names()])
         self.policy_plugins = of_kind(self.plugins, "policy", policy_names())
@@ -90,10 +94,12 @@ class Setup:
         self.layers: list[dict[str, Any]] = [
             {"remask_method": "count_set" if self.critic_config else "actor_only"},
             dict(self.card.defaults),
+            DEMO_SCHEDULE if self.actor_folder.resolve() == DEMO_ACTOR.resolve() else {},
             own.named(DecodingSettings),
             _environment(),
             options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {}),
         ]
+        self.layers[1] |= self._version_defaults()
 
     def fetch_weights(self) -> Path:
         """Download the actor's weights if need be, check every tensor's presence and shape, and return the folder."""
@@ -146,7 +152,7 @@ class Setup:
         else:
             folder = self._checkpoint_files(files)
         if family:
-            return Tokenizer(folder, options.random_weights, family.bpe_split, family.end_tokens)
+            return Tokenizer(folder, options.random_weights, family.bpe_split, family.end_tokens, self.card.raw_bos)
         if (folder / "tokenizer.json").exists():
             return Tokenizer(folder, options.random_weights)
         from acdir_server.networks.masked_lm_store import convert_tokenizer
@@ -194,11 +200,41 @@ class Setup:
     def critic_is_optional(self) -> bool:
         return self.options.named().get("remask_method") == "actor_only"
 
-    def _critic_name(self) -> str:
-        if self.critic_path is None:
-            return "actor-only"
-        name = self.options.critic_ckpt_path
-        return Path(os.path.abspath(name)).name if name else "demo-critic"
+    def _model_name(self) -> str:
+        options = self.options
+        if self.critic_path:
+            return _base_name(options.critic_ckpt_path or "demo-critic")
+        return "+".join(_base_name(path) for path in (options.ckpt_path or "demo", options.adapter_path) if path)
+
+    def _version_defaults(self) -> Mapping[str, Any]:
+        """Return the defaults of the version that the checkpoint's path or its config's `_name_or_path` names."""
+        versions = self.card.version_defaults
+        if not (versions and self._family):
+            return {}
+        named_in_config = str(self._family.source.get("_name_or_path", ""))
+        for name in (
+            *reversed(Path(self.options.ckpt_path or "").parts),
+            str(self.actor_folder.resolve()),
+            named_in_config,
+        ):
+            found = [each for each in versions if _names_version(name, self.family_name, each)]
+            if len(found) == 1:
+                return versions[found[0]]
+        flags = {name for defaults in versions.values() for name in defaults}
+        if not any(flags & layer.keys() for layer in self.layers[2:]):
+            choices = [
+                f"for {version}, give " + " ".join(f"--{name} {value}" for name, value in defaults.items())
+                for version, defaults in versions.items()
+                if defaults
+            ]
+            log.warning(
+                "Is %s version %s? Neither its name nor its files tell. It gets the sampler of %s; %s.",
+                self.options.ckpt_path,
+                " or ".join(versions),
+                next(iter(versions)),
+                "; ".join(choices),
+            )
+        return {}
 
     def _checkpoint_defaults(self) -> CheckpointDefaults:
         path = self.actor_folder / "generation_config.json"
@@ -206,6 +242,16 @@ class Setup:
             return CheckpointDefaults.model_validate(read_json(path).get("acdir", {}) if path.exists() else {})
         except ValidationError as error:
             raise CheckpointError(f"Correct the object `acdir` in {path}: {explain(error)}.") from error
+
+
+def _base_name(path: str) -> str:
+    return Path(os.path.abspath(os.path.expanduser(path))).name
+
+
+def _names_version(name: str, family: str, version: str) -> bool:
+    """Whether a name such as LLaDA2.1-mini or llada-2_1-sft has the family's name, followed by this version."""
+    pattern = re.escape(family.rstrip("0123456789")) + "[-_ v]*" + version.replace(".", "[._]?") + r"(?![0-9b])"
+    return re.search(pattern, name, re.IGNORECASE) is not None
 
 
 def _check_critic_weights(path: Path) -> None:

@@ -26,7 +26,11 @@ class ActorCard:
     schedule: Literal["even", "dream"] = "even"  # How a block's masks are shared out among its steps.
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)  # Of request settings.
     edits: bool = False  # Whether it may be trained to replace committed tokens.
+    # Further defaults, by the version in the checkpoint's name, where the files of several versions look alike.
+    version_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     # A candidate's confidence comes from the plain softmax, that after temperature, or that after top-p and top-k too.
     confidence: Literal["plain", "tempered", "truncated"] = "plain"
     top_p_first: bool = False  # Whether top-p cuts before top-k.
+    steps_per_block: bool = False  # Whether `steps` counts in one block, instead of over the canvas.
+    raw_bos: str | None = None  # The token before a text that has no chat template, if the tokenizer does not add it.
     eos_after_continuation: bool = False  # Whether a likelihood is that of the continuation and an eos.

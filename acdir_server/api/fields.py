@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from acdir_server.api.official_fields import OFFICIAL_FIELDS
+from acdir_server.api.unsupported_fields import UNSUPPORTED, check_neutral
 from acdir_server.errors import RequestError
 from acdir_server.introspection import field_names
 from acdir_server.options import PATH_OPTIONS, EngineOptions
@@ -17,33 +18,12 @@ from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 
-_TOOLS = "This model calls no tools"
-_PENALTY = "Tokens are not chosen left to right, so no penalty applies"
-_BEAMS = "There is no beam search; best_of picks among whole answers"
-
-# Fields that we cannot honour: the values that ask for nothing, and why the others are refused.
-UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "tools": (([],), _TOOLS),
-    "functions": (([],), _TOOLS),
-    "tool_choice": (("none", "auto"), _TOOLS),
-    "function_call": (("none", "auto"), _TOOLS),
-    "web_search_options": ((), _TOOLS),
-    "guided_grammar": ((), "A reply can be held to a JSON schema, a regex or a choice, through structured_outputs"),
-    "modalities": ((["text"], []), "This model writes text only"),
-    "audio": ((), "This model writes text only"),
-    "frequency_penalty": ((0,), _PENALTY),
-    "presence_penalty": ((0,), _PENALTY),
-    "repetition_penalty": ((1,), _PENALTY),
-    "length_penalty": ((1,), _PENALTY),
-    "use_beam_search": ((False,), _BEAMS),
-    "num_beams": ((1,), _BEAMS),
-    "alg_temp": ((0,), "The order of unmasking is not sampled"),
-    "prompt_logprobs": ((), "A diffusion model has no left-to-right prompt likelihoods"),
-}
-# OpenAI's fields for its own book-keeping. They never change an answer.
-BOOK_KEEPING = ("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier")
-# Fields of other servers that look like misspellings of ours, and are none.
-_FOREIGN = ("top_a", "top_n", "prompt_cache_key")
+# OpenAI's fields for its own book-keeping, and other fields that never change an answer.
+BOOK_KEEPING = (
+    *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key"),
+    *("prediction", "spaces_between_special_tokens", "eos_early_stop"),
+)
+_FOREIGN = ("top_n",)  # It looks like a misspelling of ours, and is none.
 # The flags that choose and load the model. A request may repeat the server's value, but cannot change it.
 _START_OPTIONS = EngineOptions.model_fields.keys() - RequestSettings.model_fields.keys()
 _ROLES = ("system", "developer", "user", "assistant")
@@ -102,7 +82,7 @@ class FieldChecker:
             raise RequestError(f"The request has {len(others)} unknown fields. Send at most {_MOST_UNKNOWN}.")
         for name in others:
             if name in UNSUPPORTED:
-                _check_neutral(name, data)
+                check_neutral(name, data[name])
             elif name in _CONTINUING:
                 _check_continuation(name, data)
             elif meant := _misspelling_of(name, [*known, *UNSUPPORTED, *OFFICIAL_FIELDS]):
@@ -110,12 +90,6 @@ class FieldChecker:
             elif name[:100] not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(name[:100])
                 log.warning("Ignoring the unknown request field %r, here and from now on.", name[:100])
-
-
-def _check_neutral(name: str, data: Mapping[str, Any]) -> None:
-    neutral, reason = UNSUPPORTED[name]
-    if data[name] not in neutral:
-        raise RequestError(f"{name} is not supported. {reason}. Leave it out.", name, "unsupported_parameter")
 
 
 def _check_continuation(name: str, data: Mapping[str, Any]) -> None:

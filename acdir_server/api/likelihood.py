@@ -15,6 +15,7 @@ from acdir_server.planner import Input, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
 from acdir_server.setup import Setup
 
+MAX_MASKED_TOKENS = 2**25  # 1,024 continuations of 256 tokens, at the default 128 samples.
 _EXAMPLE: list[Any] = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]
 
 
@@ -49,6 +50,20 @@ class LoglikelihoodRequest(ScoringSettings):
 def refuse_generation_settings(data: Mapping[str, Any]) -> None:
     if names := sorted(data.keys() & {"stream", *RequestSettings.model_fields} - ScoringSettings.model_fields.keys()):
         raise RequestError(f"{names[0]} does not apply to scoring. Leave it out.", names[0], "unsupported_parameter")
+
+
+def check_masked_tokens(jobs: Sequence[Job]) -> None:
+    scorings = [job.scoring for job in jobs if job.scoring]
+    total = sum(
+        masks * len(ids) for each in scorings for masks, ids in zip(each.masks, each.continuations, strict=True)
+    )
+    if total > MAX_MASKED_TOKENS:
+        raise RequestError(
+            f"Items times samples times continuation tokens may be at most {MAX_MASKED_TOKENS}, and are {total} here. "
+            "Send fewer items at once, or lower samples.",
+            "samples",
+            "limit_exceeded",
+        )
 
 
 class LikelihoodReply:

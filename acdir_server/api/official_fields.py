@@ -9,6 +9,13 @@ _RENAMED = {
     "cfg": "cfg_scale",
     "block_size": "block_length",
     "max_new_tokens": "gen_length",
+    "diffusion_steps": "steps",
+    "num_to_transfer": "tokens_per_step",
+    "dynamic_threshold": "confidence_threshold",
+    "num_return_sequences": "n",
+    "min_new_tokens": "min_tokens",
+    "sampling_seed": "seed",
+    "add_bos_token": "add_special_tokens",
     "mc_num": "samples",
     "denoising_steps": "block_steps",
     "eb_threshold": "entropy_bound",
@@ -31,12 +38,15 @@ _POLICIES = {
         "entropy_bounded": "entropy_bounded",
     },
 }
-OFFICIAL_FIELDS = (*_RENAMED, *_POLICIES, "threshold", "dual_cache")
+_SWITCHES = ("dual_cache", "use_cache", "do_sample")
+OFFICIAL_FIELDS = (*_RENAMED, *_POLICIES, "threshold", *_SWITCHES)
 
 
 def translate_official_fields(data: Mapping[str, Any]) -> dict[str, Any]:
     """The request in our names. Two fields that disagree are refused."""
     translated = {name: value for name, value in data.items() if name not in OFFICIAL_FIELDS}
+    if data.get("do_sample") is False:  # transformers ignores a temperature then.
+        translated.pop("temperature", None)
     sources: dict[str, str] = {}
     for name in (each for each in OFFICIAL_FIELDS if data.get(each) is not None):
         for field, value in _meaning(name, data).items():
@@ -57,10 +67,17 @@ def _meaning(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
         return {_RENAMED[name]: value}
     if name == "threshold":
         return {"unmask_policy": "threshold", "confidence_threshold": value}
+    if name in _SWITCHES and not isinstance(value, bool):
+        raise RequestError(f"{name} is true or false.", name, "invalid_value")
     if name == "dual_cache":
-        if not isinstance(value, bool):
-            raise RequestError("dual_cache is true or false.", name, "invalid_value")
         return {"llada_fast_mode": "dual_cache"} if value else {}
+    if name == "use_cache":  # As in Fast-dLLM, where `dual_cache` says which cache.
+        if not value:
+            return {"llada_fast_mode": "full_window"}
+        is_chosen = any(data.get(each) for each in ("dual_cache", "llada_fast_mode", "fast_mode"))
+        return {} if is_chosen else {"llada_fast_mode": "block_cache"}
+    if name == "do_sample":  # As in transformers, whose default temperature is 1.
+        return {"temperature": 0} if not value else {} if "temperature" in data else {"temperature": 1}
     policies = _POLICIES[name]
     if not isinstance(value, str) or value not in policies:
         raise RequestError(f"{name} {value!r:.80} is not supported. Use {', '.join(policies)}.", name, "invalid_value")

@@ -53,9 +53,9 @@ class ReplyBuilder:
 
     def chunk(self, event: Event) -> Json:
         if isinstance(event, Delta):
-            return self._chunk([self._choice(event.job, self._piece(event.text), event.logprobs)])
+            return self._chunk([self._choice(event.job, self._piece(event.job, event.text), event.logprobs)])
         more = {"acdir": {"step": event.record}} if isinstance(event, Step) else _ending(event)
-        return self._chunk([self._choice(event.job, self._piece(None), []) | more])
+        return self._chunk([self._choice(event.job, self._piece(event.job, None), []) | more])
 
     def usage_chunk(self, results: Sequence[Result]) -> Json:
         return self._chunk([]) | {"usage": self._usage(results)}
@@ -85,9 +85,9 @@ class ReplyBuilder:
         raise NotImplementedError
 
     def _opening(self, job: Job) -> Json | None:
-        raise NotImplementedError
+        return None
 
-    def _piece(self, text: str | None) -> Json:
+    def _piece(self, job: Job, text: str | None) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
@@ -99,13 +99,18 @@ class ChatReply(ReplyBuilder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], setup: Setup) -> None:
+        super().__init__(body, jobs, setup)
+        self._begun: set[Job] = set()
+
     def _whole_text(self, result: Result) -> Json:
         return {"message": {"role": "assistant", "content": result.text, "refusal": None}}
 
-    def _opening(self, job: Job) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}}
-
-    def _piece(self, text: str | None) -> Json:
+    def _piece(self, job: Job, text: str | None) -> Json:
+        """The role comes with a choice's first event: benchmarks take any chunk for the first token."""
+        if job not in self._begun:
+            self._begun.add(job)
+            return {"delta": {"role": "assistant", "content": text or ""}}
         return {"delta": {} if text is None else {"content": text}}
 
     def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
@@ -147,7 +152,7 @@ class CompletionReply(ReplyBuilder):
     def _opening(self, job: Job) -> Json | None:
         return {"text": self._echo(job)} if self._echoed else None
 
-    def _piece(self, text: str | None) -> Json:
+    def _piece(self, job: Job, text: str | None) -> Json:
         return {"text": text or ""}
 
     def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:

@@ -10,12 +10,15 @@ from pydantic import BaseModel
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import Delivery
 from acdir_server.api.errors import ApiError
-from acdir_server.api.likelihood import LikelihoodReply, LoglikelihoodRequest
+from acdir_server.api.likelihood import LikelihoodReply, LoglikelihoodRequest, check_masked_tokens
 from acdir_server.api.replies import ChatReply, CompletionReply, ReplyBuilder
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, ErrorReply, TokenizeRequest
+from acdir_server.api.unsupported_fields import UNSUPPORTED, check_neutral
 from acdir_server.api.wire import json_response
 from acdir_server.errors import RequestError
-from acdir_server.text.prompts import chat_prompt
+from acdir_server.settings import RequestSettings
+from acdir_server.setup import ACTOR_ONLY_ID
+from acdir_server.text.prompts import PROMPT_SETTINGS, chat_prompt
 from acdir_server.version import __version__
 
 router = APIRouter(responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}})
@@ -48,6 +51,7 @@ async def loglikelihood(request: Request) -> Response:
     """Score continuations of contexts."""
     context = Context.of(request)
     body, jobs = await context.intake.plan_scoring(request, context.service.load().waiting)
+    check_masked_tokens(jobs)
     return _submit(context, LikelihoodReply(body, jobs, context.setup))
 
 
@@ -68,8 +72,9 @@ async def list_models(request: Request) -> Response:
 @router.get("/v1/models/{model_id:path}")
 async def retrieve_model(request: Request, model_id: str) -> Response:
     """The served model, by its id."""
-    model = _model(Context.of(request))
-    if model_id != model["id"]:
+    context = Context.of(request)
+    model = _model(context)
+    if model_id != model["id"] and (model_id != ACTOR_ONLY_ID or context.setup.critic_path):
         raise ApiError(404, f"This server runs {model['id']!r}, not {model_id!r}.", "model", "model_not_found")
     return json_response(model)
 
@@ -93,11 +98,15 @@ async def tokenize(request: Request) -> Response:
 
     def work(data: dict[str, Any]) -> Response:
         body = TokenizeRequest.model_validate(data)
+        for name in data.keys() & UNSUPPORTED.keys() - TokenizeRequest.model_fields.keys():
+            check_neutral(name, data[name])
         if body.prompt is not None and body.messages is None:
             tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
+            tokens = tokenizer.with_raw_bos(tokens) if body.add_special_tokens else tokens
         elif body.messages is not None and body.prompt is None:
-            chat = [message.model_dump() for message in body.messages]
-            tokens = list(chat_prompt(tokenizer, chat, context.planner.defaults).ids)
+            given = RequestSettings(**{name: data[name] for name in data.keys() & PROMPT_SETTINGS})
+            chat = [message.as_turn() for message in body.messages]
+            tokens = list(chat_prompt(tokenizer, chat, context.planner.merge(given), body.generation_prompt()).ids)
         else:
             raise RequestError("Send either prompt or messages.", "prompt")
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context.setup.context})

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from acdir_server.errors import RequestError
 from acdir_server.planner import Input, Raw
@@ -21,6 +21,15 @@ class TextPart(BaseModel):
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart] | None = None
+    reasoning_content: str | None = Field(
+        None,
+        validation_alias=AliasChoices("reasoning_content", "reasoning"),
+        description="Passed to the chat template.",
+    )
+
+    def as_turn(self) -> dict[str, str]:
+        reasoning = {} if self.reasoning_content is None else {"reasoning_content": self.reasoning_content}
+        return {"role": self.role, "content": str(self.content or ""), **reasoning}
 
     @model_validator(mode="before")
     @classmethod
@@ -28,7 +37,7 @@ class Message(BaseModel):
         if isinstance(data, Mapping) and (
             data.get("role") in ("tool", "function") or data.get("tool_calls") or data.get("function_call")
         ):
-            raise ValueError("this model calls no tools. Leave out tool messages and tool calls")
+            raise ValueError("ACDiR has no tool calls. Leave out tool messages and tool calls")
         return data
 
     @field_validator("content", mode="before")
@@ -68,7 +77,7 @@ class GenerationRequest(RequestSettings):
     @model_validator(mode="before")
     @classmethod
     def _newer_name_wins(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and (newer := data.get("max_completion_tokens")):
+        if isinstance(data, Mapping) and (newer := data.get("max_completion_tokens")) is not None:
             return data if isinstance(newer, int) and newer < 0 else {**data, "max_tokens": newer}
         return data
 
@@ -98,7 +107,7 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = Field(False, description="Return each token's log-probability as of its last commit.")
 
     def inputs(self) -> list[Input]:
-        return [[{"role": message.role, "content": str(message.content or "")} for message in self.messages]]
+        return [[message.as_turn() for message in self.messages]]
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -162,10 +171,26 @@ class TokenizeRequest(BaseModel):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": _EXAMPLE}]})
 
     prompt: str | None = Field(None, description="Text, in which special-token strings are honoured.")
-    add_special_tokens: bool = Field(False, description="Add what the tokenizer puts around a text. LLaDA's adds none.")
+    add_special_tokens: bool = Field(False, description="Add what `/v1/completions` puts around a `prompt`.")
     messages: list[Message] | None = Field(
         None, fail_fast=True, description="In place of `prompt`: a chat, tokenised as a chat request would be."
     )
+    add_generation_prompt: bool | None = Field(
+        None, description="Close every turn, and open the reply or not. Default: as in a chat request."
+    )
+    continue_final_message: bool | None = Field(None, description="Whether a final assistant message stays open.")
+
+    def generation_prompt(self) -> bool | None:
+        """Return `add_generation_prompt` as `chat_prompt` takes it, where None continues an assistant message."""
+        if not self.continue_final_message:
+            is_open = self.add_generation_prompt is None and self.continue_final_message is None
+            return None if is_open else self.add_generation_prompt is not False
+        if self.add_generation_prompt or not self.messages or self.messages[-1].role != "assistant":
+            raise RequestError(
+                "continue_final_message needs a final assistant message, and no add_generation_prompt. Leave one out.",
+                "continue_final_message",
+            )
+        return None
 
 
 class DetokenizeRequest(BaseModel):

@@ -20,13 +20,13 @@ from acdir_server.errors import GenerationError, UsageError
 from acdir_server.networks.card import ActorCard
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
-from acdir_server.settings import DecodingSettings
+from acdir_server.settings import SCHEDULE_SETTINGS, DecodingSettings
 from acdir_server.setup import DEMO_ACTOR, Setup
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-_FIXED_BY_CASES = DecodingSettings.model_fields.keys() - {"gen_length", "block_length", "steps", "block_steps"}
+_FIXED_BY_CASES = DecodingSettings.model_fields.keys() - {"gen_length", "block_length", *SCHEDULE_SETTINGS}
 
 
 def with_default_model(options: EngineOptions, device: torch.device, shape: str | None = None) -> EngineOptions:
@@ -43,13 +43,10 @@ def with_default_model(options: EngineOptions, device: torch.device, shape: str 
 
 
 def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOptions:
-    """LLaDA's defaults are the standard workload's. Other families get that too, but for SDAR's blocks of 4."""
+    """Name the standard workload's schedule: two tokens a step, or one in SDAR's blocks of 4."""
     named = options.named()
-    if not card.defaults:
-        return options
-    block_length = named.setdefault("block_length", card.defaults.get("block_length", 32))
-    if not named.keys() & {"steps", "block_steps"}:
-        named["block_steps"] = block_length if block_length <= 4 else block_length // 2
+    if named.keys().isdisjoint(SCHEDULE_SETTINGS):
+        named["tokens_per_step"] = 1 if named.get("block_length", card.defaults.get("block_length", 32)) <= 4 else 2
     return EngineOptions(**named)
 
 

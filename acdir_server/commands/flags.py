@@ -13,6 +13,8 @@ from acdir_server.errors import UsageError
 from acdir_server.introspection import admitted_types, field_names, shown_default
 
 Model = TypeVar("Model", bound=BaseModel)
+# Taking an empty one for "none" would silently run another model or task.
+_NEVER_EMPTY = ("adapter_path", "tokenizer_path", "revision", "url", "data", "fewshot_data")
 
 
 def add_model_flags(
@@ -50,6 +52,9 @@ def add_model_flags(
 def read_flags(args: argparse.Namespace, model: type[Model]) -> Model:
     """The model of the flags that were given. Only those are in its `model_fields_set`."""
     given = {name: value for name, value in vars(args).items() if name in model.model_fields and value is not None}
+    for name in _NEVER_EMPTY:
+        if given.get(name) == "":
+            raise UsageError(f"--{name} is empty, as an unset variable would be. Give a value, or leave the flag out.")
     try:
         return model.model_validate(given)
     except ValidationError as error:

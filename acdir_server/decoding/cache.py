@@ -26,6 +26,7 @@ class View(NamedTuple):
     block_length: int = 0  # Above 0, a token attends only to its own block and earlier ones.
     unstored: int = 0  # This many first tokens are computed for their logits alone, and leave the cache as it is.
     twin_of: int | None = None  # Under guidance: the view of the same work that this repeats with its prompt masked.
+    is_prefill: bool = False  # Whether the pass only fills the cache, and decides nothing.
 
 
 class Focus(NamedTuple):
@@ -141,8 +142,11 @@ class CausalCache(CachePolicy):
     def view(self, tokens: np.ndarray, focus: Focus) -> View:
         start, stop = min(self.valid, focus.start), focus.stop
         start -= start % self.block_length
-        if stop - start > self._chunk and start < self.prompt_blocks_stop:
-            stop = min(start + self._chunk, self.prompt_blocks_stop)
+        # The block before the step's own is stored by the step's pass. Earlier ones can be prefilled in chunks.
+        earlier = max(self.prompt_blocks_stop, self._round_down(min(focus.start, focus.first_read)) - self.block_length)
+        if stop - start > self._chunk and start < earlier:
+            stop = min(start + self._chunk, earlier)
+            return View(start, stop, stop, tokens, 0, self.block_length, is_prefill=True)
         return View(start, stop, stop, tokens, 0, self.block_length)
 
     def exact_view(self, tokens: np.ndarray, focus: Focus) -> View:

@@ -51,7 +51,7 @@ class Guess:
 
 def guesses(sequence: Sequence, policy: Policy) -> Iterator[Guess]:
     """Each is the one before, plus the next candidates of the last logits. A remasked token is guessed to come back."""
-    if sequence.judging:
+    if sequence.judging or sequence.view.is_prefill:
         return
     query, guess, masks = sequence.query(), None, len(sequence.open)
     competing = set(query.open)

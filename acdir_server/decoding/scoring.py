@@ -14,6 +14,8 @@ from acdir_server.decoding.work import Commit, Query, StepOutput, Work, WorkCont
 from acdir_server.jobs import Job, Likelihood, Scoring
 from acdir_server.text.special_ids import SpecialIds
 
+_QUICKLY_DRAWN = 64  # Masks.
+
 
 class _Draw(NamedTuple):
     """One continuation, up to the end of one block, under one mask of that block."""
@@ -47,6 +49,18 @@ class Scorer(Work):
     @property
     def finished(self) -> bool:
         return bool(self._strata) and not self._pending
+
+    @property
+    def cost(self) -> int:
+        """An estimate until the first pass, if drawing the masks is slow: many new jobs would stall the engine."""
+        if not self._strata and sum(self.scoring.masks) > _QUICKLY_DRAWN:
+            longest = self.offset + max(map(len, self._continuations)) + len(self._suffix)
+            return max(self.context.chunk_tokens, 0 if self.cache_slots else self.copies * longest)
+        return super().cost
+
+    def update(self, outcome: StepOutput) -> None:
+        self._cached = self.views[0].tokens
+        super().update(outcome)
 
     def likelihoods(self) -> list[Likelihood]:
         parts = zip(self.scoring.indices, self._strata, self._sums, self._is_greedy, self._continuations, strict=True)
@@ -93,7 +107,6 @@ class Scorer(Work):
         return Query([], [], [], 0, asked=np.concatenate(asked, axis=1).T)
 
     def _update(self, output: StepOutput) -> None:
-        self._cached = self.views[0].tokens
         self.masked_views += len(self._taken)
         for key, draws in self._taken:
             del self._pending[key][: len(draws)]

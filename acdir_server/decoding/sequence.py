@@ -20,7 +20,7 @@ from acdir_server.decoding.schedule import schedule_of
 from acdir_server.decoding.work import Change, Check, Commit, Judgement, Query, Remask, StepOutput, Work, WorkContext
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
-from acdir_server.settings import MAX_WINDOW
+from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
 from acdir_server.text.special_ids import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
 from acdir_server.text.transcript import Transcript
@@ -58,17 +58,25 @@ class Sequence(Work):
     ) -> None:
         super().__init__(job, context or WorkContext())
         self.schedule = schedule_of(job.settings, self.context.card, self.offset)
+        if job.open_ended:  # It ends where the cache does, if that comes before the end of the context.
+            slots = self.context.cache_slots // self.copies
+            room = max(slots - slots % job.settings.block_length - self.offset, self.schedule.stop(0))
+            self.schedule = replace(self.schedule, gen_length=min(self.schedule.gen_length, room))
+        self._usual_length = self.schedule.stop(int(self.schedule.block_of(np.array(USUAL_GEN_LENGTH - 1))))
         self._special, self._tokenizer, self._mask = special, tokenizer, special.mask
         self._safe_confidence = np.inf if safe_confidence is None else safe_confidence
 
         length = self.schedule.gen_length
-        self.tokens = np.array([*job.prompt.ids, *[special.mask] * length, *job.prompt.suffix_ids], np.int32)
+        parts = (job.prompt.ids, np.full(length, special.mask), job.prompt.suffix_ids)
+        self.tokens = np.concatenate([np.asarray(part, np.int32) for part in parts])
         self.canvas = self.tokens[self.offset : self.offset + length]
         self.commit_probability = np.zeros(length, np.float32)
         self.commit_pass = np.zeros(length, np.int32)
         self.last_commits: dict[int, Commit] = {}
         self.cache = cache_policy(job, self.context.card, self.context.chunk_tokens // self.copies)
-        self.cache_slots = self.copies * len(self.tokens) if self.cache.keeps_cache else 0
+        # A block-causal cache starts with room for a usual reply, and grows with a longer one.
+        reserved = self.offset + self._usual_length if self.context.card.block_causal else len(self.tokens)
+        self.cache_slots = self.copies * reserved if self.cache.keeps_cache else 0
 
         self.speculates = job.settings.speculate > 0 and self.cache.keeps_cache
         self.proposals: Iterable[Commit] = ()  # What the last step would have committed, in that order.
@@ -114,7 +122,23 @@ class Sequence(Work):
 
     @property
     def masked_share(self) -> float:
-        return 1 - (len(self.last_commits) - len(self._refills)) / len(self.canvas)
+        """A critic reads this as the time. An open-ended canvas counts as one of the usual length, as in training."""
+        length = self._usual_length if self.job.open_ended else len(self.canvas)
+        return max(1 - (len(self.last_commits) - len(self._refills)) / length, 0.0)
+
+    @property
+    def most_cache_slots(self) -> int:
+        return self.copies * len(self.tokens) if self.cache_slots else 0
+
+    @property
+    def outgrew_cache(self) -> bool:
+        return 0 < self.cache_slots < self.copies * (self.offset + self._block_stop)
+
+    def grow_cache(self) -> None:
+        length = min(2 * self._block_stop, len(self.canvas))
+        self.cache_slots = self.copies * (self.offset + length)
+        self.cache = cache_policy(self.job, self.context.card, self.context.chunk_tokens // self.copies)
+        self._plan()
 
     @property
     def remask_room(self) -> int:
@@ -140,17 +164,14 @@ class Sequence(Work):
 
     def view_after_next(self, share: int) -> View | None:
         view, schedule = self.views[0], self.schedule
-        if not self._fixed_course or self.checking or self._refills or view.stop <= self.offset:
+        if not self._fixed_course or self.checking or self._refills or view.is_prefill:
             return None
         start, stop = view.stop - view.block_length, view.stop
         if share >= len(self.open):  # The block's final tokens are stored by the next one's first pass.
-            if self.block + 1 == schedule.blocks:
+            if self.block + 1 == schedule.blocks or stop + view.block_length > self.cache_slots:
                 return None
             stop += view.block_length
         return View(start, stop, stop, self.tokens, 0, view.block_length)
-
-    def without_prompt(self) -> np.ndarray:
-        return self._mask_prompt(self.tokens)
 
     @property
     def _editing(self) -> bool:
@@ -308,7 +329,7 @@ class Sequence(Work):
 
     def _begin_try(self) -> None:
         settings = self.settings
-        limit = min(settings.max_tokens or settings.gen_length, settings.gen_length)
+        limit = min(settings.max_tokens or settings.gen_length, settings.gen_length, len(self.canvas))
         ends, stops = endings(self.job, self._special, self._tokenizer)
         self.transcript = Transcript(self._tokenizer, ends, stops, limit, self.job.prompt.ids, settings.min_tokens)
         self.times_remasked = np.zeros(len(self.canvas), np.int8)

@@ -110,6 +110,7 @@ class WorkContext:
     judge: Method | None = None  # The rule that gives the `answer_score`.
     accept_score: float = 0.5
     retry: Retry = field(default_factory=Retry)
+    cache_slots: int = 2**31  # The size of the whole cache.
 
 
 class Work(ABC):
@@ -145,6 +146,20 @@ class Work(ABC):
         return self.cache_slots > 0 and self.views[0].stop - self.views[0].start < self.views[0].seen
 
     @property
+    def most_cache_slots(self) -> int:
+        """The `cache_slots` that it can grow to."""
+        return self.cache_slots
+
+    @property
+    def outgrew_cache(self) -> bool:
+        """Whether the next pass needs more than `cache_slots`."""
+        return False
+
+    def grow_cache(self) -> None:
+        """Raise `cache_slots`, and plan to compute the new, empty cache."""
+        raise NotImplementedError
+
+    @property
     def reads_proposals(self) -> bool:
         return self.speculates
 
@@ -154,7 +169,7 @@ class Work(ABC):
 
     def query(self) -> Query:
         view = self.views[0]
-        if view.stop > self.offset:
+        if not view.is_prefill:
             return self._query()
         # A prefill decides nothing. One row shows whether its states are finite.
         return Query([], [], [], 0, asked=np.array([(0, view.stop - 1 - self.offset, 0)]))
@@ -163,11 +178,11 @@ class Work(ABC):
         """Take the output of the pass, and plan the next. There is a change wherever the trace gets a record."""
         view, change = self.views[0], None
         self.cache.store(view)
-        if view.stop > self.offset:
+        if view.is_prefill:
+            self.prefill_passes += 1
+        else:
             change = self._update(outcome)
             self.passes += 1
-        else:
-            self.prefill_passes += 1
         self._plan()
         return change
 
@@ -176,8 +191,9 @@ class Work(ABC):
         return None
 
     def take_prefix(self, tokens: int) -> None:
-        """Before the first pass: the cache already holds this many tokens of the prompt."""
-        self.cached_tokens = tokens
+        """Note that the empty cache has been given this many tokens of the prompt."""
+        if not self.passes:
+            self.cached_tokens = tokens
         self.cache.store(View(0, tokens, tokens))
         self._plan()
 

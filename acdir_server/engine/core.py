@@ -4,6 +4,7 @@ import gc
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -68,11 +69,9 @@ class Core:
             self._refuse(job, listener, error)
             return
         self._reporters[work], self._added_at[work] = reporter, self.passes
-        if work.cache_slots > self.capacity.cache_slots:
+        if (needed := work.most_cache_slots) > self.capacity.cache_slots:
             remedy = "Shorten" if self.setup.card.block_causal else "Use llada_fast_mode full_window, shorten"
-            problem = (
-                f"The request needs a cache of {work.cache_slots} tokens; memory holds {self.capacity.cache_slots}."
-            )
+            problem = f"The request needs a cache of {needed} tokens; memory holds {self.capacity.cache_slots}."
             self._end(work, Ending("failed", f"{problem} {remedy} it, or give the server more memory.", too_large=True))
             return
         self.scheduler.add(work, job.request_id)
@@ -121,6 +120,7 @@ class Core:
         setup, rules = self.setup, self.models.rules
         # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
         context = work_context(setup, rules, job, max(self.capacity.batch_tokens // 2, 1))
+        context = replace(context, cache_slots=self.capacity.cache_slots)
         if job.scoring:
             scorer = Scorer(job, job.scoring, setup.special, context)
             return scorer, ScoreReporter(scorer, listener)
@@ -203,6 +203,16 @@ class Core:
         if work.finished:
             self.scheduler.remove(work)
             self._end(work, Ending("ok"))
+        elif work.outgrew_cache:
+            self._grow_cache(work)
+
+    def _grow_cache(self, work: Work) -> None:
+        """Give up the work's range of the cache. It waits for a larger one, and computes its keys there again."""
+        self._speculator.end(work)
+        self._prefixes.end(work)
+        self.scheduler.preempt(work)
+        work.grow_cache()
+        self._without_prefix.add(work)
 
     def _take_steps(
         self, work: Work, output: StepOutput, guessed: list[tuple[Rider, StepOutput]]

@@ -14,6 +14,7 @@ _REMEMBERED = 64  # Prompts of requests that have ended. Every new request is co
 @dataclass(eq=False)
 class _Entry:
     tokens: np.ndarray  # Whole blocks of a prompt.
+    salt: str | None
     first_slot: int
     cache: CausalCache  # It says how many have been computed so far.
     owner: Work | None  # None once the slots are free, though nothing has overwritten them yet.
@@ -28,7 +29,7 @@ class PrefixCache:
         self._entries: list[_Entry] = []
 
     def begin(self, work: Work, first_slot: int, running: Container[Work]) -> bool:
-        """Before a work's first pass, give it the longest prefix that is there.
+        """Before the first pass into a work's empty cache, give it the longest prefix that is there.
 
         False means that it should wait, because a running work is about to compute more of its prompt.
         """
@@ -39,7 +40,7 @@ class PrefixCache:
         tokens = np.array(work.job.prompt.ids[: cache.prompt_blocks_stop if work.copies == 1 else 0], np.int32)
         source, ready, promised = 0, 0, 0
         for entry in self._entries:
-            if entry.cache.block_length == cache.block_length:
+            if entry.cache.block_length == cache.block_length and entry.salt == work.job.settings.cache_salt:
                 shared = _common_length(tokens, entry.tokens) // cache.block_length * cache.block_length
                 if min(shared, entry.cache.valid) > ready:
                     source, ready = entry.first_slot, min(shared, entry.cache.valid)
@@ -52,7 +53,7 @@ class PrefixCache:
             work.take_prefix(ready)
         self.forget(first_slot, first_slot + work.cache_slots)
         if len(tokens):
-            self._entries.append(_Entry(tokens, first_slot, cache, work))
+            self._entries.append(_Entry(tokens, work.job.settings.cache_salt, first_slot, cache, work))
         return True
 
     def end(self, work: Work) -> None:

@@ -4,6 +4,7 @@ from bisect import insort
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
 from acdir_server.engine.slot_ranges import SlotRanges
@@ -83,6 +84,11 @@ class Scheduler(Generic[Work]):
         self._forget(work, seat.request)
         return seat
 
+    def preempt(self, work: Work) -> None:
+        """Pause a running sequence, and free its cache."""
+        self._release_cache(work, self.running[work])
+        self._pause(work)
+
     def remove_request(self, request: Hashable) -> list[Work]:
         seated = [work for work, seat in self.running.items() if seat.request == request]
         for work in seated:
@@ -103,6 +109,7 @@ class Scheduler(Generic[Work]):
         A running sequence for which `ready` is false is left out.
         """
         self._admit()
+        self._admit_new_requests()
         least_served_first = (self._good_passes + 1) % _LEAST_SERVED_EVERY == 0
 
         def rank(work: Work) -> tuple[int, ...]:
@@ -164,6 +171,25 @@ class Scheduler(Generic[Work]):
             elif not (self._pause_one(lacks_cache) or self._resume_cache_holder()):
                 return
 
+    def _admit_new_requests(self) -> None:
+        """While one request holds most seats, give one of them to each waiting request that has had no pass."""
+        if not self._waiting or len(self.running) < self.max_batch_size:
+            return
+        seats = Counter(seat.request for seat in self.running.values())
+        [(largest, _)] = seats.most_common(1)
+        new = (request for request in self._waiting if not seats[request] and not self._served[request])
+        spare = max(seats[largest] - max(self.max_batch_size // 2, 1), 0)
+        for request in list(islice(new, spare)):
+            work = self._waiting[request][0]
+            if self.cache.find(work.cache_slots) is None:
+                return
+            self._pause(next(each for each in reversed(self.running) if self.running[each].request == largest))
+            self._seat_newcomer(work, Seat(request, self._arrivals))
+
+    def _pause(self, work: Work) -> None:
+        insort(self._paused, (work, self.running.pop(work)), key=lambda paused: paused[1].arrival)
+        self.waiting_count += 1
+
     def _next_newcomer(self) -> tuple[Work, Seat]:
         request, queue = next(iter(self._waiting.items()))
         return queue[0], Seat(request, self._arrivals)
@@ -210,7 +236,6 @@ class Scheduler(Generic[Work]):
                 self._owed_to_newcomer = self._pauses % 2 == 0
             if frees_cache:
                 self._release_cache(work, seat)
-            insort(self._paused, (work, self.running.pop(work)), key=lambda paused: paused[1].arrival)
-            self.waiting_count += 1
+            self._pause(work)
             return True
         return False

@@ -49,6 +49,7 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
         "kept_try": None,
         "candidate": job.candidate,
         "edit_count": 0,
+        "open_ended": job.open_ended,
         **settings_row(job.settings),
         **RemaskCounters().figures(0),
         "version": __version__,
@@ -61,7 +62,7 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
 
 def settings_row(settings: RequestSettings) -> dict[str, Any]:
     """The effective settings, in the form in which a request can send them again."""
-    row = settings.model_dump(mode="json", exclude={"top_logprobs", "trace", "trace_scores"})
+    row = settings.model_dump(mode="json", exclude={"top_logprobs", "trace", "trace_scores", "tokens_per_step"})
     return row | {"count_logit_bias": ",".join(repr(bias).removesuffix(".0") for bias in settings.count_logit_bias)}
 
 

@@ -5,12 +5,21 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from acdir_server.errors import RequestError
 from acdir_server.settings import DecodingSettings
 from acdir_server.text.tokenizer import Tokenizer, well_formed
 
 MATH_INSTRUCTION = "Solve this step by step, and put the final answer in \\boxed{}."
+
+PROMPT_SETTINGS = {
+    "use_chat_template",
+    "chat_template_kwargs",
+    "add_special_tokens",
+    "flatten_messages",
+    "prompt_style",
+}
 
 Message = dict[str, str]
 
@@ -30,8 +39,16 @@ def flatten(messages: Sequence[Mapping[str, str]]) -> str:
     return "\n".join(message["content"] for message in messages if message["content"])
 
 
-def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], settings: DecodingSettings) -> Prompt:
-    """A chat as the model was trained to see it. A final assistant message is continued, not answered."""
+def chat_prompt(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, str]],
+    settings: DecodingSettings,
+    add_generation_prompt: bool | None = None,
+) -> Prompt:
+    """Render a chat as the model was trained to see it.
+
+    A final assistant message is continued, unless `add_generation_prompt` is given: then every turn is closed.
+    """
     turns = [_turn(message) for message in messages]
     text = flatten(turns)
     if not text.strip():
@@ -41,25 +58,30 @@ def chat_prompt(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], set
     if settings.prompt_style == "math":
         _ask_for_steps(turns)
     if settings.use_chat_template:
-        prompt = _prompt(_apply_template(tokenizer, turns), [], text, "messages")
+        ids = _apply_template(tokenizer, turns, settings.chat_template_kwargs, add_generation_prompt)
+        prompt = _prompt(ids, [], text, "messages")
         return replace(prompt, stops=(tokenizer.plain_turn_end,)) if tokenizer.plain_turn_end else prompt
-    return _framed(tokenizer, _prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages"))
+    prompt = _prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages")
+    return _framed(tokenizer, prompt, is_text=True) if settings.add_special_tokens else prompt
 
 
-def raw_prompt(tokenizer: Tokenizer, prompt: str | Sequence[int], suffix: str | None = None) -> Prompt:
-    """A prompt as it is given: no template, and special-token strings are honoured."""
+def raw_prompt(
+    tokenizer: Tokenizer, prompt: str | Sequence[int], suffix: str | None = None, add_special_tokens: bool = True
+) -> Prompt:
+    """Encode a prompt without a template. Special-token strings are honoured."""
     if isinstance(prompt, str):
         ids, text = tokenizer.encode(prompt), well_formed(prompt)
     else:
         ids, text = list(prompt), tokenizer.decode(prompt, skip_special=False)
     given = _prompt(ids, tokenizer.encode(suffix) if suffix else [], text, "prompt")
-    return _framed(tokenizer, given)
+    return _framed(tokenizer, given, isinstance(prompt, str)) if add_special_tokens else given
 
 
-def _framed(tokenizer: Tokenizer, prompt: Prompt) -> Prompt:
-    """With the tokenizer's frame around prompt, canvas and suffix, unless the user has written it."""
+def _framed(tokenizer: Tokenizer, prompt: Prompt, is_text: bool) -> Prompt:
+    """Put the tokenizer's frame around prompt, canvas and suffix, unless the user has written it."""
     opening, closing = map(tuple, tokenizer.frame)
-    ids, suffix_ids = prompt.ids, prompt.suffix_ids
+    ids = tuple(tokenizer.with_raw_bos(list(prompt.ids))) if is_text else prompt.ids
+    suffix_ids = prompt.suffix_ids
     return replace(
         prompt,
         ids=ids if ids[: len(opening)] == opening else opening + ids,
@@ -77,7 +99,10 @@ def _turn(message: Mapping[str, str]) -> Message:
     role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
     if not isinstance(role, str) or not isinstance(content, str | None):
         raise RequestError("Give each message as a mapping with the strings `role` and `content`.", "messages")
-    return {"role": "system" if role == "developer" else well_formed(role), "content": well_formed(content or "")}
+    turn = {"role": "system" if role == "developer" else well_formed(role), "content": well_formed(content or "")}
+    if isinstance(reasoning := message.get("reasoning_content"), str):
+        turn["reasoning_content"] = well_formed(reasoning)
+    return turn
 
 
 def _ask_for_steps(turns: list[Message]) -> None:
@@ -89,27 +114,35 @@ def _encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode_plain(text) if tokenizer.special_pattern.search(text) else tokenizer.encode(text)
 
 
-def _apply_template(tokenizer: Tokenizer, turns: list[Message]) -> list[int]:
-    """Only the template may write special tokens. Those in the turns pass through it in a disguise."""
+def _apply_template(
+    tokenizer: Tokenizer, turns: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool | None
+) -> list[int]:
+    """Only the template may write special tokens. Those in the user's text are escaped while it renders."""
     mark = uuid.uuid4().hex  # No user's text can hold it.
     special = tokenizer.special_pattern
 
-    def disguise(text: str) -> str:
-        return special.sub(lambda found: f"{mark}({found[0].encode().hex()})", text)
+    def escape(value: Any) -> Any:
+        if isinstance(value, str):
+            return special.sub(lambda found: f"{mark}({found[0].encode().hex()})", value)
+        if isinstance(value, Mapping):
+            return {escape(key): escape(each) for key, each in value.items()}
+        return [escape(each) for each in value] if isinstance(value, list) else value
 
-    def reveal(text: str) -> str:
+    def unescape(text: str) -> str:
         return re.sub(rf"{mark}\((\w+)\)", lambda found: bytes.fromhex(found[1]).decode(), text)
 
-    rendered = _render(tokenizer, [{key: disguise(text) for key, text in turn.items()} for turn in turns])
+    rendered = _render(tokenizer, escape(turns), escape(variables), add_generation_prompt)
     if mark not in rendered:
         return tokenizer.encode(rendered)
     ids: list[int] = []
     for index, piece in enumerate(special.split(rendered)):  # Text and special tokens alternate.
-        ids += tokenizer.encode(piece) if index % 2 else tokenizer.encode_plain(reveal(piece))
+        ids += tokenizer.encode(piece) if index % 2 else tokenizer.encode_plain(unescape(piece))
     return ids
 
 
-def _render(tokenizer: Tokenizer, turns: list[Message]) -> str:
+def _render(
+    tokenizer: Tokenizer, turns: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool | None
+) -> str:
     template = tokenizer.chat_template
     if template is None:
         raise RequestError(
@@ -117,11 +150,11 @@ def _render(tokenizer: Tokenizer, turns: list[Message]) -> str:
             "use_chat_template",
         )
     *earlier, last = turns
-    if last["role"] != "assistant":
-        return template.render(turns, add_generation_prompt=True)
+    if last["role"] != "assistant" or add_generation_prompt is not None:
+        return template.render(turns, add_generation_prompt is not False, variables)
     # Cut the rendering where the last message ends. The space after the mark shows whether the template trims.
     mark = uuid.uuid4().hex
-    rendered = template.render([*earlier, {**last, "content": f"{last['content']}{mark} "}], False)
+    rendered = template.render([*earlier, {**last, "content": f"{last['content']}{mark} "}], False, variables)
     before, found, after = rendered.partition(mark)
     if not found:
         raise RequestError("The chat template drops a final assistant message. End with a user message.", "messages")

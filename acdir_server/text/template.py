@@ -47,9 +47,19 @@ class ChatTemplate:
         except (OSError, ValueError, TypeError, KeyError, jinja2.TemplateError) as error:
             raise CheckpointError(f"The chat template in {folder} is not readable ({error}).") from error
 
-    def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool, variables: Mapping[str, Any]
+    ) -> str:
+        """`variables` are a request's `chat_template_kwargs`."""
+        # transformers always passes `tools` and `documents`, and templates test them with `is not none`.
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
+        if taken := sorted(variables.keys() & {*given, *self._template.globals}):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {taken[0]}, which the server does. Leave it out.",
+                "chat_template_kwargs",
+            )
         try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt)
+            return self._template.render({**variables, **given})
         except Exception as error:  # A template can fail in any way that Python can.
             raise RequestError(
                 f"The model's chat template refused these messages ({error}). Change them, or set flatten_messages.",

@@ -27,7 +27,12 @@ class Tokenizer:
     """Text to ids and back. Nothing in it changes after it is built, so any thread may use it."""
 
     def __init__(
-        self, folder: Path, wrap_ids: bool = False, bpe_split: str | None = None, end_tokens: Iterable[str] = ()
+        self,
+        folder: Path,
+        wrap_ids: bool = False,
+        bpe_split: str | None = None,
+        end_tokens: Iterable[str] = (),
+        raw_bos: str | None = None,
     ) -> None:
         """With `bpe_split`, the pattern that cuts text into words, vocab.json and merges.txt do for tokenizer.json."""
         try:
@@ -45,6 +50,7 @@ class Tokenizer:
             self.mask_id = self.token_id(self.named_tokens.get("mask_token", ""))
         self.eos_id = self.token_id(self.named_tokens.get("eos_token", ""))
         self.frame = _frame(self._backend)
+        self.raw_bos_id = self.token_id(raw_bos or "")
         # LLaDA-8B-Base lacks the tokens of its own template, so its fine-tunes learn to spell them out.
         in_template = self.chat_template and "<|eot_id|>" in self.chat_template.source
         self.plain_turn_end = "<|eot_id|>" if in_template and self.token_id("<|eot_id|>") is None else None
@@ -71,6 +77,10 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         """Special-token strings stay text."""
         return _encode(self._plain_backend, text, False)
+
+    def with_raw_bos(self, ids: list[int]) -> list[int]:
+        """Prepend the family's bos to the ids of a text, unless a special token opens it, as in a rendered chat."""
+        return ids if self.raw_bos_id is None or (ids and ids[0] in self.special_ids) else [self.raw_bos_id, *ids]
 
     def far_exceeds(self, texts: Iterable[str], limit: int) -> bool:
         """Whether the texts hold over twice `limit` tokens. It reads only as far as it must to tell."""

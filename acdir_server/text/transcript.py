@@ -113,10 +113,13 @@ class Transcript:
             self._marks.append(mark)
 
     def _find_stop(self, text: str, searched: int, reach: int) -> End | None:
-        earliest = self._marks[self._min_tokens].chars if self._min_tokens < len(self._marks) else len(text)
+        if self._min_tokens >= len(self._marks):
+            return None
+        mark = self._marks[self._min_tokens]
+        earliest = mark.chars + (len(self._continuation(mark.context, mark.pending)) if mark.pending else 0)
         found = (text.find(stop, max(searched - len(stop) + 1, earliest)) for stop in self._stops)
         start = min((start for start in found if start >= 0), default=None)
-        return None if start is None else End(reach, self._tokens_before(start), "stop", start)
+        return None if start is None else End(reach, max(self._tokens_before(start), self._min_tokens), "stop", start)
 
     def _tokens_before(self, chars: int) -> int:
         return min(bisect_left(self._marks, chars, key=lambda mark: mark.chars), len(self.tokens))

@@ -29,7 +29,7 @@ from acdir_server.training.replay import Replay
 logger = logging.getLogger(__name__)
 
 HEAD_SIZE = 32
-DECODING_DEFAULTS = {"gen_length": 96, "block_length": 32, "max_gen_length": 96}
+DECODING_DEFAULTS = {"gen_length": 96, "block_length": 32, "max_gen_length": 96, "tokens_per_step": 2}
 _WARMUP_STEPS = 200
 _DECAY_SHARE = 0.6
 _STEPS_AHEAD = 32

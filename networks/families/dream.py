@@ -30,5 +30,6 @@ class DreamConfig(TransformerConfig):
             "confidence": "truncated",
             "top_p_first": True,
             "eos_after_continuation": True,
+            "raw_bos": "<|beginoftext|>",
             "defaults": {"unmask_policy": "entropy"},
         }

@@ -1,4 +1,4 @@
-"""LLaDA2.0 and 2.1: routed experts under block-causal attention. Their files are the same, so editing is a setting."""
+"""LLaDA2.0 and 2.1: routed experts under block-causal attention. Only their names tell the two apart."""
 
 from typing import Any
 
@@ -57,5 +57,7 @@ class LLaDA2Config(TransformerConfig):
             "fast_modes": ("full_window",),
             "edits": True,
             "confidence": "truncated",
+            "steps_per_block": True,
             "defaults": schedule,
+            "version_defaults": {"2.0": {}, "2.1": {"confidence_threshold": 0.7, "edit_threshold": 0.5}},
         }

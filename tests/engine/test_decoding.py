@@ -66,7 +66,7 @@ def test_any_mix_of_requests_keeps_every_promise(engine, batch):
 
 
 def test_no_block_after_the_end_is_decoded(engine, mode):
-    request = {"gen_length": 64, "block_length": 8, "llada_fast_mode": mode, "logit_bias": {EOT: 100}}
+    request = {"gen_length": 64, "block_length": 8, "steps": 32, "llada_fast_mode": mode, "logit_bias": {EOT: 100}}
     result = engine.generate("hi", **request)
     assert (result.text, result.finish_reason, result.stats["completion_tokens"]) == ("", "stop", 0)
     assert result.stats["forward_passes"] <= 4

@@ -51,9 +51,10 @@ def test_the_official_values(shared, family, device):
     golden = json.loads((shared / "likelihood" / f"golden-{family}.json").read_text())
     with Engine(shared / family / golden["checkpoint"], device=device, actor_forward_dtype="float32") as engine:
         for case in golden["cases"]:
-            item = ("<|beginoftext|>" * case.get("add_bos", 0) + case["context"], case["continuation"])
+            item = (case["context"], case["continuation"])
             request = {"samples": 255, "cfg_scale": case.get("cfg_scale", 0), "is_greedy": "is_greedy" in case}
-            (job,) = engine.planner.scoring_jobs([item], ScoringSettings())
+            request |= {} if case.get("add_bos", True) else {"add_special_tokens": False}
+            (job,) = engine.planner.scoring_jobs([item], ScoringSettings(**request))
             assert (list(job.prompt.ids), *map(list, job.scoring.continuations)) == (
                 case["context_ids"],
                 case["continuation_ids"],

@@ -48,4 +48,4 @@ def test_closing_frees_the_weights_and_the_cache(checkpoint):
         engine.generate("hello", gen_length=2)
         held = [weakref.ref(tensor) for tensor in (engine.models.actor.kv_cache.keys, engine.models.actor.model.ln_f)]
     assert [each() for each in held] == [None, None]
-    assert engine.worker.load().passes == 1
+    assert engine.worker.load().passes == 2

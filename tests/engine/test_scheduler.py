@@ -188,3 +188,15 @@ def test_freed_neighbours_make_one_range():
     ranges.give_back(0, 3)
     ranges.give_back(3, 3)
     assert ranges.take(6) == 0
+
+
+def test_a_request_that_holds_every_seat_gives_one_to_a_new_request_at_once():
+    scheduler = Scheduler(4, 100, 0)
+    for _ in range(8):
+        scheduler.add(Work(passes=1000), "large")
+    step(scheduler)
+    newcomers = [Work() for _ in range(3)]
+    for index, work in enumerate(newcomers):
+        scheduler.add(work, index)
+    assert [work in step(scheduler) for work in newcomers[1:]] == [True, True]
+    assert [work.passes for work in newcomers] == [0, 0, 0]

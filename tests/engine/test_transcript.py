@@ -33,3 +33,14 @@ def test_remasks_leave_no_trace_and_safe_text_starts_the_reply(engine, data, tex
         winding.extend(tokens[final : final + 1])
         assert reply.startswith(winding.safe_prefix(final + 1)[0])
     assert (winding.end, winding.reply()) == (straight.end, reply)
+
+
+@given(st.lists(st.sampled_from([b"a", b"\x80", b"\xe2", b"\x82", b"\xac"]), min_size=8, max_size=8), st.integers(1, 8))
+def test_no_stop_cuts_a_reply_shorter_than_min_tokens(engine, pieces, min_tokens):
+    tokenizer = engine.setup.tokenizer
+    ids = {tokenizer.token_bytes(token): token for token in range(256)}
+    tokens = [ids[piece] for piece in pieces]
+    transcript = Transcript(tokenizer, [EOS], ["\ufffd", "€"], 8, min_tokens=min_tokens)
+    transcript.extend(tokens)
+    assert transcript.end.tokens >= min_tokens
+    assert len(transcript.reply()) >= len(tokenizer.decode(tokens[:min_tokens]))

@@ -40,7 +40,7 @@ class Packing:
         for views, cache_slot in zip(views_by_sequence, first_slots, strict=True):
             packing._first_views.append(len(packing._views))
             packing._views += views
-            for start, stop, seen, tokens, cache_offset, _, _, _ in views:
+            for start, stop, seen, tokens, cache_offset, *_ in views:
                 first_slot = row if cache_offset is None else cache_slot + cache_offset
                 packing.spans.append(Span(row, stop - start, first_slot, seen))
                 packing._ids.append(tokens[start:stop])

@@ -1,0 +1,85 @@
+"""Fields of OpenAI's API, vLLM, SGLang, transformers and the official samplers that ACDiR cannot honour.
+
+Each would change the answer, so a request gets a 400 unless its value asks for nothing.
+"""
+
+from typing import Any
+
+from acdir_server.errors import RequestError
+
+# By the reason and remedy: each field, with the values that ask for nothing.
+_BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
+    "ACDiR has no tool calls. Leave it out": {
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "web_search_options": (),
+        "documents": ([],),
+    },
+    "Give a JSON schema, a regex or a choice in structured_outputs, or a schema in response_format": {
+        **dict.fromkeys(("guided_grammar", "grammar", "ebnf", "structural_tag", "guided_whitespace_pattern"), ("",)),
+        **dict.fromkeys(("json_schema", "schema", "regex", "choice"), ()),
+        "guided_json_object": (False,),
+    },
+    "This model reads and writes text only. Leave it out": {
+        "modalities": (["text"], []),
+        **dict.fromkeys(("audio", "prompt_embeds", "input_embeds", "image_data"), ()),
+        "return_hidden_states": (False,),
+    },
+    "Tokens are not chosen left to right, so no penalty applies. Leave it out": {
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "no_repeat_ngram_size", "penalty_alpha"), (0,)),
+        **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty"), (1,)),
+    },
+    "There is no beam search; best_of picks among whole answers. Leave it out": {
+        "use_beam_search": (False,),
+        "num_beams": (1,),
+    },
+    "Sampling has temperature, top_p, top_k and min_p. Use those": {
+        **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
+        **dict.fromkeys(("top_a", "mirostat", "epsilon_cutoff", "eta_cutoff"), (0,)),
+        **dict.fromkeys(("logits_processors", "custom_logit_processor"), ([], "")),
+    },
+    "Use logit_bias to ban tokens, or structured_outputs to allow only some texts": {
+        **dict.fromkeys(("bad_words", "bad_words_ids", "suppress_tokens"), ([],)),
+        "allowed_token_ids": (),
+    },
+    "The order of unmasking is not sampled. Leave it out": {"alg_temp": (0,)},
+    "Use confidence_eos_eot_inf, which commits end tokens last": {"eos_penalty": (0,)},
+    "Use unmask_policy threshold": {"factor": ()},
+    "Use cfg_scale, which is 0 without guidance": {"guidance_scale": (1,)},
+    "Use max_tokens, which counts the reply alone": {"max_length": (), "n_predict": (-1,), "max_output_tokens": ()},
+    "Use stop or stop_token_ids": dict.fromkeys(
+        ("stop_sequences", "stop_strings", "stop_regex", "until", "eos_token_id", "stopping_criteria_idx"), ([],)
+    ),
+    "A reply never holds its stop string or special tokens. Leave it out": {
+        "skip_special_tokens": (True,),
+        **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
+    },
+    "A prompt is never cut. Shorten it yourself; /tokenize counts its tokens": {"truncate_prompt_tokens": ()},
+    "Give the chat template's own variables, such as enable_thinking, in chat_template_kwargs": dict.fromkeys(
+        ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "verbosity"), ()
+    ),
+    "A request cannot change the model or its template. Start a server with the one you need": dict.fromkeys(
+        ("chat_template", "lora_path", "lora_request"), ()
+    ),
+    "Replies hold no token ids. Ask for trace, whose commits have them": dict.fromkeys(
+        ("return_token_ids", "return_tokens_as_token_ids"), (False,)
+    ),
+    "A diffusion model has no left-to-right prompt likelihoods. Use /v1/loglikelihood": {"prompt_logprobs": ()},
+    "Put its fields at the top level of the body": dict.fromkeys(
+        ("extra_body", "sampling_params", "generation_kwargs", "gen_kwargs", "generation_config", "vllm_xargs"), ({},)
+    ),
+    "To fill one hole, send prompt and suffix to /v1/completions": {"canvas": ()},
+    "Send a message with the role system": {"system": ("",)},
+    # These two groups are refused only on a route that lacks them.
+    "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "echo": (False,)},
+    "Only /v1/chat/completions has it. Leave it out": {"messages": ([],)},
+}
+UNSUPPORTED = {name: (neutral, reason) for reason, fields in _BY_REASON.items() for name, neutral in fields.items()}
+
+
+def check_neutral(name: str, value: Any) -> None:
+    neutral, reason = UNSUPPORTED[name]
+    if value is not None and value not in neutral:
+        raise RequestError(f"{name} is not supported. {reason}.", name, "unsupported_parameter")
