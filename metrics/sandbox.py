@@ -1,4 +1,4 @@
-"""Running a generated program in another process, under limits. They guard against accidents, not attacks."""
+"""Run a generated program in another process, confined to its folder and under limits."""
 
 import contextlib
 import functools
@@ -6,10 +6,11 @@ import json
 import logging
 import os
 import signal
+import site
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,25 @@ log = logging.getLogger(__name__)
 
 _CHILD = Path(__file__).with_name("sandbox_child.py")
 _FILE_BYTES = 8 * 2**20  # For each file that it writes, its output included.
+_MOST_PROCESSES = 512  # Started by one program, in all.
 _WALL_TIME_FACTOR = 4  # A busy machine must not fail a right program, so the real limit is on CPU time.
 _START_SECONDS = 60
+_REMOVAL_TRIES = 3
+
+Guards = tuple[str, ...]
+CONFINED: Guards = ("landlock", "seccomp", "supervisor")
+# For systems that lack a guard, strongest first, each with what a program can then do.
+_WEAKER: dict[Guards, str] = {
+    ("landlock", "seccomp"): "change the modes and times of your files, and reach Unix sockets and your processes",
+    ("landlock",): "change the modes and times of your files, and reach the network and your processes",
+    ("seccomp",): "read, change and delete your files, and reach Unix sockets and your processes",
+    (): "read, change and delete your files, and reach the network and your processes",
+}
+_PROBE = "import os, random, zlib; open('probe', 'w').close(); os.chmod('probe', 0o600)"
+
+
+class UnconfinedError(Exception):
+    """This system cannot confine a program. The message is the cause."""
 
 
 @dataclass(frozen=True)
@@ -27,69 +45,100 @@ class Limits:
     memory_gib: float = 2
 
 
-def run_program(readings: Sequence[str], limits: Limits) -> str | None:
-    """Run the first of `readings` that compiles. None if it ran to its end; else why not, in a line."""
-    return _run(readings, limits, can_isolate())
-
-
 @functools.cache
-def can_isolate() -> bool:
-    """Whether this system lets a program have network and process namespaces of its own."""
+def choose_guards(allow_unconfined: bool) -> Guards:
+    """Return all guards or, if that is allowed, the strongest that work on this system."""
+    cause = _probe(CONFINED)
+    if cause is None:
+        return CONFINED
+    if not allow_unconfined:
+        raise UnconfinedError(cause)
+    guards = next((each for each in _WEAKER if _probe(each) is None), ())
+    log.warning("This system cannot confine generated code (%s). A program can %s.", cause, _WEAKER[guards])
+    return guards
+
+
+def _probe(guards: Guards) -> str | None:
     try:
-        is_possible = _run(["open('probe', 'w').close()"], Limits(), isolate=True) is None
-    except ChildProcessError:
-        is_possible = False
-    if not is_possible:
-        log.warning("This system grants no user namespaces, so generated code can reach the network.")
-    return is_possible
+        return run_program([_PROBE], Limits(), guards)
+    except ChildProcessError as error:
+        return str(error)
 
 
-def _run(readings: Sequence[str], limits: Limits, isolate: bool) -> str | None:
+def run_program(readings: Sequence[str], limits: Limits, guards: Guards = CONFINED) -> str | None:
+    """Run the first of `readings` that compiles. Return None if it ran to its end, else the cause in one line.
+
+    An `OSError` means that the program could not be run, which says nothing about the program.
+    """
     wall_seconds = _WALL_TIME_FACTOR * limits.seconds
-    with (
-        tempfile.TemporaryDirectory(prefix="acdir-code-", ignore_cleanup_errors=True) as scratch,
-        tempfile.TemporaryFile() as output,
-        tempfile.TemporaryFile() as report,
-    ):
+    with _temporary_folder() as root, tempfile.TemporaryFile() as report, tempfile.TemporaryFile() as errors:
+        folder = root / "program"
+        folder.mkdir()
         order = {
             "readings": readings,
-            "isolate": isolate,
+            "guards": guards,
+            "output": str(root / "output"),
+            "import_path": [os.path.abspath(each) for each in sys.path],
             "cpu_seconds": limits.seconds,
             "wall_seconds": wall_seconds,
             "memory_bytes": int(limits.memory_gib * 2**30),
             "file_bytes": _FILE_BYTES,
-            "report": report.fileno(),
+            "most_processes": _MOST_PROCESSES,
         }
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         with subprocess.Popen(
             [sys.executable, "-P", "-B", "-X", "utf8", _CHILD],
             stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            cwd=scratch,
-            env={"HOME": scratch, "TMPDIR": scratch, "PYTHONHASHSEED": "0", **threads, **_library_path()},
-            pass_fds=[report.fileno()],
+            stdout=report,
+            stderr=errors,
+            cwd=folder,
+            env=_environment(folder),
             start_new_session=True,
         ) as child:
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.communicate(json.dumps(order).encode(), timeout=wall_seconds + _START_SECONDS)
             finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)
-        report.seek(0)
-        output.seek(0)
-        match report.read(2000).decode(errors="replace").splitlines():
-            case ["started", "passed", *_]:
-                return None
-            case ["started", cause, *_]:
-                return cause
-            case ["started"]:
+                child.kill()
+                report.seek(0)
+                lines = [json.loads(line) for line in report]
+                if len(lines) == 1:  # The child was killed before it could end the program.
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(lines[0]["pid"], signal.SIGKILL)
+        match lines:
+            case [_, {"failure": failure}]:
+                return failure
+            case [_, {"not_started": cause}]:
+                raise ChildProcessError(cause)
+            case [_] if child.returncode < 0:
                 return "it was killed"
-        told = output.read(2000).decode(errors="replace").strip().rpartition("\n")[2]
-        raise ChildProcessError(f"The process for generated code did not start ({told or child.returncode})")
+        errors.seek(0)
+        last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+        raise ChildProcessError(last_line or f"its process ended with status {child.returncode}")
 
 
-def _library_path() -> dict[str, str]:
-    """Some builds of Python need it to start. The rest of the environment may hold secrets."""
-    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+def _environment(folder: Path) -> dict[str, str]:
+    """Return what Python needs to start and to find its packages. The other variables may hold secrets."""
+    return {
+        **dict.fromkeys(("HOME", "TMPDIR"), str(folder)),
+        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        **{name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+        **({"PYTHONUSERBASE": site.getuserbase()} if site.ENABLE_USER_SITE else {}),
+        "PYTHONHASHSEED": "0",
+        "USER": "program",
+    }
+
+
+@contextlib.contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """Yield a new folder, and remove it with `rm`: `shutil.rmtree` fails on a deep tree."""
+    root = Path(tempfile.mkdtemp(prefix="acdir-code-")).resolve()
+    run = functools.partial(subprocess.run, stderr=subprocess.DEVNULL, env={"PATH": os.defpath}, start_new_session=True)
+    try:
+        yield root
+    finally:
+        for _ in range(_REMOVAL_TRIES):  # A process that was just killed may still finish a write.
+            if run(["rm", "-rf", root]).returncode == 0:
+                break
+            run(["chmod", "-R", "u+rwx", root])
+        else:
+            log.warning("%s could not be removed.", root)
