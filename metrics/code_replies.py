@@ -1,10 +1,11 @@
-"""Finding the Python in a reply: in its code blocks or among its prose, and without its demonstration."""
+"""Find the Python in a reply, in its code blocks or among its prose."""
 
 import ast
 import re
 import textwrap
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 
 _FENCED = re.compile(
     r"(?:```|^~~~)[ \t]*([\w+]*)[^\n`]*\n(.*?)(?:^[ \t]*(?:```|~~~)|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE
@@ -12,12 +13,22 @@ _FENCED = re.compile(
 _END_OF_PROGRAM = re.compile(r"\[DONE\]|```|\[/PYTHON\]|</code>")
 _START_OF_PROGRAM = re.compile(r"^(?:(?:async )?def |class \w+[(:]|import \w|from [\w.]+ import |@\w)", re.MULTILINE)
 _UNINDENTED = re.compile(r"^(?=\S)", re.MULTILINE)
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_RETURNS = re.compile(r"\b(?:return|yield)\b")
 _MOST_CUTS = 200
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """A reply's code: the block that holds the function, and the blocks before and after that."""
+
+    main: str
+    earlier: tuple[str, ...] = ()
+    later: tuple[str, ...] = ()
+
+
 def statements(code: str) -> list[ast.stmt] | None:
-    """None if it is not Python."""
+    """Return the parsed code, or None if it is not Python."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(code).body
@@ -25,34 +36,32 @@ def statements(code: str) -> list[ast.stmt] | None:
         return None
 
 
-def code_in(reply: str, defines: Callable[[str], bool]) -> str:
-    """The last block that `defines` the function, after the helpers of earlier ones. Else the first, or the reply."""
+def code_in(reply: str, defines: Callable[[str], bool]) -> Blocks:
+    """Return the reply's code. The main block is the last that `defines` the function, else the function's body."""
     blocks = [code for language, code in _FENCED.findall(reply) if language.lower()[:2] in ("", "py")]
     blocks = [code for code in blocks if not code.lstrip().startswith(">>>")]
     unfenced = _END_OF_PROGRAM.split(re.sub(r"^\s*\[(?:BEGIN|PYTHON)\]", "", reply))[0]
     parts = [_without_introduction(unfenced), *blocks]
-    defining = [index for index, code in enumerate(parts) if defines(code)]
-    if not defining:
-        return blocks[0] if blocks else unfenced
-    # A later block that returns nothing only quotes the signature.
-    last = max(defining, key=lambda index: (bool(re.search(r"\b(?:return|yield)\b", parts[index])), index))
-    helpers = [_definitions(code) for code in blocks[: max(last - 1, 0)] if not defines(code)]
-    return "".join(helpers) + textwrap.dedent(parts[last])
+    if defining := [index for index, code in enumerate(parts) if defines(code)]:
+        # A later block that returns nothing only quotes the signature.
+        main = max(defining, key=lambda index: (bool(_RETURNS.search(parts[index])), index))
+        parts[main] = textwrap.dedent(parts[main])
+    elif blocks:
+        main = next((index for index, code in enumerate(blocks, 1) if _is_body(code)), 1)
+    else:
+        return Blocks(unfenced)
+    return Blocks(parts[main], tuple(parts[:main]), tuple(parts[main + 1 :]))
 
 
-def without_afterword(code: str) -> str:
-    """The code up to the prose that follows it, or up to where it tries its own functions out."""
+def without_afterword(code: str) -> list[ast.stmt] | None:
+    """Return the statements before the prose that may follow the code, or None if the code itself is damaged."""
     ends = [len(code), *reversed([found.start() for found in _UNINDENTED.finditer(code)][1:_MOST_CUTS])]
     for end in ends:
         if (body := statements(code[:end])) is not None:
-            defined = max((each.lineno for each in body if isinstance(each, _DEFINITIONS)), default=len(code))
-            trial = next((each.lineno for each in body if each.lineno > defined and _is_trial(each)), None)
             # A function that the cut would take away is damaged, and its own error says more.
-            is_whole = not _START_OF_PROGRAM.search(code, end) or any(
-                isinstance(each, _DEFINITIONS[:3]) for each in body
-            )
-            return "\n".join(code[:end].split("\n")[: trial and trial - 1]) if is_whole else code
-    return code
+            is_whole = not _START_OF_PROGRAM.search(code, end) or any(isinstance(each, _DEFINITIONS) for each in body)
+            return body if is_whole else None
+    return None
 
 
 def _without_introduction(text: str) -> str:
@@ -60,11 +69,6 @@ def _without_introduction(text: str) -> str:
     return text[start.start() :] if start and statements(text[: start.start()]) is None else text
 
 
-def _definitions(code: str) -> str:
-    body = statements(textwrap.dedent(code)) or []
-    return "".join(f"{ast.unparse(each)}\n" for each in body if isinstance(each, _DEFINITIONS))
-
-
-def _is_trial(statement: ast.stmt) -> bool:
-    names = {each.id for each in ast.walk(statement) if isinstance(each, ast.Name)}
-    return isinstance(statement, ast.Assert) or bool(names & {"print", "input", "unittest"})
+def _is_body(code: str) -> bool:
+    found = _RETURNS.search(code)
+    return found is not None and not re.search(r"\bdef ", code[: found.start()])
