@@ -3,6 +3,7 @@
 import asyncio
 import numbers
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from string import ascii_uppercase
@@ -19,6 +20,7 @@ from acdir_server.plugins import Plugin, load_plugins, of_kind
 
 BUILT_IN = (*SCORERS, "likelihood", "code")
 _PROGRAMS_AT_ONCE = min(os.cpu_count() or 1, 8)
+_PARSING = threading.Lock()  # Neither `ast.parse` in Python 3.11 nor `warnings.catch_warnings` is safe in threads.
 
 
 class ScorerError(GenerationError):
@@ -29,11 +31,7 @@ class Judge:
     """Call it with a reply and its problem. `engine` brings `plugins` and `plugin_options`."""
 
     def __init__(self, scorer: str, options: TaskOptions, engine: EngineOptions) -> None:
-        if scorer == "code" and not options.allow_code_execution:
-            raise UsageError(
-                "This task is scored by running the code that the model writes. Add --allow_code_execution, "
-                "after reading in docs/tasks.md what its limits do not protect against."
-            )
+        self._guards = _code_guards(options) if scorer == "code" else sandbox.CONFINED
         self.name = scorer
         self._limits = sandbox.Limits(options.code_timeout_s, options.code_memory_gib)
         self._programs = ThreadPoolExecutor(_PROGRAMS_AT_ONCE)
@@ -55,8 +53,10 @@ class Judge:
             return self._ask_plugin(self._plugin, reply, item)
         reply = after_reasoning(reply)
         if self.name == "code" and item.code:
+            with _PARSING:
+                programs = item.code.programs(reply)
             try:
-                failure = sandbox.run_program(item.code.programs(reply), self._limits)
+                failure = sandbox.run_program(programs, self._limits, self._guards)
             except OSError as error:
                 raise ScorerError(f"The reply's code could not be run: {error}.") from error
             return Score(float(failure is None), failure or "passed")
@@ -83,22 +83,42 @@ class Judge:
         return Score(float(found.score), extracted, {str(name): float(each) for name, each in found.metrics.items()})
 
 
+def _code_guards(options: TaskOptions) -> sandbox.Guards:
+    """Return the guards under which programs run, or refuse to run any."""
+    if not options.allow_code_execution:
+        raise UsageError(
+            "This task is scored by running the code that the model writes. Add --allow_code_execution, "
+            "after reading in docs/code.md what the sandbox does not protect against."
+        )
+    try:
+        return sandbox.choose_guards(options.allow_unconfined_code)
+    except sandbox.UnconfinedError as error:
+        raise UsageError(
+            f"This system cannot confine generated code ({error}), so a program could change your files. The sandbox "
+            "needs Linux 5.13 or newer with Landlock enabled, and libseccomp 2.5. In a disposable container or "
+            "machine, add --allow_unconfined_code."
+        ) from error
+
+
 def _is_share(value: Any) -> bool:
     value = value.item() if getattr(value, "shape", None) == () else value  # NumPy's and PyTorch's scalars.
     return isinstance(value, numbers.Real) and 0 <= float(value) <= 1
 
 
 def score_likelihoods(values: Sequence[float], item: Item) -> Score:
-    """The likeliest option is the answer. `acc_norm` takes the likeliest per character, as lm-eval does."""
+    """Score the likeliest letter or, among texts, the likeliest per character, which is lm-eval's `acc_norm`."""
 
     def best(weighed: Sequence[float]) -> str:
         return ascii_uppercase[max(range(len(weighed)), key=weighed.__getitem__)]
 
+    likeliest = best(values)
+    acc = float(likeliest in item.references)
+    if all(text == f" {letter}" for text, letter in zip(item.continuations, ascii_uppercase, strict=False)):
+        return Score(acc, likeliest)
     lengths = [max(len(text) - 1, 1) for text in item.continuations]  # Without the space that begins each.
     per_character = best([value / length for value, length in zip(values, lengths, strict=True)])
-    is_by_letter = all(text == f" {letter}" for text, letter in zip(item.continuations, ascii_uppercase, strict=False))
-    metrics = {} if is_by_letter else {"acc_norm": float(per_character in item.references)}
-    return Score(float(best(values) in item.references), best(values), metrics)
+    acc_norm = float(per_character in item.references)
+    return Score(acc_norm, per_character, {"acc_norm": acc_norm, "acc": acc})
 
 
 def scorer_plugin(scorer: str | None, engine: EngineOptions) -> Plugin | None:
