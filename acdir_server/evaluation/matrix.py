@@ -166,8 +166,8 @@ def _flags(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
             close = difflib.get_close_matches(key, _FIELD_BY_KEY, n=1, cutoff=0.5)
             hint = f"Did you mean {close[0]}?" if close else "Use the flags of `acdir eval`."
             raise UsageError(f"{place}: {key} is not an option. {hint}")
-        if name == "allow_code_execution":
-            raise UsageError(f"{place}: a file cannot allow code to run. Give --allow_code_execution to the command.")
+        if name in ("allow_code_execution", "allow_unconfined_code"):
+            raise UsageError(f"{place}: a file cannot allow code to run. Give --{name} to the command.")
         flags[name] = _beside(path, value) if name in _PATHS else value
     return flags
 

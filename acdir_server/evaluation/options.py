@@ -68,6 +68,7 @@ class TaskOptions(BaseModel):
     )
     likelihood_samples: Length = Field(128, description="The most passes for the likelihood of one option.")
     allow_code_execution: bool = Field(False, description="Run the code that the model writes, on this machine.")
+    allow_unconfined_code: bool = Field(False, description="Run it even if this system cannot confine it.")
     code_timeout_s: Length = Field(10, description="CPU seconds for one program and its tests.")
     code_memory_gib: float = Field(2, ge=0.1, le=1e6, description="Memory for one program and its tests.")
     split: Literal["test", "validation"] = Field("test", description="`demo`: tune on `validation`, report on `test`.")

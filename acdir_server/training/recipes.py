@@ -55,6 +55,7 @@ class CriticData(BaseModel):
     choices_field: str | None = _as_in_eval("choices_field")
     choice_answers: ChoiceAnswers | None = _as_in_eval("choice_answers")
     allow_code_execution: bool = _as_in_eval("allow_code_execution")
+    allow_unconfined_code: bool = _as_in_eval("allow_unconfined_code")
     code_timeout_s: int = _as_in_eval("code_timeout_s")
     code_memory_gib: float = _as_in_eval("code_memory_gib")
 

@@ -108,9 +108,10 @@ def test_the_likeliest_option_is_the_answer(acdir, checkpoint, caplog):
         values = [[each.loglikelihood for each in engine.loglikelihood(items)] for items in pairs]
     predictions = predictions_of("run")
     assert [each["loglikelihoods"] for each in predictions] == [pytest.approx(each, abs=1e-3) for each in values]
-    assert [each["extracted"] for each in predictions] == ["ABC"[each.index(max(each))] for each in values]
     normed = [max(range(3), key=lambda index, row=row: row[index] / (index + 1)) for row in values]
-    assert summary_of("run")["metrics"] == {"acc_norm": sum(map(int.__eq__, normed, range(3))) / 3}
+    assert [each["extracted"] for each in predictions] == ["ABC"[each] for each in normed]
+    acc = sum(row.index(max(row)) == n for n, row in enumerate(values)) / 3
+    assert summary_of("run")["metrics"] == {"acc_norm": sum(map(int.__eq__, normed, range(3))) / 3, "acc": acc}
     assert "acc_norm, %" in output and "gen_length has no effect: options are scored by likelihood" in caplog.text
     again = [*flags, "--likelihood_of", "text", "--output", "run"]
     assert "samples was 128, now 4" in acdir(*again, "--likelihood_samples", 4, status=2).err
