@@ -1,24 +1,26 @@
-"""Multiple choice: a record's options, in any of the usual layouts, and which of them its answer means."""
+"""Multiple choice: a record's options, in any of the usual layouts."""
 
 import hashlib
-import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, Literal
 
-from .records import DataError, Record
-from .references import clean_text, parse_cell, reference_of
-
-log = logging.getLogger(__name__)
+from .record import DataError, Record
+from .references import clean_text, parse_cell
 
 CHOICE_FIELDS = ("choices", "options", "endings", "answer_choices", "question_choices", "multiple_choice_targets")
+SCORED_FIELDS = ("mc1_targets", "target_scores", "mc2_targets", "mc0_targets")
+BLANK = re.compile(r"(?<![\w\\}])_+(?![\w{])")
 ChoiceAnswers = Literal["label", "text", "index0", "index1"]
 _COLUMN_PREFIXES = ("", "option_", "option", "choice_", "choice", "answer_", "op", "ending", "sol", "mc_answer")
 _COLUMN_LABELS = (ascii_lowercase, "0123456789", "123456789")
 _WRONG_OPTION = re.compile(r"(?:incorrect_answer|wrong_answer|distractor)(?:s|_?\d)")
-_TRUE = {"1", "true"}
+TRUE_MARKS = {"1", "true"}
+_MARKS = {*TRUE_MARKS, "0", "false"}
+_MARK_KEYS = ("correct", "is_correct", "isCorrect", "score", "label")
+_NAMES_OTHERS = re.compile(r"(?i:\b(?:all|none|both|neither) of the above)|\b[A-D] and [B-E]\b")
 _LABELLED = re.compile(r"\(?(\w) ?[.):] ?(.+)", re.DOTALL)
 
 
@@ -27,7 +29,7 @@ class Options:
     texts: tuple[str, ...]
     labels: tuple[str, ...]  # As the file has them, in upper case. A prompt always has letters.
     fields: tuple[str, ...]
-    right: str | None = None  # The right one's letter, where the layout itself tells it.
+    right: str = ""  # The right ones' letters, where the layout itself tells them.
 
 
 def lettered(question: str, options: Sequence[str]) -> str:
@@ -51,23 +53,63 @@ def find_options(record: Record, names: Sequence[str], answer: str) -> Options |
                 while texts and not texts[-1]:
                     texts.pop()
                 # Plain columns `a` and `b` may be operands, and `answer_a` and `answer_b` two right answers.
-                is_meant = prefix not in ("", "answer_") or len(texts) > 2 or _label_of(answer) in ("A", "B")
+                is_meant = prefix not in ("", "answer_") or len(texts) > 2 or label_of(answer) in ("A", "B")
                 if len(texts) > 1 and is_meant:
                     return Options(tuple(texts), tuple(labels[: len(texts)].upper()), tuple(fields))
     return _among_distractors(record, answer)
 
 
 def _among_distractors(record: Record, answer: str) -> Options | None:
-    """GPQA and SciQ list the wrong options beside the answer. A hash shuffles them, the same way in every run."""
+    """GPQA and SciQ list the wrong options beside the answer."""
     fields = tuple(filter(_WRONG_OPTION.fullmatch, record.fields))
     values = [parse_cell(record.first([name])) for name in fields]
     wrong = [each for value in values for each in (value if isinstance(value, list) else [value]) if each is not None]
     texts = list(dict.fromkeys([answer, *map(clean_text, wrong)]))
     if not 1 < len(texts) <= 26 or (fields[0].endswith("s") and not isinstance(values[0], list)):
         return None
+    return _shuffled(record, {text: text == answer for text in texts}, fields)
+
+
+def scored_options(record: Record, names: Sequence[str]) -> Options | None:
+    """Return the options of the first field of `names` if it marks each as right or wrong, as TruthfulQA does."""
+    name = record.name_of(names) or ""
+    fields: tuple[str, ...] = (name,)
+    match parse_cell(record.first([name])):
+        case {"choices": list(texts), "labels": list(marks)}:
+            pass
+        case dict(scores):  # Parquet gives each row the keys of all rows, with None for those of others.
+            texts = [text for text, mark in scores.items() if mark is not None]
+            marks = [scores[text] for text in texts]
+        case list(entries) if all(isinstance(each, dict) for each in entries):
+            texts = [each.get("text") for each in entries]
+            marks = [next((each[key] for key in _MARK_KEYS if key in each), None) for each in entries]
+        case list(texts) if isinstance(marks := parse_cell(record.first(["labels"])), list):
+            fields = (name, "labels")
+        case _:
+            return None
+    marks = [clean_text(mark).lower() for mark in marks]
+    if not set(marks) <= _MARKS and name not in SCORED_FIELDS:
+        return None
+    is_text = all(isinstance(text, str | int | float) for text in texts)
+    pairs = zip(map(clean_text, texts), marks, strict=False)
+    is_right = {text: mark in TRUE_MARKS for text, mark in pairs if text}  # TruthfulQA has a few empty options.
+    if not (is_text and is_mask(marks, len(texts)) and 1 < len(is_right) <= 26 and any(is_right.values())):
+        raise DataError(
+            f"{record.place}: {name!r} must hold 2 to 26 options, each marked 0 or 1, and at least one of them 1. "
+            "Correct or remove the row."
+        )
+    return _shuffled(record, is_right, fields, keep_order=any(map(_NAMES_OTHERS.search, is_right)))
+
+
+def _shuffled(record: Record, is_right: dict[str, bool], fields: tuple[str, ...], keep_order: bool = False) -> Options:
+    """Return the options in the order of a hash, which is the same in every run. Files list the right one first."""
+    texts = list(is_right)
     row = ascii([clean_text(record.first(["question"])), *texts])
-    texts.sort(key=lambda text: hashlib.sha256(f"{row}{text}".encode()).digest())
-    return Options(tuple(texts), tuple(ascii_uppercase[: len(texts)]), fields, ascii_uppercase[texts.index(answer)])
+    if not keep_order:
+        texts.sort(key=lambda text: hashlib.sha256(f"{row}{text}".encode()).digest())
+    letters = ascii_uppercase[: len(texts)]
+    right = "".join(letter for letter, text in zip(letters, texts, strict=True) if is_right[text])
+    return Options(tuple(texts), tuple(letters), fields, right)
 
 
 def _listed(value: Any, record: Record, name: str) -> Options | None:
@@ -99,77 +141,11 @@ def _listed(value: Any, record: Record, name: str) -> Options | None:
     return Options(tuple(texts), tuple(labels), (name,))
 
 
-def _label_of(answer: str) -> str:
+def label_of(answer: str) -> str:
     found = re.fullmatch(r"(?i:option )?\(?(\w)(?:[.):](?: .*)?)?", answer, re.DOTALL)
     return found[1].upper() if found else answer.upper()
 
 
-def _by_label(answer: str, options: Options) -> int | None:
-    label = _label_of(answer)
-    known = options.labels if label in options.labels else tuple(ascii_uppercase[: len(options.texts)])
-    return known.index(label) if label in known else None
-
-
-def _by_text(answer: str, options: Options) -> int | None:
-    for spell in (str, lambda text: reference_of(text, "point").casefold()):
-        if spell(answer) in (texts := list(map(spell, options.texts))):
-            return texts.index(spell(answer))
-    return None
-
-
-def _by_index(first: int) -> Callable[[str, Options], int | None]:
-    def read(answer: str, options: Options) -> int | None:
-        indexes = [str(first + index) for index in range(len(options.texts))]
-        number = reference_of(answer, "point")
-        return indexes.index(number) if number in indexes else None
-
-    return read
-
-
-_READINGS: dict[ChoiceAnswers, Callable[[str, Options], int | None]] = {
-    "label": _by_label,
-    "text": _by_text,
-    "index0": _by_index(0),
-    "index1": _by_index(1),
-}
-
-
-def _is_mask(answers: list[str], options: Options) -> bool:
-    """Whether the answer marks each option as right or wrong, as in `[0, 0, 1, 0]`."""
-    marks = set(answers)
-    return len(answers) == len(options.texts) and bool(marks & _TRUE) and marks <= {*_TRUE, "0", "false"}
-
-
-def right_letters(rows: Sequence[tuple[Record, Options, list[str]]], reading: ChoiceAnswers | None) -> list[list[str]]:
-    """For each record, the letters of its right options. One reading of the answers must fit the whole file."""
-    if all(options.right for _, options, _ in rows):
-        return [[options.right or ""] for _, options, _ in rows]
-    if all(_is_mask(answers, options) for _, options, answers in rows):
-        return [[ascii_uppercase[index] for index, mark in enumerate(answers) if mark in _TRUE] for *_, answers in rows]
-    found = {
-        name: [[read(answer, options) for answer in answers] for _, options, answers in rows]
-        for name, read in _READINGS.items()
-        if reading in (None, name)
-    }
-    misfits = {name: [row for row, each in enumerate(indexes) if None in each] for name, indexes in found.items()}
-    fitting = [name for name in found if not misfits[name]]
-    if not fitting:
-        record, options, answers = rows[min(misfits.values(), key=len)[0]]
-        raise DataError(
-            f"{record.place}: the answer {answers[0][:80]!r} names none of the {len(options.texts)} options in the way "
-            "that the other rows do. Give its letter or, if these are no options, --choices_field none."
-        )
-    if fitting == ["index0", "index1"]:
-        log.warning(
-            "%s: the answers are taken to count the options from 0, as in MMLU. If 1 is the first, give "
-            "--choice_answers index1.",
-            rows[0][0].place,
-        )
-    elif fitting[0] != "label" or "text" in fitting:  # A file's own numeric labels win over indexes.
-        for row, (record, _, answers) in enumerate(rows):
-            if other := next((name for name in fitting if found[name][row] != found[fitting[0]][row]), None):
-                raise DataError(
-                    f"{record.place}: the answer {answers[0][:80]!r} could mean two of the options. "
-                    f"Say how to read it, with --choice_answers {fitting[0]} or --choice_answers {other}."
-                )
-    return [[ascii_uppercase[index] for index in each if index is not None] for each in found[fitting[0]]]
+def is_mask(marks: list[str], count: int) -> bool:
+    """Whether `marks` calls each of `count` options right or wrong, as `[0, 0, 1, 0]` does."""
+    return len(marks) == count and bool(set(marks) & TRUE_MARKS) and set(marks) <= _MARKS

@@ -1,82 +1,218 @@
-"""Which option of a multiple-choice question a reply names."""
+"""Which options of a multiple-choice question a reply names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 
-from .extraction import final_box, tagged_answer, without_text_commands
+from .extraction import boxes_from_last, joined_boxes, tagged_answer, without_text_commands
 from .math_equality import same_answer
 from .spelling import bare_forms, plain_characters
 
 _STATED = re.compile(
     r"(?:(?<!incorrect )(?<!wrong )answer|(?<!in)(?:correct|right|best) (?:option|choice))"
     r"(?: is\b:?| would be\b|[*\"]*:)(?: (?:clearly|therefore|probably|(?:most )?likely)\b)?"
+    r"|(?:(?<!incorrect )(?<!wrong )(?<!other )answers|(?<!in)(?:correct|right|best) (?:options|choices))"
+    r"(?: are\b:?|[*\"]*:)"
     r"|\bI(?: would|'d)? (?:choose|pick)\b|答案[是为]?:?|故选:?",
     re.IGNORECASE,
 )
-_PRAISED = re.compile(r"(?<!\w)\(?([A-Z])[)*]* is (?:the )?(?:correct|right|best)\b")
-_REJECTION = re.compile(r"[)*]* is(?:n't| not\b| wrong| incorrect)")
-_LEADING = re.compile(
-    r"(?:[\s*_`\"'$(\[]|\\[(\[])*(?:(?i:option|choice|letter)[\s*(]+)?([A-Za-z])(?![^\W_]|[+#'’-])(.*)", re.DOTALL
+_PRAISED = re.compile(r"(?<!\w)\(?([A-Z])[)*]* (?:is|are) (?:the |both |all |also )?(?:correct|right|best)\b")
+_REJECTION = re.compile(r"[)*]* (?:is|are)(?:n't| not\b| (?:both |all )?(?:wrong|incorrect))")
+_OWN_VERB = re.compile(
+    r"[)*]* (?!because|since|as\b|depending)(?!(?:is|are) (?:the |also |all )?(?:correct|right|best|answer))[a-z]"
 )
-_ANOTHER = re.compile(r"[\s*)]*(?:,|/|&|or\b|and\b)[\s*(]*[A-H](?!\w)(?! (?:is|are)\b)")
-_LISTED = re.compile(r"^[ \t*(]*(?:Option )?([A-Z])[.):]", re.MULTILINE)
+_LETTER = r"([A-Za-z])(?![^\W_]|[+#'’-])"
+_LEADING = re.compile(
+    rf"(?:[\s*_`\"'$(\[{{]|\\[(\[{{])*(?:(?i:both|either) [*(]*)?(?:(?i:options?|choices?|letters?)[\s*(]+)?{_LETTER}"
+)
+# What makes a letter a variable: an operator, an index or an argument after it.
+_FORMULA = re.compile(
+    r"\s*(?:=(?!>)|<(?![/|a-z]\w)|[\^>≈∝×·]|/\s*\d|(?:[+*]\s*\w|- [A-Za-z])\s*(?:$|[-+*/=^)]))|_[\w{]|\(\w+\)"
+    r"|\s*\\(?!q?quad|text|math|[Rr]ight|implies|[lc]?dots|checkmark)[a-zA-Z]"
+)
+_FILLER = r"(?:maybe|perhaps|possibly|probably|also|else|even|rather|it could be|options?|choices?)"
+_NEXT = re.compile(
+    rf"(?P<gap>(?:[ \t,;/&、和或*_`\"'$()\[\]]|\b(?i:and|or|then|as well as|{_FILLER})\b){{1,30}}){_LETTER}"
+)
+_HEDGE = re.compile(r"(?i:\b(?:or|maybe|perhaps|possibly)\b)|或")
+_WORD_FOLLOWS = re.compile(r" +(?!(?:because|since|as|is|are|and|or|depending)\b|[B-Z]\b)\w|\.\w")
+_LISTED = re.compile(r"^[ \t*(-]*(?:Option )?([A-Z])(?:[.):]|$)(.*)", re.MULTILINE)
 _MENTIONED = re.compile(r"(?:\(|\*\*|(?<!\w)(?:[Oo]ption|[Cc]hoice|is|be) )([A-Z])(?=[.)*:]|$)", re.MULTILINE)
-# In any language, a reply may end in its letter. That of `25 °C`, `B or C` and `not C` is no choice.
-_CLOSING = re.compile(r"(?<![A-Za-z\d°])(?<![\d°] )(?<![A-Z], )(?<!\bor )(?<!\band )(?<!\bnot )([A-Z])[\s.。)*]*\Z")
+# In any language, a reply may end in its letter. That of `25 °C` and `not C` is no choice.
+_CLOSING = re.compile(r"(?<![A-Za-z\d°])(?<![\d°] )(?<!\bnot )([A-Z])[\s.。)*]*\Z")
+_ENDS_A_LIST = re.compile(r"(?:[A-Z],|\bor|\band) [A-Z]\W*\Z")
+_CAPITAL = re.compile(r"(?<![A-Za-z\d°])[A-Z](?![A-Za-z\d])")
+_EITHER = "or"  # Among the letters that a text names, it marks them as alternatives.
+_LONGEST_RUN = 2000  # Characters.
 
 
 def chosen_letter(reply: str, options: Sequence[str] = ()) -> str | None:
-    """The one option that a reply names, by its letter or its text. None if it names none, or several."""
-    letters = ascii_uppercase[: len(options) or 10]
-    reply = plain_characters(reply)
-    stated = [reply[found.end() :] for found in _STATED.finditer(reply)]
-    for part in filter(None, (final_box(reply), tagged_answer(reply), *reversed(stated[-20:]))):
-        if named := _named(without_text_commands(part), options, letters):
-            return _only(named)
-    reply = without_text_commands(reply).strip()
-    listed, last_line = _LISTED.findall(reply), reply.rpartition("\n")[2]
-    goes_through_options = len(set(listed)) > 1 and listed[0] == "A"
-    candidates = (
-        set() if goes_through_options else _named(reply, options, letters),
-        set(_PRAISED.findall(reply)),
-        {form.upper() for form in bare_forms(last_line) if len(form) == 1},
-        set(_MENTIONED.findall(last_line if goes_through_options else reply)),
-        set(_CLOSING.findall(last_line[-100:])),
-    )
-    return next((_only(named & set(letters)) for named in candidates if named & set(letters)), None)
+    """Return the one option that a reply names, by its letter or its text. None if it names none, or several."""
+    letters = chosen_letters(reply, options)
+    return letters[0] if len(letters) == 1 else None
 
 
-def _named(text: str, options: Sequence[str], letters: str) -> set[str]:
-    """What the text begins with: an option in full, such as `B cells`, else a letter, else an option's value."""
-    line = text.strip().partition("\n")[0]
-    by_letter = {letter: plain_characters(option) for letter, option in zip(letters, options, strict=False)}
-    forms = bare_forms(line) | bare_forms(re.split(r",? (?:because|since)\b", line)[0])
-    spelled = {
-        letter
-        for letter, option in by_letter.items()
-        if forms & (bare_forms(without_text_commands(option)) | bare_forms(f"{letter} {option}"))
-    }
-    if spelled and not forms & set(letters.lower()):
-        return spelled
-    if leading := _leading_letters(text, letters):
-        return leading
-    if len(line) > 60 or not re.search(r"\d", line):
-        return set()
-    return {letter for letter, option in by_letter.items() if re.search(r"\d", option) and same_answer(line, option)}
+def chosen_letters(reply: str, options: Sequence[str] = (), several: bool = False) -> list[str]:
+    """Return the options that a reply names, in its order. A reply that hedges, as `B or C` does, names none.
+
+    Where `several` may be right, `AC` and a line for each option are lists too.
+    """
+    named = _Reader(options, several).read(joined_boxes(plain_characters(reply)))
+    return [] if _EITHER in named else list(dict.fromkeys(named))
 
 
-def _leading_letters(text: str, letters: str) -> set[str]:
-    found = _LEADING.match(text)
-    if not found or found[1].upper() not in letters or _REJECTION.match(found[2]):
-        return set()
-    letter, rest = found.groups()
-    if _ANOTHER.match(rest):
-        return set(letters)
-    may_be_word = letter in "AI" or letter.islower()
-    is_word = re.match(r" +(?!(?:because|since|as|is)\b)\w|\.\w" if may_be_word else r"\.\w\.", rest)
-    return set() if is_word else {letter.upper()}
+class _Reader:
+    def __init__(self, options: Sequence[str], several: bool) -> None:
+        self._letters, self._several = ascii_uppercase[: len(options) or 10], several
+        self._texts = {letter: plain_characters(text) for letter, text in zip(self._letters, options, strict=False)}
+
+    def read(self, reply: str) -> list[str]:
+        for part in self._marked_parts(reply):
+            if named := self._named(_plain(part)):
+                return named
+        reply = _plain(reply).strip()
+        listed, last_line = [letter for letter, _ in _LISTED.findall(reply)], reply.rpartition("\n")[2]
+        goes_through_options = len(set(listed)) > 1 and listed[0] == "A"
+        praised, closing = self._found(_PRAISED, reply), self._found(_CLOSING, last_line[-100:])
+        candidates = (
+            self._line_for_each(reply) or (praised if self._several else []),
+            [] if goes_through_options else self._named(reply),
+            praised,
+            [form.upper() for form in bare_forms(last_line) if len(form) == 1 and form.upper() in self._letters],
+            self._found(_MENTIONED, last_line if goes_through_options else reply),
+            closing if len(closing) > 1 or not _ENDS_A_LIST.search(last_line[-100:]) else [],
+        )
+        return next(filter(None, candidates), [])
+
+    def _marked_parts(self, reply: str) -> Iterator[str]:
+        """Yield the parts that may hold the answer, the most binding first."""
+        last, *earlier = list(boxes_from_last(reply)) or [""]
+        statements = list(_STATED.finditer(reply))[-20:][::-1]
+        if last and not self._leading_letters(_plain(last)):
+            # The box holds a formula or a value, which may be a step. A letter that is stated after it wins.
+            later = (reply[found.end() :] for found in statements if found.start() > reply.rfind(last))
+            yield from (text for text in later if self._leading_letters(_plain(text)))
+        yield from filter(None, (last, tagged_answer(reply)))
+        yield from (reply[found.end() :] for found in statements)
+        yield from (box for box in earlier if bare_forms(_plain(box)) & set(self._letters.lower()))
+
+    def _named(self, text: str) -> list[str]:
+        """Return what the text begins with: options in full, such as `B cells`, else letters, else a value."""
+        line = text.strip().partition("\n")[0]
+        claim = re.split(r",? (?:because|since)\b", line)[0]
+        if spelled := self._spelled(bare_forms(line) | bare_forms(claim)):
+            return spelled if len(spelled) == 1 else [*spelled, _EITHER]
+        named = self._line_for_each(text) or self._leading_letters(text)
+        if named := named or self._letter_with_value(line) or self._listed_in_full(claim):
+            return named
+        valued = [letter for letter, option in self._texts.items() if _same_value(line, option)]
+        return valued if len(valued) < 2 else [*valued, _EITHER]
+
+    def _spelled(self, forms: set[str]) -> list[str]:
+        if forms & set(self._letters.lower()):
+            return []
+        return [
+            letter
+            for letter, option in self._texts.items()
+            if forms & (bare_forms(_plain(option)) | bare_forms(f"{letter} {option}"))
+        ]
+
+    def _listed_in_full(self, line: str) -> list[str]:
+        """Return the options of `iron and zinc`, or of `AC`."""
+        if not self._several:
+            return []
+        run = line.strip(" .*`$\"'()[]")
+        if run and set(run) <= set(self._letters):
+            return list(run)
+        parts = [part for part in re.split(r"[,;&]|\band\b", line.rpartition(" are ")[2]) if part.strip()]
+        spelled = [self._spelled(bare_forms(part)) for part in parts[:27]]
+        return [each[0] for each in spelled] if all(len(each) == 1 for each in spelled) else []
+
+    def _line_for_each(self, text: str) -> list[str]:
+        """Return the options of the lines `A. iron` and `C. zinc`. Lines that comment on an option are no such list."""
+        if not self._several:
+            return []
+        listed = [(letter, rest.strip(" *)")) for letter, rest in _LISTED.findall(text)]
+        are_bare = all(not rest or letter in self._spelled(bare_forms(rest)) for letter, rest in listed[:27])
+        return [letter for letter, _ in listed] if are_bare and 1 < len(listed) < len(self._letters) else []
+
+    def _leading_letters(self, text: str) -> list[str]:
+        found = _LEADING.match(text)
+        if not found or found[1].upper() not in self._letters or _REJECTION.match(text, found.end()):
+            return []
+        run = list(self._run(text, found.start(1)).values())
+        return [] if len(run) == 1 and self._is_word(text, found.start(1)) else run
+
+    def _letter_with_value(self, line: str) -> list[str]:
+        """Return the letter of `B = 12` if that option is 12."""
+        if not (found := _LEADING.match(line)) or found[1] not in self._texts:
+            return []
+        value, option = line[found.end() :].strip(" =-"), self._texts[found[1]]
+        is_same = bare_forms(value) & bare_forms(option) or _same_value(value, option)
+        return [found[1]] if is_same else []
+
+    def _run(self, text: str, start: int) -> dict[int, str]:
+        """Return the letters of a list such as `A (iron), B or C` by their positions. -1 holds `_EITHER` in a hedge."""
+        run, gaps, position = {start: text[start].upper()}, [], self._after_option(text, start)
+        while position < start + _LONGEST_RUN and (found := _NEXT.match(text, position)):
+            letter, at = found[2], found.start(2)
+            is_option = letter.upper() in f"{self._letters}ABCDEFGH" and letter.islower() == text[start].islower()
+            if not is_option or self._is_word(text, at):
+                break
+            run[at], position = letter.upper(), self._after_option(text, at)
+            opens_remark = re.fullmatch(r"[^a-z]*\(", found["gap"]) and not text.startswith(")", at + 1)
+            gaps.append(";" if opens_remark else found["gap"])
+        kept = _count_chosen(list(run.values()), gaps, text[position : position + 40])
+        run, gaps = dict(list(run.items())[:kept]), gaps[: max(kept - 1, 0)]
+        return run | ({-1: _EITHER} if any(map(_HEDGE.search, gaps)) else {})
+
+    def _after_option(self, text: str, at: int) -> int:
+        """Return the position after the letter at `at`, and after its option's text if that follows."""
+        option = self._texts.get(text[at].upper(), "").rstrip(".").lower()
+        gap = text[at + 1 : at + 9]
+        start = at + 1 + len(gap) - len(gap.lstrip(" .:)(*-"))
+        return start + len(option) if option and text[start : start + len(option)].lower() == option else at + 1
+
+    def _is_word(self, text: str, at: int) -> bool:
+        """Whether the letter is a variable, the article, the pronoun or part of an abbreviation."""
+        if _FORMULA.match(text, at + 1):
+            return True
+        if self._after_option(text, at) > at + 1 and _NEXT.match(text, self._after_option(text, at)):
+            return False
+        if text[at] in "AI" or text[at].islower():
+            return bool(_WORD_FOLLOWS.match(text, at + 1))
+        return bool(re.match(r"\.\w\.", text[at + 1 : at + 4]))
+
+    def _found(self, pattern: re.Pattern[str], text: str) -> list[str]:
+        """Return the letters that the pattern finds, each with the others of a list that it stands in."""
+        found = [each for each in pattern.finditer(text) if each[1] in self._letters]
+        runs: dict[int, tuple[str, ...]] = {}
+        for capital in _CAPITAL.finditer(text) if found else ():
+            if capital.start() not in runs and capital[0] in self._letters:
+                run = self._run(text, capital.start())
+                runs |= dict.fromkeys(run, tuple(run.values()))
+        return [letter for each in found for letter in runs.get(each.start(1), ())]
 
 
-def _only(letters: set[str]) -> str | None:
-    return next(iter(letters)) if len(letters) == 1 else None
+def _count_chosen(letters: list[str], gaps: list[str], rest: str) -> int:
+    """Return how many letters of a list are chosen. In `C, B is wrong`, those after the comma begin a new clause."""
+    is_rejected = _REJECTION.match(rest)
+    if not (is_rejected or _OWN_VERB.match(rest)):
+        return len(letters)
+    subjects = 1 if rest.lstrip(")*").startswith(" is") else 2  # The fewest letters of the new clause.
+    inner = list(enumerate(gaps[: len(letters) - subjects], 1))
+    commas = [count for count, gap in inner if re.search("[,;]", gap)]
+    clauses = [count for count, gap in inner if re.search(";|, and", gap)]
+    if subjects == 1 and gaps and re.search(r"[,;]|\band\b", gaps[-1]) and not _HEDGE.search(gaps[-1]):
+        return len(gaps)
+    if clauses or (commas and letters != sorted(letters)):
+        return (clauses or commas)[0]
+    return 0 if is_rejected else len(letters)
+
+
+def _same_value(text: str, option: str) -> bool:
+    return len(text) <= 60 and all(re.search(r"\d", each) for each in (text, option)) and same_answer(text, option)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\\[,;: ]", " ", without_text_commands(text))

@@ -4,40 +4,20 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from .chats import Messages, are_prefills, final_reply, read_chat
-from .choices import CHOICE_FIELDS, ChoiceAnswers, Options, find_options, lettered, right_letters
-from .code_problems import SETUP_FIELDS, TEST_FIELDS, find_code_problem
-from .doubts import warn_of_lists, warn_of_unused_fields
-from .extraction import marked_answer
-from .item import Item, Kind, ask, last_user_turn, with_question
-from .records import DataError, Record, field_name, read_records
-from .references import DecimalMark, answer_texts, clean_text, decimal_mark, parse_cell, reference_of
+from .answer_meaning import COMPARING_SCORERS, ListAnswers, are_zero_padded, meaning_of_lists, needs_of_options
+from .chats import are_prefills, final_reply
+from .choices import BLANK, ChoiceAnswers, lettered
+from .doubts import refuse_unused_fields
+from .item import Item, ask, last_user_turn, with_question
+from .layout import ANSWER_FIELDS, QUESTION_FIELDS, Layout
+from .records import Record, field_name, read_records
+from .references import DecimalMark, decimal_mark, reference_of
+from .right_options import right_letters
+
+__all__ = ["ANSWER_FIELDS", "QUESTION_FIELDS", "DecimalMark", "Item", "ask", "read_items"]
 
 log = logging.getLogger(__name__)
-
-QUESTION_FIELDS = (
-    *("question", "problem", "prompt", "input", "query", "messages", "conversations", "conversation"),
-    *("instruction", "goal", "sentence", "ctx", "article", "document", "dialogue", "text", "question_stem"),
-    "inputs",
-)
-_SUMMARY_FIELDS = ("summary", "highlights", "abstract")
-ANSWER_FIELDS = (
-    *("answer", "answers", "final_answer", "ground_truth", "gold", "target", "reference", "expected"),
-    *("outputs", "output", "label", "solution", "answer_key", "correct_answer", "correct", "answer_index"),
-    *("reward_model_ground_truth", "response", "completion", *_SUMMARY_FIELDS),
-    *("targets", "golden_answers", "answers_spans", "answer_number", "final_ans", "best_answer", "ideal"),
-    *("correct_option", "correct_answer_num", "cop"),
-)
-# They go before the question, in this order.
-_PASSAGE_FIELDS = (
-    *("instruction", "context", "passage", "body", "story", "article", "document", "paragraph"),
-    *("narrative", "premise", "flores_passage"),
-)
-_SYSTEM_FIELDS = ("system", "system_prompt")
-_SOLUTION_FIELDS = ("solution", "canonical_solution", "code")
-_ID_FIELDS = ("id", "unique_id", "index", "task_id")
 
 
 def read_items(
@@ -47,110 +27,61 @@ def read_items(
     decimal: DecimalMark | None = None,
     choices_field: str | None = None,
     choice_answers: ChoiceAnswers | None = None,
+    *,
+    encoding: str | None = None,
+    ignore_fields: Sequence[str] = (),
+    list_answers: ListAnswers | None = None,
+    scorer: str | None = "auto",
 ) -> list[Item]:
-    """The problems of a file. Several `question_fields` are joined; without any, the usual names are tried."""
-    layout = _Layout(question_fields, answer_field, choices_field)
-    records = read_records(path, layout.known)
+    """Return the problems of a file. Several `question_fields` are joined; without any, the usual names are tried.
+
+    Where two readings could give different scores, a `DataError` names the flag that settles it. With no `scorer`
+    nothing will be scored, and the likelier reading is taken.
+    """
+    layout = Layout(question_fields, answer_field, choices_field)
+    records = _without_fields(read_records(path, layout.known, encoding), ignore_fields)
     layout.pass_over_empty_columns(records)
     read = [layout.read(record, index) for index, record in enumerate(records)]
     items = [item for item, _ in read]
     choices = {row: options for row, (_, options) in enumerate(read) if options}
-    plain = [row for row, item in enumerate(items) if item.kind == "answer" and row not in choices]
-    if plain:
-        decimal = decimal or decimal_mark([records[row] for row in plain], [items[row].references for row in plain])
-        for row in plain:
-            items[row] = replace(items[row], references=[reference_of(text, decimal) for text in items[row].references])
+    if scorer and not layout.named:
+        refuse_unused_fields(records, items, layout.used, layout.shown)
+    if plain := [row for row, item in enumerate(items) if item.kind == "answer" and row not in choices]:
+        own_records, own = [records[row] for row in plain], [items[row] for row in plain]
+        is_open = list_answers is None and scorer in COMPARING_SCORERS
+        meaning = meaning_of_lists(own_records, layout.answers) if is_open else list_answers
+        own = [layout.with_all_answers(item, record, meaning) for item, record in zip(own, own_records, strict=True)]
+        for row, item in zip(plain, _with_references(path, own_records, own, decimal), strict=True):
+            items[row] = item
     _drop_gold_replies(items, records)
     if choices:
         rows = [(records[row], options, items[row].references) for row, options in choices.items()]
-        for (row, options), letters in zip(choices.items(), right_letters(rows, choice_answers), strict=True):
-            items[row] = _with_options(items[row], options.texts, letters)
-    warn_of_lists(records, items, layout.answers)
-    if not layout.named:
-        warn_of_unused_fields(records, layout.used)
+        letters = right_letters(rows, choice_answers, strict=scorer is not None)
+        for (row, options), right in zip(choices.items(), letters, strict=True):
+            items[row] = _with_options(items[row], options.texts, right)
+        listed = [(records[row], options.fields, items[row]) for row, options in choices.items()]
+        needs = needs_of_options(listed, list_answers) if scorer else "any"
+        blanks = {row for row in choices if len(BLANK.findall(items[row].stem)) == 1}
+        blanks = blanks if len(blanks) >= len(choices) / 2 else set()  # ARC has a few, and is asked as questions.
+        for row in choices:
+            items[row] = replace(items[row], needs=needs, has_blank=row in blanks)
     return items
 
 
-class _Layout:
-    """Which fields make a problem. It notes those that were used."""
+def _without_fields(records: list[Record], ignored: Sequence[str]) -> list[Record]:
+    names = set(map(field_name, ignored))
+    if absent := sorted(name for name in names if not any(name in record.fields for record in records)):
+        log.warning("%s: --ignore_fields names %s, which no record has.", records[0].place, ", ".join(absent))
+    return [record.without(names) for record in records] if names else records
 
-    def __init__(self, question_fields: Sequence[str], answer_field: str | None, choices_field: str | None) -> None:
-        self.named = list(map(field_name, question_fields))
-        self._names_answer, self._choices_field = bool(answer_field), choices_field and field_name(choices_field)
-        self.answers = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
-        self.known = [*(self.named or QUESTION_FIELDS), *self.answers, *TEST_FIELDS]
-        self.used = set(_SYSTEM_FIELDS)
 
-    def pass_over_empty_columns(self, records: list[Record]) -> None:
-        """MGSM and AGIEval have a field `answer` that is empty throughout, and the answer in another."""
-        filled = [name for name in self.answers if any(record.first([name]) is not None for record in records)]
-        self.answers = filled or self.answers
-
-    def read(self, record: Record, index: int) -> tuple[Item, Options | None]:
-        """The item, with its answer as the file spells it."""
-        name, subject = record.first(_ID_FIELDS), record.first(["subject"])
-        item = Item(clean_text(index if name is None else name), self._messages(record), [])
-        item = replace(item, subject=subject if isinstance(subject, str) else None)
-        written = record.first(self.named[:1] or QUESTION_FIELDS)
-        if not self._names_answer and (code := find_code_problem(record, written if isinstance(written, str) else "")):
-            self.used.update(TEST_FIELDS, SETUP_FIELDS, _SOLUTION_FIELDS, ["entry_point", "challenge_test_list"])
-            solution = record.first(_SOLUTION_FIELDS)
-            solution = solution.replace("\r\n", "\n") if isinstance(solution, str) else None
-            return replace(item, references=[code.tests], solution=solution, kind="code", code=code), None
-        if record.name_of(self.answers) is None and not self._names_answer and (reply := final_reply(item.messages)):
-            return replace(item, messages=item.messages[:-1], references=[reply], solution=reply), None
-        # ReClor's `answers` are its options.
-        lists_options = isinstance(parse_cell(record.first(["answers"])), list) and _is_index(record.first(["label"]))
-        lists_options = lists_options and not self._names_answer and record.name_of(CHOICE_FIELDS) is None
-        names = ["label"] if lists_options else self.answers
-        texts, answer = answer_texts(record, names), record.name_of(names) or ""
-        self.used.update(name for name in record.fields if f"{answer}_".startswith(f"{name}_"))
-        solution = record.first(["solution"]) or (texts[0] if marked_answer(texts[0]) else None)
-        kind: Kind = "summary" if answer in _SUMMARY_FIELDS else "answer"
-        item = replace(item, references=texts, solution=solution and clean_text(solution), kind=kind)
-        return item, self._options(record, texts[0], ["answers"] if lists_options else CHOICE_FIELDS)
-
-    def _messages(self, record: Record) -> Messages:
-        if self.named:
-            # Of several joined fields some may be blank, as Alpaca's `input` often is, but none may be missing.
-            names = [name for name in self.named if record.first([name]) is not None or name not in record.flat]
-            names = [name for name in names if name not in CHOICE_FIELDS or isinstance(record.first([name]), str)]
-            values = [record.require([name], "question") for name in names or self.named]
-        else:
-            main = record.name_of(["question_stem", *QUESTION_FIELDS]) or ""
-            names = [name for name in _PASSAGE_FIELDS if name != main and _is_text(record.first([name]))]
-            values = ["\n\n".join(map(clean_text, _as_list(record.flat[name]))) for name in names]
-            if record.first([main]) is not None or names[:1] != ["instruction"]:
-                values.append(record.require([main] if main else QUESTION_FIELDS, "question"))
-                if main.startswith(("messages", "conversation")) or _is_chat_in_a_cell(values[-1], record):
-                    values[-1] = parse_cell(values[-1])
-            if not isinstance(values[-1], str | int | float):  # A chat is complete in itself.
-                names, values = [], values[-1:]
-            self.used.update(names, [main, main.removesuffix("_stem")])
-        if not all(isinstance(value, str | int | float) for value in values):
-            messages = read_chat(values[0] if len(values) == 1 else None, record)
-        else:
-            messages = ask("\n\n".join(map(clean_text, values)))
-        system = None if self.named or messages[0]["role"] == "system" else record.first(_SYSTEM_FIELDS)
-        return [{"role": "system", "content": clean_text(system)}, *messages] if system else messages
-
-    def _options(self, record: Record, answer: str, usual: Sequence[str]) -> Options | None:
-        if self._choices_field == "none":
-            self.used.update(CHOICE_FIELDS)
-            return None
-        if self._choices_field:
-            record.require([self._choices_field], "options")
-        names = [self._choices_field] if self._choices_field else usual
-        options = find_options(record, names, answer)
-        if options is None and (name := record.name_of(names)) and record.first([name]) and name not in self.named:
-            raise DataError(
-                f'{record.place}: {name!r} is no list of options. Write it as ["a", "b"], or join it to the question '
-                f"with --question_field question {name}, or leave it out with --choices_field none."
-            )
-        if options is None or all(name in self.named and isinstance(record.flat[name], str) for name in options.fields):
-            return None  # Options that --question_field has joined to the question are not listed again.
-        self.used.update(options.fields)
-        return options
+def _with_references(
+    path: Path | str, records: list[Record], items: list[Item], decimal: DecimalMark | None
+) -> list[Item]:
+    """Return the items with their answers' numbers in one spelling."""
+    decimal = decimal or decimal_mark(records, [item.references for item in items])
+    items = [replace(item, references=[reference_of(text, decimal) for text in item.references]) for item in items]
+    return [replace(item, zero_padded=True) for item in items] if are_zero_padded(path, records, items) else items
 
 
 def _drop_gold_replies(items: list[Item], records: list[Record]) -> None:
@@ -167,22 +98,3 @@ def _with_options(item: Item, options: tuple[str, ...], letters: list[str]) -> I
     stem = item.messages[last_user_turn(item.messages)]["content"]
     messages = with_question(item.messages, lettered(stem, options))
     return replace(item, messages=messages, references=letters, kind="choice", stem=stem, options=options)
-
-
-def _is_index(value: Any) -> bool:
-    return str(value).isdecimal()
-
-
-def _is_chat_in_a_cell(value: Any, record: Record) -> bool:
-    match record.delimiter and parse_cell(value):
-        case [{"role": _, "content": _}, *_]:
-            return True
-    return False
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _is_text(value: Any) -> bool:
-    return all(isinstance(each, str) for each in _as_list(value))

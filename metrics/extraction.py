@@ -1,6 +1,7 @@
 """Finding the final answer in a reply or a worked solution."""
 
 import re
+from collections.abc import Iterator
 
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*(?:(?P<box>\{)|(?P<bare>\w[\w.]*)(?=\$))|\\.|[{}]")
 # Diffusion models damage the command too: `\.boxed{`, `boxed{`, `\box{`, `\boxed(`, `\boxed 5`.
@@ -10,6 +11,9 @@ _ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 # GSM8K's last line. A Markdown heading, such as "#### 1. Add them", is not one.
 _MARKED = re.compile(r"####[ \t]*(-?\$?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)
 _STATED = re.compile(r"(?:answer(?: is\b:?|[*\"]*:)|答案(?:[是为][:：]?|[:：]))(?:\s|\*\*)*(?=\S)", re.IGNORECASE)
+_BETWEEN_BOXES = re.compile(r"\}(?:[ \t$,*]|\\[(), ]|\\quad){0,9}(?:(and|or)(?:[ \t$*]|\\\(){1,9})?\\boxed\{")
+_THOUGHT_START = re.compile(r"""(?<![`'"])<think(?:ing)?>""")  # In quotes, the tag is only mentioned.
+_THOUGHT_END = re.compile(r"</think(?:ing)?>")
 _TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\s*\{([^{}]*)\}")
 
 
@@ -34,6 +38,11 @@ def marked_answer(text: str) -> str | None:
 
 def final_box(reply: str) -> str | None:
     """What the reply's last box holds, whole or damaged. An empty one, as in an echoed instruction, is skipped."""
+    return next(boxes_from_last(reply), None)
+
+
+def boxes_from_last(reply: str) -> Iterator[str]:
+    """Yield what the reply's boxes hold, starting with the last."""
     reply = reply.replace("\boxed", r"\boxed")  # With a backspace, which JSON makes of an unescaped `\b`.
     starts = list(_BOX_START.finditer(reply))[-20:]
     ends = [start.start() for start in starts[1:]] + [len(reply)]
@@ -45,8 +54,12 @@ def final_box(reply: str) -> str | None:
             content = content if re.search(r"[(\[]", content) else content.rstrip(")]")
             content += "}" * (content.count("{") - content.count("}"))
         if content.strip("{} "):
-            return content
-    return None
+            yield content
+
+
+def joined_boxes(reply: str) -> str:
+    """Return the reply with each row of boxes, such as `\\boxed{A} and \\boxed{C}`, as one box."""
+    return _BETWEEN_BOXES.sub(lambda found: f" {found[1]} " if found[1] else ", ", reply)
 
 
 def closing_boxes(reply: str) -> list[str]:
@@ -56,9 +69,15 @@ def closing_boxes(reply: str) -> list[str]:
 
 
 def after_reasoning(reply: str) -> str:
-    """What follows a reasoning model's `</think>`. If nothing does, all of the reply."""
-    _, mark, rest = reply.rpartition("</think>")
-    return rest.lstrip("\n") if mark and rest.strip() else reply
+    """Return what follows a reasoning model's `</think>`, without a thought that is never closed.
+
+    A reply that ends with its `</think>` has finished, and is returned whole.
+    """
+    *thoughts, rest = _THOUGHT_END.split(reply)
+    if opened := _THOUGHT_START.search(rest):
+        has_lost_its_tag = rest.rstrip().endswith("</answer>")
+        return rest if has_lost_its_tag else rest[: opened.start()].lstrip("\n")
+    return rest.lstrip("\n") if thoughts and rest.strip() else reply
 
 
 def tagged_answer(reply: str) -> str | None:

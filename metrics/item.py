@@ -7,6 +7,7 @@ from .chats import Messages
 from .code_problems import CodeProblem
 
 Kind = Literal["answer", "choice", "code", "summary"]
+Needs = Literal["any", "all", "ordered"]
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,25 @@ class Item:
     options: tuple[str, ...] = field(default=(), repr=False)
     code: CodeProblem | None = field(default=None, repr=False)
     continuations: tuple[str, ...] = field(default=(), repr=False)  # Scored by likelihood, one for each option.
+    contexts: tuple[str, ...] = field(default=(), repr=False)  # One for each continuation, where they differ.
+    needs: Needs = field(default="any", repr=False)  # Which of the references a right reply gives.
+    has_blank: bool = field(default=False, repr=False)  # The options fill a blank in the stem.
+    zero_padded: bool = field(default=False, repr=False)  # Its file writes the number 70 as 070, as AIME does.
     reply_end: str | None = field(default=None, repr=False)  # Where a base model goes on to a problem of its own.
 
     @property
     def question(self) -> str:
         return self.messages[-1]["content"]
+
+    @property
+    def scored_pairs(self) -> list[tuple[str, str]]:
+        """The context and the continuation of each option, for likelihood."""
+        return list(zip(self.contexts or [self.question] * len(self.continuations), self.continuations, strict=True))
+
+    @property
+    def answer(self) -> str:
+        """A right reply, without any working."""
+        return self.references[0] if self.needs == "any" else ", ".join(self.references)
 
 
 def ask(question: str) -> list[dict[str, str]]:

@@ -1,12 +1,14 @@
 """One row of a data file, with its fields under one spelling of their names."""
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+_MOST_COLUMNS = 32  # Keys of a list of objects that get a name; each costs a walk through the list.
 _FLAGS = {what: f", or give its name with --{what}_field" for what in ("question", "answer")}
 
 
@@ -22,8 +24,20 @@ class Record:
 
     @functools.cached_property
     def flat(self) -> dict[str, Any]:
-        """The fields, and those of nested objects under joined names: `reward_model.ground_truth` is found too."""
-        return dict(nested_fields(self.fields)) | self.fields
+        """The fields, and those of nested objects under joined names: `reward_model.ground_truth` is found too.
+
+        In a list of objects, such a name gives the list of their values.
+        """
+        columns = {
+            field_name(f"{name}_{key}"): [each.get(key) for each in value]
+            for name, value in self.fields.items()
+            if isinstance(value, list) and value and all(isinstance(each, dict) for each in value)
+            for key in itertools.islice(value[0], _MOST_COLUMNS)
+        }
+        return columns | dict(nested_fields(self.fields)) | self.fields
+
+    def without(self, names: Collection[str]) -> "Record":
+        return replace(self, fields={name: value for name, value in self.fields.items() if name not in names})
 
     def name_of(self, names: Sequence[str]) -> str | None:
         """The first of these fields that the record has."""

@@ -3,10 +3,8 @@
 A file gives the records of its clean form, or a `DataError` that names the line and the cause.
 """
 
-import codecs
 import gzip
 import json
-import logging
 import re
 import zlib
 from collections.abc import Collection, Iterator
@@ -16,26 +14,21 @@ from typing import Any
 from .csv_records import csv_records
 from .record import DataError, Pairs, Record, field_name, is_blank, make_record, nested_fields
 
-log = logging.getLogger(__name__)
-
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_CODE_PAGES = "cp1252 (Western Windows), cp1250 (Central European), cp1251 (Cyrillic), gbk or shift_jis"
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//).*)*")
 _LINE_ENDS = re.compile(r"\r\r\n|\r\n|\r")
 
 
-def read_records(path: Path | str, known: Collection[str]) -> list[Record]:
+def read_records(path: Path | str, known: Collection[str], encoding: str | None = None) -> list[Record]:
     """The records of a file, whose content decides its format. A CSV header is the row that names a `known` field."""
     path = Path(path).expanduser()
     data = _read_bytes(path)
     if data.startswith(b"PAR1"):
+        if encoding:
+            raise DataError(f"{path} is a Parquet file, whose text is always UTF-8. Leave --encoding out.")
         records = list(_parquet_records(data, path))
     else:
-        text = _LINE_ENDS.sub("\n", _decode(data, path)).lstrip("\ufeff").rstrip("\x1a")
+        text = _LINE_ENDS.sub("\n", _decode(data, path, encoding)).lstrip("\ufeff").rstrip("\x1a")
         if text.startswith("```"):  # Pasted from a chat. The fences become blank lines, which keeps the numbering.
             text = text[text.find("\n") :].rstrip().removesuffix("```")
         start = _skip(text, 0)
@@ -62,21 +55,19 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def _decode(data: bytes, path: Path, encoding: str | None) -> str:
+    """Return the text. Only Unicode tells its own form; a guess at a code page is often wrong on a short file."""
+    encoding = encoding or json.detect_encoding(data)
     try:
         return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        # Excel's plain CSV is Windows-1252 in the West. Other scripts' code pages show as runs of high bytes, and a
-        # damaged UTF-8 file still holds whole sequences; guessing at either would change the questions.
-        western = encoding == "utf-8" and not re.search(rb"[\x80-\xff]{4}|[\0\x81\x8d\x8f\x90\x9d]", data)
-        if western and data.decode("utf-8", "ignore").isascii():
-            log.warning("%s, line %d: not UTF-8, so the file is read as Windows-1252.", path, line)
-            return data.decode("cp1252")
-        raise DataError(f"{path}, line {line}: the text is not {encoding.upper()}. Save the file as UTF-8.") from error
+    except LookupError as error:
+        raise DataError(f"--encoding {encoding!r} is unknown. Give a name such as {_CODE_PAGES}.") from error
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise DataError(
+            f"{path}, line {line}: the text is not {encoding.upper().removesuffix('-SIG')}. Save the file as UTF-8, "
+            f"or name its encoding with --encoding: {_CODE_PAGES}."
+        ) from error
 
 
 def _skip(text: str, position: int) -> int:

@@ -10,11 +10,26 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from .extraction import marked_answer
-from .records import DataError, Record, field_name
+from .record import DataError, Record, field_name, is_blank
 from .spelling import canonical
 
-LIST_FIELDS = ("answers", "outputs", "targets", "golden_answers")
+LIST_FIELDS = ("answers", "outputs", "targets", "golden_answers", "correct_answers")
+_OTHER_ANSWERS = re.compile(
+    r"(?:other_)?(?:correct|right|accepted|acceptable|valid|equivalent)_answers|also_(?:correct|accepted)"
+    r"|(?:alternative|alternate|alt|other)_answers?|(?:answer_)?aliases"
+)
 _INNER_FIELDS = ("answer", "final_answer", "ground_truth", "target", "value", "text", "content", "spans", "aliases")
+_SOLE_FIELDS = (*_INNER_FIELDS, "answers", "result", "output", "solution", "label", "number")
+# Keys beside the answer that only describe it: in SQuAD, DROP, a chat's turn, verl and TriviaQA.
+_ANNOTATIONS = {
+    "text": r"(?:answer_)?(?:start|end)|answer_(?:id|category)",
+    "spans": "types",
+    "content": "role",
+    "ground_truth": "style",
+    "answer": "id|explanation|rationale|reasoning|solution",
+    "final_answer": "id|explanation|rationale|reasoning|solution",
+    "aliases": "type|human_answers|normalized_.*|matched_wiki_entity_name",
+}
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy's lists, as pandas and datasets write them into CSV cells: `['a' 'b']`, `array(['a'], dtype=object)`.
 _NUMPY_SYNTAX = re.compile(rf"(?P<string>{_STRING})(?P<gap>\s+(?=['\"]))?|\barray(?=\()|,\s*dtype=\w+")
@@ -31,11 +46,13 @@ def answer_texts(record: Record, names: Sequence[str]) -> list[str]:
     value = record.require(names, "answer")
     name = record.name_of(names) or ""
     if record.delimiter and isinstance(parsed := parse_cell(value), dict) and parsed.keys() & set(_INNER_FIELDS):
-        value = parsed
+        value = parsed if _answer_keys(parsed) else value
     if name in LIST_FIELDS:
         value = parse_cell(value)
         if isinstance(value, str) and value.startswith(("[", "{'")):
             raise DataError(f'{record.place}: the answers are no list. Write them as ["a", "b"].')
+    if name == "correct_answers":
+        value = _separate(value)
     values = _leaves(value, record, name)
     if not values or not all(isinstance(each, str | int | float) and clean_text(each) for each in values):
         raise DataError(f"{record.place}: the answer must be text, a number, or a list of those.")
@@ -59,15 +76,45 @@ def _leaves(value: Any, record: Record, path: str) -> list[Any]:
         return [leaf for each in value for leaf in (_leaves(each, record, path) if isinstance(each, dict) else [each])]
     if not isinstance(value, dict):
         return [value]
-    fields = {field_name(key): inner for key, inner in value.items()}
-    names = list(fields) if len(fields) == 1 else [name for name in _INNER_FIELDS if name in fields]
-    if not names:
+    if _is_empty(value):
+        raise DataError(f"{record.place}: the answer is empty (field {path!r}). Fill it in or remove the row.")
+    if not (keys := _answer_keys(value)):
+        likeliest = next((key for key in value if field_name(key) in _INNER_FIELDS), next(iter(value)))
         raise DataError(
-            f"{record.place}: the answer is an object with the fields {', '.join(fields)[:80]}. "
-            f"Name one, as in --answer_field {path}.{next(iter(fields), 'value')}."
+            f"{record.place}: the answer is an object with the fields {', '.join(value)[:80]}, and a scorer takes "
+            f"text. Name the field to score, as in --answer_field {path}.{likeliest}, or write the object as JSON text."
         )
-    taken = [name for name in names if name in (names[0], "aliases")]
-    return [leaf for name in taken for leaf in _leaves(fields[name], record, f"{path}.{name}")]
+    return [leaf for key in keys for leaf in _leaves(value[key], record, f"{path}.{key}")]
+
+
+def _answer_keys(value: dict[Any, Any]) -> list[Any]:
+    """Return the keys that hold an object's answers, or none if taking them would lose a part of the answer."""
+    keys = {field_name(str(key)): key for key, inner in value.items() if not _is_empty(inner)}
+    main = next((name for name in (_SOLE_FIELDS if len(keys) == 1 else _INNER_FIELDS) if name in keys), None)
+    taken = [name for name in dict.fromkeys((main, "aliases")) if name and name in keys]
+    annotation = "|".join(_ANNOTATIONS.get(field_name(str(key)), "") for key in value)
+    is_whole = all(name in taken or re.fullmatch(annotation, name) for name in keys)
+    return [keys[name] for name in taken] if is_whole else []
+
+
+def _is_empty(value: Any) -> bool:
+    return all(map(is_blank, value.values())) if isinstance(value, dict) else is_blank(value)
+
+
+def other_answer_fields(record: Record) -> list[str]:
+    """Return the fields that list further right answers, such as TruthfulQA's `Correct Answers`."""
+    return list(filter(_OTHER_ANSWERS.fullmatch, record.fields))
+
+
+def other_answers(record: Record) -> list[str]:
+    values = [(name, _separate(parse_cell(record.first([name])))) for name in other_answer_fields(record)]
+    leaves = [leaf for name, value in values for leaf in _leaves(value, record, name)]
+    return [clean_text(leaf) for leaf in leaves if not is_blank(leaf)]
+
+
+def _separate(value: Any) -> Any:
+    """Split a cell such as `Paris; City of Light` into its answers."""
+    return [part for part in re.split(r"[;|\n]", value) if part.strip()] if isinstance(value, str) else value
 
 
 def parse_cell(value: Any) -> Any:
@@ -94,6 +141,8 @@ def clean_text(value: Any) -> str:
 
 def reference_of(text: str, decimal: DecimalMark) -> str:
     last_line = _HASH_MARKED.search(text)  # In a reference, unlike a reply, that is no heading.
+    if kept := re.fullmatch(r"""="(0\d+)"|'(0\d+)""", text):  # A spreadsheet's ways to keep leading zeros.
+        return kept[1] or kept[2]
     if marked := marked_answer(text) or (last_line and last_line[1]):
         return _number(marked, "point") or marked
     return _number(text, decimal) or text

@@ -12,7 +12,7 @@ from .chosen_option import chosen_letter
 from .extraction import closing_boxes, final_box, marked_answer, stated_answer, tagged_answer, without_text_commands
 from .math_equality import clock_time, equals_parsed, find_answer, plain_value, same_answer
 from .rouge import rouge
-from .spelling import bare_forms, fold, plain_numbers
+from .spelling import bare_forms, fold, plain_characters, plain_numbers
 
 # Raise it when a change alters any score. A resumed run then scores its stored replies again.
 VERSION = 4
@@ -23,6 +23,9 @@ _NO_FORMULA = re.compile(
     r"\n|\d \d+(?![\d/])|\d([-/])\d+\1\d|^\d+-\d+$|\d:\d\d|\d\.\d+\.\d|^0x[\dA-Fa-f]"
     r"|[A-Z]\d|[^\W\d]{3}|[a-z] [a-z]{2}\b"
 )
+_ZERO_FIRST = re.compile(r"0[0-9]+")
+_DIGIT_RUN = re.compile(r"(?:(?<!\w)-)?\d+(?:[.,:/-]\d+)*")
+_BASE = re.compile(r"\b0[bo](?=\d)|_\{?\d+\}?|\bbase[ -]\d+|\b\d+[ -](?:bit|digit)s?\b")
 _VERDICT_WORD = re.compile(r"\W*(yes|no|true|false)\**[,.!:\n]", re.IGNORECASE)
 _SYNONYMS = {"yes": "true", "no": "false"}
 # A sign, and a number, a fraction or a time. A unit's exponent, as in cm^2, is passed over.
@@ -140,7 +143,14 @@ def score_rouge(reply: str, references: Sequence[str]) -> Score:
 
 
 def score_auto(reply: str, references: Sequence[str]) -> Score:
-    """`math` for numbers and formulas, `choice` for a letter, `exact` for words. `12 apples` is words or a number."""
+    """`math` for numbers and formulas, `choice` for a letter, `exact` for words, and the same digits for `0101`.
+
+    `12 apples` is words or a number.
+    """
+    if any(map(_ZERO_FIRST.fullmatch, references)):
+        digits = _score_digits(reply, references)
+        others = [text for text in references if not _ZERO_FIRST.fullmatch(text)]
+        return digits if digits.correct or not others else score_auto(reply, others)
     if all(map(_is_formula, references)):
         return score_math(reply, references)
     exact = score_exact(reply, references)
@@ -152,6 +162,17 @@ def score_auto(reply: str, references: Sequence[str]) -> Score:
     amounts = [value for value in map(_conclusion, references) if _AMOUNT.fullmatch(plain_value(value))]
     amounts += filter(clock_time, references)
     return score_math(reply, amounts) if amounts else exact
+
+
+def _score_digits(reply: str, references: Sequence[str]) -> Score:
+    """Compare the digits of a code or a bit string, whose leading zeros count."""
+    marked = final_box(reply) or tagged_answer(reply) or stated_answer(reply)
+    text = plain_characters(without_text_commands(marked or reply))
+    runs = _DIGIT_RUN.findall(_BASE.sub("", text))
+    if not runs:
+        return Score(0.0)
+    found = runs[0 if marked else -1]
+    return Score(float(found in references), f'"{found}"')  # The quotes keep a vote from comparing values.
 
 
 def _conclusion(reference: str) -> str:

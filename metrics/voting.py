@@ -20,8 +20,12 @@ def majority(answers: Sequence[str | None], by_value: bool = False) -> int | Non
 def _agree(first: str, second: str, by_value: bool) -> bool:
     if bare_forms(first) & bare_forms(second):
         return True
-    are_formulas = all(len(text) <= 200 and any(map(str.isdigit, text)) for text in (first, second))
+    are_formulas = _is_formula(first) and _is_formula(second)
     return by_value and are_formulas and same_answer(first, second)
+
+
+def _is_formula(text: str) -> bool:
+    return len(text) <= 200 and any(map(str.isdigit, text)) and not text.startswith('"')
 
 
 def pass_at(k: int, samples: int, right: int) -> float:

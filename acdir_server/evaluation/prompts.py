@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from string import ascii_uppercase
 from typing import Literal
 
+from acdir_server.metrics.choices import BLANK
 from acdir_server.metrics.item import Item, ask, last_user_turn, with_question
 from acdir_server.text.prompts import flatten
 
@@ -17,6 +18,10 @@ _INSTRUCTIONS = {
     "choice": "Answer with the letter of the best option.",
     "code": "Write the whole Python function, in one code block.",
     "summary": "Summarize the text above.",
+}
+_INSTRUCTIONS_FOR_SEVERAL = {
+    "all": "Answer with the letters of all the right options. There may be one or several.",
+    "ordered": "Answer with the letters of the options, in the right order.",
 }
 _MMLU_HEADING = "The following are multiple choice questions (with answers) about {}."
 _MBPP_TASK = "You are an expert Python programmer, and here is your task: {} Your code should pass these tests:\n\n{}"
@@ -50,7 +55,8 @@ class Wording:
             question += f"\n\nYour code must pass these tests:\n{item.code.shown_tests}"
         elif item.code and item.code.entry_point and item.code.entry_point not in question:
             question += f"\n\nName the function `{item.code.entry_point}`."
-        instruction = _INSTRUCTIONS.get(item.kind) if self.instruction is None else self.instruction
+        usual = (item.options and _INSTRUCTIONS_FOR_SEVERAL.get(item.needs)) or _INSTRUCTIONS.get(item.kind)
+        instruction = usual if self.instruction is None else self.instruction
         return with_question(item.messages, f"{question}\n\n{instruction}" if instruction else question)
 
     def _as_text(self, item: Item, examples: Sequence[Item]) -> Item:
@@ -58,12 +64,23 @@ class Wording:
         heading = self.instruction
         if heading is None and self.task == "mmlu" and item.subject:
             heading = _MMLU_HEADING.format(item.subject.replace("_", " "))
-        solved = [self._context(example) + self._target(example) for example in examples]
+        solved = list(map(self._solved, examples))
+        if self._fills_blank(item):
+            return _with_filled_blanks(item, "".join(f"{text}\n\n" for text in (heading, *solved) if text))
         text = "\n\n".join(filter(None, (heading, *solved, self._context(item))))
         if self.likelihood_of:
             return replace(item, messages=ask(text), continuations=self._continuations(item))
         ends = {"answer": "\nQuestion:", "choice": "\n\n", "summary": "\n\n"}
         return replace(item, messages=ask(text), reply_end=ends.get(item.kind))
+
+    def _fills_blank(self, item: Item) -> bool:
+        return item.has_blank and self.likelihood_of == "text" and self.task == "file"
+
+    def _solved(self, example: Item) -> str:
+        if not self._fills_blank(example):
+            return self._context(example) + self._target(example)
+        before, after = _around_blank(example)
+        return before + example.options[ascii_uppercase.index(example.references[0])] + after
 
     def _context(self, item: Item) -> str:
         question = flatten(item.messages)
@@ -83,16 +100,39 @@ class Wording:
     def _target(self, example: Item) -> str:
         if example.code:
             return f"{example.solution}" if example.code.stub else f"{example.solution}\n[DONE]"
-        if example.options:
+        if example.options and example.needs == "any":
             return self._continuations(example)[ascii_uppercase.index(example.references[0])]
         return f" {_chat_reply(example)}"
+
+
+def _around_blank(item: Item) -> tuple[str, str]:
+    """Return the problem's text before its blank, and the text after it."""
+    text = flatten(with_question(item.messages, item.stem))
+    *_, blank = BLANK.finditer(text)
+    return text[: blank.start()], text[blank.end() :]
+
+
+def _with_filled_blanks(item: Item, opening: str) -> Item:
+    """Return the item with each option in the blank. The rest of the sentence is scored, as in lm-eval's WinoGrande.
+
+    Where no word follows the blank, the option itself is scored.
+    """
+    before, after = _around_blank(item)
+    before = opening + before
+    if any(map(str.isalnum, after)) or not before.strip():
+        contexts = tuple(before + option for option in item.options)
+        continuations = (after or ".",) * len(contexts)
+    else:
+        contexts = (before.rstrip(" "),) * len(item.options)
+        continuations = tuple(before[len(contexts[0]) :] + option + after for option in item.options)
+    return replace(item, messages=ask(f"{before}_{after}"), contexts=contexts, continuations=continuations)
 
 
 def _chat_reply(example: Item) -> str:
     if example.code:
         return f"```python\n{(example.code.stub + (example.solution or '')).strip()}\n```"
     if example.kind != "answer" or not example.solution:
-        return example.references[0]
+        return example.answer
     # GSM8K's calculator notes and answer mark are not what the instruction asks for.
     solution = re.sub(r"<<[^<>]*>>", "", example.solution)
     return re.sub(r"^#### *(.+)\Z", r"The answer is \\boxed{\1}.", solution, flags=re.MULTILINE)

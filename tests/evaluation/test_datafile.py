@@ -44,7 +44,7 @@ SAVED = {
     "pandas.json": json.dumps({name: {n: row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
     "plain.csv": CSV,
     "excel.csv": ("\ufeff" + CSV + ",\n,\n").replace("\n", "\r\n"),
-    "western.csv": CSV.encode("cp1252"),
+    "unmarked.csv": CSV.encode("utf-16-be"),
     "mac.csv": CSV.replace("\n", "\r"),
     "header.csv": CSV.replace("question,answer", " QUESTION , Answer ,"),
     "titled.csv": "My test set\n\n" + CSV,
@@ -77,7 +77,6 @@ BAD = {
     "date.csv": (CSV + "Half?,2-Jan\n", "line 4: the answer '2-Jan' .* date"),
     "ambiguous.csv": ("question;answer\nHow many?;1.234\n", "line 2: .*--decimal"),
     "headless.csv": ("Why?,1\n", "line 1: .* header"),
-    "cyrillic.csv": ("question,answer\nСколько?,1\n".encode("cp1251"), "line 2: the text is not UTF-8"),
     "empty.csv": ("", "holds no records"),
     "book.xlsx": (b"PK\x03\x04", "Save the sheet as CSV"),
     "cut.parquet": (parquet(ROWS)[:-9], "no whole Parquet file"),
@@ -89,6 +88,28 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, name):
     content, message = BAD[name]
     with pytest.raises(DataError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Café à 2 £", "cp1252"), ("Łódź", "cp1250"), ("Сколько", "cp1251"), ("Да", "koi8-r"), ("北京", "gbk")],
+)
+def test_a_code_page_is_never_guessed(read, text, encoding):
+    content = f"question,answer\n{text}?,{text}\n"
+    with pytest.raises(DataError, match=r"line 2: the text is not UTF-8.*--encoding"):
+        read("a.csv", content.encode(encoding))
+    assert read("a.csv", content.encode(encoding), encoding=encoding) == [(f"{text}?", text)]
+    for unicode in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"):
+        assert read("a.csv", content.encode(unicode)) == [(f"{text}?", text)]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "told"),
+    [(CSV, "polish", "is unknown"), (CSV, "hex", "is unknown"), (CSV, "ascii", "not ASCII"), (None, "gbk", "Parquet")],
+)
+def test_an_encoding_that_cannot_apply_is_refused(read, content, encoding, told):
+    with pytest.raises(DataError, match=told):
+        read("a.csv", content or parquet(ROWS), encoding=encoding)
 
 
 @pytest.mark.parametrize(("decimal", "value"), [("point", "1.234"), ("comma", "1234")])

@@ -1,12 +1,12 @@
 """Files whose problems are more than a question and an answer: passages, options, chats, nested answers and code."""
 
+import functools
 import json
 
 import pytest
-from acdir_server.metrics.datafile import read_items
 from acdir_server.metrics.records import DataError
 
-from tests.evaluation.harness import write_lines
+from tests.evaluation.rows import read_rows
 
 TREES = ["ash", "elm", "yew"]
 ASKED = "Evergreen?\nA. ash\nB. elm\nC. yew"
@@ -15,13 +15,7 @@ USER, SYSTEM = {"role": "user", "content": "2 + 9?"}, {"role": "system", "conten
 
 @pytest.fixture
 def read(tmp_path):
-    def read_rows(*rows, **options):
-        if isinstance(rows[0], str):
-            (tmp_path / "a.csv").write_text(rows[0])
-            return read_items(tmp_path / "a.csv", **options)
-        return read_items(write_lines(tmp_path / "a.jsonl", rows), **options)
-
-    return read_rows
+    return functools.partial(read_rows, tmp_path)
 
 
 def assistant(text):
@@ -40,13 +34,6 @@ def assistant(text):
 def test_a_passage_goes_before_its_question(read, caplog, row, question):
     (item,) = read(row | {"answer": 4, "id": 1, "data_source": "mine"})
     assert item.question == question and not caplog.text
-
-
-def test_a_field_that_is_left_out_is_named(read, caplog):
-    row = {"question": "a + b?", "a": 3, "b": 4, "code": "a", "source": "long " * 20, "answer": 7, "level": 2}
-    assert read(row)[0].question == "a + b?" and "not shown the fields a, b, code, source." in caplog.text
-    caplog.clear()
-    assert read(row, question_fields=["question", "a"])[0].question == "a + b?\n\n3" and not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -77,10 +64,9 @@ def test_a_field_that_is_left_out_is_named(read, caplog):
         "sep=;\nTrees;;;;\n\nEvergreen?;ash;elm;yew;C;\n",
     ],
 )
-def test_options_are_shown_and_the_answer_becomes_a_letter(read, caplog, row):
+def test_options_are_shown_and_the_answer_becomes_a_letter(read, row):
     item = read(row if isinstance(row, str) else {"question": "Evergreen?", **row})[0]
     assert (item.question, item.references, item.options, item.kind) == (ASKED, ["C"], tuple(TREES), "choice")
-    assert "not shown" not in caplog.text
 
 
 def test_distractors_are_shuffled_with_the_answer(read):
@@ -90,26 +76,16 @@ def test_distractors_are_shuffled_with_the_answer(read):
     assert {item.references[0] for item in items} == set("ABC") and sorted(items[0].options) == TREES
 
 
-@pytest.mark.parametrize(
-    ("row", "told"),
-    [
-        ({"question": "Sort 2 1.", "answer": [1, 2]}, "any one of its numbers"),
-        ({"question": "Which?", "choices": TREES, "answer": ["A", "C"]}, "several options are right"),
-        ("question,answer\nWho?,\"['Ida', 'Jo']\"\n", "name the column `answers`"),
-        ({"instruction": "Translate.", "source": "Hallo", "target": "Hello"}, "not shown the fields source"),
-    ],
-)
-def test_a_reading_that_may_be_wrong_is_named(read, caplog, row, told):
-    assert read(row) and told in caplog.text
+def test_the_whole_file_decides_where_indexes_start(read):
+    def letters(*answers, field="choices", more=(), **options):
+        rows = ({"question": "Which?", field: [*TREES, "oak"], "answer": each, **dict(more)} for each in answers)
+        return "".join("".join(item.references) for item in read(*rows, **options))
 
-
-def test_the_whole_file_decides_where_indexes_start(read, caplog):
-    def letters(*answers, **options):
-        rows = ({"question": "Which?", "choices": TREES, "answer": answer} for answer in answers)
-        return "".join(item.references[0] for item in read(*rows, **options))
-
-    assert (letters(1, 0), letters(1, 3), letters(1, 2, choice_answers="index1")) == ("BA", "AC", "AB")
-    assert not caplog.text and letters(1, 2) == "BC" and "--choice_answers index1" in caplog.text
+    assert (letters(1, 0), letters(1, 4), letters(1, 3, choice_answers="index1")) == ("BA", "AD", "AC")
+    for answers, field in (((1, 3), "choices"), (("1", "3"), "options"), ((2,), "options"), (([1, 3], 2), "choices")):
+        with pytest.raises(DataError, match=r"line 1: .* --choice_answers index0 .* --choice_answers index1"):
+            letters(*answers, field=field)
+    assert letters(1, 3, more={"subject": "trees"}) == letters(1, 3, field="endings") == "BD"  # MMLU and HellaSwag.
 
 
 @pytest.mark.parametrize(
@@ -132,7 +108,7 @@ def test_a_doubtful_problem_is_refused(read, row, told):
 def test_options_can_be_named_or_left_out(read):
     row = {"question": "Evergreen?", "trees": TREES, "options": {"depth": 2, "wide": 1}, "answer": "yew"}
     assert read(row, choices_field="Trees")[0].question == ASKED
-    assert read(row, choices_field="none")[0].references == ["yew"]
+    assert read(row, choices_field="none", ignore_fields=["trees"])[0].references == ["yew"]
 
 
 @pytest.mark.parametrize(

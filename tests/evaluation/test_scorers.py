@@ -7,6 +7,7 @@ from acdir_server.metrics.chosen_option import chosen_letter
 from acdir_server.metrics.datafile import Item, read_items
 from acdir_server.metrics.extraction import last_boxed
 from acdir_server.metrics.scorers import SCORERS, score_math, score_rouge
+from acdir_server.metrics.voting import majority
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -294,6 +295,26 @@ def test_only_what_follows_the_reasoning_is_scored():
     judge, item = Judge("auto", TaskOptions(task="demo"), EngineOptions()), Item("1", [], ["4"])
     assert judge(r"<think>\boxed{3}?</think> It is 4.", item).correct
     assert judge(r"<think>\boxed{4}</think>", item).correct
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        *((reply, False) for reply in ("<think>It is 4", r"Well. <think>\boxed{4}", "<thinking>\nThe answer is 4.")),
+        ("<think>3?</think>\n<think>Or 4", False),
+        ("<think>3?</think> It is 4. <think>Or 5", True),
+        ("<think>3? <answer>4</answer>", True),
+        ("With no `<think>` tag: 4", True),
+    ],
+)
+def test_a_thought_that_is_cut_off_gives_no_answer(reply, right):
+    for scorer in ("auto", "number", "contains"):
+        assert Judge(scorer, TaskOptions(task="demo"), EngineOptions())(reply, Item("1", [], ["4"])).correct == right
+
+
+def test_a_vote_keeps_a_code_apart_from_its_value():
+    answers = [SCORERS["auto"](reply, ["0101"]).extracted for reply in ("0101", "101", "It is 101.")]
+    assert majority(answers, by_value=True) == 1
 
 
 def test_rouge_stems_takes_the_closest_reference_and_reads_any_script():
