@@ -85,4 +85,4 @@ def _items(data: Path | None, count: int) -> list[Item]:
 
 @functools.cache
 def _read(data: Path | None) -> list[Item]:
-    return read_items(data or PUBLIC_SETS["gsm8k"].fetch()[0])
+    return read_items(data or PUBLIC_SETS["gsm8k"].fetch()[0], scorer=None)

@@ -70,6 +70,12 @@ class RunFolder:
                 "that version misread it: it dropped passages, options and system prompts, and sent a chat's gold "
                 "reply. Its replies cannot be mixed with new ones. Choose another --output; this one stays as it is."
             )
+        if changes == [OTHER_PROBLEMS] and stored.get("locations", {}).get("data"):
+            raise UsageError(
+                f"{self.path} holds a run with other settings: {OTHER_PROBLEMS}. To resume it, use its data file and "
+                "settings. If they are the same, an earlier ACDiR read the file otherwise, and CHANGELOG.md gives "
+                "the flag for that reading. Or choose another --output; this one stays as it is."
+            )
         if changes:
             raise UsageError(
                 f"{self.path} holds a run with other settings: {'; '.join(changes)}. "

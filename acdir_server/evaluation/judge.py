@@ -15,6 +15,7 @@ from acdir_server.metrics import sandbox, scorers
 from acdir_server.metrics.extraction import after_reasoning
 from acdir_server.metrics.item import Item
 from acdir_server.metrics.scorers import SCORERS, Score
+from acdir_server.metrics.verdicts import score_reply
 from acdir_server.options import EngineOptions
 from acdir_server.plugins import Plugin, load_plugins, of_kind
 
@@ -39,6 +40,8 @@ class Judge:
         self._options = self._plugin.options(engine.plugin_options) if self._plugin else None
         # Stored scores of another version are made again from the stored replies.
         self.version = self._plugin.sha256[:16] if self._plugin else str(scorers.VERSION)
+        if options.list_answers and not self._plugin:
+            self.version += f", {options.list_answers}"
         if scorer == "code":
             self.version += f", {self._limits.seconds} s, {self._limits.memory_gib:g} GiB"
 
@@ -60,9 +63,7 @@ class Judge:
             except OSError as error:
                 raise ScorerError(f"The reply's code could not be run: {error}.") from error
             return Score(float(failure is None), failure or "passed")
-        if item.options and self.name in ("auto", "choice"):
-            return scorers.score_choice(reply, item.references, item.options)
-        return SCORERS[self.name](reply, item.references)
+        return score_reply(self.name, reply, item)
 
     async def score(self, reply: str, item: Item) -> Score:
         """Programs run beside the event loop. Other scorers stay on it: math-verify's time limit needs its thread."""

@@ -159,7 +159,7 @@ class LocalSource:
 
     def _jobs(self, item: Item, seed: int) -> list[Job]:
         if self._scoring:
-            pairs = [(item.question, text) for text in item.continuations]
+            pairs = item.scored_pairs
             return self._planner.scoring_jobs(pairs, self._scoring.model_copy(update={"seed": seed}))
         return self._planner.jobs([item.messages], self._request.model_copy(update={"seed": seed}))
 

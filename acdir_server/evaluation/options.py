@@ -11,6 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, Json, field_val
 
 from acdir_server.errors import UsageError
 from acdir_server.metrics import niah
+from acdir_server.metrics.answer_meaning import ListAnswers
 from acdir_server.metrics.choices import ChoiceAnswers
 from acdir_server.metrics.datafile import DecimalMark
 from acdir_server.metrics.public_sets import PUBLIC_SETS
@@ -33,7 +34,10 @@ TaskName = Literal[
 ]
 _TASK_SPELLINGS = {"aime25": "aime2025", "custom": "file", "arcchallenge": "arc_challenge", "arcc": "arc_challenge"}
 _GENERATOR_OPTIONS = {"demo": ("split", "operations"), "niah": ("lengths", "depths", "repeats")}
-_FILE_OPTIONS = ("question_field", "answer_field", "decimal", "choices_field", "choice_answers")
+_FILE_OPTIONS = (
+    *("question_field", "answer_field", "decimal", "choices_field", "choice_answers"),
+    *("ignore_fields", "list_answers", "encoding"),
+)
 # Besides the decoding settings, these engine options also apply with --url.
 _PORTABLE_OPTIONS = ("preset", "no_sample", "seed", "model_id", "plugins")
 
@@ -63,6 +67,11 @@ class TaskOptions(BaseModel):
     decimal: DecimalMark | None = Field(None, description="The answers' decimal mark, if it is unclear.")
     choices_field: str | None = Field(None, description="The field of the options, if not a usual one; or `none`.")
     choice_answers: ChoiceAnswers | None = Field(None, description="How answers name an option, if it is unclear.")
+    ignore_fields: list[str] = Field([], description="Fields of the file that are no part of a problem.")
+    list_answers: ListAnswers | None = Field(
+        None, description="What a reply gives of an answer that is a list: any entry, all, all in order, or its text."
+    )
+    encoding: str | None = Field(None, description="The file's encoding, such as cp1252, if it is not Unicode.")
     likelihood_of: Literal["letter", "text"] | None = Field(
         None, description="What `--scorer likelihood` compares. Default: `text` for ARC and HellaSwag, else `letter`."
     )
@@ -100,7 +109,7 @@ class TaskOptions(BaseModel):
     def _spell_scorer(cls, value: Any) -> Any:
         return canonical_name(value)
 
-    @field_validator("question_field", "operations", "lengths", "depths", mode="before")
+    @field_validator("question_field", "ignore_fields", "operations", "lengths", "depths", mode="before")
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         values = value if isinstance(value, list) else [value]

@@ -17,9 +17,11 @@ from acdir_server.evaluation.options import Plan, TaskOptions
 from acdir_server.evaluation.prompts import Wording
 from acdir_server.evaluation.sources import Source
 from acdir_server.metrics import demo_task, niah
+from acdir_server.metrics.answer_meaning import COMPARING_SCORERS
 from acdir_server.metrics.datafile import Item, ask, read_items
 from acdir_server.metrics.public_sets import PUBLIC_SETS, read_hellaswag
 from acdir_server.metrics.records import DataError
+from acdir_server.metrics.scorers import SCORERS
 from acdir_server.text.prompts import MATH_INSTRUCTION
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ class Task:
         """The content decides what is the same task, not a file's name or format."""
         digest = hashlib.sha256(b"[")
         for index, item in enumerate(self.items):
-            content = [item.messages, item.references, *item.continuations]
+            content = [item.messages, item.references, *item.continuations, *item.contexts]
             digest.update((", " * bool(index) + json.dumps(content)).encode())
         digest.update(b"]")
         shots = {"num_fewshot": self.num_fewshot} if self.num_fewshot else {}
@@ -98,6 +100,14 @@ def _scorer(options: TaskOptions, items: Sequence[Item]) -> str:
             f"The problem {odd.id!r} of {options.data or options.task} has no {_LACKS[needed]}, which the task "
             f"{options.task} needs with the scorer {scorer}. Check the file's layout, or choose another."
         )
+    for item in (item for item in items if item.needs != "any"):
+        takes_all = ("auto", "choice") if item.options else COMPARING_SCORERS
+        is_plugin = scorer not in (*SCORERS, "likelihood", "code")
+        if scorer not in takes_all and not (is_plugin and options.list_answers is None):
+            raise UsageError(
+                f"The problem {item.id!r} needs all of its answers, which the scorer {scorer} does not check. "
+                f"Use --scorer {takes_all[-1] if item.options else 'auto'}, or --list_answers any."
+            )
     sentences = sum(len(item.references[0].split()) > _LONGEST_SHORT_ANSWER for item in items)
     if scorer == "auto" and sentences > len(items) / 2:
         log.warning(
@@ -132,7 +142,9 @@ def read_problems(options: TaskOptions, path: Path | str) -> list[Item]:
     if options.task == "hellaswag":
         return read_hellaswag(path)
     layout = (options.question_field, options.answer_field, options.decimal)
-    items = read_items(path, *layout, options.choices_field, options.choice_answers)
+    reading = options.model_dump(include={"encoding", "ignore_fields", "list_answers"})
+    scorer = options.scorer or "auto"
+    items = read_items(path, *layout, options.choices_field, options.choice_answers, **reading, scorer=scorer)
     if options.task == "mmlu" and (found := re.fullmatch(r"(\w+)_(?:test|dev|val)\.csv", Path(path).name)):
         return [dataclasses.replace(item, subject=item.subject or found[1]) for item in items]
     return items

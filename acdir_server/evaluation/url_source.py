@@ -67,7 +67,7 @@ class UrlSource:
                 body = _without_nulls({"model": model, "seed": seed, **self._fields})
                 try:
                     if item.continuations:
-                        pairs = [{"context": item.question, "continuation": text} for text in item.continuations]
+                        pairs = [{"context": context, "continuation": text} for context, text in item.scored_pairs]
                         return self._read_likelihoods(await server.post("loglikelihood", body | {"items": pairs}), item)
                     body |= {"messages": item.messages, **self._trace}
                     return self._read(await server.post("chat/completions", body))

@@ -103,13 +103,13 @@ def _task_options(options: CriticData, is_demo: bool) -> TaskOptions:
 
 def written_solution(item: Item) -> str:
     """The reference as a reply would put it: GSM8K's calculator notes and answer mark are not the actor's style."""
-    solution = item.solution or f"The answer is {item.references[0]}."
+    solution = item.solution or f"The answer is {item.answer}."
     return re.sub(r"^#### *(.+)$", r"The answer is \1.", re.sub(r"<<[^<>]*>>", "", solution), flags=re.MULTILINE)
 
 
 def reference_text(item: Item) -> str:
     """The reply that the data gives: its worked solution, else its bare answer."""
-    return written_solution(item) if item.solution else item.references[0]
+    return written_solution(item) if item.solution else item.answer
 
 
 def _hold_out(items: list[Item], most: int) -> list[Item]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from acdir_server.evaluation.options import ChoiceAnswers, TaskName, TaskOptions
+from acdir_server.evaluation.options import ChoiceAnswers, ListAnswers, TaskName, TaskOptions
 from acdir_server.metrics.datafile import DecimalMark
 from acdir_server.settings import Count, Share
 
@@ -54,6 +54,9 @@ class CriticData(BaseModel):
     fewshot_data: str | None = _as_in_eval("fewshot_data")
     choices_field: str | None = _as_in_eval("choices_field")
     choice_answers: ChoiceAnswers | None = _as_in_eval("choice_answers")
+    ignore_fields: list[str] = _as_in_eval("ignore_fields")
+    list_answers: ListAnswers | None = _as_in_eval("list_answers")
+    encoding: str | None = _as_in_eval("encoding")
     allow_code_execution: bool = _as_in_eval("allow_code_execution")
     allow_unconfined_code: bool = _as_in_eval("allow_unconfined_code")
     code_timeout_s: int = _as_in_eval("code_timeout_s")

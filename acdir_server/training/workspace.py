@@ -1,6 +1,7 @@
 """A training run's files beside its output. Each is replaced whole, so a run can go on after a kill at any moment."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,15 @@ from acdir_server.networks.critic_store import write_whole
 
 FORMAT_VERSION = 2
 STATE_FOLDER = "training-state"
+_READ_OTHERWISE = " If an earlier ACDiR read the same file otherwise, CHANGELOG.md gives the flag for that reading."
+_BUILT_IN_SCORER = re.compile(r"^\d{1,3}\b(?:, any)?")  # Its version, and the reading of lists that was the default.
+
+
+def _agree(name: str, begun: Any, now: Any) -> bool:
+    """Whether a stored setting lets the run resume. An upgrade of the format or the built-in scorers does."""
+    if name == "scorer_version":
+        begun, now = (_BUILT_IN_SCORER.sub("", str(each)) for each in (begun, now))
+    return name == "format_version" or begun == now
 
 
 class Workspace:
@@ -40,11 +50,11 @@ class Workspace:
         if not (begun := self.begun()):
             self.write("run", {}, run)
         # Settings that are newer than the stored run cannot be compared.
-        elif changed := [name for name in begun if name != "format_version" and run.get(name) != begun[name]]:
+        elif changed := [name for name in begun if not _agree(name, begun[name], run.get(name))]:
             differences = ", ".join(f"{name} was {begun[name]!r}" for name in changed)
             raise UsageError(
                 f"{self.output} holds another unfinished run: {differences}. Repeat its command to resume it, "
-                "or give a new --output."
+                "or give a new --output." + (_READ_OTHERWISE if "problems_fingerprint" in changed else "")
             )
 
     def begun(self) -> dict[str, Any]:
