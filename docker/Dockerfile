@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build -f docker/Dockerfile -t acdir:gpu .
 #   docker build -f docker/Dockerfile -t acdir:cpu --build-arg VARIANT=cpu .
+# The server listens on all of the container's addresses, so it needs ACDIR_API_KEY or --allow_unauthenticated.
 ARG VARIANT=gpu
 
 FROM debian:bookworm-slim AS base

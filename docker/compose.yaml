@@ -1,3 +1,4 @@
+# Set ACDIR_API_KEY first.
 # docker compose -f docker/compose.yaml up gpu    LLaDA-8B-Instruct, or $ACDIR_CKPT_PATH, on a GPU
 # docker compose -f docker/compose.yaml up cpu    the demo
 x-server: &server
@@ -6,9 +7,9 @@ x-server: &server
   stop_grace_period: 75s # Longer than --drain_timeout_s.
   shm_size: 1gb # For Ray, with --replicas.
   ports:
-    - "127.0.0.1:23333:23333" # Set ACDIR_API_KEY before you open it to other machines.
+    - "127.0.0.1:23333:23333"
   environment:
-    ACDIR_API_KEY: ${ACDIR_API_KEY:-}
+    ACDIR_API_KEY: ${ACDIR_API_KEY:?Set ACDIR_API_KEY to the key that clients must send}
     ACDIR_SERVER_STATS_JSONL: /stats/rows.jsonl
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:

@@ -1,13 +1,15 @@
-"""What every request passes through: the API key, the shape of errors, and the count of responses."""
+"""What every request passes through: the checks of its sender, the shape of errors, and the count of responses."""
 
 import asyncio
 import contextlib
 import hashlib
 import hmac
 
+from starlette.datastructures import Headers
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from acdir_server.api.browsers import BrowserChecks
 from acdir_server.api.context import Context
 from acdir_server.api.errors import ApiError, as_api_error
 
@@ -20,7 +22,8 @@ class Gate:
     def __init__(self, app: ASGIApp, context: Context) -> None:
         self._app = app
         self._context = context
-        key = (context.options.api_key or "").strip()
+        self._browser_checks = BrowserChecks(context.options)
+        key = context.options.api_key
         self._key_digest = _digest(key.encode(errors="surrogateescape")) if key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,10 +50,7 @@ class Gate:
             await send(message)
 
         try:
-            scope["authorized"] = self._is_authorized(scope)
-            if not scope["authorized"] and path not in self._context.open_paths:
-                message = "The API key is missing or wrong. Send the server's key as `Authorization: Bearer KEY`."
-                raise ApiError(401, message, code="invalid_api_key")
+            scope["authorized"] = self._admit(scope, path)
             await self._app(scope, watching_receive, counting_send)
         except Exception as cause:
             if started:
@@ -69,7 +69,22 @@ class Gate:
                         await watching_receive()
             await send({"type": "http.response.body"})
 
-    def _is_authorized(self, scope: Scope) -> bool:
+    def _admit(self, scope: Scope, path: str) -> bool:
+        """Raise the request's refusal, or return whether its sender may see more than the open paths show."""
+        headers = Headers(scope=scope)
+        if refusal := self._browser_checks.host_refusal(headers):
+            if path == "/health":  # A probe may use any name, and gets the bare status.
+                return False
+            raise refusal
+        if refusal := self._browser_checks.origin_refusal(scope["method"], headers):
+            raise refusal
+        has_key = self._has_key(scope)
+        if not has_key and path not in self._context.open_paths:
+            message = "The API key is missing or wrong. Send the server's key as `Authorization: Bearer KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+        return has_key
+
+    def _has_key(self, scope: Scope) -> bool:
         if self._key_digest is None:
             return True
         header: bytes = next((value for name, value in scope["headers"] if name == b"authorization"), b"")

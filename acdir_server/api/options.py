@@ -2,8 +2,9 @@
 
 import os
 import re
+from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from acdir_server.settings import Length
 
@@ -14,12 +15,21 @@ _OWN_PREFIXES = ("/v1", "/v1/chat", "/v1/models", "/docs", "/playground", "/heal
 class ServerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    host: str = Field("127.0.0.1", description="The address to listen on.")
+    host: str = Field("127.0.0.1", description="The address to listen on. Beyond loopback, it needs `api_key`.")
     port: int = Field(23333, ge=0, le=65535, description="The port. 0 takes a free one, which the ready line names.")
     api_key: str | None = Field(
         default_factory=lambda: os.environ.get("ACDIR_API_KEY"),
+        validate_default=True,
         repr=False,
         description="The bearer token that requests must bring. Default: `$ACDIR_API_KEY`, else none.",
+    )
+    allow_unauthenticated: bool = Field(
+        False, description="Without a key, serve on any address, and under any host name unless `allowed_hosts` is set."
+    )
+    allowed_hosts: list[str] = Field(
+        default_factory=list,
+        description="Host names that requests may use, beside `localhost` and IP addresses. "
+        "Default: any with a key, else none.",
     )
     allowed_origins: list[str] = Field(
         default_factory=list,
@@ -50,6 +60,34 @@ class ServerOptions(BaseModel):
         32 * 2**20, description="The estimated size of a reply's stats rows, log-probabilities, traces and echoes."
     )
     max_waiting_sequences: Length = Field(4096, description="Sequences that may wait for a slot; then 429.")
+
+    @field_validator("host")
+    @classmethod
+    def _refuse_empty_host(cls, given: str) -> str:
+        if not given.strip():
+            raise ValueError("it is empty. Give an address such as 127.0.0.1, or leave the flag out")
+        return given.strip()
+
+    @field_validator("api_key")
+    @classmethod
+    def _refuse_empty_key(cls, given: str | None) -> str | None:
+        if given is not None and not given.strip():
+            raise ValueError("the key is empty. Give one, or leave the flag out and unset $ACDIR_API_KEY")
+        return given and given.strip()
+
+    @model_validator(mode="after")
+    def _refuse_key_with_open_access(self) -> Self:
+        if self.api_key and self.allow_unauthenticated:
+            raise ValueError("--allow_unauthenticated contradicts --api_key or $ACDIR_API_KEY. Leave one out")
+        return self
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _list_hosts(cls, given: list[str]) -> list[str]:
+        hosts = [each.strip() for entry in given for each in entry.split(",")]
+        if not all(re.fullmatch(r"[\w.-]+(:\d+)?", each, re.ASCII) for each in hosts):
+            raise ValueError("give each as a name such as llm.example.org, without a scheme, a path or a wildcard")
+        return hosts
 
     @field_validator("allowed_origins")
     @classmethod

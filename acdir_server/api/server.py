@@ -30,10 +30,11 @@ _EXIT_S = 60
 def listen(options: ServerOptions) -> socket.socket:
     """Take the port now, before the weights load. Early clients wait in its backlog until the server is ready."""
     try:
-        found = socket.getaddrinfo(options.host or None, options.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, ValueError) as error:
         raise UsageError(f"--host {options.host!r} is no address ({error}). Try 127.0.0.1.") from error
     family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    check_exposure(str(address[0]), options)
     # asyncio turns Nagle's delay off only for sockets that name TCP as their protocol.
     listener = socket.socket(family, kind, protocol)
     try:
@@ -46,13 +47,19 @@ def listen(options: ServerOptions) -> socket.socket:
             raise UsageError(f"Port {options.port} is in use. Stop what holds it, or give another --port.") from error
         where = f"{options.host}:{options.port}"
         raise UsageError(f"Cannot listen on {where} ({error.strerror}). Give another --host or --port.") from error
-    warn_if_exposed(str(address[0]), options)
     return listener
 
 
-def warn_if_exposed(address: str, options: ServerOptions) -> None:
-    if not ipaddress.ip_address(address).is_loopback and not (options.api_key or "").strip():
-        log.warning("Listening on %s without an API key: anyone who can reach it may use it. Set --api_key.", address)
+def check_exposure(address: str, options: ServerOptions) -> None:
+    """Refuse an address beyond loopback, unless there is a key or the user has asked for none."""
+    if ipaddress.ip_address(address).is_loopback or options.api_key:
+        return
+    if not options.allow_unauthenticated:
+        raise UsageError(
+            f"On {address}, other machines can reach the server, and it has no API key. Set $ACDIR_API_KEY or "
+            "--api_key. To let anyone who reaches it use it, give --allow_unauthenticated."
+        )
+    log.warning("Listening on %s without an API key: anyone who can reach it may use it.", address)
 
 
 def url_of(listener: socket.socket) -> str:

@@ -92,6 +92,7 @@ def bad_start(monkeypatch, capsys):
         ("--block_length 0", "--block_length '0'"),
         ("--temperature nan", "--temperature"),
         ("--port 70000", "--port"),
+        ("--api_key k --allow_unauthenticated", "contradicts"),
         ("--count_logit_bias 1,2", "three numbers"),
         ("--llada_fast_mode quick", "full_window"),
         ("--gen_length 1000000", "gen_length"),
@@ -141,13 +142,34 @@ def test_a_critic_in_another_format(bad_start, tmp_path):
     assert "train-critic" in bad_start("--critic_ckpt_path", tmp_path / "critic.pt")
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "0", "::", "192.0.2.7"])
+def test_an_address_beyond_loopback_without_a_key_is_refused_before_it_is_bound(bad_start, monkeypatch, host):
+    monkeypatch.setattr(socket.socket, "bind", lambda *_: pytest.fail("the address was bound"))
+    line = bad_start("--host", host)
+    assert "ACDIR_API_KEY" in line and "--allow_unauthenticated" in line
+
+
 @pytest.mark.parametrize(
-    ("address", "key", "warns"),
-    [("0.0.0.0", None, True), ("::", "", True), ("0.0.0.0", "key", False), ("127.0.0.1", None, False)],
+    ("address", "options", "warns"),
+    [
+        ("0.0.0.0", {"allow_unauthenticated": True}, True),
+        ("::", {"api_key": "key"}, False),
+        ("127.0.0.2", {}, False),
+        ("::1", {}, False),
+    ],
 )
-def test_an_address_beyond_loopback_without_a_key_warns(caplog, address, key, warns):
-    server_module.warn_if_exposed(address, ServerOptions(api_key=key))
-    assert ("--api_key" in caplog.text) == warns
+def test_a_key_or_the_flag_allows_any_address(caplog, address, options, warns):
+    server_module.check_exposure(address, ServerOptions(**options))
+    assert ("without an API key" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("empty", ["", " \n"])
+def test_an_empty_host_or_key_is_refused(bad_start, monkeypatch, empty):
+    for flag in ("--host", "--api_key", "--allowed_hosts"):
+        assert flag in bad_start(flag, empty)
+    monkeypatch.setenv("ACDIR_API_KEY", empty)
+    assert "the key is empty" in (line := bad_start()) and "$ACDIR_API_KEY" in line
+    assert ServerOptions(api_key=" key\n").api_key == "key"
 
 
 def test_the_settings_page_is_current():

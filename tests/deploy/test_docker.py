@@ -35,6 +35,13 @@ def test_its_user_is_not_root_and_can_write_models_and_compile_for_triton(image)
     subprocess.run(image.command("sh", "-exc", script), check=True)
 
 
+@pytest.mark.parametrize("variables", [{}, {"ACDIR_API_KEY": ""}], ids=["unset", "empty"])
+def test_it_does_not_start_without_a_key(image, variables):
+    start = ["unshare", "--net", *image.command(*image.config["ENTRYPOINT"], env=variables)]
+    done = subprocess.run(start, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2 and "ACDIR_API_KEY" in done.stderr
+
+
 def test_it_starts_turns_healthy_answers_and_stops_cleanly(image, tmp_path):
     variables = {"ACDIR_API_KEY": "key", "ACDIR_SERVER_STATS_JSONL": "/stats/rows.jsonl", "OMP_NUM_THREADS": "1"}
     start = image.command(

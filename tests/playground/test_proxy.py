@@ -1,14 +1,16 @@
 """The pages behind nginx, configured as the manual says, and CORS from another origin's page."""
 
+import contextlib
 import os
 import re
+import shutil
 import socket
 import subprocess
 
 import pytest
 
 from tests.api.harness import CHAT, ROOT, Server, chat_body, wait_for
-from tests.playground.browser import ACTOR, CRITIC, ask, expect
+from tests.playground.browser import ACTOR, CRITIC, QUIET, ask, expect
 from tests.playground.conftest import KEY
 
 CONFIG = """daemon off; master_process off; pid pid; events {{}}
@@ -59,16 +61,36 @@ def test_the_playground_streams_through_the_proxy(locked, proxy):
     server.wait_idle()
 
 
-@pytest.mark.parametrize("behind_proxy", [True, False])
-def test_docs_work_offline_and_take_the_key(locked, proxy, server, behind_proxy):
-    page, base = locked, f"{proxy[0]}/llm" if behind_proxy else server.url
+def tokenize_in_docs(page, base):
     page.goto(f"{base}/docs")
     page.wait_for_selector("#key:focus")
     page.keyboard.type(KEY + "\n")
     page.get_by_text("/tokenize", exact=True).click()
     with page.expect_response(f"{base}/tokenize") as answered:
         page.get_by_role("button", name="Execute").click()
-    assert answered.value.json()["count"] > 0
+    return answered.value
+
+
+@pytest.mark.parametrize("behind_proxy", [True, False])
+def test_docs_work_offline_and_take_the_key(locked, proxy, server, behind_proxy):
+    assert tokenize_in_docs(locked, f"{proxy[0]}/llm" if behind_proxy else server.url).json()["count"] > 0
+
+
+def test_both_pages_work_through_a_plain_http_proxy_under_a_name_of_its_own(browser, proxy):
+    """There the browser sends no Sec-Fetch-Site, and the Origin is neither the Host nor an allowed one."""
+    base = proxy[0].replace("127.0.0.1", "proxy.test") + "/llm"
+    flags = [flag for flag in QUIET if "host-resolver-rules" not in flag]
+    flags.append("--host-resolver-rules=MAP proxy.test 127.0.0.1, MAP * ~NOTFOUND")
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    with contextlib.closing(browser.browser_type.launch(executable_path=program, args=flags)) as named:
+        page = named.new_page()
+        page.goto(base)
+        page.wait_for_selector("#key:focus")
+        page.keyboard.type(KEY + "\n")
+        page.wait_for_selector("#prompt:focus")
+        ask(page)
+        expect(page.locator(f"{ACTOR} .answer")).to_contain_text("The answer is 42.")
+        assert tokenize_in_docs(page, base).json()["count"] > 0
 
 
 def test_only_an_allowed_origins_page_can_read_replies_and_errors(locked, proxy, server):
