@@ -17,7 +17,8 @@ from acdir_server.errors import UsageError
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
-MAX_WAITING_BYTES = 256 * 2**20  # A row repeats its request's stop strings, so counting rows is not enough.
+MAX_WAITING_BYTES = 256 * 2**20  # A row repeats its request's logit biases, so counting rows is not enough.
+_OWNER_ONLY = 0o600
 
 
 class LineQueue:
@@ -140,8 +141,9 @@ class StatsFile:
         self._shut()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # Without O_NONBLOCK, opening a pipe that nobody reads would wait for ever.
-        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, _OWNER_ONLY)
         os.set_blocking(self._descriptor, True)
+        _make_private(self._descriptor)
         return self._descriptor
 
     def _shut(self) -> None:
@@ -149,3 +151,11 @@ class StatsFile:
             with contextlib.suppress(OSError):
                 os.close(self._descriptor)
         self._descriptor, self._end, self._unwritten = None, None, b""
+
+
+def _make_private(descriptor: int) -> None:
+    """Give mode 600 to a file that every user may read or write. A file that is shared with only a group stays so."""
+    mode = os.fstat(descriptor).st_mode
+    if stat.S_ISREG(mode) and mode & stat.S_IRWXO:
+        with contextlib.suppress(OSError):  # It is another user's, or its file system has no modes.
+            os.fchmod(descriptor, _OWNER_ONLY)

@@ -10,6 +10,7 @@ from typing import Any
 
 from acdir_server.api.intake import texts_of
 from acdir_server.api.metrics import Metrics
+from acdir_server.api.stored_row import without_user_text
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job, Result
 from acdir_server.planner import Input
@@ -67,7 +68,7 @@ class Recorder:
 
     def on_result(self, result: Result) -> None:
         if self._stats:
-            self._last_write = self._stats.append(result.stats)
+            self._last_write = self._stats.append(without_user_text(result.stats))
         self._metrics.observe(result)
         if request := self._open.get(result.job.request_id):
             request.rows.append(result.stats)
