@@ -30,7 +30,7 @@ class FusedSampling(PlainSampling):
     def choose(self, logits: Tensor, draw: Draw) -> Tensor:
         rows, vocabulary = logits.shape
         out = logits.new_empty(rows, 4, dtype=torch.float32)
-        end_ids = [*set(draw.end_ids), -1, -1, -1, -1][:4]
+        end_ids = [*set(draw.deferred_ids), -1, -1, -1, -1][:4]
         choose_kernel[(rows,)](
             *(logits, draw.temperature, draw.key, draw.floor, draw.ends_last, draw.current, out),
             *(draw.mask_id, *end_ids),

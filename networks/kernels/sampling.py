@@ -22,6 +22,11 @@ class Draw:
     end_ids: Sequence[int]
     sampled: bool  # Whether any temperature is above 0.
 
+    @property
+    def deferred_ids(self) -> list[int]:
+        """Return the end tokens that `ends_last` applies to: the first four, which is what the fused kernel takes."""
+        return list(dict.fromkeys(self.end_ids))[:4]
+
 
 def _scramble(bits: Tensor) -> Tensor:
     """Chris Wellons's public-domain 32-bit hash, lowbias32, on int64."""
@@ -74,11 +79,11 @@ class PlainSampling:
         chosen, current = logits.gather(1, torch.stack((token, draw.current.long()), dim=1)).unbind(1)
 
         ordinary = ranked.copy_(logits)
-        for end_id in draw.end_ids:
+        for end_id in draw.deferred_ids:
             ordinary[:, end_id] = -torch.inf
         total = without_ends = ordinary.logsumexp(-1)
         among_ordinary = (chosen - without_ends).exp()
-        for end_id in set(draw.end_ids):
+        for end_id in set(draw.deferred_ids):
             total = torch.logaddexp(total, logits[:, end_id])
             among_ordinary = among_ordinary.masked_fill(token == end_id, 0)
         confidence = torch.where(draw.ends_last != 0, among_ordinary, (chosen - total).exp())
