@@ -13,6 +13,18 @@ _MATH_SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra"),
     *("number_theory", "prealgebra", "precalculus"),
 )
+# Each set is read at one commit, so that a score does not change when its repository does.
+COMMITS = {
+    "openai/gsm8k": "740312add88f781978c0658806c59bc2815b9866",
+    "HuggingFaceH4/MATH-500": "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be",
+    "EleutherAI/hendrycks_math": "21a5633873b6a120296cce3e2df9d5550074f4a3",
+    "math-ai/aime25": "563bb8404243c5f09de6ec262f2db674fe5bce9b",
+    "cais/mmlu": "c30699e8356da336a370243923dbaf21066bb9fe",
+    "allenai/ai2_arc": "210d026faf9955653af8916fad021475a3f00453",
+    "Rowan/hellaswag": "218ec52e09a7e7462a5400043bb9a69a41d06b76",
+    "openai/openai_humaneval": "7dce6050a7d6d172f3cc5c32aa97f52fa1a2e544",
+    "google-research-datasets/mbpp": "4bb6404fdc6cacfda99d4ac4205087b89d32030c",
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +41,15 @@ class PublicSet:
         """The files, from the hub's local cache where the hub cannot be reached."""
         from huggingface_hub import hf_hub_download  # Slow to import.
 
-        names = self.example_files if examples else self.files
+        names, commit = self.example_files if examples else self.files, COMMITS[self.repository]
         try:
-            return [Path(hf_hub_download(self.repository, name, repo_type="dataset")) for name in names]
+            return [
+                Path(hf_hub_download(self.repository, name, repo_type="dataset", revision=commit)) for name in names
+            ]
         except Exception as error:  # The hub client raises its HTTP library's errors too.
             cause = next(iter(str(error).splitlines()), type(error).__name__)
             raise DataError(
-                f"The hub did not supply the data set {self.repository} ({cause}). "
+                f"The hub did not supply the data set {self.repository} at commit {commit} ({cause}). "
                 "Check the network and HF_ENDPOINT, or give a copy with "
                 + ("--fewshot_data, or --num_fewshot 0." if examples else "--data.")
             ) from error

@@ -4,7 +4,7 @@ import logging
 import re
 from pathlib import Path
 
-from .checkpoint import TOKENIZER_FILES, CheckpointError, locate, read_json, tensor_shapes
+from .checkpoint import TOKENIZER_FILES, CheckpointError, Commits, locate, read_json, tensor_shapes
 
 log = logging.getLogger(__name__)
 
@@ -15,15 +15,16 @@ PEFT_PREFIX = "base_model.model."
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 
 
-def find_adapter(name: str) -> Path:
+def find_adapter(name: str, commits: Commits | None = None) -> Path:
     """The checked folder of the adapter `name`: a folder, a file in it, a trainer's output folder, or a hub id."""
-    root = locate(name, "adapter", (ADAPTER_CONFIG, f"checkpoint-*/{ADAPTER_CONFIG}"))
+    commits = {} if commits is None else commits
+    root = locate(name, "adapter", (ADAPTER_CONFIG, f"checkpoint-*/{ADAPTER_CONFIG}"), commits=commits)
     if root.is_file() and root.name not in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"):
         raise CheckpointError(f"{name} is no file of a PEFT adapter. Give the folder that holds {ADAPTER_CONFIG}.")
     root = root.parent if root.is_file() else root
     folder = root if (root / ADAPTER_CONFIG).exists() else _latest_checkpoint(root)
     wanted = [(folder / file).relative_to(root).as_posix() for file in (ADAPTER_WEIGHTS, *TOKENIZER_FILES)]
-    locate(name, "adapter", wanted)  # From a hub, only this folder's.
+    locate(name, "adapter", wanted, commits=commits)  # From a hub, only this folder's.
     _check(folder)
     return folder
 

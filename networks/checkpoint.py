@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 log = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
+Commits = dict[tuple[str, str | None], str]  # For a hub id and a revision, the commit that they first resolved to.
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHTS_FILE = "model.safetensors"
 TEXT_FILES = ("*.json", "*.jinja")
@@ -31,8 +32,17 @@ class CheckpointError(ValueError):
     """A checkpoint, adapter or critic that is missing, damaged or does not fit."""
 
 
-def locate(name: str, what: str, patterns: Sequence[str] = ALL_FILES, revision: str | None = None) -> Path:
-    """The local path of `name`, which is a path or a hub id. Only data files are downloaded, never code."""
+def locate(
+    name: str,
+    what: str,
+    patterns: Sequence[str] = ALL_FILES,
+    revision: str | None = None,
+    commits: Commits | None = None,
+) -> Path:
+    """Return the local path of `name`, which is a path or a hub id. Only data files are downloaded, never code.
+
+    Calls that share `commits` get all of a repository's files from one commit, even if its branch moves between them.
+    """
     path = Path(name).expanduser()
     if path.exists():
         if revision:
@@ -40,14 +50,17 @@ def locate(name: str, what: str, patterns: Sequence[str] = ALL_FILES, revision: 
         return path
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"The {what} {name} does not exist. Give a local path, or a hub id such as owner/name.")
+    commits = {} if commits is None else commits
     try:
-        return _download(name, patterns, revision)
+        folder = _download(name, patterns, commits.get((name, revision), revision))
     except Exception as error:  # The hub client raises its HTTP library's errors too, and that library has changed.
         advice = " ".join(str(error).split())[:1000].rstrip(".")  # For a gated model, the remedy is in its last line.
         raise CheckpointError(
             f"The {what} {name} is no local path, and the hub did not supply it ({advice}). "
             "Check the name, the network and HF_TOKEN, or download it and give the folder."
         ) from error
+    commits[name, revision] = folder.name  # The hub's cache names a snapshot after its commit.
+    return folder
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:

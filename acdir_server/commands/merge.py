@@ -14,6 +14,7 @@ from acdir_server.networks.checkpoint import (
     TEXT_FILES,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
+    Commits,
     locate,
     read_json,
     weight_files,
@@ -34,10 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = read_actor_config(locate(args.ckpt_path, "checkpoint", TEXT_FILES, args.revision))
-    adapter = find_adapter(args.adapter_path)
+    commits: Commits = {}
+    config = read_actor_config(locate(args.ckpt_path, "checkpoint", TEXT_FILES, args.revision, commits))
+    adapter = find_adapter(args.adapter_path, commits)
     with new_folder(args.output) as folder:
-        base = locate(args.ckpt_path, "checkpoint", (*ALL_FILES, *VOCABULARY_FILES), args.revision)
+        base = locate(args.ckpt_path, "checkpoint", (*ALL_FILES, *VOCABULARY_FILES), args.revision, commits)
         config.check_weights(base)
         copied = _files(base, _COPIED)
         if has_tokenizer(adapter):

@@ -11,31 +11,41 @@ from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
 
-COMMIT = "1" * 40
+
+def _read(folder):
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@contextmanager
-def hub(name, folder, cache, gated=False):
-    """Serves `folder` as the repository `name`. Yields the list of files downloaded so far. Its only tag is v1."""
-    files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-    listing = [
+def _listing(files):
+    return [
         {"type": "file", "path": path, "rfilename": path, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
         for path, body in files.items()
     ]
+
+
+@contextmanager
+def hub(name, folder, cache, gated=False, pushed=None):
+    """Serves `folder` as the repository `name`. Yields the list of files downloaded so far. Its only tag is v1.
+
+    The folder `pushed` is a second commit, to which the branch moves as soon as a file has been downloaded.
+    """
+    commits = {"1" * 40: _read(folder), **({"2" * 40: _read(pushed)} if pushed else {})}
     fetched = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path, status, code = unquote(urlsplit(self.path).path), 200, None
-            if "/revision/" in path and not path.endswith(("/main", "/v1")):
+            commit = next((each for each in commits if each in path), max(commits) if fetched else min(commits))
+            files = commits[commit]
+            if "/revision/" in path and not path.endswith(("/main", "/v1", commit)):
                 body, status, code = b"{}", 404, "RevisionNotFound"
             elif gated and "/resolve/" in path:
                 body, status, code = b"{}", 403, "GatedRepo"
             elif path.startswith(f"/api/models/{name}/tree/"):
-                body = json.dumps(listing).encode()
+                body = json.dumps(_listing(files)).encode()
             elif path.startswith(f"/api/models/{name}"):
-                body = json.dumps({"id": name, "sha": COMMIT, "siblings": listing}).encode()
-            elif (file := path.removeprefix(f"/{name}/resolve/{COMMIT}/")) in files:
+                body = json.dumps({"id": name, "sha": commit, "siblings": _listing(files)}).encode()
+            elif (file := path.removeprefix(f"/{name}/resolve/{commit}/")) in files:
                 body = files[file]
                 fetched.extend([file] * (self.command == "GET"))
             else:
@@ -46,7 +56,7 @@ def hub(name, folder, cache, gated=False):
                 self.send_header("x-error-message", "Ask its owner for access.")
             self.send_header("content-length", str(len(body)))
             self.send_header("etag", hashlib.sha1(body).hexdigest())
-            self.send_header("x-repo-commit", COMMIT)
+            self.send_header("x-repo-commit", commit)
             self.end_headers()
             self.wfile.write(body * (self.command == "GET"))
 
