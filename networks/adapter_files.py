@@ -11,6 +11,7 @@ log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+NEEDS_FLOAT32 = "acdir_needs_float32"  # The key in config.json that marks a merged update which 16 bits would lose.
 # With these, what the adapter does is not a fixed change to each weight of the same model.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 

@@ -1,10 +1,13 @@
-"""Merging a PEFT LoRA adapter into weights. PEFT does the arithmetic, so its options mean what they do there."""
+"""Loading a PEFT LoRA adapter onto weights. PEFT does the arithmetic, so its options mean what they do there."""
 
+import copy
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import peft
@@ -16,49 +19,126 @@ from torch import Tensor, nn
 from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from .checkpoint import CheckpointError, check_tensors, first_few, first_line, read_json
 from .families import all_families
+from .layers.lora import LoraUpdate
+
+MAX_ROUNDING_ERROR = 0.05  # Of the update. In bfloat16, an update needs some 3% of the weights' size to stay below it.
+_MEASURED_ROWS = 64  # Of each matrix, evenly spaced.
+_NAME = "default"  # PEFT's name for the only adapter.
 
 
-@torch.no_grad()
-def merge_adapter(
-    weights: dict[str, Tensor],
-    folder: Path,
-    table_rows: Mapping[str, int] | None = None,
-    device: torch.device | None = None,
-) -> None:
-    """Change a family's `weights`, named as in their checkpoint, in place; of `table_rows`, only so many rows."""
-    weights = {name: tensor[: (table_rows or {}).get(name)] for name, tensor in weights.items()}
-    merged = merge_into_model(_skeleton(weights), folder, device).state_dict()
-    for name, tensor in weights.items():
-        tensor.copy_(merged[name])
-
-
-@torch.no_grad()
-def merge_into_model(model: nn.Module, folder: Path, device: torch.device | None = None) -> nn.Module:
-    """Change `model`, whose modules have the names that the adapter was trained with, and return it.
+class LoadedAdapter:
+    """An adapter on `model`, whose modules have the names that it was trained with. The model changes in place.
 
     With `device`, each matrix goes there for its arithmetic, and so is rounded as if the model lay there.
     """
-    tensors = load_file(folder / ADAPTER_WEIGHTS)
-    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-        raise CheckpointError(
-            f"The adapter {folder} has NaN or infinite values in {first_few(broken)}. Use an earlier checkpoint."
-        )
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They are advice for training.
-            adapted = peft.get_peft_model(model, _config(folder, model, tensors))
-            _check_fit(adapted, tensors, folder)
-            peft.set_peft_model_state_dict(adapted, tensors)
-            for layer in adapted.modules():
-                if isinstance(layer, LoraLayer):
-                    _merge_in_place(layer, device)
-            return adapted.merge_and_unload()
-    except (CheckpointError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:  # PEFT checks few of its options, so a wrong one can raise anything.
-        raise CheckpointError(
-            f"PEFT {peft.__version__} cannot merge the adapter {folder} ({first_line(error)}). "
-            f"Check {ADAPTER_CONFIG}, and that this is the model it was trained on."
-        ) from error
+
+    def __init__(self, model: nn.Module, folder: Path, device: torch.device | None = None) -> None:
+        self._model, self._folder, self._device = model, folder, device
+        tensors = load_file(folder / ADAPTER_WEIGHTS)
+        if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise CheckpointError(
+                f"The adapter {folder} has NaN or infinite values in {first_few(broken)}. Use an earlier checkpoint."
+            )
+        with self._using_peft():
+            config = _config(folder, model, tensors)
+            # PiSSA and OLoRA change the weights as they load, and that is part of their update.
+            self._before = {
+                name: _sample(module.weight).to("cpu", copy=True)
+                for name, module in model.named_modules()
+                if re.fullmatch(config.target_modules, name)
+            }
+            self._adapted = peft.get_peft_model(model, config)
+            _check_fit(self._adapted, tensors, folder)
+            peft.set_peft_model_state_dict(self._adapted, tensors)
+            self.layers: dict[str, Any] = {
+                name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)
+            }
+        self._exact: dict[str, Tensor] = {}
+
+    def rounding_error(self, names: Iterable[str] | None = None, dtype: torch.dtype | None = None) -> float:
+        """Return the error of rounding a merged matrix to `dtype`, by default its own, over the size of its update.
+
+        It is the root mean square over these modules, or over all. A module with no update does not count.
+        """
+        squares = []
+        for name in self.layers if names is None else names:
+            before = self._before[name]
+            if (rounded_to := dtype or before.dtype) != torch.float32:
+                exact = self._exact_rows(name)
+                if update := (exact - before).norm().item():
+                    squares.append(((exact.to(rounded_to) - exact).norm().item() / update) ** 2)
+        return fmean(squares) ** 0.5 if squares else 0.0
+
+    def is_low_rank(self, name: str) -> bool:
+        """Return whether a `LoraUpdate` can express what the adapter does to this linear module."""
+        layer = self.layers[name]
+        variants = {type(variant).__name__ for variant in getattr(layer, "lora_variant", {}).values()}
+        return variants <= {"DoraLinearVariant"} and not layer.lora_bias[_NAME]
+
+    @torch.no_grad()
+    def take_out(self, name: str) -> LoraUpdate:
+        """Return a linear module's update, which `merge` then leaves out."""
+        layer, (parent, _, child) = self.layers.pop(name), name.rpartition(".")
+        setattr(self._model.get_submodule(parent), child, layer.get_base_layer())
+        down, up = layer.lora_A[_NAME].weight.float(), layer.lora_B[_NAME].weight.float() * layer.scaling[_NAME]
+        if _NAME not in layer.lora_magnitude_vector:
+            return LoraUpdate(down, up)
+        weight = layer.get_base_layer().weight.to(self._device, torch.float32, copy=True)
+        norms = weight.addmm_(up.to(weight.device), down.to(weight.device)).norm(dim=1)
+        return LoraUpdate(down, up, layer.lora_magnitude_vector[_NAME].weight.float() / norms.to(up.device))
+
+    def merge(self) -> None:
+        with self._using_peft():
+            for layer in self.layers.values():
+                _merge_in_place(layer, self._device)
+            self._adapted.merge_and_unload()
+
+    def _exact_rows(self, name: str) -> Tensor:
+        """Return the measured rows of a module's weight, merged in float32."""
+        if name not in self._exact:
+            with self._using_peft():
+                wide = copy.deepcopy(self.layers[name]).to(self._device, torch.float32)
+                wide.merge()
+            self._exact[name] = _sample(wide.get_base_layer().weight).to("cpu", copy=True)
+        return self._exact[name]
+
+    @contextmanager
+    def _using_peft(self) -> Iterator[None]:
+        try:
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # They are advice for training.
+                yield
+        except (CheckpointError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # PEFT checks few of its options, so a wrong one can raise anything.
+            raise CheckpointError(
+                f"PEFT {peft.__version__} cannot merge the adapter {self._folder} ({first_line(error)}). "
+                f"Check {ADAPTER_CONFIG}, and that this is the model it was trained on."
+            ) from error
+
+
+class AdapterOnWeights(LoadedAdapter):
+    """An adapter on a family's `weights`, named as in their checkpoint; of `table_rows`, on only so many rows."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        folder: Path,
+        table_rows: Mapping[str, int],
+        device: torch.device | None = None,
+    ) -> None:
+        self._weights = {name: tensor[: table_rows.get(name)] for name, tensor in weights.items()}
+        super().__init__(_skeleton(self._weights), folder, device)
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        super().merge()
+        merged = self._model.state_dict()
+        for name, tensor in self._weights.items():
+            tensor.copy_(merged[name])
+
+
+def _sample(matrix: Any) -> Tensor:
+    return matrix.detach()[:: max(len(matrix) // _MEASURED_ROWS, 1)]
 
 
 def _config(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> Any:

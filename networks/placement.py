@@ -44,8 +44,9 @@ class Placement:
         return len(self.shares) == 1 and "weights" not in first.offload and not first.kernels.linear_method.name
 
     def place_tables(self, model: Transformer) -> None:
-        for table in (model.wte.weight, model.head.weight, model.ln_f):
+        for table in (model.wte.weight, model.ln_f):
             table.data = table.data.to(self.home)
+        model.head.to(self.home)
         if self.shares[0].maps_embedding and not model.config.tied_head:
             model.wte.weight.data = mapped(model.wte.weight.data)
         self._tidy()

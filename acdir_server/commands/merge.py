@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import logging
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from acdir_server.errors import UsageError
 from acdir_server.networks.actor_config import read_actor_config
-from acdir_server.networks.adapter_files import ADAPTER_CONFIG, find_adapter, has_tokenizer
+from acdir_server.networks.adapter_files import ADAPTER_CONFIG, NEEDS_FLOAT32, find_adapter, has_tokenizer
 from acdir_server.networks.adapter_vocabulary import table_rows
 from acdir_server.networks.checkpoint import (
     ALL_FILES,
@@ -22,6 +25,11 @@ from acdir_server.networks.checkpoint import (
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.training.files import new_folder
 
+if TYPE_CHECKING:
+    from acdir_server.networks.lora import LoadedAdapter
+
+log = logging.getLogger(__name__)
+
 # A local checkpoint's own code and licence come along, so that other tools load the result as they did the base.
 _COPIED = (*TEXT_FILES, *VOCABULARY_FILES, "*.py", "LICENSE*")
 
@@ -31,6 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags = (f"--{name}_path", f"--{name}-path")
         parser.add_argument(*flags, required=True, metavar="PATH", help=f"{text}: a folder or hub id.")
     parser.add_argument("--revision", help="The branch, tag or commit of a base model on the hub.")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="Of the merged weights. Default: the base's, unless rounding to it would spoil the adapter.",
+    )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="A new folder for the checkpoint.")
 
 
@@ -50,10 +63,11 @@ def run(args: argparse.Namespace) -> int:
         if not Path(args.ckpt_path).expanduser().exists():
             _point_at_hub_code(folder / "config.json", args.ckpt_path)
         if isinstance(config, TransformerConfig):
-            _merge_transformer(config, base, adapter, folder)
+            _merge_transformer(config, base, adapter, folder, args.dtype)
         else:
-            _merge_masked_lm(base, adapter, folder)
-    print(f"Wrote {args.output}. Serve it with: acdir serve --ckpt_path {args.output}")
+            _merge_masked_lm(base, adapter, folder, args.dtype)
+        flag = " --actor_forward_dtype float32" if read_json(folder / "config.json").get(NEEDS_FLOAT32) else ""
+    print(f"Wrote {args.output}. Serve it with: acdir serve --ckpt_path {args.output}{flag}")
     return 0
 
 
@@ -69,32 +83,64 @@ def _point_at_hub_code(path: Path, hub_id: str) -> None:
         path.write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _merge_transformer(config: TransformerConfig, base: Path, adapter: Path, folder: Path) -> None:
-    """Every tensor keeps its dtype and its shard."""
+def _merge_transformer(config: TransformerConfig, base: Path, adapter: Path, folder: Path, dtype: str | None) -> None:
+    """Write each tensor to the shard that it came from."""
+    import torch
     from safetensors.torch import load_file, save_file
 
-    from acdir_server.networks.lora import merge_adapter
+    from acdir_server.networks.lora import AdapterOnWeights
     from acdir_server.networks.transformer_store import with_rows
 
     shards = {file.name: load_file(file) for file in weight_files(base)}  # Private mappings: the files never change.
-    rows = table_rows(config, adapter)
+    rows, stored = table_rows(config, adapter), read_json(folder / "config.json")
+    changes: dict[str, Any] = {}
     if (vocab_size := max(rows.values())) > config.embedding_size:
         for shard in shards.values():
             shard |= {name: with_rows(shard[name], vocab_size) for name in rows if name in shard}
-        stored = read_json(folder / "config.json")
-        stored |= {key: vocab_size for key in ("vocab_size", "embedding_size") if key in stored}
-        (folder / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
-    merge_adapter({name: tensor for shard in shards.values() for name, tensor in shard.items()}, adapter, rows)
+        changes |= {key: vocab_size for key in ("vocab_size", "embedding_size") if key in stored}
+    if dtype:
+        for shard in shards.values():  # A router's bias is float32 in a model of any dtype.
+            cast = [name for name in shard if not name.endswith(config.tensor_names.router_bias)]
+            shard |= {name: shard[name].to(getattr(torch, dtype)) for name in cast}
+        changes |= {key: dtype for key in ("dtype", "torch_dtype") if key in stored}
+    weights = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    changes |= _merge_checked(AdapterOnWeights(weights, adapter, rows), dtype)
+    if changes:
+        (folder / "config.json").write_text(json.dumps(stored | changes, indent=2) + "\n")
     for name, shard in shards.items():
         save_file(shard, folder / name, metadata={"format": "pt"})
     if (base / INDEX_FILE).exists():
-        shutil.copyfile(base / INDEX_FILE, folder / INDEX_FILE)
+        index = read_json(base / INDEX_FILE) | {
+            "metadata": {"total_size": sum(each.nbytes for each in weights.values())}
+        }
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _merge_masked_lm(base: Path, adapter: Path, folder: Path) -> None:
+def _merge_masked_lm(base: Path, adapter: Path, folder: Path, dtype: str | None) -> None:
     import torch
 
-    from acdir_server.networks.lora import merge_into_model
+    from acdir_server.networks.lora import LoadedAdapter
     from acdir_server.networks.masked_lm_store import load_masked_lm, save_masked_lm
 
-    save_masked_lm(merge_into_model(load_masked_lm(base, torch.device("cpu"), "auto"), adapter), folder)
+    model = load_masked_lm(base, torch.device("cpu"), getattr(torch, dtype) if dtype else "auto")
+    model.config.update(_merge_checked(LoadedAdapter(model, adapter), dtype))
+    save_masked_lm(model, folder)
+
+
+def _merge_checked(adapter: "LoadedAdapter", dtype: str | None) -> dict[str, bool]:
+    """Merge the adapter, unless the default dtype would spoil it. Return what config.json must record."""
+    import torch
+
+    from acdir_server.networks.lora import MAX_ROUNDING_ERROR
+
+    if (error := adapter.rounding_error()) > MAX_ROUNDING_ERROR:
+        problem = f"Rounding to 16 bits changes the adapter's update by {error:.0%}"
+        if not dtype:
+            raise UsageError(
+                f"{problem}. Serve it unmerged, with `acdir serve --adapter_path`, or merge with --dtype float32. "
+                "To accept the loss, give --dtype bfloat16."
+            )
+        log.warning("%s.", problem)
+    needs_float32 = dtype == "float32" and adapter.rounding_error(dtype=torch.bfloat16) > MAX_ROUNDING_ERROR
+    adapter.merge()
+    return {NEEDS_FLOAT32: True} if needs_float32 else {}

@@ -15,6 +15,7 @@ from ..layers.fp8 import Fp8Linear
 from ..layers.integer import IntegerLinear, IntegerMatrix
 from ..layers.invariant import InvariantLinear
 from ..layers.linear import LinearMethod, Scaled
+from ..layers.lora import LoraLinear
 from . import fused_experts, fused_integer, triton_narrowing
 from .fused_sampling import FusedSampling
 from .launch import pipeline_stages, row_launch
@@ -24,10 +25,19 @@ from .triton_linear import InvariantLayer
 from .triton_norm import add_norm_kernel, quantize_kernel, swiglu_kernel
 
 
+class _NarrowingLinear(InvariantLinear):
+    """Gives the products that cuBLAS is slow at to a Triton kernel with the same results."""
+
+    def multiply(self, inputs: Any, layer: Any) -> Tensor:
+        if triton_narrowing.suits(inputs, layer):
+            return triton_narrowing.multiply(inputs, layer.weight)
+        return super().multiply(inputs, layer)
+
+
 class FusedKernels(FusedSampling, PlainKernels):
     name = "triton"
     capturable = True
-    linear_method: LinearMethod = InvariantLinear()
+    linear_method: LinearMethod = _NarrowingLinear()
 
     def prepare_critic(self, critic: nn.Module) -> None:
         """TF32 rounds no more than the hidden states have been rounded already."""
@@ -38,12 +48,11 @@ class FusedKernels(FusedSampling, PlainKernels):
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
         if isinstance(self.linear_method, IntegerLinear):
             return fused_integer.multiply(inputs, IntegerMatrix.of(layer), layer.bias)
-        if isinstance(self.linear_method, InvariantLinear) and triton_narrowing.suits(inputs, layer):
-            return triton_narrowing.multiply(inputs, layer.weight)
         return super().linear(inputs, layer)
 
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
-        return InvariantLinear().multiply(features, layer)
+        method = _NarrowingLinear() if isinstance(layer, LoraLinear) else InvariantLinear()
+        return method.apply(features, layer)
 
     def as_input(self, rows: Tensor) -> Any:
         if not self.linear_method.fp8_inputs:

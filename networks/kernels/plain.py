@@ -44,7 +44,7 @@ class PlainKernels(PlainSampling):
         return self.linear_method.as_input(rows)
 
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
-        return self.linear_method.multiply(inputs, layer)
+        return self.linear_method.apply(inputs, layer)
 
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
         """The output head is never quantised."""

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from ..layers.lora import LoraDown
 from .launch import Tile
 
 _TILE = Tile(16, 64, 128, 4, 8)
@@ -16,9 +17,11 @@ _MOST_ROWS, _SHORTEST_SUM = 32, 4096
 
 
 def suits(inputs: Tensor, layer: nn.Linear) -> bool:
+    """Return whether this kernel takes the product. It takes an adapter's A matrices for any number of rows."""
     rows, width = inputs.shape
-    long_sums = width > layer.out_features and width >= _SHORTEST_SUM and width % _TILE.depth == 0
-    return long_sums and rows <= _MOST_ROWS and inputs.dtype != torch.float32 and layer.bias is None
+    slow_in_cublas = width > layer.out_features and width >= _SHORTEST_SUM and rows <= _MOST_ROWS
+    can_run = width % _TILE.depth == 0 and inputs.dtype != torch.float32 and layer.bias is None
+    return can_run and (slow_in_cublas or isinstance(layer, LoraDown))
 
 
 def multiply(inputs: Tensor, weight: Tensor) -> Tensor:

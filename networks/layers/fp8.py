@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .linear import LinearMethod, Scaled, converted
+from .linear import LinearMethod, Scaled, converted, weight_to_quantize
 
 _FP8 = torch.float8_e4m3fn
 
@@ -24,7 +24,7 @@ class Fp8Linear(LinearMethod):
     fp8_inputs = True
 
     def prepare(self, layer: nn.Linear) -> None:
-        values, scales = converted(layer.weight, quantize)
+        values, scales = converted(weight_to_quantize(layer), quantize)
         layer.weight = nn.Parameter(values, requires_grad=False)
         layer.register_buffer("scales", scales)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .linear import LinearMethod, Scaled, converted
+from .linear import LinearMethod, Scaled, converted, weight_to_quantize
 
 GROUP = 64
 _LARGEST_STEP = 15
@@ -89,11 +89,11 @@ class IntegerLinear(LinearMethod):
         self.bits, self.name = bits, f"int{bits}"
 
     def prepare(self, layer: nn.Linear) -> None:
-        self._convert(layer, "weight")
+        self._convert(layer, "weight", weight_to_quantize(layer))
 
     def prepare_experts(self, experts: nn.Module) -> None:
-        self._convert(experts, "gate_up")
-        self._convert(experts, "down")
+        for name in ("gate_up", "down"):
+            self._convert(experts, name, getattr(experts, name))
 
     def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
         width = padded_width(width)
@@ -106,8 +106,8 @@ class IntegerLinear(LinearMethod):
         own = [part[expert] for part in IntegerMatrix.of(experts, matrix) if part is not None]
         return _product(rows, IntegerMatrix(*own), None)
 
-    def _convert(self, module: nn.Module, name: str) -> None:
-        values, *others = converted(getattr(module, name), quantize if self.bits == 8 else quantize_to_digits)
+    def _convert(self, module: nn.Module, name: str, matrix: Tensor) -> None:
+        values, *others = converted(matrix, quantize if self.bits == 8 else quantize_to_digits)
         setattr(module, name, nn.Parameter(values, requires_grad=False))
         for kind, tensor in zip(("scales", "steps"), others, strict=False):
             module.register_buffer(f"{name}_{kind}", tensor)

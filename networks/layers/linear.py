@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .lora import LoraLinear
+
 _CONVERTED_AT_ONCE = 2**22  # Weights. It bounds the float32 copies that a conversion makes.
 
 
@@ -40,11 +42,22 @@ class LinearMethod:
         """`rows` in the form that `multiply` reads."""
         return rows
 
+    def apply(self, inputs: Any, layer: nn.Linear) -> Tensor:
+        """Return the layer's outputs, with those of its unmerged adapter if it has one."""
+        return layer.run(inputs, self.multiply) if isinstance(layer, LoraLinear) else self.multiply(inputs, layer)
+
     def multiply(self, inputs: Any, layer: Any) -> Tensor:
         return functional.linear(inputs, layer.weight, layer.bias)
 
     def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
         return functional.linear(rows, getattr(experts, matrix)[expert])
+
+
+def weight_to_quantize(layer: nn.Linear) -> Tensor:
+    """Return the layer's weight. An unmerged adapter is merged into it first, in float32."""
+    if isinstance(layer, LoraLinear):
+        layer.merge_in_float32()
+    return layer.weight
 
 
 def converted(matrix: Tensor, convert: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Tensor]:

@@ -12,6 +12,7 @@ from acdir_server.errors import UsageError
 from acdir_server.networks.actor import Actor
 from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.layers.lora import LoraLinear
 from acdir_server.networks.masked_lm_config import MaskedLMConfig
 from acdir_server.networks.placement import Placement, Share
 from acdir_server.networks.transformer_actor import TransformerActor
@@ -33,7 +34,12 @@ def load_actor(
         return _masked_lm(setup, config, device, dtype), "hf"
     on_lmdeploy = _import_lmdeploy(setup) if setup.backend != "hf" else None  # Before the weights, which take long.
     actor = _transformer(setup, config, placement or Placement([Share(device, kernels, range(config.n_layers))]), dtype)
-    if on_lmdeploy:
+    if on_lmdeploy and any(isinstance(layer, LoraLinear) for layer in actor.model.modules()):
+        reason = "the adapter is too small to merge into 16-bit weights, and LMDeploy's layers cannot run it unmerged"
+        if setup.backend == "lmdeploy":
+            raise UsageError(f"The lmdeploy backend cannot run: {reason}. Use --actor_forward_backend hf.")
+        log.warning("Using the hf backend instead of LMDeploy: %s.", reason)
+    elif on_lmdeploy:
         try:
             return on_lmdeploy(actor), "lmdeploy"
         except Exception as error:  # Its internals, a compiler or the driver.
@@ -75,17 +81,16 @@ def _give_up(setup: Setup, reason: str, error: Exception) -> None:
 
 
 def _transformer(setup: Setup, config: TransformerConfig, placement: Placement, dtype: torch.dtype) -> TransformerActor:
-    """PEFT needs the whole model as it was trained, so with an adapter the layers are placed only after the merge."""
+    """PEFT needs the whole model as it was trained, so the layers are placed only after an adapter is applied."""
     device, at_once = (placement.merging_device, None) if setup.adapter_folder else (placement.home, placement)
     if setup.options.random_weights:
         model = random_transformer(config, device, dtype, placement=at_once)
     else:
         model = load_transformer(setup.fetch_weights(), device, dtype, config.embedding_size, at_once)
     if setup.adapter_folder:
-        from acdir_server.networks.lora import merge_adapter
+        from acdir_server.networks.lora_serving import adapt_transformer
 
-        merge_adapter(model.disk_tensors(), setup.adapter_folder, setup.adapter_table_rows, placement.home)
-        gc.collect()  # PEFT's modules refer to one another, and to the weights.
+        adapt_transformer(model, setup.adapter_folder, setup.adapter_table_rows, placement.home)
         placement.place_tables(model)
         for block in model.blocks:
             placement.place_block(block)
@@ -102,7 +107,7 @@ def _masked_lm(setup: Setup, config: MaskedLMConfig, device: torch.device, dtype
     else:
         model = load_masked_lm(setup.fetch_weights(), device, dtype)
     if setup.adapter_folder:
-        from acdir_server.networks.lora import merge_into_model
+        from acdir_server.networks.lora_serving import adapt_masked_lm
 
-        model = merge_into_model(model, setup.adapter_folder)
+        adapt_masked_lm(model, setup.adapter_folder)
     return MaskedLMActor(model, config.card)

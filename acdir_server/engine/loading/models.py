@@ -14,6 +14,8 @@ from acdir_server.engine.loading.fit import fit, merging_device
 from acdir_server.engine.loading.methods import build_policies, build_rules
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.actor import Actor
+from acdir_server.networks.adapter_files import NEEDS_FLOAT32
+from acdir_server.networks.checkpoint import read_json
 from acdir_server.networks.critic import Critic
 from acdir_server.networks.critic_store import load_critic, random_critic
 from acdir_server.networks.footprint import Footprint
@@ -56,6 +58,8 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     """The actor comes last: it takes longest, and everything else can fail before it. `rules` replace built-in ones."""
     options, devices = setup.options, choose_devices(setup.options)
     device, dtype = devices[0], choose_dtype(options.actor_forward_dtype, devices[0])
+    if not options.actor_forward_dtype and dtype != torch.float32:
+        _refuse_to_round_merged_adapter(setup)
     placement, footprints = None, dict[torch.device, Footprint]()
     if isinstance(config := setup.actor_config, TransformerConfig):
         shares, footprints = fit(setup, config, devices)
@@ -78,6 +82,14 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     if backend != "hf":  # Another backend computes a long pass whole.
         footprints = {}
     return Models(actor, all_rules, kernels, device, dtype, backend, policies, footprints, tuple(devices[1:]))
+
+
+def _refuse_to_round_merged_adapter(setup: Setup) -> None:
+    if read_json(setup.actor_folder / "config.json").get(NEEDS_FLOAT32):
+        raise UsageError(
+            f"{setup.options.ckpt_path} holds a merged adapter that rounding to bfloat16 would spoil. Give "
+            "--actor_forward_dtype float32, or serve the base model with --adapter_path."
+        )
 
 
 def _critic(setup: Setup, device: torch.device) -> Critic | None:
