@@ -23,6 +23,7 @@ from .layers.lora import LoraUpdate
 
 MAX_ROUNDING_ERROR = 0.05  # Of the update. In bfloat16, an update needs some 3% of the weights' size to stay below it.
 _MEASURED_ROWS = 64  # Of each matrix, evenly spaced.
+_LARGEST_ON_DEVICE = 2**27  # Weights. A card may lack the room for two float32 copies of a head.
 _NAME = "default"  # PEFT's name for the only adapter.
 
 
@@ -96,8 +97,10 @@ class LoadedAdapter:
     def _exact_rows(self, name: str) -> Tensor:
         """Return the measured rows of a module's weight, merged in float32."""
         if name not in self._exact:
+            layer = self.layers[name]
+            device = "cpu" if layer.get_base_layer().weight.numel() > _LARGEST_ON_DEVICE else self._device
             with self._using_peft():
-                wide = copy.deepcopy(self.layers[name]).to(self._device, torch.float32)
+                wide = copy.deepcopy(layer).to(device, torch.float32)
                 wide.merge()
             self._exact[name] = _sample(wide.get_base_layer().weight).to("cpu", copy=True)
         return self._exact[name]
