@@ -43,7 +43,7 @@ class EngineOptions(DecodingSettings):
         None, description="The critic: a folder, file or hub id. Empty is none. Default: the demo's, with the demo."
     )
     adapter_path: str | None = Field(
-        None, description="A PEFT LoRA adapter, merged at load: its folder, a trainer's output, or a hub id."
+        None, description="A PEFT LoRA adapter: its folder, a trainer's output, or a hub id."
     )
     tokenizer_path: str | None = Field(
         None, description="A folder or hub id. Default: the adapter's, else the checkpoint's."

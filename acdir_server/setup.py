@@ -19,7 +19,15 @@ from acdir_server.networks.actor_config import read_actor_config
 from acdir_server.networks.adapter_files import find_adapter, has_tokenizer
 from acdir_server.networks.adapter_vocabulary import table_rows
 from acdir_server.networks.card import ActorCard
-from acdir_server.networks.checkpoint import ALL_FILES, TEXT_FILES, VOCABULARY_FILES, locate, read_json, tensor_shapes
+from acdir_server.networks.checkpoint import (
+    ALL_FILES,
+    TEXT_FILES,
+    VOCABULARY_FILES,
+    Commits,
+    locate,
+    read_json,
+    tensor_shapes,
+)
 from acdir_server.networks.critic_config import HOW_TO_TRAIN, CriticConfig, weights_path
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
@@ -47,15 +55,17 @@ class CheckpointDefaults(DecodingSettings):
 class Setup:
     """The checked options of one engine. For a family it needs no torch, so a bad start fails within moments."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, commits: Commits | None = None) -> None:
+        """With another setup's `commits`, this one reads the same files of each hub repository."""
         if sys.platform == "win32":
             raise UsageError("ACDiR runs models on Linux, not on native Windows. Use WSL 2 or the Docker image.")
         self.options = options = options.with_preset()
         self.is_demo = not options.ckpt_path
         self._files = TEXT_FILES if options.random_weights else ALL_FILES
+        self.commits = dict(commits or {})
         self.actor_folder = self._checkpoint_files(TEXT_FILES)
         self.actor_config = self._base_config = read_actor_config(self.actor_folder)
-        self.adapter_folder = find_adapter(options.adapter_path) if options.adapter_path else None
+        self.adapter_folder = find_adapter(options.adapter_path, self.commits) if options.adapter_path else None
         self.adapter_table_rows: dict[str, int] = {}
         if self.adapter_folder and isinstance(self.actor_config, TransformerConfig):
             self.adapter_table_rows = table_rows(self.actor_config, self.adapter_folder)
@@ -72,7 +82,7 @@ class Setup:
                 "This suits a fine-tune that was trained so. Give a base model raw prompts, at /v1/completions.",
                 self.tokenizer.plain_turn_end,
             )
-        self.special: SpecialIds = special_ids(options, self.card, self.tokenizer, self._family)
+        self.special: SpecialIds = special_ids(options, self.card, self.tokenizer, self._family, self.actor_folder)
         self.grammars = GrammarCompiler(self.tokenizer, self.card.vocab_size, self.special.ends)
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._model_name()}"
@@ -114,7 +124,8 @@ class Setup:
         return self.is_demo or Path(str(self.options.ckpt_path)).expanduser().exists()
 
     def _checkpoint_files(self, patterns: tuple[str, ...]) -> Path:
-        return locate(self.options.ckpt_path or str(DEMO_ACTOR), "checkpoint", patterns, self.options.revision)
+        name = self.options.ckpt_path or str(DEMO_ACTOR)
+        return locate(name, "checkpoint", patterns, self.options.revision, self.commits)
 
     def _backend(self) -> str:
         """The backend to try: `auto` is `hf` already where the options rule LMDeploy out."""
@@ -143,7 +154,7 @@ class Setup:
         options, family = self.options, self._family
         files = (*TEXT_FILES, *VOCABULARY_FILES)
         if options.tokenizer_path:
-            folder = locate(options.tokenizer_path, "tokenizer", files)
+            folder = locate(options.tokenizer_path, "tokenizer", files, commits=self.commits)
         elif self.adapter_folder and has_tokenizer(self.adapter_folder):
             folder = self.adapter_folder
             log.info("Using the tokenizer and chat template that lie with the adapter.")
@@ -179,7 +190,7 @@ class Setup:
         if not name:
             return None, None
         try:
-            path = locate(name, "critic", self._files)
+            path = locate(name, "critic", self._files, commits=self.commits)
             config = CriticConfig.read(path)
             config.check_fits(self.card, name)
             if not options.random_weights:

@@ -19,7 +19,7 @@ def products(actor: TransformerActor, tokens: int) -> Work:
     method = actor.kernels.linear_method
     if isinstance(method, InvariantLinear):  # The floor leaves cuBLAS free to choose.
         method = LinearMethod()
-    parts: list[Work] = [partial(method.multiply, inputs[layer.in_features], layer) for layer in layers]
+    parts: list[Work] = [partial(method.apply, inputs[layer.in_features], layer) for layer in layers]
     if routed := [block.experts for block in actor.model.blocks if block.experts]:
         parts.append(_expert_products(routed, inputs[actor.card.width]))
     return in_turn(parts)

@@ -25,6 +25,7 @@ from acdir_server.errors import UsageError
 from acdir_server.heap import tune_heap
 from acdir_server.identity import plugin_fingerprints
 from acdir_server.logs import set_up_logging
+from acdir_server.networks.checkpoint import Commits
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.setup import Setup
 from acdir_server.version import __version__
@@ -42,7 +43,13 @@ class Lease:
 class Engine:
     """The deployment. The engine's modules are imported here, because the front end needs no torch."""
 
-    def __init__(self, options: EngineOptions, lease: str | None, plugins: Sequence[PluginFiles] = ()) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        lease: str | None,
+        plugins: Sequence[PluginFiles] = (),
+        commits: Commits | None = None,
+    ) -> None:
         from acdir_server.cluster.replica import Replica
         from acdir_server.engine.local import LocalService
 
@@ -51,7 +58,7 @@ class Engine:
         self._lease = lease
         if plugins:
             options = options.model_copy(update={"plugins": unpack_plugins(plugins)})
-        self._replica = Replica(LocalService(Setup(options)))
+        self._replica = Replica(LocalService(Setup(options, commits)))
         tune_heap()
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -121,6 +128,7 @@ def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
             _for_replicas(setup.options, "num_gpus" in resources),
             name if options.ray_address else None,
             pack_plugins(setup.options.plugins),
+            setup.commits,
         )
         log.info("Starting %d replicas, %s-0 and on.", count, name)
         try:

@@ -174,7 +174,7 @@ class Server:
     def pending(self, body, path=CHAT, missing_bytes=0):
         """A socket that has sent a request and reads nothing by itself. Leaving the `with` hangs up."""
         payload = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.0\r\nhost: test\r\ncontent-length: {len(payload) + missing_bytes}\r\n\r\n"
+        head = f"POST {path} HTTP/1.0\r\nhost: localhost\r\ncontent-length: {len(payload) + missing_bytes}\r\n\r\n"
         with socket.socket() as connection:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
             connection.settimeout(120)

@@ -91,7 +91,7 @@ def test_a_declared_length_is_refused_before_any_of_it_arrives(server):
 
 @pytest.mark.parametrize(
     "sent",
-    [b"hello\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\nzz\r\n"],
+    [b"hello\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\nzz\r\n"],
     ids=["line", "chunk"],
 )
 def test_broken_http_gets_openais_shape_too(server, sent):

@@ -39,7 +39,7 @@ HUB = {
 
 @pytest.fixture
 def task(tmp_path, monkeypatch):
-    def download(repository, name, repo_type):
+    def download(repository, name, repo_type, revision):
         (tmp_path / "file").write_bytes(parquet(HUB[name.removesuffix("-00000-of-00001.parquet")]))
         return tmp_path / "file"
 

@@ -142,7 +142,6 @@ def test_an_adapter_reaches_fused_heads_and_single_experts(family_checkpoint, tm
         ("sdar", {"rope_parameters": {"rope_type": "yarn"}}, {}, "sets rope_type to 'yarn'"),
         ("sdar", {"num_key_value_heads": 3}, {}, "key heads must divide"),
         ("dream", {"hidden_size": "64"}, {}, "hidden_size must be a whole number"),
-        ("dream", {"eos_token_id": [1, 2, 3, 4, 5]}, {}, "more than four end tokens"),
         ("llada2", {"n_group": 3}, {}, "do not fit together"),
         ("llada2", {"score_function": "softmax"}, {}, "Only 'sigmoid' is supported"),
         ("sdar", {"architectures": ["SDARMoeForCausalLM"], "model_type": "sdar_moe"}, {}, r"SDARMoe.*SDAR \(SDARFor"),

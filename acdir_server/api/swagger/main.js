@@ -1,6 +1,6 @@
 // The description needs the API key too, so this page fetches it and then hands both to Swagger UI.
 
-import { call } from "../playground/api.js";
+import { OWN_PAGE, call } from "../playground/api.js";
 
 const [unlock, key, error] = ["unlock", "key", "error"].map((id) => document.getElementById(id));
 const url = document.querySelector("link[rel=service-desc]").href;
@@ -9,7 +9,9 @@ async function show() {
   try {
     const spec = await (await call(url, key.value)).json();
     spec.servers = [{ url: url.replace(/\/openapi\.json$/, "") }];
-    const ui = SwaggerUIBundle({ spec, dom_id: "#swagger", tryItOutEnabled: true, validatorUrl: null });
+    const requestInterceptor = (request) => ({ ...request, headers: { ...request.headers, ...OWN_PAGE } });
+    const options = { tryItOutEnabled: true, validatorUrl: null, requestInterceptor };
+    const ui = SwaggerUIBundle({ spec, dom_id: "#swagger", ...options });
     ui.preauthorizeApiKey("bearer", key.value.trim());
     unlock.hidden = true;
     error.textContent = "";

@@ -1,5 +1,8 @@
 // The server, by relative URLs, so that the page also works under a proxy's prefix.
 
+// Behind a proxy, the server cannot tell its own pages by their Origin.
+export const OWN_PAGE = { "x-acdir-page": "1" };
+
 export class ApiError extends Error {
   constructor(message, status) {
     super(message);
@@ -11,7 +14,7 @@ export async function call(path, key, options = {}) {
   // A header holds bytes, and the server compares the key's UTF-8.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key.trim()));
   const headers = { "content-type": "application/json", ...(bytes && { authorization: `Bearer ${bytes}` }) };
-  const response = await fetch(path, { ...options, headers });
+  const response = await fetch(path, { ...options, headers: { ...headers, ...OWN_PAGE } });
   if (!response.ok) {
     const body = await response.json().catch(() => null);
     throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
