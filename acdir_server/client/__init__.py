@@ -1,4 +1,4 @@
-"""The one OpenAI client, which `acdir eval`, `bench` and `chat` share. It needs httpx, and no torch."""
+"""The one OpenAI client, which `acdir eval`, `bench` and `chat` share. It needs no torch."""
 
 from acdir_server.client.client import AsyncClient, Client
 from acdir_server.client.responses import Json, RefusalError

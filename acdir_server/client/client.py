@@ -4,24 +4,31 @@ Bodies and replies are plain dictionaries: building a typed object for each chun
 A route is relative to the base URL, as `chat/completions` is; one that begins with a slash lies beside /v1.
 """
 
-import asyncio
 import contextlib
 import json
 import logging
 from collections.abc import AsyncIterator, Generator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import httpx
+from tenacity import RetryCallState
 
-from acdir_server.client.address import base_url, bearer, shown_url
-from acdir_server.client.responses import ChunkReader, Json, RefusalError, cause_of, first_contact, json_of, refusal
+from acdir_server.client.address import base_url, bearer, is_loopback, shown_url
+from acdir_server.client.responses import Json, RefusalError, broken_off, cause_of, first_contact, json_of, refusal
+from acdir_server.client.retries import retrying
 from acdir_server.errors import GenerationError, UsageError
+from acdir_server.metrics.tables import printable
 
 log = logging.getLogger(__name__)
 
 _CONNECT_S = 30
 _FIRST_CONTACT_S = 900  # A server takes its port before it loads its weights.
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60
+_NAMED_MODELS = 10
+
+
+class UnknownModelError(UsageError):
+    """The server lists its models, and does not know this name."""
 
 
 class Client:
@@ -42,9 +49,10 @@ class Client:
         self.retries = retries
         self._timeout_s = timeout_s
         self._http: dict[str, Any] = {
-            "headers": {**bearer(api_key), "content-type": "application/json"},
+            "headers": {**bearer(self._base, api_key), "content-type": "application/json"},
             "timeout": httpx.Timeout(timeout_s, connect=_CONNECT_S),
-            "trust_env": use_proxy,
+            # A proxy would read the key, and could not reach this machine's loopback.
+            "trust_env": use_proxy and not (self._base.scheme == "http" and is_loopback(self._base)),
         }
 
     def url_of(self, route: str) -> httpx.URL:
@@ -59,12 +67,12 @@ class Client:
         return first_contact(self.shown, lambda: httpx.request(method, self.url_of(route), content=content, **options))
 
     def model_card(self, model: str | None = None) -> Json:
-        """The entry of `model` in the server's list, or the first entry."""
+        """Return the entry of `model`, or the first entry. A name that the server does not know is refused."""
         response = self.probe("models")
         listed = json_of(response).get("data")
         cards = [card for card in listed if isinstance(card, dict) and "id" in card] if isinstance(listed, list) else []
         if model:
-            return next((card for card in cards if card["id"] == model), {"id": model})
+            return next((card for card in cards if card["id"] == model), None) or self._unlisted_card(model, cards)
         if not cards:
             raise UsageError(
                 f"{self.shown}/models lists no model (status {response.status_code}). Correct --url, or give --model."
@@ -73,18 +81,30 @@ class Client:
             log.warning("The server lists %d models. Asking for %r; choose with --model.", len(cards), cards[0]["id"])
         return cards[0]
 
+    def _unlisted_card(self, model: str, cards: list[Json]) -> Json:
+        """A server may know a model by other names than the listed one. One without a list is taken at its word."""
+        response = self.probe(f"models/{quote(model, safe='/:@')}")
+        if response.is_success and "id" in (card := json_of(response)):
+            return card
+        if not cards:
+            return {"id": model}
+        names = ", ".join(repr(card["id"]) for card in cards[:_NAMED_MODELS]) + ", ..." * (len(cards) > _NAMED_MODELS)
+        raise UnknownModelError(
+            printable(f"{self.shown} has no model {model!r}. It serves {names}. Correct --model, or leave it out.")
+        )
+
     def stream(self, route: str, body: Json) -> Generator[Json, None, None]:
         """The chunks of a streamed reply. Closing the generator hangs up, which cancels the request."""
-        reader = ChunkReader(self.shown)
+        from acdir_server.client.streams import chunks  # The harnesses never stream, and may lack httpx-sse.
+
         try:
             with httpx.stream("POST", self.url_of(route), content=_streamed(body), **self._http) as response:
                 if not response.is_success:
                     response.read()
                     raise RefusalError(self.shown, response)
-                yield from filter(None, map(reader.read, response.iter_lines()))
+                yield from chunks(self.shown, response)
         except httpx.HTTPError as error:
-            raise reader.broken(cause_of(error)) from error
-        reader.check_done()
+            raise broken_off(self.shown, cause_of(error)) from error
 
     @contextlib.asynccontextmanager
     async def connect(self, concurrency: int) -> AsyncIterator["AsyncClient"]:
@@ -104,7 +124,11 @@ class AsyncClient:
 
     async def post(self, route: str, body: Json) -> Json:
         """The reply's JSON object. Lost connections and temporary errors are tried again."""
-        response = await self._post_with_retries(self._client.url_of(route), json.dumps(body))
+        send = retrying(self._client.retries, self._warn_of_retry)
+        try:
+            response: httpx.Response = await send(self._http.post, self._client.url_of(route), content=json.dumps(body))
+        except httpx.HTTPError as error:
+            raise GenerationError(f"{self._client.shown}: {cause_of(error)}") from error
         if not response.is_success:
             raise RefusalError(self._client.shown, response)
         if not (reply := json_of(response)):
@@ -118,45 +142,31 @@ class AsyncClient:
             raise GenerationError(f"{self._client.shown} did not score every item. Check that it is an ACDiR server.")
         return entries
 
+    async def tokenize(self, prompt: str | Sequence[Json]) -> list[int]:
+        """Return the ids of a text or of a chat."""
+        reply = await self.post("/tokenize", {"prompt" if isinstance(prompt, str) else "messages": prompt})
+        return list(reply["tokens"])
+
     async def stream(self, route: str, body: Json) -> AsyncIterator[Json]:
         """The chunks of a streamed reply. It is never tried again."""
-        reader = ChunkReader(self._client.shown)
+        from acdir_server.client.streams import async_chunks  # As in `Client.stream`.
+
         try:
             async with self._http.stream("POST", self._client.url_of(route), content=_streamed(body)) as response:
                 if not response.is_success:
                     await response.aread()
                     raise RefusalError(self._client.shown, response)
-                async for line in response.aiter_lines():
-                    if chunk := reader.read(line):
-                        yield chunk
+                async for chunk in async_chunks(self._client.shown, response):
+                    yield chunk
         except httpx.HTTPError as error:
-            raise reader.broken(cause_of(error)) from error
-        reader.check_done()
+            raise broken_off(self._client.shown, cause_of(error)) from error
 
-    async def _post_with_retries(self, url: httpx.URL, content: str) -> httpx.Response:
-        pause_s = _FIRST_PAUSE_S
-        for retries_left in range(self._client.retries, -1, -1):
-            retry_after = ""
-            try:
-                response = await self._http.post(url, content=content)
-            except httpx.HTTPError as error:
-                cause = cause_of(error)
-            else:
-                if not (retries_left and _is_temporary(response)):
-                    return response
-                cause, retry_after = refusal(response), response.headers.get("retry-after", "")
-            if retries_left:
-                if not self._has_warned:
-                    self._has_warned = True
-                    log.warning("A request failed (%s). Such requests are tried again.", cause)
-                await asyncio.sleep(min(int(retry_after) if retry_after.isdecimal() else pause_s, _LONGEST_PAUSE_S))
-                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-        raise GenerationError(f"{self._client.shown}: {cause}")
-
-
-def _is_temporary(response: httpx.Response) -> bool:
-    may_pass = response.status_code in (408, 429) or response.status_code >= 500
-    return may_pass and response.headers.get("x-should-retry") != "false"
+    def _warn_of_retry(self, state: RetryCallState) -> None:
+        if state.outcome and not self._has_warned:
+            self._has_warned = True
+            error = state.outcome.exception()
+            cause = cause_of(error) if error else refusal(state.outcome.result())
+            log.warning("A request failed (%s). Such requests are tried again.", cause)
 
 
 def _streamed(body: Json) -> str:

@@ -1,7 +1,6 @@
-"""Reading a server's responses: their JSON, the chunks of a stream, and what went wrong in words."""
+"""Reading a server's responses: their JSON, and what went wrong in words."""
 
 import contextlib
-import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,12 @@ from acdir_server.metrics.tables import printable
 
 Json = dict[str, Any]
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|maximum model length|prompt is too long", re.IGNORECASE)
+# Finish reasons, as vLLM, SGLang, LMDeploy, OpenRouter and others spell them.
+_FAILED = ("error", "abort", "aborted", "cancelled", "canceled", "timeout", "insufficient_system_resource")
+
+
+class NoServerError(UsageError):
+    """Nothing answers at the address."""
 
 
 class RefusalError(GenerationError):
@@ -25,37 +30,16 @@ class RefusalError(GenerationError):
         super().__init__(f"{server} refuses the request: {self.reason}")
 
 
-class ChunkReader:
-    """Reads the lines of an OpenAI stream, which has one JSON object on each `data:` line and ends with [DONE]."""
+def broken_off(server: str, cause: str) -> GenerationError:
+    return GenerationError(f"The answer from {server} broke off ({cause}). Check the server, and ask again.")
 
-    def __init__(self, server: str) -> None:
-        self._server = server
-        self._is_done = False
 
-    def read(self, line: str) -> Json | None:
-        """The line's chunk, if it has one."""
-        if not line.startswith("data:"):
-            return None
-        data = line.removeprefix("data:").strip()
-        if data == "[DONE]":
-            self._is_done = True
-            return None
-        try:
-            chunk = json.loads(data)
-        except ValueError as error:
-            raise self.broken(cause_of(error)) from error
-        if not isinstance(chunk, dict):
-            raise self.broken("a chunk is no JSON object")
-        if chunk.get("error"):
-            raise GenerationError(f"A request to {self._server} failed: {_message(chunk, data)}")
-        return chunk
-
-    def check_done(self) -> None:
-        if not self._is_done:
-            raise self.broken("the stream ended early")
-
-    def broken(self, cause: str) -> GenerationError:
-        return GenerationError(f"The answer from {self._server} broke off ({cause}). Check the server, and ask again.")
+def check_choice(server: str, choice: Json, text: str | None) -> None:
+    """Raise if the server gave up on a choice that it sent with status 200. Its text is then no answer."""
+    reason = choice.get("finish_reason")
+    if str(reason).lower() in _FAILED or choice.get("error") or (text is None and not reason):
+        told = message_of(choice, f"finish_reason is {reason!r}")
+        raise GenerationError(f"{server} did not finish a reply: {told}")
 
 
 def first_contact(shown: str, send: Callable[[], httpx.Response]) -> httpx.Response:
@@ -63,9 +47,12 @@ def first_contact(shown: str, send: Callable[[], httpx.Response]) -> httpx.Respo
     try:
         response = send()
     except httpx.HTTPError as error:
-        raise UsageError(f"{shown} does not answer ({cause_of(error)}). Start it, or correct --url.") from error
+        raise NoServerError(f"{shown} does not answer ({cause_of(error)}). Start it, or correct --url.") from error
     if response.status_code == 401:
-        raise UsageError(f"{shown} refuses us ({refusal(response)}). Give --api_key or $ACDIR_API_KEY.")
+        raise UsageError(
+            f"{shown} refuses us ({refusal(response)}). Give --api_key, or $ACDIR_API_KEY, which is sent only to "
+            "loopback and to the server in $ACDIR_URL."
+        )
     return response
 
 
@@ -83,14 +70,14 @@ def usage_of(body: Json) -> dict[str, int]:
 
 
 def refusal(response: httpx.Response) -> str:
-    return f"status {response.status_code}, {_message(json_of(response), response.text) or 'no body'}"
+    return f"status {response.status_code}, {message_of(json_of(response), response.text) or 'no body'}"
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _message(body: Json, raw: str) -> str:
+def message_of(body: Json, raw: str) -> str:
     error = body.get("error")
     message = error.get("message") if isinstance(error, dict) else error
     return printable(str(message or raw)[:400])

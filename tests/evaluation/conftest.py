@@ -11,7 +11,7 @@ from tests.evaluation.harness import Endpoint, predictions_of, write_lines
 def plain_environment():
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("ACDIR_", "LLADA_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+            if name.startswith(("ACDIR_", "LLADA_", "TORCHELASTIC_")) or name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
                 patch.delenv(name)
         patch.setenv("no_proxy", "127.0.0.1")
         yield
@@ -34,7 +34,7 @@ def acdir(capsys, tmp_path, monkeypatch):
 
 @pytest.fixture
 def endpoint(monkeypatch):
-    monkeypatch.setattr("acdir_server.client.client._FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr("acdir_server.client.retries._FIRST_PAUSE_S", 0.001)
     with Endpoint() as running:
         yield running
 

@@ -64,6 +64,11 @@ def refusal(status, message, **headers):
     return status, {"error": {"message": message}}, headers
 
 
+def reply(content, finish_reason, model="other", **usage):
+    choice = {"message": {"content": content}, "finish_reason": finish_reason}
+    return 200, {"model": model, "choices": [choice], "usage": usage}, {}
+
+
 class Endpoint(ThreadingHTTPServer):
     """`answer` turns a request's body into a text, several, a `refusal` or `HANG_UP`. A token is a word."""
 
@@ -75,6 +80,7 @@ class Endpoint(ThreadingHTTPServer):
         self.url = f"{self.root}/v1"
         self.answer = add_up
         self.cards = [{"id": "other"}]
+        self.aliases = {}  # Cards by names that the list lacks.
         self.key = None
         self.bodies = []
         self.files = {}
@@ -97,6 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(*refusal(401, "Wrong key."))
         elif self.path == "/v1/models":
             self._send(200, {"data": self.server.cards}, {})
+        elif card := self.server.aliases.get(self.path.removeprefix("/v1/models/")):
+            self._send(200, card, {})
         else:
             self._send(*refusal(404, "No such path."))
 
