@@ -1,5 +1,7 @@
 """The model `acdir` for lm-eval. `acdir-lm-eval` is lm-eval's own command, with this model registered."""
 
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -46,7 +48,14 @@ class ACDiRLM(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self._model.card["id"])
+        """A hash of how the server renders chats. lm-eval's --cache_requests keeps rendered prompts under it."""
+        sample = self._model.render([{"role": role, "content": "a"} for role in ("user", "assistant", "user")])
+        described = json.dumps([self._model.tokenizer_info(), sample], sort_keys=True)
+        return f"acdir-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+
+    def get_model_info(self) -> dict[str, Any]:
+        """Return what lm-eval adds to the `config` of its results."""
+        return {"served_model": self._model.card["id"], "cut_prompts": self._model.cut_prompts}
 
     def apply_chat_template(self, chat_history: Messages, add_generation_prompt: bool = True) -> str:
         return self._model.render(chat_history)

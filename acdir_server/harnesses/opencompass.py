@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from opencompass.models.base_api import BaseAPIModel
 
+from acdir_server.client.left_cut import Pair
 from acdir_server.errors import UsageError
-from acdir_server.harnesses.remote import Messages, RemoteModel, Text
+from acdir_server.harnesses.remote import Messages, RemoteModel
 
 Prompt = str | list[dict[str, str]]
 _ROLES = {"HUMAN": "user", "BOT": "assistant", "SYSTEM": "system"}
@@ -30,7 +31,7 @@ class ACDiR(BaseAPIModel):
         scoring_seed: int = 1234,
         answer_after: str | None = None,
     ) -> None:
-        """`answer_after`, such as "Answer:", makes `get_ppl` score only what follows its last occurrence."""
+        """`get_ppl` scores what follows the last `answer_after`, such as "Answer:". With "" that is the whole text."""
         self._model = RemoteModel(base_url, api_key, max_workers)
         context = max_seq_len or self._model.card["max_model_len"]
         super().__init__(path, max_seq_len=context, meta_template=meta_template)
@@ -39,9 +40,13 @@ class ACDiR(BaseAPIModel):
         self._answer_after = answer_after
 
     def generate(
-        self, inputs: Sequence[Prompt], max_out_len: int | None = None, stopping_criteria: Sequence[str] = ()
+        self,
+        inputs: Sequence[Prompt],
+        max_out_len: int | None = None,
+        stopping_criteria: Sequence[str] = (),
+        min_out_len: int | None = None,
     ) -> list[str]:
-        fields = {"max_tokens": max_out_len, "stop": list(stopping_criteria), **self._fields}
+        fields = {"max_tokens": max_out_len, "min_tokens": min_out_len, "stop": list(stopping_criteria), **self._fields}
         return list(self._model.generate([(self._prompt(each), fields) for each in inputs]))
 
     def get_token_len(self, prompt: str) -> int:
@@ -63,10 +68,16 @@ class ACDiR(BaseAPIModel):
             pairs.append((context, continuation))
         return np.array([entry["loglikelihood"] for entry in self._model.score(pairs, **self._scoring)])
 
-    def _split(self, text: str, context_tokens: int | None) -> tuple[Text, Text]:
+    def _split(self, text: str, context_tokens: int | None) -> Pair:
         if context_tokens is not None:
             ids = self._model.tokenize(text)
             return ids[:context_tokens], ids[context_tokens:]
+        if self._answer_after is None:
+            raise UsageError(
+                "A *_ppl data set does not say where its answer begins, and the noise in the estimate of a whole text "
+                'hides the answer. Give the model answer_after="Answer:", or what else precedes the answer in the '
+                'template. To estimate whole texts, give answer_after="".'
+            )
         if not self._answer_after:
             return "", text
         context, found, answer = text.rpartition(self._answer_after)

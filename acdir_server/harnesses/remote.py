@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import threading
 import weakref
@@ -12,13 +13,16 @@ from functools import partial
 from typing import Any, TypeVar
 
 from acdir_server.client import Client, Json
+from acdir_server.client.left_cut import MOST_FRAME_TOKENS, Pair, as_items, score_with_left_cut
+from acdir_server.client.responses import check_choice, json_of
+
+log = logging.getLogger(__name__)
 
 DEFAULT_URL = "http://127.0.0.1:23333/v1"
 T = TypeVar("T")
-Text = str | list[int]
 Messages = list[dict[str, str]]
 
-_RETRIES = 12  # With the client's growing pauses, that outlasts a server's restart of six minutes.
+_RETRIES = 13  # With the client's growing pauses, that outlasts a server's restart of six minutes.
 _ITEMS_PER_REQUEST = 16
 _CLOSE_S = 2
 
@@ -26,7 +30,9 @@ _CLOSE_S = 2
 class RemoteModel:
     def __init__(self, base_url: str | None, api_key: str | None, concurrency: int) -> None:
         client = Client(base_url or os.environ.get("ACDIR_URL") or DEFAULT_URL, api_key, retries=_RETRIES)
+        self._client = client
         self.card = client.model_card()
+        self.cut_prompts = 0  # Prompts and contexts that lost their beginning, so as to fit the model.
         # The loop has a thread of its own, so that connections stay open between calls, also in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="acdir-client", daemon=True).start()
@@ -37,32 +43,65 @@ class RemoteModel:
 
     def generate(self, requests: Sequence[tuple[str | Messages, Mapping[str, Any]]]) -> Iterator[str]:
         """The text for each prompt and its request fields, in order. A string gets no chat template."""
-        calls = [
-            ("completions", {"prompt": prompt, **fields})
-            if isinstance(prompt, str)
-            else ("chat/completions", {"messages": prompt, **fields})
-            for prompt, fields in requests
-        ]
-        for reply in self._post_all(calls):
-            choice = reply["choices"][0]
-            yield choice["text"] if "text" in choice else choice["message"]["content"]
+        return self._reporting_cuts(self._all([partial(self._generate, *request) for request in requests]))
 
-    def score(self, pairs: Sequence[tuple[Text, Text]], **settings: Any) -> Iterator[Json]:
+    def score(self, pairs: Sequence[Pair], **settings: Any) -> Iterator[Json]:
         """An entry of `/v1/loglikelihood` for each context and continuation, in order."""
-        for entries in self._all([partial(self._http.loglikelihood, items, **settings) for items in _batches(pairs)]):
-            yield from entries
+        batches = self._all([partial(self._score, batch, settings) for batch in _batches(pairs)])
+        return self._reporting_cuts(itertools.chain.from_iterable(batches))
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
-        [reply] = self._post_all([("/tokenize", {"prompt" if isinstance(prompt, str) else "messages": prompt})])
-        return list(reply["tokens"])
+        [tokens] = self._all([partial(self._http.tokenize, prompt)])
+        return tokens
 
     def render(self, messages: Messages) -> str:
         """The chat in the server's template. A final assistant message is left open."""
-        [reply] = self._post_all([("/detokenize", {"tokens": self.tokenize(messages)})])
+        [reply] = self._all([partial(self._http.post, "/detokenize", {"tokens": self.tokenize(messages)})])
         return str(reply["prompt"])
 
-    def _post_all(self, calls: Sequence[tuple[str, Json]]) -> Iterator[Json]:
-        return self._all([partial(self._http.post, route, body) for route, body in calls])
+    def tokenizer_info(self) -> Json:
+        return json_of(self._client.probe("/tokenizer_info"))
+
+    async def _generate(self, prompt: str | Messages, fields: Mapping[str, Any]) -> str:
+        if isinstance(prompt, str):
+            reply = await self._http.post("completions", {"prompt": await self._with_room(prompt, fields), **fields})
+        else:
+            reply = await self._http.post("chat/completions", {"messages": prompt, **fields})
+        choice = reply["choices"][0]
+        text = choice["text"] if "text" in choice else choice["message"]["content"]
+        check_choice(self._client.shown, choice, text)
+        return text or ""
+
+    async def _with_room(self, prompt: str, fields: Mapping[str, Any]) -> str | list[int]:
+        """Return the prompt, cut on the left if it leaves the reply too little of the context.
+
+        `max_tokens` is only a limit, and may be huge, so it claims at most half of the context.
+        """
+        context = self.card["max_model_len"]
+        canvas = fields.get("gen_length") or fields.get("max_new_tokens")
+        room = context - (canvas or min(fields.get("max_tokens") or context, context // 2))
+        kept = room - MOST_FRAME_TOKENS
+        if kept < 1 or len(prompt.encode(errors="replace")) <= kept:  # A token has at least one byte.
+            return prompt
+        ids = await self._http.tokenize(prompt)
+        if len(ids) <= kept:
+            return prompt
+        self.cut_prompts += 1
+        return ids[-kept:]
+
+    async def _score(self, pairs: Sequence[Pair], settings: Mapping[str, Any]) -> list[Json]:
+        async def score(fitted: Sequence[Pair]) -> list[Json]:
+            return await self._http.loglikelihood(as_items(fitted), **settings)
+
+        entries, cut = await score_with_left_cut(pairs, self.card["max_model_len"], self._http.tokenize, score)
+        self.cut_prompts += cut
+        return entries
+
+    def _reporting_cuts(self, results: Iterator[T]) -> Iterator[T]:
+        before = self.cut_prompts
+        yield from results
+        if cut := self.cut_prompts - before:
+            log.warning("%d prompts were cut on the left to fit a context of %d.", cut, self.card["max_model_len"])
 
     def _all(self, calls: Sequence[Callable[[], Awaitable[T]]]) -> Iterator[T]:
         futures = [self._start(self._in_a_slot(call)) for call in calls]
@@ -87,9 +126,9 @@ def _close(connections: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None
     loop.call_soon_threadsafe(loop.stop)
 
 
-def _batches(pairs: Sequence[tuple[Text, Text]]) -> Iterator[list[Json]]:
+def _batches(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
     """The options of one question go in one request, where they share their passes."""
-    for context, same_context in itertools.groupby(pairs, key=lambda pair: pair[0]):
-        items = [{"context": context, "continuation": continuation} for _, continuation in same_context]
-        for start in range(0, len(items), _ITEMS_PER_REQUEST):
-            yield items[start : start + _ITEMS_PER_REQUEST]
+    for _, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        same_context = list(group)
+        for start in range(0, len(same_context), _ITEMS_PER_REQUEST):
+            yield same_context[start : start + _ITEMS_PER_REQUEST]

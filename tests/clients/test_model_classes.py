@@ -6,7 +6,7 @@ import json
 import pytest
 
 from acdir_server.commands import main
-from tests.api.harness import LOGLIKELIHOOD, ROOT, chat_body
+from tests.api.harness import LOGLIKELIHOOD, ROOT, Server, chat_body
 from tests.clients.conftest import KEY
 
 CHOICES = ROOT / "examples" / "demo_choices.jsonl"
@@ -70,6 +70,44 @@ def test_lm_eval_gets_is_greedy_for_a_task_without_options(lm_eval, server, tmp_
     assert lm_eval(task)[0]["acc,none"] == 0.5
 
 
+def test_lm_eval_cuts_long_prompts_and_reports_how_many(lm_eval, tmp_path):
+    data, task = tmp_path / "data.jsonl", tmp_path / "task.yaml"
+    data.write_text("".join(json.dumps({"text": "1 + 2 = 3. " * size + "2 + 2 ="}) + "\n" for size in (1, 700)))
+    config = {"task": "long", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
+    config |= {"test_split": "test", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+    task.write_text(json.dumps(config | {"doc_to_text": "{{text}}", "doc_to_choice": ["4", "5"], "doc_to_target": 0}))
+    assert len(lm_eval(task)[1]) == 2
+    (results,) = tmp_path.glob("out/**/results_*")
+    assert json.loads(results.read_text())["config"]["cut_prompts"] == 2
+
+
+def test_lm_evals_request_cache_is_named_after_the_template(server, run_client, checkpoint, tmp_path):
+    script = """
+import sys
+from acdir_server.harnesses.lm_eval import ACDiRLM
+print(*(ACDiRLM(url).tokenizer_name for url in sys.argv[1:]))
+"""
+    name = server.http.get("/v1/models").json()["data"][0]["id"]
+    with Server(tmp_path, "--ckpt_path", checkpoint, "--model_id", name) as other:
+        printed = run_client("lm-eval/bin/python", "-c", script, server.url, server.url, other.url, ACDIR_API_KEY=KEY)
+    first, again, second = printed.splitlines()[-1].split()
+    assert first == again != second
+
+
+def test_opencompass_sends_min_out_len_and_refuses_to_guess_where_an_answer_begins(server, run_client):
+    script = """
+from acdir_server.harnesses.opencompass import ACDiR
+model = ACDiR()
+model.generate_from_template(["12 + 30 ="], max_out_len=16, min_out_len=9)
+try:
+    model.get_ppl(["12 + 30 = 42"])
+except ValueError as error:
+    print(error)
+"""
+    printed = run_client("opencompass/bin/python", "-c", script, ACDIR_URL=server.url, ACDIR_API_KEY=KEY)
+    assert "Give the model answer_after" in printed and server.rows()[-1]["min_tokens"] == 9
+
+
 def test_opencompass_scores_options_as_acdir_eval_does_and_generates(server, run_client, tmp_path, own):
     arguments = ["examples/opencompass_demo_choices.py", "--debug", "--work-dir", tmp_path]
     output = run_client("opencompass/bin/opencompass", *arguments, ACDIR_URL=server.url, ACDIR_API_KEY=KEY)
@@ -88,7 +126,7 @@ def test_opencompasss_other_ways_to_ask_for_a_likelihood(server, run_client):
     """`LLInferencer`, `normalizing_str`, a whole text, and turns of a chat."""
     script = """
 from acdir_server.harnesses.opencompass import ACDiR
-model, text = ACDiR(), "12 + 30 = 42"
+model, text = ACDiR(answer_after=""), "12 + 30 = 42"
 turns = [{"role": "HUMAN", "prompt": "Hi"}, {"role": "BOT", "prompt": text}]
 found = [*model.get_loglikelihood([text, turns], [" 42"] * 2), *model.get_ppl([text])]
 print(*found, *model.get_ppl([text], [model.get_token_len("12 + 30 =")]))
