@@ -20,8 +20,8 @@ _ALWAYS_SHOWN = (
     *("samples", "remask_method", "llada_fast_mode", "gen_length", "block_length", "block_steps", "unmask_policy"),
     *("confidence_threshold", "entropy_bound", "remask_threshold", "remask_rate", "plugins", "backend"),
 )
-_OFF_IF_NULL = ("adapter_fingerprint", "critic_fingerprint", "edit_threshold")
-_LABEL_KEYS = ("actor", "adapter", "critic")  # Paths, which tell a reader more than the fingerprints do.
+_OFF_IF_NULL = ("adapter_fingerprint", "critic_fingerprint", "tokenizer_hash", "edit_threshold")
+_LABEL_KEYS = ("actor", "adapter", "critic", "tokenizer")  # Paths, which tell a reader more than the hashes do.
 _NAMED_LINES = 20
 _SECONDS_BETWEEN_UPDATES = 1
 
@@ -134,7 +134,7 @@ def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
     values = {key: {each[key] for each in settings} for key in settings[0]}
     differing = [key for key, found in values.items() if len(found if key in _OFF_IF_NULL else found - {None}) > 1]
     keys = [key for key in settings[0] if keep_common or key in differing or key in _ALWAYS_SHOWN]
-    labels = [key for key in _LABEL_KEYS if f"{key}_fingerprint" in differing]
+    labels = [key for key in _LABEL_KEYS if f"{key}_fingerprint" in differing or f"{key}_hash" in differing]
     lines = []
     for name, group in named[: len(groups)]:
         own = group["settings"]

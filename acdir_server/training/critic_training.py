@@ -16,7 +16,7 @@ from acdir_server.engine.loading.memory import peak_memory_bytes
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
 from acdir_server.evaluation.judge import without_scorer_options
-from acdir_server.identity import fingerprint
+from acdir_server.identity import critic_hash, fingerprint, fingerprints
 from acdir_server.networks.checkpoint import locate
 from acdir_server.networks.critic import Critic
 from acdir_server.networks.critic_config import CriticConfig, actor_fit
@@ -159,6 +159,7 @@ def _first_critic(setup: Setup, recipe: CriticRecipe, start: Path | None) -> Cri
 def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | None) -> dict[str, Any]:
     """What, beside the recipe, must be the same for a run to be resumed. The device and the ranks may change."""
     options = setup.options
+    setup.fetch_weights()
     decoding = planner.defaults.model_dump(mode="json", include=set(DecodingSettings.model_fields) - {"remask_method"})
     return {
         **decoding,
@@ -167,7 +168,7 @@ def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | N
         "scorer": sets.options.scorer,
         **sets.judge.identity(),
         "problems_fingerprint": sets.fingerprint()[:16],
-        "actor_fingerprint": fingerprint(setup.fetch_weights()),
-        "adapter_fingerprint": fingerprint(setup.adapter_folder),
+        **{name: value for name, value in fingerprints(setup).items() if not name.startswith("critic")},
         "first_critic_fingerprint": fingerprint(start),
+        "first_critic_hash": critic_hash(start),
     }

@@ -1,14 +1,18 @@
 """Rows of different models can be told apart, and the official samplers' fields mean what they mean there."""
 
 import json
+import os
+import random
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acdir_server import Engine
+from acdir_server import Engine, identity
 from acdir_server.api.official_fields import translate_official_fields
+from acdir_server.options import EngineOptions
+from acdir_server.setup import Setup
 from tests.api.harness import CHAT, Server, chat_body, error_of, wait_for
 
 
@@ -29,6 +33,62 @@ def test_rows_tell_critics_of_one_name_adapters_and_rope_scaling_apart(tiny_llad
     assert (plain["rope_scaling"], scaled["rope_scaling"]) == (1, 4)
     assert plain["adapter_fingerprint"] is None is plain["critic"] and adapted["adapter_fingerprint"]
     assert rows[0]["actor_fingerprint"] != plain["actor_fingerprint"] == adapted["actor_fingerprint"]
+
+
+def flip_a_bit(file, place):
+    content = bytearray(file.read_bytes())
+    content[place] ^= 1
+    file.write_bytes(content)
+
+
+def test_the_hashes_cover_every_tensor(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    setup = Setup(EngineOptions(ckpt_path=folder, critic_ckpt_path=folder / "critic"))
+    for part, file in (("actor", folder / "model.safetensors"), ("critic", folder / "critic" / "critic.safetensors")):
+        seen = {identity.fingerprints(setup)[f"{part}_hash"]}
+        for place in random.Random(0).sample(range(file.stat().st_size), 20):
+            flip_a_bit(file, place)
+            seen.add(identity.fingerprints(setup)[f"{part}_hash"])
+        assert len(seen) == 21
+
+
+@pytest.mark.parametrize("option", ["ckpt_path", "tokenizer_path"])
+def test_the_hashes_cover_every_tokenizer_file(shared, tmp_path, option):
+    folder = shutil.copytree(shared / "dream" / "tiny-dream", tmp_path / "copy", copy_function=shutil.copyfile)
+    setup = Setup(EngineOptions(**{"ckpt_path": shared / "dream" / "tiny-dream", option: folder}))
+    for name in ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"):
+        before = identity.fingerprints(setup)
+        flip_a_bit(folder / name, -1)
+        assert identity.fingerprints(setup) != before, name
+
+
+def test_a_large_file_is_read_once_until_it_changes(tmp_path, monkeypatch):
+    file, cache, read, digest = tmp_path / "critic.safetensors", tmp_path / "cache", [], identity._digest
+    monkeypatch.setattr(identity, "_digest", lambda path: read.append(path) or digest(path))
+    monkeypatch.setattr(identity, "_cache_entry", cache.joinpath)
+    monkeypatch.setattr(identity, "_CACHED_FROM_BYTES", 1)
+
+    def in_a_new_process():
+        monkeypatch.setattr(identity, "_known_digests", {})
+        read.clear()
+        return identity.critic_hash(file), len(read)
+
+    file.write_bytes(b"weights")
+    monkeypatch.setattr(identity, "_SETTLED_NS", 0)
+    first, _ = in_a_new_process()  # The cache cannot be written.
+    cache.mkdir()
+    assert [in_a_new_process(), in_a_new_process()] == [(first, 1), (first, 0)]
+    next(cache.iterdir()).write_bytes(b"\xff torn")
+    assert in_a_new_process() == (first, 1)
+
+    before = file.stat()
+    flip_a_bit(file, 0)
+    wait_for(
+        lambda: os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns)) or file.stat().st_ctime > before.st_ctime
+    )
+    assert in_a_new_process()[0] != first
+    monkeypatch.setattr(identity, "_SETTLED_NS", 10**12)
+    assert in_a_new_process()[1] == 1  # A file that was just written is never taken from the cache.
 
 
 def test_official_fields_give_the_same_reply_as_ours(server):
