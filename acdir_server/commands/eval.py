@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from acdir_server.evaluation.summary import describe
+    from acdir_server.evaluation.summary import check_some_fit, describe
 
     output = Path(args.output).expanduser()
     if args.merge:
@@ -43,10 +43,7 @@ def run(args: argparse.Namespace) -> int:
             f"{summary['total'] - summary['count']} problems are in none of these folders. "
             "Add the other shards, or finish them."
         )
-    if summary["complete"] and summary["refused"] == summary["count"]:
-        raise GenerationError(
-            "No problem fits the context. Lower --gen_length, or raise --max_model_len, with --rope_scaling if need be."
-        )
+    check_some_fit(summary)
     return 0
 
 
@@ -71,6 +68,7 @@ def _merge(args: argparse.Namespace, output: Path) -> dict[str, Any]:
     if given:
         raise UsageError(f"--merge takes the settings from the folders. Leave --{given[0]} out.")
     folder, shards = RunFolder(output), [RunFolder(Path(path).expanduser()) for path in args.merge]
+    shards.sort(key=lambda shard: shard.run()["format_version"])  # The whole has the oldest part's version.
     for shard in shards:
         shard.check(shards[0].run(), across_shards=True)
     with explain_disk_errors(output):

@@ -10,7 +10,7 @@ from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import RunFolder
 from acdir_server.evaluation.matrix import Cell, Matrix
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
-from acdir_server.evaluation.summary import summarise
+from acdir_server.evaluation.summary import is_scored, summarise
 from acdir_server.metrics.intervals import PairedDifference, paired_difference, paired_mean_difference
 
 Key = tuple[str, ...]  # A problem's id, references and index. Settings may word it differently, and still pair.
@@ -21,7 +21,8 @@ class CellResult:
     """A finished cell."""
 
     summary: dict[str, Any]
-    verdicts: dict[Key, float]  # By problem: whether it is right or, with several samples or part marks, its mean.
+    # By problem: whether it is right or, with several samples or part marks, its mean. None if it is not scored.
+    verdicts: dict[Key, float | None]
     replies_sha256: str = ""
     note: str | None = None
 
@@ -29,7 +30,8 @@ class CellResult:
     def of(cls, summary: dict[str, Any], predictions: Iterable[Prediction]) -> "CellResult":
         mark, verdicts, replies = "score" if summary.get("score_interval") else "correct", {}, hashlib.sha256()
         for each in predictions:
-            verdicts[each["id"], *each["references"], str(each["index"])] = mean_of(each, mark)
+            verdict = mean_of(each, mark) if is_scored(each, summary["format_version"]) else None
+            verdicts[each["id"], *each["references"], str(each["index"])] = verdict
             for sample in samples_of(each):
                 told = [sample.get(name) for name in ("text", "loglikelihoods", "score")]
                 replies.update(ascii([*told, sample["stats"].get("forward_passes")]).encode())
@@ -37,14 +39,17 @@ class CellResult:
 
     @classmethod
     def read(cls, path: Path) -> "CellResult | None":
-        """None unless the folder holds a finished run."""
+        """None unless the folder holds a finished run that has a score."""
         folder = RunFolder(path)
         try:
             run = folder.run()
         except UsageError:
             return None
         with folder.stored() as stored:
-            return cls.of(summarise(run, stored), stored) if len(stored.current()) >= run["problems"]["total"] else None
+            if len(stored.current()) < run["problems"]["total"]:
+                return None
+            summary = summarise(run, stored)
+            return cls.of(summary, stored) if summary["scored"] else None
 
 
 @dataclass(frozen=True)
@@ -70,9 +75,13 @@ def compare(matrix: Matrix, results: Mapping[Path, CellResult]) -> dict[str, lis
     return by_task
 
 
-def _paired(line: Comparison, baseline: Cell, old: dict[Key, float], new: dict[Key, float]) -> Comparison:
-    keys = [key for key in new if key in old]
-    if len(keys) < min(len(old), len(new)):  # Other problems, as from another seed.
+def _paired(
+    line: Comparison, baseline: Cell, all_old: dict[Key, float | None], all_new: dict[Key, float | None]
+) -> Comparison:
+    if len(all_old.keys() & all_new.keys()) < min(len(all_old), len(all_new)):  # Other problems, as from another seed.
+        return line
+    old, new = ({key: mark for key, mark in each.items() if mark is not None} for each in (all_old, all_new))
+    if not (keys := [key for key in new if key in old]):
         return line
     before, after = [old[key] for key in keys], [new[key] for key in keys]
     if {*before, *after} <= {0, 1}:

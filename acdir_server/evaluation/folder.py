@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Shard
 from acdir_server.evaluation.predictions import Prediction
-from acdir_server.evaluation.same_run import OTHER_PROBLEMS, check_served, differences
+from acdir_server.evaluation.same_run import OTHER_PROBLEMS, check_served, differences, with_hashes
 from acdir_server.evaluation.stored import StoredPredictions
 from acdir_server.evaluation.summary import FORMAT_VERSION, summarise
 from acdir_server.metrics.files import replace_file
@@ -43,9 +43,16 @@ class RunFolder:
             raise UsageError(
                 f"{file} is missing or damaged, so {self.path} is no run of `acdir eval`. Give another folder."
             ) from error
-        if version != FORMAT_VERSION:
-            raise UsageError(f"{file} has format {version}, and this ACDiR reads {FORMAT_VERSION}. Upgrade ACDiR.")
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise UsageError(f"{file} has format {version}; this ACDiR reads up to {FORMAT_VERSION}. Upgrade ACDiR.")
         return run
+
+    def begun(self) -> dict[str, Any] | None:
+        """Return what `run.json` holds, if the folder has predictions. Until then its options may change."""
+        if not (self.path / "run.json").exists():
+            return None
+        with self.lock("folder"):
+            return self.run() if any(each.stat().st_size for each in self._files()) else None
 
     def stored(self) -> StoredPredictions:
         with self.lock("folder"):
@@ -138,8 +145,11 @@ class RunFolder:
             run = self.run()
         with self.writer(run, Shard()) as write, self.stored() as have, other.stored() as offered:
             new = sorted(set(offered.current()) - set(have.current()))
+            served = have.first_stats
             for index in new:
-                check_served(have.first_stats, offered[index]["stats"])
+                row = offered[index]["stats"]
+                check_served(served, row)
+                served = with_hashes(served, row)
             for index in new:
                 write(offered[index])
 

@@ -1,14 +1,16 @@
-"""Warnings of options that were given, and have no effect on this evaluation."""
+"""Options that were given, and have no effect on this evaluation."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Plan
 from acdir_server.in_force import idle_settings, in_force
 from acdir_server.settings import DecodingSettings
 
 _OF_REQUESTS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace")
 _OF_GENERATION = {*DecodingSettings.model_fields, *_OF_REQUESTS, "preset"}
+_SAMPLE = "Give a --temperature such as 0.7"
 _NEEDED_SCORER = {
     **dict.fromkeys(("likelihood_of", "likelihood_samples"), "likelihood"),
     **dict.fromkeys(("code_timeout_s", "code_memory_gib"), "code"),
@@ -33,7 +35,19 @@ def _reasons(plan: Plan, scorer: str, settings: Mapping[str, Any]) -> Iterator[t
         yield "temperature", "no_sample is on"
     if unread := sorted(plan.engine.plugin_options.keys() - settings.get("plugin_options", {}).keys()):
         yield "plugin_options", f"no selected plug-in takes {', '.join(unread)}"
+    if _repeats_one_reply(plan, settings):
+        yield "n", "at temperature 0 all samples are the same"
+
+
+def check_samples(plan: Plan, settings: Mapping[str, Any]) -> None:
+    """Refuse several samples that would all be one reply: pass@k and the vote would only repeat the accuracy."""
+    if _repeats_one_reply(plan, settings) and not plan.is_version_1:
+        cause, remedy = ("top_k 1", "Raise --top_k") if settings.get("temperature") else ("temperature 0", _SAMPLE)
+        raise UsageError(f"With {cause}, all {plan.samples} samples are the same reply. {remedy}, or leave --n out.")
+
+
+def _repeats_one_reply(plan: Plan, settings: Mapping[str, Any]) -> bool:
     selected = (settings.get("remask_method"), settings.get("unmask_policy"))
     draws = "random" in selected or in_force(settings).get("plugins") or settings.get("max_tries", 1) != 1
-    if plan.samples > 1 and settings.get("temperature") == 0 and not draws:
-        yield "n", "at temperature 0 all samples are the same"
+    is_greedy = settings.get("temperature") == 0 or settings.get("top_k") == 1
+    return plan.samples > 1 and not plan.task.by_likelihood and is_greedy and not draws

@@ -5,14 +5,19 @@ import dataclasses
 import gc
 import hashlib
 import logging
+import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from acdir_server import decoding, identity
+from acdir_server.client.left_cut import Pair, exceeds_context, score_with_left_cut
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError, UsageError
+from acdir_server.evaluation.default_scorer import is_named_base, with_default_scorer
+from acdir_server.evaluation.fitting import short_canvas
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
+from acdir_server.evaluation.same_run import check_served
 from acdir_server.evaluation.sources import Ask, Completion
 from acdir_server.in_force import may_use_critic
 from acdir_server.jobs import Job, Result, pick_best
@@ -39,7 +44,7 @@ _PLACEMENT = (
 # These act on requests before they reach the engine.
 _PLANNING = ("respect_request_temperature", "respect_request_max_tokens")
 # These rules and policies change only with ACDiR's version, which must not keep a run from resuming.
-_SHIPPED = (
+SHIPPED = (
     *("count_set", "low_confidence", "random", "confidence", "threshold"),
     *("entropy", "entropy_bounded", "margin", "sequential"),
 )
@@ -93,6 +98,7 @@ class LocalSource:
         self._engines = engines
         self._setup = setup = Setup(plan.engine)
         self._planner = Planner(setup)
+        self.plan = plan = with_default_scorer(plan, self._is_chat_model)
         self._request = RequestSettings(**plan.request(), **({"trace": True} if plan.client.trace else {}))
         self._scoring = ScoringSettings(**plan.likelihood_request()) if plan.task.by_likelihood else None
         self.context = setup.context
@@ -103,6 +109,12 @@ class LocalSource:
         self._fingerprints = identity.fingerprints(setup)
         own = self._scoring_settings(plan) if self._scoring else self._decoding_settings()
         self.settings = own | self._model_settings(own)
+
+    def _is_chat_model(self) -> bool:
+        tokenizer, options = self._setup.tokenizer, self._setup.options
+        is_base = tokenizer.plain_turn_end or is_named_base(os.path.abspath(options.ckpt_path or "demo"))
+        is_tuned = options.adapter_path or not is_base
+        return bool(self._planner.defaults.use_chat_template and tokenizer.chat_template and is_tuned)
 
     def _scoring_settings(self, plan: Plan) -> dict[str, Any]:
         blocks = {"block_length": self._planner.defaults.block_length} if self._setup.card.block_causal else {}
@@ -122,7 +134,9 @@ class LocalSource:
         return setup.options.model_dump(mode="json", include=names) | {
             "max_model_len": setup.context,
             **self._fingerprints,
-            **({} if may_use_critic({**own, "plugins": plugins}) else {"critic_fingerprint": None}),
+            **(
+                {} if may_use_critic({**own, "plugins": plugins}) else {"critic_fingerprint": None, "critic_hash": None}
+            ),
             **({"plugins": plugins} if plugins else {}),
             "tokenizer_path": setup.options.tokenizer_path,
         }
@@ -130,38 +144,62 @@ class LocalSource:
     def count_tokens(self, question: str) -> int:
         return len(self._planner.jobs([question], RequestSettings())[0].prompt.ids)
 
+    def decoding(self) -> dict[str, Any]:
+        return self.settings
+
+    def check_model(self, earlier: dict[str, Any]) -> None:
+        """A `run.json` of version 1 has no hashes, but the replies that were added to it since have."""
+        check_served(earlier, earlier | self._fingerprints)
+
+    def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
+        return False
+
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ask]:
         service = await self._engines.service(self._setup, self._fingerprints)
 
         async def ask(item: Item, seed: int) -> Completion:
             try:
-                jobs = self._jobs(item, seed)
+                if self._scoring:
+                    return await self._score(service, item, self._scoring.model_copy(update={"seed": seed}))
+                return await self._generate(service, item, seed)
             except RequestError as error:
-                if error.code == "context_length_exceeded":
+                if exceeds_context(error):
                     return Completion("", refusal=str(error))
                 raise GenerationError(str(error)) from error
-            results = await _results(service, jobs)
-            if self._scoring:
-                values = {each.index: each.loglikelihood for result in results for each in result.likelihoods}
-                ordered = [values[index] for index in range(len(item.continuations))]
-                return Completion.of_likelihoods(ordered, [result.stats for result in results])
-            picked = pick_best(results)
-            passes = sum(each.stats["forward_passes"] for each in results) / len(picked)
-            cost = {"forward_passes": passes} if len(picked) < len(results) else {}  # The other candidates' too.
-            first, *further = (
-                Completion(each.text, each.finish_reason, each.stats | cost, trace=each.trace or None)
-                for each in picked
-            )
-            return dataclasses.replace(first, further_samples=tuple(further))
 
         yield ask
 
-    def _jobs(self, item: Item, seed: int) -> list[Job]:
-        if self._scoring:
-            pairs = item.scored_pairs
-            return self._planner.scoring_jobs(pairs, self._scoring.model_copy(update={"seed": seed}))
-        return self._planner.jobs([item.messages], self._request.model_copy(update={"seed": seed}))
+    async def _generate(self, service: Service, item: Item, seed: int) -> Completion:
+        jobs = self._planner.jobs([item.messages], self._request.model_copy(update={"seed": seed}))
+        sizes = jobs[0].settings.model_dump(include={"gen_length", "block_length", "max_tokens"})
+        sizes["prompt_tokens"] = len(jobs[0].prompt.ids) + len(jobs[0].prompt.suffix_ids)
+        if reason := short_canvas(self.plan, self.context, self._planner.defaults.gen_length, sizes):
+            return Completion("", refusal=reason)
+        results = await _results(service, jobs)
+        picked = pick_best(results)
+        passes = sum(each.stats["forward_passes"] for each in results) / len(picked)
+        cost = {"forward_passes": passes} if len(picked) < len(results) else {}  # The other candidates' too.
+        first, *further = (
+            Completion(each.text, each.finish_reason, each.stats | cost, trace=each.trace or None) for each in picked
+        )
+        return dataclasses.replace(first, further_samples=tuple(further))
+
+    async def _score(self, service: Service, item: Item, settings: ScoringSettings) -> Completion:
+        async def tokenize(text: str) -> list[int]:
+            return self._setup.tokenizer.encode(text)
+
+        async def score(pairs: Sequence[Pair]) -> list[Result]:
+            return await _results(service, self._planner.scoring_jobs(pairs, settings))
+
+        pairs = item.scored_pairs
+        if self.plan.is_version_1:
+            results, cut = await score(pairs), 0
+        else:
+            results, cut = await score_with_left_cut(pairs, self.context, tokenize, score)
+        values = {each.index: each.loglikelihood for result in results for each in result.likelihoods}
+        ordered = [values[index] for index in range(len(pairs))]
+        return Completion.of_likelihoods(ordered, [result.stats for result in results], bool(cut))
 
 
 def _source_hashes(setup: Setup, rule: str | None, policy: str | None) -> dict[str, str]:
@@ -169,7 +207,7 @@ def _source_hashes(setup: Setup, rule: str | None, policy: str | None) -> dict[s
     hashes = {name: setup.plugins[name].sha256 for name in (rule, policy) if name and name in setup.plugins}
     for name, folder in ((rule, "rules"), (policy, "policies")):
         file = Path(decoding.__file__).parent / folder / f"{name}.py"
-        if name and name not in _SHIPPED and file.is_file():
+        if name and name not in SHIPPED and file.is_file():
             hashes[name] = hashlib.sha256(file.read_bytes()).hexdigest()
     return {name: digest[:16] for name, digest in hashes.items()}
 

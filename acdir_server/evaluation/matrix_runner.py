@@ -1,5 +1,6 @@
 """Running the cells of a matrix. A cell that fails does not stop the others."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -8,11 +9,12 @@ from pathlib import Path
 
 from acdir_server.errors import CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError
 from acdir_server.evaluation.comparison import CellResult, changed_problems
-from acdir_server.evaluation.folder import FolderBusyError
+from acdir_server.evaluation.folder import FolderBusyError, RunFolder
 from acdir_server.evaluation.local_source import Engines
 from acdir_server.evaluation.matrix import Cell, Matrix
 from acdir_server.evaluation.options import Shard
 from acdir_server.evaluation.runner import Evaluation
+from acdir_server.evaluation.summary import check_some_fit
 from acdir_server.metrics.tables import printable
 
 log = logging.getLogger(__name__)
@@ -29,11 +31,12 @@ class MatrixRun:
 
     async def run(self) -> None:
         # All are checked first, so that a wrong path shows while someone is still watching.
-        ready = []
+        ready, is_version_1 = [], self._has_version_1_cell()
         for cell in self._matrix.cells:
             try:
                 warn = functools.partial(self._warn, cell)
-                ready.append((cell, Evaluation(cell.plan, self._matrix.output / cell.folder, self._engines, warn)))
+                plan = dataclasses.replace(cell.plan, is_version_1=is_version_1)
+                ready.append((cell, Evaluation(plan, self._matrix.output / cell.folder, self._engines, warn)))
             except Exception as error:
                 self._fail(cell, error)
         try:
@@ -49,6 +52,15 @@ class MatrixRun:
                         await self._complete(cell, evaluation, retrace=sorted(changed[cell.folder]))
         finally:
             await self._engines.close()
+
+    def _has_version_1_cell(self) -> bool:
+        """If the folder has one, cells that are not yet begun get its defaults, so that all can be compared."""
+        for file in self._matrix.output.glob("*/*/run.json"):
+            with contextlib.suppress(UsageError, OSError):  # That cell reports its own damage.
+                if (run := RunFolder(file.parent).begun()) and run["format_version"] == 1:
+                    log.info("An earlier release began %s, so new cells get its defaults too.", self._matrix.output)
+                    return True
+        return False
 
     def results(self) -> dict[Path, CellResult]:
         """What the folders hold now, whoever ran it. A cell that failed here says so beside its stored result."""
@@ -68,7 +80,8 @@ class MatrixRun:
         self, cell: Cell, evaluation: Evaluation, count: str = "", retrace: Collection[int] = ()
     ) -> None:
         try:
-            await evaluation.complete(Shard(), printable(f"{count}{cell.name} on {cell.task}"), retrace)
+            label = printable(f"{count}{cell.name} on {cell.task}")
+            check_some_fit(await evaluation.complete(Shard(), label, retrace))
             self._errors.pop(cell.folder, None)
         except Exception as error:
             self._fail(cell, error)

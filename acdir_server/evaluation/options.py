@@ -152,7 +152,9 @@ class ClientOptions(BaseModel):
     concurrency: Length | None = Field(None, description="Problems in flight. Default: 1024, or 64 with `--url`.")
     url: str | None = Field(None, description="An OpenAI endpoint to ask, such as http://127.0.0.1:23333/v1.")
     model: str | None = Field(None, description="With `--url`: the model to ask for. Default: the first it lists.")
-    api_key: str | None = Field(None, repr=False, description="With `--url`. Default: $ACDIR_API_KEY.")
+    api_key: str | None = Field(
+        None, repr=False, description="With `--url`. Default: $ACDIR_API_KEY, for loopback and $ACDIR_URL."
+    )
     extra_body: dict[str, Any] | Json[dict[str, Any]] | None = Field(
         None, description="With `--url`: a JSON object of more request fields. Null removes a field."
     )
@@ -178,6 +180,7 @@ class Plan:
     task: TaskOptions
     client: ClientOptions
     engine: EngineOptions
+    is_version_1: bool = False  # The run was begun in that format, and ends under the defaults of that time.
 
     def __post_init__(self) -> None:
         if self.client.url is None and (names := sorted(self.client.model_fields_set.intersection(URL_OPTIONS))):
@@ -229,7 +232,8 @@ class Shard:
     def choose(cls, flag: str | None, environment: Mapping[str, str] = os.environ) -> "Shard":
         """The flag's `I/N`, else torchrun's rank, else everything."""
         text, source, local_rank = flag or "0/1", "--shard", None
-        if flag is None and environment.get("RANK") and environment.get("WORLD_SIZE"):
+        # A job scheduler sets RANK and WORLD_SIZE too, also where only one process runs this command.
+        if flag is None and all(map(environment.get, ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"))):
             text, source = f"{environment['RANK']}/{environment['WORLD_SIZE']}", "$RANK/$WORLD_SIZE"
             local_rank = int(rank) if (rank := environment.get("LOCAL_RANK", "")).isdecimal() else None
         found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich import progress
 from rich.console import Console
@@ -12,8 +12,12 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 @contextlib.contextmanager
-def show_progress(label: str, total: int, done: int, correct: float) -> Iterator[Callable[[float], None]]:
-    """Gives a function to call for each problem, with the share of its samples that were right."""
+def show_progress(label: str, total: int, marks: Sequence[float | None]) -> Iterator[Callable[[float | None], None]]:
+    """Gives a function to call with each problem's mark: the share of right samples, or None if it did not fit.
+
+    `marks` are those of the problems that are done already.
+    """
+    done, answered, correct = len(marks), len(marks) - marks.count(None), sum(filter(None, marks))
     columns = (
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -27,10 +31,10 @@ def show_progress(label: str, total: int, done: int, correct: float) -> Iterator
     on_terminal, first, started = sys.stderr.isatty(), done, time.monotonic()
     last_line = started
 
-    def advance(share_right: float) -> None:
-        nonlocal done, correct, last_line
-        done, correct, now = done + 1, correct + share_right, time.monotonic()
-        right = f"{correct / done:.1%} right"
+    def advance(mark: float | None) -> None:
+        nonlocal done, answered, correct, last_line
+        done, answered, correct, now = done + 1, answered + (mark is not None), correct + (mark or 0), time.monotonic()
+        right = f"{correct / max(answered, 1):.1%} right"
         if on_terminal:
             bar.update(task, completed=done, right=right)
         elif done == total or now - last_line >= _SECONDS_BETWEEN_LINES:

@@ -9,15 +9,16 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from acdir_server.errors import GenerationError
+from acdir_server.client.responses import NoServerError
+from acdir_server.errors import GenerationError, UsageError
 from acdir_server.evaluation.folder import RunFolder, explain_disk_errors
-from acdir_server.evaluation.idle import idle_options
+from acdir_server.evaluation.idle import check_samples, idle_options
 from acdir_server.evaluation.judge import Judge, ScorerError, without_scorer_options
 from acdir_server.evaluation.local_source import Engines, LocalSource
 from acdir_server.evaluation.options import Plan, Shard
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of, scored, unscored
 from acdir_server.evaluation.progress import show_progress
-from acdir_server.evaluation.same_run import check_served
+from acdir_server.evaluation.same_run import check_served, with_hashes
 from acdir_server.evaluation.sources import Ask, Source
 from acdir_server.evaluation.stored import StoredPredictions
 from acdir_server.evaluation.summary import FORMAT_VERSION
@@ -40,19 +41,28 @@ class Evaluation:
 
     def __init__(self, plan: Plan, output: Path, engines: Engines, warn: Callable[[str], None] = log.warning) -> None:
         """`warn` hears of each option that has no effect."""
-        self._plan = dataclasses.replace(plan, engine=without_scorer_options(plan.task.scorer, plan.engine))
-        self._source: Source = LocalSource(self._plan, engines) if plan.client.url is None else UrlSource(self._plan)
+        self._folder = RunFolder(output)
+        with explain_disk_errors(output):
+            begun = self._folder.begun()
+        engine = without_scorer_options(plan.task.scorer, plan.engine)
+        version = begun["format_version"] if begun else 1 if plan.is_version_1 else FORMAT_VERSION
+        asked = dataclasses.replace(plan, engine=engine, is_version_1=version == 1)
+        self._source: Source = LocalSource(asked, engines) if plan.client.url is None else UrlSource(asked, begun)
+        self._plan = self._source.plan
+        plan = dataclasses.replace(self._plan, engine=plan.engine)
+        if plan.samples > 1:
+            check_samples(plan, self._source.decoding())
         self._task = load_task(plan, self._source)
         self._judge = Judge(self._task.scorer, plan.task, plan.engine)
-        self._folder = RunFolder(output)
         samples = {"samples_per_problem": plan.samples} if plan.samples > 1 and not plan.task.by_likelihood else {}
         self._run = {
-            "format_version": FORMAT_VERSION,
+            "format_version": version,
             "problems": {**self._task.identity(), **self._judge.identity(), **samples},
             "settings": {**self._source.settings, "seed": plan.engine.seed},
             "locations": {**self._source.locations, "data": plan.task.data},
         }
         self._served: dict[str, Any] = {}  # The stats of an earlier reply.
+        self._is_model_checked = False
         self._failures: list[str] = []
         self._failures_in_a_row = 0
         self._warn, self._warned = warn, set[str]()
@@ -72,6 +82,7 @@ class Evaluation:
             try:
                 with self._folder.stored() as stored:
                     self._adopt_served(stored.first_stats)
+                    await self._check_model(stored, shard)
                     await self._score_again(stored, write)
                     await self._answer_open_problems(stored, shard, label, write)
                 if self._plan.client.trace and not self._plan.task.by_likelihood and not self._failures:
@@ -86,6 +97,28 @@ class Evaluation:
             )
         return summary
 
+    async def _check_model(self, stored: StoredPredictions, shard: Shard) -> None:
+        """Refuse to go on with another model's replies, or to report them. New replies are checked as they come."""
+        answered = [index for index, entry in stored.entries.items() if not entry.is_refused]
+        if not answered or self._is_model_checked:
+            return
+        is_finished = all(index in stored.entries for index in filter(shard.holds, range(len(self._task.items))))
+        try:
+            self._source.check_model(self._served)
+            if is_finished and self._source.needs_a_reply_to_check(self._served):
+                async with self._source.connect() as ask:
+                    refusal = (await self._ask(ask, min(answered)))["refusal"]
+                if refusal:
+                    raise UsageError(
+                        f"The server no longer takes a problem that it answered before: {refusal.rstrip('.')}. "
+                        "Restore its model and flags, or choose another --output."
+                    )
+        except NoServerError:
+            if not is_finished:
+                raise
+            self._warn_once("The server does not answer. These are the stored results of the model that it ran then.")
+        self._is_model_checked = True
+
     async def _score_again(self, stored: StoredPredictions, write: Write) -> None:
         """Replies that another version of the scorer judged, or that it failed on, of whatever shard."""
         stale = [index for index, entry in stored.entries.items() if not entry.is_current]
@@ -99,11 +132,12 @@ class Evaluation:
 
     async def _answer_open_problems(self, stored: StoredPredictions, shard: Shard, label: str, write: Write) -> None:
         ours = list(filter(shard.holds, range(len(self._task.items))))
-        done = [stored.entries[index].correct for index in ours if index in stored.entries]
+        done = [stored.entries[index] for index in ours if index in stored.entries]
         if len(done) == len(ours) or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
             return
+        marks = [None if each.is_refused else each.correct for each in done]
         async with self._source.connect() as ask:
-            with show_progress(label, len(ours), len(done), sum(done)) as advance:
+            with show_progress(label, len(ours), marks) as advance:
 
                 async def answer(index: int) -> None:
                     prediction = await self._ask(ask, index)
@@ -113,7 +147,7 @@ class Evaluation:
                         write(prediction)  # The next run only has to score it.
                         raise
                     write(prediction)
-                    advance(mean_of(prediction, "correct"))
+                    advance(None if prediction["refusal"] else mean_of(prediction, "correct"))
 
                 await self._for_each([index for index in ours if index not in stored.entries], answer)
 
@@ -165,16 +199,27 @@ class Evaluation:
             await asyncio.gather(*workers, return_exceptions=True)
 
     async def _ask(self, ask: Ask, index: int) -> Prediction:
-        item, started = self._task.items[index], time.time()
-        reply = await ask(item, item_seed(self._plan.engine.seed, index))
+        """Ask one problem. Its last examples are dropped, one by one, until it fits the context."""
+        task, started, seed = self._task, time.time(), item_seed(self._plan.engine.seed, index)
+        item, shots = task.items[index], task.num_fewshot
+        reply = await ask(item, seed)
+        while reply.refusal and shots and task.with_examples and not self._plan.is_version_1:
+            shots -= 1
+            item = task.with_examples(index, shots)
+            reply = await ask(item, seed)
         self._adopt_served(reply.stats)
         check_served(self._served, reply.stats)
-        return unscored(index, item, reply, started, time.time())
+        self._is_model_checked |= bool(reply.stats)
+        shortened = {"dropped_examples": task.num_fewshot - shots, "context_cut": reply.is_cut}
+        prediction = unscored(index, item, reply, started, time.time())
+        return prediction | {name: value for name, value in shortened.items() if value and not reply.refusal}
 
     def _adopt_served(self, stats: dict[str, Any]) -> None:
-        if stats and not self._served:
-            self._served = stats
-            self._warn_of_idle_options()  # Only now are a server's own settings known.
+        check_samples(self._plan, stats)
+        is_first = stats and not self._served
+        self._served = with_hashes(self._served, stats)
+        if is_first:  # Only now are a server's own settings known.
+            self._warn_of_idle_options()
 
     def _warn_of_idle_options(self) -> None:
         served = {} if self._plan.task.by_likelihood else self._served

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from acdir_server.errors import UsageError
-from acdir_server.in_force import SERVED, in_force, may_use_critic
+from acdir_server.in_force import HASHES, SERVED, in_force, may_use_critic
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, RequestSettings
 
@@ -19,6 +19,7 @@ def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool
     """What differs between two `run.json`, in words. The scorer's version may: replies can be scored again."""
     old, new = ({**each["problems"], **each["settings"]} for each in (stored, json.loads(json.dumps(run))))
     names = (old.keys() | new.keys()) - {"scorer_version", *(["url"] if across_shards else [])}
+    names -= {name for name in HASHES if name not in old or name not in new}
     if ("url" in old) != ("url" in new):
         names = {"url"}
     elif "url" not in old:
@@ -38,6 +39,11 @@ def _defaults() -> dict[str, Any]:
     return {name: to_jsonable_python(field.get_default(call_default_factory=True)) for name, field in fields.items()}
 
 
+def with_hashes(earlier: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
+    """Return the stats that later replies must match: the first row's, with the hashes of the first that has any."""
+    return {name: row[name] for name in HASHES if name in row} | earlier if earlier else row
+
+
 def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
     """Refuse a reply made with other settings than the earlier ones, as after a server's restart with other flags."""
     if "remask_method" in earlier:  # A row of an earlier version lacks the settings that came later.
@@ -51,8 +57,10 @@ def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
         short, long = sorted((earlier, row), key=lambda each: each["gen_length"])
         if sum(short.get(name, 0) - long.get(name, 0) for name in ("prompt_tokens", "gen_length")) >= 0:
             names = [name for name in names if name not in _SCHEDULE]
-    if not may_use_critic(row):
-        names = [name for name in names if name != "critic_fingerprint"]
+    if not may_use_critic(in_force(row)):
+        names = [name for name in names if name not in ("critic_fingerprint", "critic_hash")]
+    if all("schema_version" in each for each in (earlier, row)) and "actor_fingerprint" in earlier | row:
+        names = [name for name in names if name != "model"]  # The id follows paths and releases, unlike the hashes.
     if names:
         told = "; ".join(f"{name} was {earlier[name]!r}, now {row[name]!r}" for name in names)
         raise UsageError(

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from acdir_server.evaluation.options import Plan
 from acdir_server.metrics.datafile import Item
 from acdir_server.metrics.stats_log import without_output_counts
 
@@ -18,15 +19,16 @@ class Completion:
     trace: list[dict[str, Any]] | None = None
     loglikelihoods: list[float] | None = None  # Of the item's `continuations`, if it has any.
     further_samples: tuple["Completion", ...] = ()
+    is_cut: bool = False  # Whether the context of the likelihoods lost its beginning, so as to fit.
 
     @classmethod
-    def of_likelihoods(cls, values: list[float], rows: Iterable[dict[str, Any]]) -> "Completion":
+    def of_likelihoods(cls, values: list[float], rows: Iterable[dict[str, Any]], is_cut: bool) -> "Completion":
         """Options that shared their passes share a stats row. The distinct rows become one, whose counts add up."""
         distinct = list({row.get("item_index"): row for row in rows}.values())
         stats = without_output_counts(distinct[0])
         for name in stats.keys() & {"forward_passes", "masked_views", "scored_items", "scored_tokens"}:
             stats[name] = sum(row[name] for row in distinct)
-        return cls("", stats=stats, loglikelihoods=values)
+        return cls("", stats=stats, loglikelihoods=values, is_cut=is_cut)
 
 
 # Takes a problem and its seed. A `GenerationError` fails that problem alone; any other error ends the run.
@@ -34,6 +36,7 @@ Ask = Callable[[Item, int], Awaitable[Completion]]
 
 
 class Source(Protocol):
+    plan: Plan  # With the scorer that suits the model.
     settings: dict[str, Any]  # All that can change an answer. A run resumes only if these are equal.
     locations: dict[str, Any]  # Paths, for the record. They may differ between machines.
     concurrency: int
@@ -44,5 +47,14 @@ class Source(Protocol):
     def count_tokens(self, question: str) -> int:
         """The length of the prompt that this question becomes."""
 
+    def decoding(self) -> dict[str, Any]:
+        """Return the effective decoding settings, as far as they are known before the first reply."""
+
+    def check_model(self, earlier: dict[str, Any]) -> None:
+        """Refuse if the model is seen, without asking a problem, not to be the one that gave the stats `earlier`."""
+
+    def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
+        """Return whether only a new reply can show that the model and its settings are those of `earlier`."""
+
     def connect(self) -> AbstractAsyncContextManager[Ask]:
-        """Load the model or reach the server. A run with nothing left to do never calls this."""
+        """Load the model or reach the server."""

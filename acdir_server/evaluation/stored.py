@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from acdir_server.evaluation.predictions import Prediction, mean_of
+from acdir_server.evaluation.same_run import with_hashes
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,7 @@ class Entry(NamedTuple):
     is_current: bool  # Whether the run's present scorer gave its scores.
     has_trace: bool
     correct: float
+    is_refused: bool
     stream: BinaryIO
     offset: int
 
@@ -43,10 +45,11 @@ class StoredPredictions:
                 break
             if prediction := _parse(line):
                 is_current = prediction.get("scorer_version") == scorer_version
-                entry = Entry(is_current, "trace" in prediction, mean_of(prediction, "correct"), stream, offset)
+                correct, is_refused = mean_of(prediction, "correct"), bool(prediction.get("refusal"))
+                entry = Entry(is_current, "trace" in prediction, correct, is_refused, stream, offset)
                 if prediction["index"] not in self.entries or entry[:2] > self.entries[prediction["index"]][:2]:
                     self.entries[prediction["index"]] = entry
-                self.first_stats = self.first_stats or prediction["stats"]
+                self.first_stats = with_hashes(self.first_stats, prediction["stats"])
             elif line.strip():
                 log.warning("%s, line %d is damaged. Its problem counts as not yet done.", stream.name, number)
             offset += len(line)

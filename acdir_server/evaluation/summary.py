@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from acdir_server.errors import GenerationError
 from acdir_server.evaluation.judge import BUILT_IN
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
 from acdir_server.in_force import SERVED
@@ -15,21 +16,21 @@ from acdir_server.metrics.tables import markdown_table
 from acdir_server.metrics.voting import pass_at, usual_ks
 from acdir_server.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Of new folders. A folder keeps the version in which it was begun.
 
 _AVERAGED = ("forward_passes", "masked_views", "completion_tokens", "remask_count", "effective_change_count")
 
 
 def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[str, Any]:
-    """A refused problem counts as wrong. Speed and passes are over the answered ones; None where a server is silent."""
-    marks, costs = _Marks(run["problems"]), _Costs()
+    """Return the summary. Speed and passes are over the answered problems; None where a server is silent."""
+    marks, costs = _Marks(run["problems"], run["format_version"]), _Costs()
     for each in predictions:
         marks.add(each)
         if not each.get("refusal"):
             costs.add(each)
     served = {name: costs.longest[name] for name in SERVED if name in costs.longest}
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": run["format_version"],
         "version": __version__,
         **run["problems"],
         **marks.figures(),
@@ -38,31 +39,45 @@ def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[st
             **run["settings"],
             **run.get("locations", {}),
             **{name: value for name, value in served.items() if run["settings"].get(name) is None},
+            **({"model": served["model"]} if served.get("model") else {}),  # The one that answered.
         },
     }
+
+
+def is_scored(prediction: Prediction, format_version: int) -> bool:
+    """A problem that did not fit the context is left out of the scores. In version 1 it counts as wrong."""
+    return not prediction.get("refusal") or format_version == 1
 
 
 class _Marks:
     """How well the problems were answered. A problem's mark is the mean over its samples."""
 
-    def __init__(self, problems: dict[str, Any]) -> None:
-        self._problems = problems
+    def __init__(self, problems: dict[str, Any], format_version: int) -> None:
+        self._problems, self._format_version = problems, format_version
         self._scores: list[float] = []
         self._counts: Counter[str] = Counter()
         self._correct: float = 0
         self._metrics: dict[str, float] = defaultdict(float)
         self._by_subject: dict[str, list[float]] = defaultdict(list)
-        self._by_place: dict[tuple[int, int], list[tuple[bool, float]]] = defaultdict(list)  # Of needles.
+        self._by_place: dict[tuple[int, int], list[tuple[bool, float | None]]] = defaultdict(list)  # Of needles.
 
     def add(self, prediction: Prediction) -> None:
-        samples, score, is_refused = (
-            samples_of(prediction),
-            mean_of(prediction, "score"),
-            bool(prediction.get("refusal")),
-        )
+        is_refused = bool(prediction.get("refusal"))
+        score = mean_of(prediction, "score") if is_scored(prediction, self._format_version) else None
+        self._counts["count"] += 1
+        self._counts["refused"] += is_refused
+        self._counts["with_fewer_examples"] += "dropped_examples" in prediction
+        self._counts["cut"] += "context_cut" in prediction
+        measured = prediction["stats"].get("prompt_tokens")
+        if "depth" in prediction and (length := prediction.get("length") or (measured and niah.round_length(measured))):
+            self._by_place[length, prediction["depth"]].append((is_refused, score))
+        if score is not None:
+            self._add_marks(prediction, score)
+
+    def _add_marks(self, prediction: Prediction, score: float) -> None:
+        samples = samples_of(prediction)
         self._scores.append(score)
         self._correct += mean_of(prediction, "correct")
-        self._counts["refused"] += is_refused
         for sample in samples:
             self._counts["rescored"] += "earlier_score" in sample
             self._counts["part_marks"] += 0 < sample["score"] < 1
@@ -75,9 +90,6 @@ class _Marks:
             self._metrics[f"maj@{len(samples)}"] += prediction["majority_correct"]
         if "subject" in prediction:
             self._by_subject[prediction["subject"]].append(score)
-        measured = prediction["stats"].get("prompt_tokens")
-        if "depth" in prediction and (length := prediction.get("length") or (measured and niah.round_length(measured))):
-            self._by_place[length, prediction["depth"]].append((is_refused, score))
 
     def figures(self) -> dict[str, Any]:
         count, scorer = len(self._scores), self._problems.get("scorer")
@@ -86,11 +98,11 @@ class _Marks:
         score = intervals.mean(self._scores) if is_graded and count > 1 else Interval(0, 0, 1)
         by_subject = {name: statistics.fmean(scores) for name, scores in sorted(self._by_subject.items())}
         return {
-            "complete": count >= self._problems["total"],
-            "count": count,
+            "complete": self._counts["count"] >= self._problems["total"],
+            "count": self._counts["count"],
+            "scored": count,
             "correct": self._correct,
-            "refused": self._counts["refused"],
-            "rescored": self._counts["rescored"],
+            **{name: self._counts[name] for name in ("refused", "with_fewer_examples", "cut", "rescored")},
             "accuracy": accuracy.estimate,
             "accuracy_interval": [accuracy.low, accuracy.high],
             "score_mean": ratio(sum(self._scores), count),
@@ -111,7 +123,7 @@ class _Marks:
                 "depth": depth,
                 "count": len(cell),
                 "refused": sum(is_refused for is_refused, _ in cell),
-                "score": statistics.fmean(score for _, score in cell),
+                "score": statistics.fmean([score for _, score in cell if score is not None] or [0]),
             }
             for (length, depth), cell in sorted(self._by_place.items())
         ]
@@ -123,7 +135,7 @@ class _Costs:
     def __init__(self) -> None:
         self.longest: dict[str, Any] = {}  # The row with the longest canvas, which no long prompt has shortened.
         self._spans: list[tuple[float, float]] = []  # Finished, started.
-        self._rows = self._truncated = 0
+        self._rows = self._truncated = self._empty = 0
         self._totals: dict[str, float | None] = dict.fromkeys(_AVERAGED, 0)
         self._devices: set[str] = set()
 
@@ -133,6 +145,7 @@ class _Costs:
             row = sample["stats"]
             self._rows += 1
             self._truncated += sample.get("finish_reason") == "length"
+            self._empty += "loglikelihoods" not in sample and not sample.get("text", "").strip()
             self._devices.update([str(row["device"])] if "device" in row else [])
             if not self.longest or row.get("gen_length", 0) > self.longest.get("gen_length", 0):
                 self.longest = row
@@ -146,6 +159,7 @@ class _Costs:
             busy.add(started, finished)
         return {
             "truncated": self._truncated,
+            "empty": self._empty,
             **{f"{name}_mean": ratio(total, self._rows) for name, total in self._totals.items()},
             "tokens_per_forward": ratio(tokens, self._totals["forward_passes"]),
             "elapsed_s": busy.seconds,
@@ -154,6 +168,14 @@ class _Costs:
             "latency_s": percentiles([finished - started for finished, started in self._spans]),
             "devices": sorted(self._devices),
         }
+
+
+def check_some_fit(summary: dict[str, Any]) -> None:
+    if summary["complete"] and summary["refused"] == summary["count"]:
+        raise GenerationError(
+            "No problem fits the context. Lower --gen_length or --max_tokens, or raise --max_model_len, with "
+            "--rope_scaling if need be. Then give a new --output."
+        )
 
 
 def accuracy_of(summary: dict[str, Any]) -> Interval:
@@ -177,7 +199,7 @@ def describe(summary: dict[str, Any]) -> str:
     figures = {
         "task": summary["task"],
         "problems": summary["count"] if summary["complete"] else f"{summary['count']} of {summary['total']}",
-        f"{name}, % [95%]": headline.percent(),
+        f"{name}, % [95%]": headline.percent() if summary["scored"] else None,
         **{name: f"{value:.1f}" for name, value in percent_metrics(summary).items()},
     }
     if summary.get("scorer") == "likelihood":
@@ -190,7 +212,14 @@ def describe(summary: dict[str, Any]) -> str:
     if summary.get("map"):
         parts.append(_map_table(summary["map"]))
     if summary["refused"]:
-        parts.append(f"{summary['refused']} problems did not fit the context, and count as wrong.")
+        fate = "count as wrong" if summary["format_version"] == 1 else f"are left out: {summary['scored']} are scored"
+        parts.append(f"{summary['refused']} problems did not fit the context, and {fate}.")
+    if summary["with_fewer_examples"]:
+        parts.append(f"{summary['with_fewer_examples']} problems got fewer examples, so as to fit the context.")
+    if summary["cut"]:
+        parts.append(f"{summary['cut']} problems were cut on the left, so as to fit the context.")
+    if summary["empty"]:
+        parts.append(f"{summary['empty']} replies were empty.")
     if summary["truncated"]:
         parts.append(f"{summary['truncated']} replies reached the length limit; see --gen_length and --max_tokens.")
     if summary.get("rescored"):

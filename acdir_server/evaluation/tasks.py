@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -39,6 +39,8 @@ class Task:
     items: list[Item]
     scorer: str
     num_fewshot: int = 0
+    # Gives the problem of an index with only its first so many examples.
+    with_examples: Callable[[int, int], Item] | None = None
 
     def identity(self) -> dict[str, Any]:
         """The content decides what is the same task, not a file's name or format."""
@@ -86,7 +88,11 @@ def build_task(
     wording = Wording(options.task, instruction, use_chat_template)
     if scorer == "likelihood":
         wording = dataclasses.replace(wording, likelihood_of=options.likelihood_of or usual)
-    return Task(options.task, [wording.pose(item, examples.of(item)) for item in items], scorer, shots)
+
+    def pose(index: int, count: int) -> Item:
+        return wording.pose(items[index], examples.of(items[index])[:count])
+
+    return Task(options.task, [pose(index, shots) for index in range(len(items))], scorer, shots, pose)
 
 
 def _scorer(options: TaskOptions, items: Sequence[Item]) -> str:

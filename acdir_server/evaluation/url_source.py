@@ -4,12 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from acdir_server.client import Client, Json, RefusalError
-from acdir_server.client.responses import json_of, refusal, usage_of
+from acdir_server.client import AsyncClient, Client, Json, RefusalError
+from acdir_server.client.client import UnknownModelError
+from acdir_server.client.left_cut import Pair, as_items, score_with_left_cut
+from acdir_server.client.responses import NoServerError, check_choice, json_of, refusal, usage_of
 from acdir_server.errors import GenerationError, UsageError
+from acdir_server.evaluation.default_scorer import is_named_base, with_default_scorer
+from acdir_server.evaluation.fitting import short_canvas
+from acdir_server.evaluation.local_source import SHIPPED
 from acdir_server.evaluation.options import Plan
 from acdir_server.evaluation.sources import Ask, Completion
 from acdir_server.metrics.datafile import Item, ask
@@ -21,10 +26,13 @@ _USUAL_CONTEXT = 4096
 
 
 class UrlSource:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, begun: dict[str, Any] | None = None) -> None:
+        """`begun` is the `run.json` of the run that is resumed."""
         options = plan.client
         self._client = Client(options.url or "", options.api_key, timeout_s=options.timeout, retries=options.retries)
-        self._model = options.model or plan.engine.model_id
+        self._begun = begun
+        self._model = (options.extra_body or {}).get("model") or options.model or plan.engine.model_id
+        self.plan = plan = with_default_scorer(plan, functools.partial(self._is_chat_model, plan))
         self._fields = _request_fields(plan)
         self._samples = plan.samples
         self._trace = {"trace": True} if plan.client.trace else {}
@@ -35,7 +43,64 @@ class UrlSource:
 
     @functools.cached_property
     def _card(self) -> Json:
-        return self._client.model_card(self._model)
+        try:
+            return self._client.model_card(self._model)
+        except UnknownModelError:
+            if self._begun and self._begun["format_version"] == 1:  # Any name was sent then. The replies are checked.
+                return {"id": self._model, "is_unknown": True}
+            raise
+
+    @functools.cached_property
+    def _defaults(self) -> Json:
+        """The decoding settings of an ACDiR server's own flags. Empty for another maker's server."""
+        if self._card.get("owned_by") != "acdir":
+            return {}
+        return json_of(self._client.probe("/playground/about")).get("defaults", {})
+
+    def _is_chat_model(self, plan: Plan) -> bool:
+        """Other makers' servers have no likelihoods, so their models always write the letter."""
+        try:
+            if self._card.get("owned_by") != "acdir":
+                return True
+        except NoServerError:
+            if self._begun:  # A finished run can be read without its server.
+                return self._begun["problems"]["scorer"] != "likelihood"
+            raise
+        settings = self._defaults | plan.engine.with_preset().named() | (plan.client.extra_body or {})
+        template = json_of(self._client.probe("/tokenizer_info")).get("chat_template")
+        if not template or settings.get("use_chat_template") is False:
+            return False
+        # One token is cheap, and its stats row names the checkpoint, whatever --model_id the server has.
+        reply = json_of(self._client.probe("completions", {"prompt": "<|eot_id|>", "gen_length": 1}))
+        row = reply["choices"][0]["acdir"] if "choices" in reply else {}
+        spelled_out = json_of(self._client.probe("/tokenize", {"prompt": "<|eot_id|>"})).get("count", 1) > 1
+        is_base = ("<|eot_id|>" in template and spelled_out) or is_named_base(row.get("actor") or self._card["id"])
+        return bool(row.get("adapter")) or not is_base
+
+    def decoding(self) -> dict[str, Any]:
+        try:
+            settings = self._defaults | _without_nulls(self._fields)
+        except NoServerError:
+            if self._begun:  # A finished run can be read without its server.
+                return {}
+            raise
+        selected = {settings.get("remask_method"), settings.get("unmask_policy")}
+        return settings | {"plugins": dict.fromkeys(selected - {None, "actor_only", *SHIPPED})}
+
+    def check_model(self, earlier: dict[str, Any]) -> None:
+        """The oldest stats rows tell their model only by its id, so the server must still know that id."""
+        if "schema_version" in earlier and "actor_fingerprint" not in earlier:
+            try:
+                self._client.model_card(earlier.get("model"))
+            except UnknownModelError as error:
+                raise UsageError(
+                    f"The earlier replies come from the model {earlier['model']!r}, which {self._client.shown} does "
+                    "not serve now. Restore the server's flags, or choose another --output."
+                ) from error
+
+    def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
+        """ACDiR reports its weights and settings with each reply. Other servers tell no more than a name."""
+        return "schema_version" in earlier or "is_unknown" in self._card or self._card["id"] != earlier.get("model")
 
     @property
     def context(self) -> int:
@@ -48,7 +113,7 @@ class UrlSource:
             name: value for name, value in self._fields.items() if name not in ("gen_length", "steps", "n", "best_of")
         }
         limit = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
-        body = {"model": self._card["id"], "messages": ask(question), **_without_nulls(fields), limit: 1}
+        body = {"model": self._model or self._card["id"], "messages": ask(question), **_without_nulls(fields), limit: 1}
         response = self._client.probe("chat/completions", body)
         count = usage_of(json_of(response)).get("prompt_tokens")
         if count is None:
@@ -60,17 +125,20 @@ class UrlSource:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ask]:
-        model = self._card["id"]
+        listed = self._card["id"]
+        model = self._model or listed
+        default_gen_length = self._defaults.get("gen_length") or DecodingSettings().gen_length
         async with self._client.connect(self.concurrency) as server:
 
             async def ask_server(item: Item, seed: int) -> Completion:
                 body = _without_nulls({"model": model, "seed": seed, **self._fields})
                 try:
                     if item.continuations:
-                        pairs = [{"context": context, "continuation": text} for context, text in item.scored_pairs]
-                        return self._read_likelihoods(await server.post("loglikelihood", body | {"items": pairs}), item)
+                        return await self._score(server, body, item)
                     body |= {"messages": item.messages, **self._trace}
-                    return self._read(await server.post("chat/completions", body))
+                    reply = self._read(await server.post("chat/completions", body), listed)
+                    reason = self._short_canvas(reply, default_gen_length)
+                    return Completion("", refusal=reason) if reason else reply
                 except RefusalError as error:
                     if error.exceeds_context:
                         return Completion("", refusal=error.reason)
@@ -83,7 +151,20 @@ class UrlSource:
 
             yield ask_server
 
-    def _read(self, body: Json) -> Completion:
+    def _short_canvas(self, reply: Completion, default_gen_length: int) -> str | None:
+        """A server shortens a reply to the room that is left without saying so. Only the sizes show it."""
+        context, row = self._card.get("max_model_len"), reply.stats
+        if not isinstance(context, int) or "prompt_tokens" not in row:
+            return None
+        if "gen_length" not in row:  # An autoregressive reply that ended by itself had all the room that it needed.
+            if all(each.finish_reason != "length" for each in (reply, *reply.further_samples)):
+                return None
+            limit = self._fields.get("max_completion_tokens") or self._fields.get("max_tokens")
+            row = row | {"gen_length": context - row["prompt_tokens"], "max_tokens": limit}
+        return short_canvas(self.plan, context, self._fields.get("gen_length") or default_gen_length, row)
+
+    def _read(self, body: Json, listed_model: str) -> Completion:
+        body = body | {"model": body.get("model") or listed_model}
         choices = body.get("choices")
         first, *further = [self._read_choice(each, body) for each in (isinstance(choices, list) and choices) or [None]]
         if len(further) + 1 != self._samples:
@@ -99,6 +180,7 @@ class UrlSource:
                 row = choice.get("acdir")
             case _:
                 raise GenerationError(f"{self._client.shown} sent no chat completion: {body!r:.400}")
+        check_choice(self._client.shown, choice, text)
         if not isinstance(row, dict):
             row = {**usage_of(body)}
             if "completion_tokens" in row and self._samples > 1:  # `usage` is the sum over the choices.
@@ -112,13 +194,21 @@ class UrlSource:
             stats.pop("forward_passes", None)  # Those of the other candidates are not told.
         return Completion(text or "", choice.get("finish_reason"), stats, trace=stats.pop("trace", None))
 
-    def _read_likelihoods(self, body: Json, item: Item) -> Completion:
+    async def _score(self, server: AsyncClient, fields: Json, item: Item) -> Completion:
+        async def score(pairs: Sequence[Pair]) -> Json:
+            return await server.post("loglikelihood", fields | {"items": as_items(pairs)})
+
+        pairs = item.scored_pairs
+        if self.plan.is_version_1:
+            body, cut = await score(pairs), 0
+        else:
+            body, cut = await score_with_left_cut(pairs, self.context, server.tokenize, score)
         try:
             entries = sorted(body["data"], key=lambda entry: entry["index"])
             values = [float(entry["loglikelihood"]) for entry, _ in zip(entries, item.continuations, strict=True)]
         except (KeyError, TypeError, ValueError) as error:
             raise GenerationError(f"{self._client.shown} sent no likelihoods: {body!r:.400}") from error
-        return Completion.of_likelihoods(values, [entry.get("acdir") or {} for entry in entries])
+        return Completion.of_likelihoods(values, [entry.get("acdir") or {} for entry in entries], bool(cut))
 
 
 def _request_fields(plan: Plan) -> dict[str, Any]:

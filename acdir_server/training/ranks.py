@@ -1,6 +1,5 @@
 """The processes of a run under torchrun. Each holds a whole actor; only the small critic's gradients travel."""
 
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ import torch
 from torch import distributed, nn
 
 from acdir_server.engine.loading.devices import device_of_rank
+from acdir_server.evaluation.options import Shard
 
 T = TypeVar("T")
 
@@ -17,8 +17,8 @@ class Ranks:
     """Without torchrun there is one rank, and nothing is sent. Gloo is fast enough, and lets ranks share a GPU."""
 
     def __init__(self) -> None:
-        self.count = int(os.environ.get("WORLD_SIZE", "1"))
-        self.index = int(os.environ.get("RANK", "0")) if self.count > 1 else 0
+        rank = Shard.choose(None)
+        self.count, self.index, self._local_rank = rank.count, rank.index, rank.local_rank
         if self.count > 1:
             distributed.init_process_group("gloo", timeout=timedelta(hours=6))  # A rank may be on a slow rollout.
 
@@ -27,7 +27,7 @@ class Ranks:
         return self.index == 0
 
     def device(self, asked: str | None, devices: Sequence[str] = ()) -> str | None:
-        return device_of_rank(asked, int(os.environ.get("LOCAL_RANK", "0")) if self.count > 1 else None, devices)
+        return device_of_rank(asked, self._local_rank if self.count > 1 else None, devices)
 
     def share(self, total: int) -> range:
         """This rank's part of `range(total)`."""

@@ -15,6 +15,7 @@ from acdir_server.evaluation.local_source import Engines
 from acdir_server.evaluation.options import Shard
 from acdir_server.options import EngineOptions
 from acdir_server.setup import Setup
+from acdir_server.training.ranks import Ranks
 from tests.api.harness import wait_for
 from tests.evaluation.harness import ROOT, command, predictions_of, results_of, summary_of
 
@@ -26,7 +27,7 @@ def test_the_summary_adds_up_the_predictions(whole_run):
     )
     seconds = max(each["finished"] for each in predictions) - min(each["started"] for each in predictions)
     assert [each["index"] for each in predictions if each["correct"]] == [0, 3, 6, 9]
-    assert (summary["format_version"], summary["complete"], summary["count"]) == (1, True, 12)
+    assert (summary["format_version"], summary["complete"], summary["count"]) == (2, True, 12)
     assert summary["accuracy"] == 1 / 3 and summary["accuracy_interval"] == pytest.approx([0.138, 0.609], abs=1e-3)
     assert summary["forward_passes_mean"] == passes / 12 and summary["tokens_per_forward"] == tokens / passes
     assert summary["tokens_per_second"] == pytest.approx(tokens / seconds) and summary["remask_count_mean"] > 0
@@ -109,6 +110,16 @@ def test_resuming_with_other_settings_is_refused(acdir, whole_run, checkpoint, t
     assert before == {file: file.read_bytes() for file in folder.glob("*.json*")}
 
 
+def test_one_changed_weight_is_another_model(acdir, whole_run, checkpoint, tmp_path):
+    shutil.copytree(whole_run.folder, "run")
+    weights = shutil.copytree(checkpoint, tmp_path / "edited") / "model.safetensors"
+    content = bytearray(weights.read_bytes())
+    content[2**14 + 100] ^= 1  # Between two samples of the fingerprint.
+    weights.write_bytes(content)
+    told = acdir("eval", *whole_run.flags, "--ckpt_path", "edited", "--output", "run", status=2).err
+    assert "actor_hash was" in told
+
+
 def test_shards_in_one_folder_equal_the_whole_run(acdir, whole_run, tmp_path):
     for done, shard in enumerate(("2/3", "0/3", "1/3"), 1):
         acdir("eval", *whole_run.flags, "--shard", shard, "--output", "run")
@@ -151,8 +162,16 @@ def test_ranks_take_the_gpus_in_turn_unless_one_device_is_named(checkpoint, monk
     assert Engines(rank)._placed(Setup(EngineOptions(ckpt_path=checkpoint, device=asked))).options.device == placed
 
 
+def test_a_job_schedulers_ranks_split_neither_an_evaluation_nor_a_training(acdir, endpoint, monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "4", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    acdir("eval", "--task", "demo", "--limit", 4, "--url", endpoint.url, "--output", "run")
+    ranks = Ranks()
+    assert summary_of("run")["count"] == 4 and (ranks.count, ranks.leads) == (1, True)
+
+
 def test_the_shard_flag_wins_over_the_rank():
-    environment = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1"}
+    environment = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "none"}
     assert Shard.choose(None, environment) == Shard(5, 8, local_rank=1)
     assert Shard.choose("0/1", environment) == Shard.choose(None, {}) == Shard()
     with pytest.raises(UsageError, match=r"\$RANK"):
@@ -192,7 +211,7 @@ def test_another_programs_files_are_not_replaced(acdir, whole_run, tmp_path, nam
 
 def test_a_later_format_is_refused(acdir, whole_run, tmp_path):
     file = shutil.copytree(whole_run.folder, tmp_path / "run") / "run.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
     assert "Upgrade" in acdir("eval", *whole_run.flags, "--output", "run", status=2).err
 
 

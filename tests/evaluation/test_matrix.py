@@ -29,7 +29,7 @@ def two_models(endpoint, tmp_path):
     def answer(body):
         return "\\boxed{0}" if int(question_of(body).split()[2]) in MISTAKES[body["model"]] else add_up(body)
 
-    endpoint.answer = answer
+    endpoint.answer, endpoint.cards = answer, [{"id": name} for name in MISTAKES]
     (tmp_path / "files").mkdir()
     write_sums(tmp_path / "files" / "sums.jsonl", 10)
     (tmp_path / "files" / "two.toml").write_text(TWO_MODELS.format(url=endpoint.url))
@@ -80,6 +80,17 @@ def test_cells_can_be_run_apart_and_reported_together(acdir, two_models, endpoin
     assert len(endpoint.bodies) == 20 and not Path("out/report.md").exists()
     acdir("matrix", two_models, "--output", "out")
     assert len(endpoint.bodies) == 20 and cells_of("out")["new"]["paired"]["broken"] == 1
+
+
+def test_a_problem_that_one_setting_cannot_fit_is_left_out_of_the_pair(acdir, two_models, endpoint):
+    healthy, too_long = endpoint.answer, refusal(400, "context_length_exceeded")
+    endpoint.answer = lambda body: too_long if body["model"] == "new" and "9 +" in question_of(body) else healthy(body)
+    acdir("matrix", two_models, "--output", "out")
+    new = cells_of("out")["new"]
+    assert (new["summary"]["accuracy"], new["paired"]["rescued"], new["paired"]["broken"]) == (7 / 9, 3, 1)
+    endpoint.answer = lambda body: too_long if body["model"] == "new" else healthy(body)
+    assert "No problem fits" in acdir("matrix", two_models, "--output", "none", status=1).err
+    assert cells_of("none")["new"]["paired"] is None
 
 
 def test_settings_on_other_problems_are_not_paired(acdir, two_models):

@@ -11,11 +11,13 @@ from tests.api.harness import Server, wait_for
 from tests.evaluation.harness import (
     HANG_UP,
     ROOT,
+    Endpoint,
     add_up,
     command,
     predictions_of,
     question_of,
     refusal,
+    reply,
     results_of,
     summary_of,
     write_sums,
@@ -75,6 +77,17 @@ def test_a_server_restarted_with_other_flags_cannot_finish_the_run(acdir, whole_
     assert summary_of("run")["count"] == 1
 
 
+def test_a_finished_run_asks_once_whether_the_weights_are_the_same(acdir, whole_run, server, tmp_path):
+    flags = ["eval", *whole_run.task, "--gen_length", 8, "--url", server.url, "--api_key", "sesame", "--output", "run"]
+    acdir(*flags)
+    known, file = len(server.rows()), tmp_path / "run" / "predictions.jsonl"
+    stored = file.read_text()
+    acdir(*flags)
+    assert len(server.rows()) == known + 1 and file.read_text() == stored
+    file.write_text(stored.replace(predictions_of("run")[0]["stats"]["actor_hash"], "other"))
+    assert "actor_hash was 'other'" in acdir(*flags, status=2).err
+
+
 def test_another_server_gets_plain_requests_and_no_invented_figures(sums, endpoint):
     endpoint.answer = lambda body: "No idea." if "2 +" in question_of(body) else add_up(body)
     sums("--max_tokens", 20)
@@ -87,6 +100,7 @@ def test_another_server_gets_plain_requests_and_no_invented_figures(sums, endpoi
 
 
 def test_fields_can_be_added_and_removed(sums, endpoint, caplog):
+    endpoint.cards.append({"id": "mine"})
     sums("--model", "mine", "--extra_body", '{"seed": null, "min_p": 0.1}', "--block_length", 8, count=1)
     (body,) = endpoint.bodies
     assert (body["model"], body["min_p"], "seed" in body) == ("mine", 0.1, False)
@@ -106,7 +120,13 @@ def test_passing_faults_are_tried_again(sums, endpoint):
     assert summary_of("run")["accuracy"] == 1 and set(tries.values()) == {4}
 
 
-@pytest.mark.parametrize("fault", [refusal(500, "Broken."), (200, {"choices": []}, {}), (200, b"<html>", {})])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        *(refusal(500, "Broken."), (200, {"choices": []}, {}), (200, b"<html>", {})),
+        *(reply(None, "error"), reply("It is", "abort"), reply(None, None)),
+    ],
+)
 def test_a_failed_problem_is_not_scored_and_is_the_only_one_asked_again(sums, endpoint, fault):
     endpoint.answer = lambda body: fault if "2 +" in question_of(body) else add_up(body)
     assert "1 problems failed" in sums("--retries", 1, status=1).err
@@ -116,17 +136,50 @@ def test_a_failed_problem_is_not_scored_and_is_the_only_one_asked_again(sums, en
     assert list(map(question_of, endpoint.bodies)) == ["What is 2 + 1?"] and summary_of("run")["complete"]
 
 
+def test_empty_replies_are_wrong_and_counted(sums, endpoint):
+    empty = {"0": reply("", "stop"), "1": reply(" \n", "stop"), "2": reply(None, "length")}
+    endpoint.answer = lambda body: empty.get(question_of(body).split()[2]) or add_up(body)
+    assert "3 replies were empty" in sums().out
+    assert (summary_of("run")["empty"], summary_of("run")["accuracy"]) == (3, 0.5)
+
+
+@pytest.mark.parametrize("flags", [("--model", "a/b"), ("--model_id", "a/b"), ("--extra_body", '{"model": "a/b"}')])
+def test_a_model_that_the_server_does_not_know_is_refused(sums, endpoint, flags):
+    assert "has no model 'a/b'. It serves 'other'" in sums(*flags, status=2).err and not endpoint.bodies
+    endpoint.aliases, endpoint.answer = {"a/b": {"id": "other"}}, lambda body: reply("1", "stop")
+    sums(*flags)
+    assert summary_of("run")["settings"]["model"] == "other"
+
+
+def test_a_finished_run_notices_another_model_at_its_url(sums, endpoint):
+    sums()
+    sums()
+    assert len(endpoint.bodies) == 6
+    endpoint.cards = [{"id": "newer"}]
+    assert "model was 'other', now 'newer'" in sums(status=2).err
+    endpoint.answer = lambda body: refusal(400, "context_length_exceeded")
+    assert "no longer takes a problem" in sums(status=2).err
+    assert summary_of("run")["accuracy"] == 1
+
+
+def test_a_finished_run_can_be_read_when_its_server_has_gone(acdir, caplog):
+    with Endpoint() as endpoint:
+        line = ["eval", "--data", write_sums("sums.jsonl", 2), "--url", endpoint.url, "--output", "run"]
+        printed = acdir(*line).out
+    assert acdir(*line).out == printed and "stored results" in caplog.text
+
+
 def test_a_dead_server_ends_the_run_early(sums, endpoint):
     endpoint.answer = lambda body: HANG_UP
     assert "run the same command again" in sums("--retries", 0, "--concurrency", 2, count=500, status=1).err
     assert len(endpoint.bodies) < 30
 
 
-def test_a_prompt_beyond_the_context_counts_as_wrong(sums, endpoint):
+def test_a_prompt_beyond_the_context_is_left_out_of_the_accuracy(sums, endpoint):
     too_long = refusal(400, "This model's maximum context length is 8 tokens.")
     endpoint.answer = lambda body: too_long if "2 +" in question_of(body) else add_up(body)
     assert "1 problems did not fit the context" in sums().out
-    assert [summary_of("run")[name] for name in ("complete", "refused", "accuracy")] == [True, 1, 5 / 6]
+    assert [summary_of("run")[name] for name in ("complete", "refused", "scored", "accuracy")] == [True, 1, 5, 1]
     shutil.rmtree("run")
     endpoint.answer = lambda body: too_long
     assert "No problem fits" in sums(status=1).err
