@@ -5,11 +5,13 @@ from typing import Any
 
 from acdir_server.settings import CACHED_MODES, SCHEDULE_SETTINGS, STEPLESS_POLICIES, DecodingSettings
 
+# Of all of a model's files. Rows and runs of earlier releases lack them.
+HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash")
 # The keys of a row that tell what decoded it, and how. Rows that differ in one must not be pooled.
 SERVED = (
     *DecodingSettings.model_fields,
     *("work", "samples", "model", "backend", "dtype", "quantization", "rope_scaling", "random_weights", "plugins"),
-    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint"),
+    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint", *HASHES),
 )
 _OF_A_CHECK = (
     *("reforward_after_remask", "deterministic_joint_argmax", "count_logit_bias", "force_remask_window"),

@@ -23,7 +23,7 @@ provide() {
 provide lm-eval 'lm-eval[api]==0.4.13' httpx safetensors
 provide schemathesis schemathesis==4.32.5
 provide langchain langchain-openai
-provide opencompass torch opencompass==0.5.4 'pyarrow<21'
+provide opencompass torch opencompass==0.5.4 'pyarrow<21' tenacity
 [[ ${1:-} == --install ]] && exit
 
 # Our model classes, without the server's dependencies, as docs/clients.md installs them.

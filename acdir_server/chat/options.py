@@ -9,7 +9,9 @@ class ChatOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     url: str | None = Field(None, description="A server, such as http://127.0.0.1:23333. Default: load the model here.")
-    api_key: str | None = Field(None, repr=False, description="With `--url`. Default: $ACDIR_API_KEY.")
+    api_key: str | None = Field(
+        None, repr=False, description="With `--url`. Default: $ACDIR_API_KEY, for loopback and $ACDIR_URL."
+    )
     system: str | None = Field(None, description="A system message.")
     max_tokens: Length | None = Field(None, description="The longest answer; it also sets the canvas.")
     history: bool | None = Field(

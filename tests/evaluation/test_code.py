@@ -44,6 +44,7 @@ def test_code_runs_only_when_allowed_and_a_bad_program_fails_alone(acdir, endpoi
     endpoint.answer = lambda body: replies
     write_lines("mbpp.jsonl", [MBPP])
     flags = ["eval", "--data", "mbpp.jsonl", "--url", endpoint.url, "--n", 3, "--code_timeout_s", 1, "--output", "run"]
+    flags += ["--temperature", 1]
     assert "Add --allow_code_execution" in acdir(*flags, status=2).err and not endpoint.bodies
     acdir(*flags, "--allow_code_execution")
     assert summary_of("run")["metrics"] == pytest.approx({"pass@1": 2 / 3, "pass@2": 1, "pass@3": 1})

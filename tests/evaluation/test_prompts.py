@@ -121,6 +121,6 @@ def test_a_server_without_likelihoods_is_told_to_write_the_letter(acdir, endpoin
     write_lines("a.jsonl", HUB["all/test"])
     flags = ["eval", "--task", "mmlu", "--data", "a.jsonl", "--shots", 0, "--url", endpoint.url, "--output", "run"]
     endpoint.answer = lambda body: refusal(404, "No such path.") if "items" in body else "The answer is (B)."
-    assert "--scorer choice" in acdir(*flags, status=2).err
-    acdir(*flags, "--scorer", "choice")
+    assert "--scorer choice" in acdir(*flags, "--scorer", "likelihood", status=2).err
+    acdir(*flags)
     assert summary_of("run")["by_subject"] == {"law": 1, "old_art": 0}

@@ -33,6 +33,7 @@ def grid(acdir, endpoint):
     wrong = "<script>alert(1)</script> \\boxed{0}"
     endpoint.answer = lambda body: wrong if f" {int(body['temperature'] > 0)} +" in question_of(body) else add_up(body)
     write_sums("sums.jsonl", 3)
+    endpoint.cards += [{"id": "x"}, {"id": "y"}]
     Path("m.toml").write_text(GRID)
     return lambda *flags, **status: acdir(
         "matrix", "m.toml", "--url", endpoint.url, "--output", "out", *flags, **status
