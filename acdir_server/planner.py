@@ -14,7 +14,14 @@ from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.plugins import check_options_are_taken
 from acdir_server.scoring_jobs import ScoredItem, scoring_jobs
-from acdir_server.settings import CACHED_MODES, SCHEDULE_SETTINGS, STEPLESS_POLICIES, RequestSettings, ScoringSettings
+from acdir_server.settings import (
+    CACHED_MODES,
+    SCHEDULE_SETTINGS,
+    STEPLESS_POLICIES,
+    USUAL_BLOCK_LENGTH,
+    RequestSettings,
+    ScoringSettings,
+)
 from acdir_server.settings_checks import check_ids, check_settings
 from acdir_server.setup import Setup
 from acdir_server.text.grammar import Grammar
@@ -50,7 +57,9 @@ class Planner:
         except RequestError as error:
             raise UsageError(str(error)) from error
         # Flags whose steps disagree are warned of now, not at the first request.
-        self._block_steps(RequestSettings(), self.defaults.gen_length, self.defaults.block_length)
+        self._block_steps(
+            RequestSettings(), self.defaults.gen_length, self.defaults.block_length or self.defaults.gen_length
+        )
 
     def jobs(self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0) -> list[Job]:
         """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
@@ -81,7 +90,7 @@ class Planner:
 
     def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
         """The jobs that score the items, or a `RequestError`. Each result's `likelihoods` name their items."""
-        block_length, seed = self.defaults.block_length, self._seed(request.seed)
+        block_length, seed = self.defaults.block_length or USUAL_BLOCK_LENGTH, self._seed(request.seed)
         shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
         settings = RequestSettings(block_length=block_length, seed=seed, **shared)
         return scoring_jobs(self.setup, items, request, settings, retry_count)
@@ -99,7 +108,7 @@ class Planner:
         return {key: value for plugin in in_use for key, value in plugin.effective_options(given).items()}
 
     def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
-        card, context, block_length = self.setup.card, self.setup.context, settings.block_length
+        card, context, block_length = self.setup.card, self.setup.context, settings.block_length or length
         if card.schedule == "dream":  # Its shares depend on the block's true length.
             block_length = min(block_length, length)
         block_steps = self._block_steps(request, length, block_length)
@@ -165,7 +174,8 @@ class Planner:
         elif settings.max_tokens and has_suffix:
             length = settings.max_tokens
         elif settings.max_tokens:
-            whole_blocks = divide_up(settings.max_tokens, settings.block_length) * settings.block_length
+            block_length = settings.block_length or USUAL_BLOCK_LENGTH
+            whole_blocks = divide_up(settings.max_tokens, block_length) * block_length
             length = min(whole_blocks, self.setup.max_gen_length, room)
         else:
             length = min(settings.gen_length, room)

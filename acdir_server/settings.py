@@ -30,6 +30,7 @@ MAX_REMASKS_PER_STEP = 2  # By default, and the most that a count head can ask f
 MAX_REMASKS_PER_POSITION = 2
 MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
+USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
 
 _LARGEST_COUNT = 2**31 - 1
@@ -84,7 +85,9 @@ class DecodingSettings(BaseModel):
         description="Masks on the canvas, for requests without `max_tokens`. "
         "Default: 512; a block-causal model writes up to the end of its context.",
     )
-    block_length: Length = Field(32, description="Tokens in a block. The last block may be shorter.")
+    block_length: Count = Field(
+        USUAL_BLOCK_LENGTH, description="Tokens in a block; the last may be shorter. 0 is one block over the canvas."
+    )
     steps: Count = Field(0, description="Steps over the whole canvas. 0 is unset.")
     block_steps: Count = Field(0, description="Steps in a block; wins over `steps`. 0 is unset.")
     tokens_per_step: Count = Field(

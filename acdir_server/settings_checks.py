@@ -22,9 +22,9 @@ def check_settings(setup: Setup, settings: RequestSettings) -> None:
             raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
     if settings.max_tokens == 0:
         raise RequestError("max_tokens is 0. Ask for at least one token, or leave it out.", "max_tokens")
-    if setup.card.block_causal and settings.block_length > MAX_CAUSAL_BLOCK:
+    if setup.card.block_causal and not 1 <= settings.block_length <= MAX_CAUSAL_BLOCK:
         raise RequestError(
-            f"block_length may be at most {MAX_CAUSAL_BLOCK} for {setup.family_name}. Lower it.", "block_length"
+            f"block_length must be from 1 to {MAX_CAUSAL_BLOCK} for {setup.family_name}. Correct it.", "block_length"
         )
     for name in ("steps", "block_steps", *(["block_length"] if setup.card.block_causal else [])):
         if getattr(settings, name) > setup.context:

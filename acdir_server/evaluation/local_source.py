@@ -16,6 +16,7 @@ from acdir_server.client.left_cut import Pair, exceeds_context, score_with_left_
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError, UsageError
 from acdir_server.evaluation.default_scorer import is_named_base, with_default_scorer
 from acdir_server.evaluation.fitting import short_canvas
+from acdir_server.evaluation.former_defaults import restore_former_defaults
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
 from acdir_server.evaluation.same_run import check_served
 from acdir_server.evaluation.sources import Ask, Completion
@@ -97,10 +98,15 @@ class LocalSource:
     def __init__(self, plan: Plan, engines: Engines) -> None:
         self._engines = engines
         self._setup = setup = Setup(plan.engine)
+        if plan.is_version_1:
+            restore_former_defaults(setup)
         self._planner = Planner(setup)
         self.plan = plan = with_default_scorer(plan, self._is_chat_model)
         self._request = RequestSettings(**plan.request(), **({"trace": True} if plan.client.trace else {}))
-        self._scoring = ScoringSettings(**plan.likelihood_request()) if plan.task.by_likelihood else None
+        self._scoring = None
+        if plan.task.by_likelihood:
+            bos = {"add_special_tokens": self._planner.defaults.add_special_tokens}
+            self._scoring = ScoringSettings(**plan.likelihood_request() | bos)
         self.context = setup.context
         self.concurrency = plan.client.concurrency or max(1024, 2 * (setup.options.max_batch_size or 0))
         paths = setup.options.model_dump(include=set(PATH_OPTIONS))

@@ -214,7 +214,8 @@ class Plan:
 
     def likelihood_request(self) -> dict[str, Any]:
         """The fields of every request of a task that is scored by likelihood."""
-        return {"samples": self.task.likelihood_samples, "cfg_scale": self.engine.cfg_scale}
+        bos = {} if self.engine.add_special_tokens else {"add_special_tokens": False}
+        return {"samples": self.task.likelihood_samples, "cfg_scale": self.engine.cfg_scale, **bos}
 
     @property
     def answer_tokens(self) -> int:

@@ -20,6 +20,8 @@ def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool
     old, new = ({**each["problems"], **each["settings"]} for each in (stored, json.loads(json.dumps(run))))
     names = (old.keys() | new.keys()) - {"scorer_version", *(["url"] if across_shards else [])}
     names -= {name for name in HASHES if name not in old or name not in new}
+    if stored["format_version"] == 1:  # `restore_former_defaults` sets it, for a run that could not.
+        names -= {"add_special_tokens"}
     if ("url" in old) != ("url" in new):
         names = {"url"}
     elif "url" not in old:
@@ -47,7 +49,8 @@ def with_hashes(earlier: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
 def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
     """Refuse a reply made with other settings than the earlier ones, as after a server's restart with other flags."""
     if "remask_method" in earlier:  # A row of an earlier version lacks the settings that came later.
-        earlier = {name: _defaults()[name] for name in DecodingSettings.model_fields} | earlier
+        later = DecodingSettings.model_fields.keys() - {"add_special_tokens"}  # Dream's rows had it off.
+        earlier = {name: _defaults()[name] for name in later} | earlier
     names = [name for name in SERVED if name in earlier and name in row and earlier[name] != row[name]]
     if names:
         old, new = in_force(earlier), in_force(row)

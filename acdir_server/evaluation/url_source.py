@@ -14,6 +14,7 @@ from acdir_server.client.responses import NoServerError, check_choice, json_of, 
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.evaluation.default_scorer import is_named_base, with_default_scorer
 from acdir_server.evaluation.fitting import short_canvas
+from acdir_server.evaluation.former_defaults import former_fields
 from acdir_server.evaluation.local_source import SHIPPED
 from acdir_server.evaluation.options import Plan
 from acdir_server.evaluation.sources import Ask, Completion
@@ -37,6 +38,7 @@ class UrlSource:
         self._samples = plan.samples
         self._trace = {"trace": True} if plan.client.trace else {}
         self._has_warned = False
+        self._stored_row: Json = {}
         self.concurrency = options.concurrency or 64
         self.settings = {"url": self._client.shown, "model": self._model, **self._fields}
         self.locations: dict[str, Any] = {}
@@ -51,11 +53,14 @@ class UrlSource:
             raise
 
     @functools.cached_property
+    def _about(self) -> Json:
+        """What an ACDiR server tells of itself. Empty for another maker's server."""
+        return json_of(self._client.probe("/playground/about")) if self._card.get("owned_by") == "acdir" else {}
+
+    @property
     def _defaults(self) -> Json:
-        """The decoding settings of an ACDiR server's own flags. Empty for another maker's server."""
-        if self._card.get("owned_by") != "acdir":
-            return {}
-        return json_of(self._client.probe("/playground/about")).get("defaults", {})
+        """The decoding settings of the server's own flags."""
+        return self._about.get("defaults", {})
 
     def _is_chat_model(self, plan: Plan) -> bool:
         """Other makers' servers have no likelihoods, so their models always write the letter."""
@@ -89,6 +94,7 @@ class UrlSource:
 
     def check_model(self, earlier: dict[str, Any]) -> None:
         """The oldest stats rows tell their model only by its id, so the server must still know that id."""
+        self._stored_row = earlier if "block_steps" in earlier else {}
         if "schema_version" in earlier and "actor_fingerprint" not in earlier:
             try:
                 self._client.model_card(earlier.get("model"))
@@ -128,10 +134,11 @@ class UrlSource:
         listed = self._card["id"]
         model = self._model or listed
         default_gen_length = self._defaults.get("gen_length") or DecodingSettings().gen_length
+        former = former_fields(self._about, self._fields, self._stored_row) if self.plan.is_version_1 else {}
         async with self._client.connect(self.concurrency) as server:
 
             async def ask_server(item: Item, seed: int) -> Completion:
-                body = _without_nulls({"model": model, "seed": seed, **self._fields})
+                body = _without_nulls({"model": model, "seed": seed, **former, **self._fields})
                 try:
                     if item.continuations:
                         return await self._score(server, body, item)

@@ -15,6 +15,7 @@ from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.memory import peak_memory_bytes
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
+from acdir_server.evaluation.former_defaults import restore_former_defaults
 from acdir_server.evaluation.judge import without_scorer_options
 from acdir_server.identity import critic_hash, fingerprint, fingerprints
 from acdir_server.networks.checkpoint import locate
@@ -47,7 +48,8 @@ def train_critic(
 ) -> str | None:
     """Train a critic into `output`, or finish the run that was begun there. The leading rank returns the report."""
     workspace = Workspace(output)
-    recipe = _as_version_1(recipe, output) if workspace.begun().get("format_version") == 1 else recipe.scaled()
+    begun = workspace.begun()
+    recipe = _as_version_1(recipe, output) if begun.get("format_version") == 1 else recipe.scaled()
     data = data.scaled(recipe.scale)
     if not (recipe.supervised_steps or recipe.reward_steps or options.critic_ckpt_path):
         raise UsageError("There is nothing to train. Give --supervised_steps or --reward_steps above 0.")
@@ -58,13 +60,18 @@ def train_critic(
         own = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
         setup = Setup(EngineOptions(**without_scorer_options(data.scorer, options).named() | own))
         planner = Planner(setup)
+        named = {"gen_length": planner.defaults.gen_length}  # Or a block-causal rollout could fill the context.
+        stored_as = {"block_length": planner.defaults.block_length}  # Even where Dream decoded one block.
+        if has_former_defaults := bool(begun) and "tokens_per_step" not in begun:
+            restore_former_defaults(setup)
+            planner = Planner(setup)
         sets = ProblemSets(data, planner, options)
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
         device = choose_device(setup.options.first_device)
         if device.type == "cpu" and recipe.rollouts >= CriticRecipe().rollouts:
             log.info("On a CPU the whole recipe takes an hour or more. --scale 0.25 is quicker.")
         critic = _first_critic(setup, recipe, start).to(device)
-        run, finished = {**recipe.model_dump(), **_identity(setup, planner, sets, start)}, False
+        run, finished = {**recipe.model_dump(), **_identity(setup, planner, sets, start), **stored_as}, False
         try:
             if ranks.leads:
                 workspace.claim(run)
@@ -76,7 +83,10 @@ def train_critic(
                 ALWAYS_RETRY: AlwaysRetry(critic),
                 FINISHED: CountSet(critic),
             }
-            with Engine(rules=rules, **_memory_limit(device) | setup.options.named()) as engine:
+            with Engine(rules=rules, **_memory_limit(device) | named | setup.options.named()) as engine:
+                if has_former_defaults:
+                    restore_former_defaults(engine.setup)
+                    engine.planner = Planner(engine.setup)
                 record, report = _train(critic, Stages(engine, explorer, sets, recipe, ranks), workspace, save_seconds)
             ranks.gather([])
             if not ranks.leads:

@@ -45,7 +45,7 @@ def test_dream_commits_no_end_token_beyond_its_open_block_unless_one_block_is_as
         return [commit["position"] for step in result.trace for commit in step["commits"]][:32]
 
     assert sorted(first_positions(steps=16, logit_bias={EOS: 3})) == list(range(32))
-    assert max(first_positions(steps=16, logit_bias={EOS: 3}, block_length=128)) >= 32
+    assert max(first_positions(steps=16, logit_bias={EOS: 3}, block_length=0)) >= 32
 
 
 @pytest.mark.parametrize(("steps", "block_steps"), [(32, 32), (8, 8), (256, 32)])
@@ -112,7 +112,7 @@ def test_a_setting_that_sizes_the_canvas_keeps_it(long_sdar, request_):
 
 
 def test_a_huge_causal_block_is_refused(long_sdar):
-    with pytest.raises(RequestError, match="block_length may be at most 1024") as refusal:
+    with pytest.raises(RequestError, match="block_length must be from 1 to 1024") as refusal:
         long_sdar.generate("a", gen_length=1000, block_length=1100)
     assert refusal.value.param == "block_length"
 

@@ -13,7 +13,7 @@ _RECIPE = """--rollouts 6 --supervised_steps 12 --supervised_batch 4 --reward_st
 TRAIN = ["train-critic", *_MODEL, *_DATA, *_RECIPE.split()]
 EVALUATE = ["eval", *_MODEL, *_DATA, "--critic_ckpt_path", "critic", "--count_logit_bias", "0,3,3", "--limit", "5"]
 PROMPT = "1 + 1?"
-REQUEST = {"gen_length": 16, "block_length": 8, "count_logit_bias": "0,9,9", "ignore_eos": True, "seed": 1}
+REQUEST = {"gen_length": 16, "block_length": 8, "steps": 8, "count_logit_bias": "0,9,9", "ignore_eos": True, "seed": 1}
 
 _SUMS = ["eval", *_DATA, "--limit", "2"]
 _CHOICES = ["eval", "--task", "mmlu", "--data", "choices.jsonl", "--num_fewshot", "0"]
@@ -21,6 +21,9 @@ _CHOICES = ["eval", "--task", "mmlu", "--data", "choices.jsonl", "--num_fewshot"
 _LONG = ["eval", "--data", "long.jsonl", "--fewshot_data", "sums.jsonl", "--num_fewshot", "1", "--max_tokens", "8"]
 _ACTOR = ["--ckpt_path", "actor", "--device", "cpu"]
 _WITH_A_WRONG_NAME = [*_SUMS, "--gen_length", "4", "--model", "any-name"]
+_FAMILY = ["--device", "cpu", "--ckpt_path"]
+# The folders in actors/, with flags under which a default of the release decides.
+FAMILIES = {"dream": ["--max_tokens", "64"], "sdar": [], "LLaDA2.1": ["--max_tokens", "64", "--steps", "8"]}
 EVALUATIONS = {
     "0ecc396": {"served": [*_SUMS, "--gen_length", "4"], "named": _WITH_A_WRONG_NAME},
     "238a251": {
@@ -29,10 +32,14 @@ EVALUATIONS = {
         "long": [*_LONG, *_ACTOR, "--block_length", "8"],
         "samples": [*_SUMS, *_MODEL, "--n", "2"],
         "named": _WITH_A_WRONG_NAME,
+        **{family: [*_SUMS, *_FAMILY, family, *more] for family, more in FAMILIES.items()},
+        **{f"served_{family}": [*_SUMS, *more] for family, more in FAMILIES.items()},
+        "dream_choices": [*_CHOICES, *_FAMILY, "dream"],
         "matrix": ["matrix", "matrix.toml", "--only", "first"],
     },
 }
-SERVED = ("served", "named", "served_choices")  # These get a --url.
+# These get the --url of a server with that actor.
+SERVED = dict.fromkeys(("served", "named", "served_choices"), "actor") | {f"served_{name}": name for name in FAMILIES}
 _MATRIX = """
 baseline = "first"
 [defaults]

@@ -1,5 +1,7 @@
 """An evaluation that a release began ends as it would have ended there. record_evaluations.py wrote the folders."""
 
+import contextlib
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -18,15 +20,22 @@ RUNS = [(release, name) for release, runs in EVALUATIONS.items() for name in run
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), "--ckpt_path", HERE / "stored" / "actor") as running:
-        yield running
+def server_of(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(actor):
+            folder = HERE / ("stored" if actor == "actor" else "actors") / actor
+            return stack.enter_context(Server(tmp_path_factory.mktemp("server"), "--ckpt_path", folder))
+
+        yield start
 
 
 @pytest.fixture
-def interrupted(tmp_path, monkeypatch, server):
+def interrupted(tmp_path, monkeypatch, server_of):
     """Copy a release's folder as it was after its first problem, and return the command that resumes it."""
     monkeypatch.chdir(shutil.copytree(HERE / "stored", tmp_path / "stored"))
+    shutil.copytree(HERE / "actors", ".", dirs_exist_ok=True, copy_function=shutil.copyfile)
     write_inputs()
 
     def copy(release, name):
@@ -34,6 +43,7 @@ def interrupted(tmp_path, monkeypatch, server):
         for file in Path("run").rglob("predictions.jsonl"):
             file.write_text(file.read_text().splitlines(keepends=True)[0])
         if name in SERVED:
+            server = server_of(SERVED[name])
             run = json.loads(Path("run/run.json").read_text())
             run["settings"]["url"] = f"{server.url}/v1"
             Path("run/run.json").write_text(json.dumps(run))

@@ -33,6 +33,7 @@ def test_an_interrupted_training_goes_on_from_its_checkpoint(caplog):
     caplog.set_level(logging.INFO)
     assert main([*TRAIN, "--output", "training"]) == 0
     assert "supervised: 5/12" in caplog.text and "supervised: 0/12" not in caplog.text
+    assert json.loads(Path("training/config.json").read_text())["training"]["tokens_per_step"] == 2
     with Engine("actor", critic_ckpt_path="training", device="cpu") as engine:
         assert answer_of(engine)["remasked"]
 
