@@ -1,11 +1,22 @@
-"""The official samplers' outputs on a tiny checkpoint, token for token, on every device that is here."""
+"""The official samplers' outputs on a tiny LLaDA, token for token, on every device that is here."""
+
+from contextlib import contextmanager
 
 import pytest
 import torch
 from acdir_server.networks.padded import padded_forward
 
 from acdir_server import Engine
+from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
+from tests.golden.checkpoints import (
+    ADAPTER,
+    expected_reply,
+    plain_tokenizer,
+    read_cases,
+    write_adapter,
+    write_checkpoint,
+)
 
 FAST_MODES = {"none": "full_window", "prefix": "block_cache", "dual": "dual_cache"}
 PLACES = [
@@ -15,13 +26,20 @@ PLACES = [
 ]
 
 
+@contextmanager
+def golden_engines(tmp_path_factory, **options):
+    """Yield an engine without the adapter and one with it, by the name of the adapter."""
+    options |= {"actor_forward_dtype": "float32", "max_batch_size": 64}
+    base = write_checkpoint(tmp_path_factory.mktemp("llada"), "llada")
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter"))
+    with Engine(base, **options) as plain, Engine(base, adapter_path=adapter, **options) as adapted:
+        yield {None: plain, ADAPTER: adapted}
+
+
 @pytest.fixture(scope="module", params=PLACES)
-def engines(request, shared, tiny_llada):
-    """By the name of the adapter."""
-    options = {"actor_forward_dtype": "float32", "max_batch_size": 64, **request.param}
-    adapter = shared / "llada" / "tiny-llada-lora"
-    with Engine(tiny_llada, **options) as plain, Engine(tiny_llada, adapter_path=adapter, **options) as adapted:
-        yield {None: plain, adapter.name: adapted}
+def engines(request, tmp_path_factory):
+    with golden_engines(tmp_path_factory, **request.param) as loaded:
+        yield loaded
 
 
 def settings_of(case):
@@ -33,26 +51,44 @@ def settings_of(case):
     return settings
 
 
+def prompt_of(case):
+    """Return the chat or text of a case from the full data, or the ids of a case from tests/golden."""
+    return case.get("messages") or Raw(case.get("prompt_text", case["prompt_ids"]))
+
+
 def job_of(engine, case, **extra):
-    return engine.planner.jobs([case["messages"]], RequestSettings(**settings_of(case), **extra))[0]
+    return engine.planner.jobs([prompt_of(case)], RequestSettings(**settings_of(case), **extra))[0]
+
+
+def check_reply(result, family, case):
+    ids, finish_reason = expected_reply(family, case)
+    assert list(result.job.prompt.ids) == case["prompt_ids"], case["name"]
+    assert (result.token_ids, result.finish_reason) == (ids, finish_reason), case["name"]
+    assert result.text == plain_tokenizer(family).decode(ids), case["name"]
 
 
 @pytest.mark.parametrize("together", [False, True], ids=["alone", "all-at-once"])
-def test_every_case_matches(engines, golden, together):
-    assert len(golden["cases"]) == 32
+def test_every_case_matches(engines, together):
+    every_case = read_cases("llada")
+    assert len(every_case) == 32 and {case["adapter"] for case in every_case} == engines.keys()
     for adapter, engine in engines.items():
-        cases = [case for case in golden["cases"] if case["adapter"] == adapter]
-        jobs = [job_of(engine, case, ignore_eos=whole, trace=True) for case in cases for whole in (True, False)]
-        results = engine.run(jobs) if together else [engine.run([job])[0] for job in jobs]
-        for case, whole, cut in zip(cases, results[::2], results[1::2], strict=True):
+        cases = [case for case in every_case if case["adapter"] == adapter]
+        jobs = [job_of(engine, case, ignore_eos=whole, trace=True) for case in cases for whole in (False, True)]
+        if together:
+            results = engine.run(jobs)
+        else:
+            results = []
+            for cut_job, whole_job in zip(jobs[::2], jobs[1::2], strict=True):
+                (cut,) = engine.run([cut_job])
+                # A reply without an end token has filled the whole canvas, so one run serves for both.
+                results += [cut, cut if cut.finish_reason == "length" else engine.run([whole_job])[0]]
+        for case, cut, whole in zip(cases, results[::2], results[1::2], strict=True):
             steps = {commit["position"]: step["pass"] for step in whole.trace for commit in step["commits"]}
             assert list(whole.job.prompt.ids) == case["prompt_ids"], case["name"]
             assert whole.canvas_ids == case["output_ids"], case["name"]
             assert [steps[position] for position in range(len(steps))] == case["commit_step"], case["name"]
-            assert whole.stats["forward_passes"] == case["effective_steps"], case["name"]
-            assert cut.text == case["text"], case["name"]
-            assert cut.finish_reason == case["finish_reason"], case["name"]
-            assert cut.token_ids == case["output_ids"][: case["stop_index"]], case["name"]
+            assert whole.stats["forward_passes"] == case["passes"], case["name"]
+            check_reply(cut, "llada", case)
         load = engine.worker.load()
         assert load.graph_passes == (load.passes if engine.models.kernels.name == "triton" else 0)
 

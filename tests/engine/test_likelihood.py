@@ -1,6 +1,5 @@
 """The likelihood bound: the official values, a plain sum over all masks, and the estimator's honesty."""
 
-import json
 import math
 from itertools import combinations, groupby
 
@@ -15,10 +14,12 @@ from acdir_server.errors import RequestError
 from acdir_server.settings import ScoringSettings
 from tests.engine.naive import uncached_logits
 from tests.engine.strategies import job_of
+from tests.golden import checkpoints, extract
 from tests.tiny import EOS, MASK
 
 CONTEXT = list(range(10, 32))
 FAMILIES = ["llada", "dream", "sdar", "llada2"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def blocks_of(engine, continuation):
@@ -45,15 +46,58 @@ def plain_bound(engine, continuation, cfg_scale=0):
     )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def official_request(case):
+    request = {"samples": 255, "cfg_scale": case.get("cfg_scale", 0)}
+    return request if case.get("add_bos", True) else request | {"add_special_tokens": False}
+
+
+def bound_of_official_ids(engine, case, mask):
+    """Return the bound by a plain sum over all masks, in the frame that the official estimator fed to the model."""
+    context, continuation, total = case["context_ids"], case["continuation_ids"], 0
+    for count in range(1, len(continuation) + 1):
+        weight = 1 / (count * math.comb(len(continuation), count))
+        for masked in combinations(range(len(continuation)), count):
+            shown = [mask if at in masked else token for at, token in enumerate(continuation)]
+            shown += case.get("suffix_ids", [])
+            logits = uncached_logits(engine, context + shown, None)
+            if cfg_scale := case.get("cfg_scale"):
+                logits = logits + cfg_scale * (logits - uncached_logits(engine, [mask] * len(context) + shown, None))
+            rows = logits[len(context) :].log_softmax(-1)
+            total += weight * sum(rows[at, continuation[at]].item() for at in masked)
+    return total
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_the_official_cases_follow_the_bound_in_the_official_frame(tmp_path, family):
+    cases = [case for case in checkpoints.read_cases(f"{family}-likelihood") if len(case["continuation_ids"]) <= 3]
+    assert len(cases) >= 3
+    with Engine(checkpoints.write_checkpoint(tmp_path, family), device="cpu") as engine:
+        for case in cases:
+            (found,) = engine.loglikelihood([(case["context_ids"], case["continuation_ids"])], **official_request(case))
+            expected = bound_of_official_ids(engine, case, checkpoints.FAMILIES[family].mask)
+            assert (found.loglikelihood, found.std_error) == (pytest.approx(expected, abs=2e-3), 0), case["name"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_is_greedy_holds_for_the_ids_that_the_official_check_wrote(tmp_path, device):
+    cases = [case for case in checkpoints.read_cases("llada-likelihood") if case["greedy_ids"]]
+    assert {case["greedy_ids"] == case["continuation_ids"] for case in cases} == {True, False}
+    folder = checkpoints.write_checkpoint(tmp_path, "llada")
+    with Engine(folder, device=device, actor_forward_dtype="float32") as engine:
+        for case in cases:
+            written, other = case["greedy_ids"], case["continuation_ids"]
+            items = [(case["context_ids"], written), (case["context_ids"], other)]
+            found = engine.loglikelihood(items, samples=1, cfg_scale=case["cfg_scale"], is_greedy=True)
+            assert [each.is_greedy for each in found] == [True, other == written], case["name"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["llada", "dream"])
 def test_the_official_values(shared, family, device):
-    golden = json.loads((shared / "likelihood" / f"golden-{family}.json").read_text())
-    with Engine(shared / family / golden["checkpoint"], device=device, actor_forward_dtype="float32") as engine:
-        for case in golden["cases"]:
+    with Engine(shared / family / f"tiny-{family}", device=device, actor_forward_dtype="float32") as engine:
+        for case in extract.full_likelihood_cases(shared, family):
             item = (case["context"], case["continuation"])
-            request = {"samples": 255, "cfg_scale": case.get("cfg_scale", 0), "is_greedy": "is_greedy" in case}
-            request |= {} if case.get("add_bos", True) else {"add_special_tokens": False}
+            request = official_request(case) | {"is_greedy": "is_greedy" in case}
             (job,) = engine.planner.scoring_jobs([item], ScoringSettings(**request))
             assert (list(job.prompt.ids), *map(list, job.scoring.continuations)) == (
                 case["context_ids"],

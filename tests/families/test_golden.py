@@ -6,15 +6,13 @@ import pytest
 import torch
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
+from safetensors.torch import load_file
 
 from acdir_server import Engine
 from acdir_server.decoding.schedule import dream_shares
-from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
-from tests.test_golden import FAST_MODES, PLACES
-
-# docs/families.md names these as not implemented.
-LEFT_OUT = {"origin-one-step", "origin-replay", "threshold", "threshold-quota", "2.0-steps-cut-to-gen-length"}
+from tests.golden import checkpoints, extract
+from tests.test_golden import FAST_MODES, PLACES, check_reply, prompt_of, settings_of
 
 
 def dream_settings(given):
@@ -56,9 +54,10 @@ def read_golden(shared, family):
 
 
 def job_of(engine, family, case, **extra):
-    settings = {name: value for name, value in FAMILIES[family][0](case["settings"]).items() if value is not None}
-    request = RequestSettings(**settings, gen_length=case["settings"]["gen_length"], trace=True, **extra)
-    return engine.planner.jobs([case["messages"] or Raw(case["prompt_text"])], request)[0]
+    given = settings_of(case) if family == "llada" else FAMILIES[family][0](case["settings"])
+    settings = {name: value for name, value in given.items() if value is not None}
+    request = RequestSettings(**settings | {"gen_length": case["settings"]["gen_length"]}, trace=True, **extra)
+    return engine.planner.jobs([prompt_of(case)], request)[0]
 
 
 def check_canvas(result, case):
@@ -75,26 +74,49 @@ def check_canvas(result, case):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_case_matches_alone_and_all_at_once(shared, family, place):
-    cases = [case for case in read_golden(shared, family)["cases"] if case["name"] not in LEFT_OUT]
+def test_every_case_matches_alone_and_all_at_once(tmp_path, family, place):
+    cases = checkpoints.read_cases(family)
     assert len(cases) == FAMILIES[family][1]
     options = {"actor_forward_dtype": "float32", "max_batch_size": 64, "max_model_len": 512, "max_batch_tokens": 512}
-    with Engine(shared / family / f"tiny-{family}", **options, **place) as engine:
+    with Engine(checkpoints.write_checkpoint(tmp_path, family), **options, **place) as engine:
         for together in (False, True):
             # Dream's sampler never stops early. The others' stop after the block that holds an end token.
             jobs = [job_of(engine, family, case) for case in cases]
             jobs += [job_of(engine, family, case, ignore_eos=True) for case in cases if family == "dream"]
             results = engine.run(jobs) if together else [engine.run([job])[0] for job in jobs]
             for case, cut, whole in zip(cases, results[: len(cases)], results[-len(cases) :], strict=True):
-                answer = case["output_ids"][: case["settings"]["gen_length"]][: case["stop_index"]]
-                assert list(cut.job.prompt.ids) == case["prompt_ids"], case["name"]
-                assert (cut.token_ids, cut.text) == (answer, case["text"]), case["name"]
-                assert cut.finish_reason == case["finish_reason"], case["name"]
+                check_reply(cut, family, case)
                 check_canvas(whole, case)
-                steps = case["reference_forwards" if family == "llada2" else "effective_steps"]
-                assert whole.stats["forward_passes"] == steps, case["name"]
+                assert whole.stats["forward_passes"] == case["passes"], case["name"]
         load = engine.worker.load()
         assert load.graph_passes == (load.passes if engine.models.kernels.name == "triton" else 0)
+
+
+def test_the_stored_weights_and_cases_are_those_of_the_full_data(shared):
+    for model in extract.MODELS:
+        stored = load_file(checkpoints.FOLDER / f"{model}.safetensors")
+        torch.testing.assert_close(stored, extract.read_weights(shared, model), atol=0, rtol=0)
+    for stem, cases in extract.extract_cases(shared).items():
+        assert checkpoints.read_cases(stem) == cases, stem
+
+
+@pytest.mark.parametrize(
+    ("family", "adapter"), [*((family, None) for family in checkpoints.FAMILIES), ("llada", checkpoints.ADAPTER)]
+)
+def test_the_full_checkpoints_give_the_official_prompts_and_texts(shared, family, adapter):
+    """These have the official configs, shards, tokenizers and templates. One case that stops is decoded on each."""
+    cases = [case for case in extract.full_sampler_cases(shared, family) if case.get("adapter") == adapter]
+    options = {"adapter_path": adapter and shared / family / adapter, "max_model_len": 1024, "device": "cpu"}
+    with Engine(shared / family / f"tiny-{family}", actor_forward_dtype="float32", **options) as engine:
+        for case in cases:
+            answer = case["output_ids"][: case["settings"]["gen_length"]][: case["stop_index"]]
+            assert checkpoints.expected_reply(family, case) == (answer, case["finish_reason"]), case["name"]
+            assert list(job_of(engine, family, case).prompt.ids) == case["prompt_ids"], case["name"]
+            assert engine.setup.tokenizer.decode(answer) == case["text"], case["name"]
+        case = next(case for case in cases if case["finish_reason"] == "stop")
+        (result,) = engine.run([job_of(engine, family, case)])
+    assert (result.token_ids, result.finish_reason) == checkpoints.expected_reply(family, case)
+    assert result.text == case["text"]
 
 
 def test_dreams_shares(shared):
