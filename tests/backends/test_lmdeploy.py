@@ -19,7 +19,7 @@ from acdir_server.bench.options import SHAPES
 from acdir_server.errors import UsageError
 from tests.api.harness import Server, wait_for
 from tests.engine.strategies import job_of, requests
-from tests.test_golden import test_every_case_matches  # noqa: F401  # It runs on the `engines` below.
+from tests.test_golden import golden_engines, test_every_case_matches  # noqa: F401  # The test runs on `engines` below.
 
 pytestmark = pytest.mark.skipif(not find_spec("lmdeploy"), reason="needs the extra [lmdeploy]")
 ON_LMDEPLOY = {"actor_forward_backend": "lmdeploy", "actor_forward_dtype": "float32"}
@@ -31,11 +31,9 @@ def device(request):
 
 
 @pytest.fixture(scope="module")
-def engines(device, shared, tiny_llada):
-    options = {**ON_LMDEPLOY, "device": device, "max_batch_size": 64}
-    adapter = shared / "llada" / "tiny-llada-lora"
-    with Engine(tiny_llada, **options) as plain, Engine(tiny_llada, adapter_path=adapter, **options) as adapted:
-        yield {None: plain, adapter.name: adapted}
+def engines(device, tmp_path_factory):
+    with golden_engines(tmp_path_factory, **ON_LMDEPLOY, device=device) as loaded:
+        yield loaded
 
 
 @pytest.fixture(scope="module")
