@@ -6,13 +6,26 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_CONSTRAINT_CHARS = 2**15  # Every stats row repeats it.
+_MOST_LEVELS = 124  # llguidance reads no deeper JSON. A schema that comes as text is not bound by the body's depth.
+# Any of these makes an object a schema, rather than a wrapper around one.
+_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_LABELS = {"name", "description", "strict"}
 
 
 def _parse_schema(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > 16 * MAX_CONSTRAINT_CHARS:  # Indentation does not count in the limit.
+        raise ValueError(f"it has {len(value)} characters, and may have at most {MAX_CONSTRAINT_CHARS}. Shorten it")
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise ValueError("give a JSON schema, as an object or as its JSON text") from error
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(each, levels - 1) for each in children)
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_parse_schema)]
@@ -42,7 +55,22 @@ class StructuredOutputs(BaseModel):
             raise ValueError("give plain JSON, with finite numbers and whole characters") from error
         if size > MAX_CONSTRAINT_CHARS:
             raise ValueError(f"it has {size} characters, and may have at most {MAX_CONSTRAINT_CHARS}. Shorten it")
+        if _is_deeper(self.json_schema, _MOST_LEVELS):
+            raise ValueError(f"it nests deeper than {_MOST_LEVELS} levels. Flatten it")
+        keys = (self.json_schema or {}).keys()
+        if "json_schema" in keys or ("schema" in keys and not keys & _KEYWORDS):
+            raise ValueError('give the schema itself, without a "schema" or "json_schema" key around it')
         return self
+
+
+def _known_keys(data: Any, known: set[str]) -> Any:
+    """Refuse any other key, since it may be a schema that would be dropped."""
+    if isinstance(data, dict) and (others := [key for key in data if key not in known and data[key] is not None]):
+        raise ValueError(
+            f"{others[0]!r:.60} is not a key here. Write "
+            '{"type": "json_schema", "json_schema": {"schema": {...}}} for a schema'
+        )
+    return data
 
 
 class NamedSchema(BaseModel):
@@ -50,18 +78,40 @@ class NamedSchema(BaseModel):
 
     content: Schema | None = Field(None, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _wrap_bare_schema(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("schema") is not None:
+            return data
+        if isinstance(data, dict) and data.keys() & _KEYWORDS:
+            return {"schema": data}
+        return _known_keys(data, _LABELS)
+
 
 class ResponseFormat(BaseModel):
+    """`schema` may stand beside `type`, as llama.cpp and the Responses API have it."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
+    content: Schema | None = Field(None, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        return _known_keys(data, {"type", "json_schema", "schema", *_LABELS})
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+        has_schema = self.json_schema is not None or self.content is not None
+        if self.type == ("text" if has_schema else "json_schema"):
             raise ValueError('give both "type": "json_schema" and "json_schema": {"schema": {...}}, or neither')
+        inner = self.json_schema and self.json_schema.content
+        if inner is not None and self.content not in (None, inner):
+            raise ValueError("it has two schemas. Keep the one in json_schema")
         return self
 
     def as_structured_outputs(self) -> dict[str, Any] | None:
-        if self.json_schema and self.json_schema.content is not None:
-            return {"json": self.json_schema.content}
+        for schema in (self.json_schema and self.json_schema.content, self.content):
+            if schema is not None:
+                return {"json": schema}
         return None if self.type == "text" else {"json_object": True}

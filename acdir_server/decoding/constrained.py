@@ -4,18 +4,27 @@ A grammar reads from left to right, and a step commits anywhere. So a block begi
 the first mask may take only what the grammar allows. Each token is put to the grammar once all before it are there.
 If it is rejected, it goes with all after it, since they were chosen beside it, and the rest of its block is filled in
 order. Then every step commits the first mask, so every step moves the reply on.
+
+The critic reads each token's probability, and takes one that the grammar dictated for one that the actor was sure of.
+So a reply with such a token has no `answer_score`.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.work import Change, Commit, Query, StepOutput, WorkContext
+from acdir_server.decoding.work import Change, Commit, Judgement, Query, StepOutput, WorkContext
+from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
-from acdir_server.text.grammar import Grammar, GrammarCursor
+from acdir_server.text.grammar.compiler import Grammar, refusal
+from acdir_server.text.grammar.cursor import GrammarCursor
 from acdir_server.text.special_ids import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
+
+# A token is the actor's own choice if the grammar left at least this share of the probability at its position.
+_FREE_SHARE = 0.9
 
 
 class ConstrainedSequence(Sequence):
@@ -30,8 +39,20 @@ class ConstrainedSequence(Sequence):
     ) -> None:
         self._cursor = GrammarCursor(grammar, special.ends)
         self._rejected: set[int] = set()  # In the present step.
+        self._failure: RequestError | None = None
+        self._try_was_dictated = False
+        self._compares = False  # Whether the last asked row is the first mask without its restriction.
+        self._dictated: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
         super().__init__(job, special, tokenizer, safe_confidence, context)
         self.speculates = False  # A guess cannot share the cursor.
+        # Without a remask, a block is filled freely, edited and filled in order, each at most once.
+        passes_to_close = job.settings.max_edit_passes + 4
+        self._most_passes = 4 * len(self.canvas) + self.schedule.blocks * passes_to_close
+
+    @property
+    def is_dictated(self) -> bool:
+        tokens = self.transcript.end.reach if self.transcript.end else len(self.canvas)
+        return any(id(commit) in self._dictated for at, commit in self.last_commits.items() if at < tokens)
 
     @property
     def reads_proposals(self) -> bool:
@@ -46,20 +67,56 @@ class ConstrainedSequence(Sequence):
         self._block_in_order: int | None = None
         self._streamed = 0  # A window that moves back with a rejection must stay clear of these tokens.
         self.checked_block = 0
+        self._passes_since_remask = 0
         super()._begin_try()
+
+    def _end_try(self, judgement: Judgement) -> list[int]:
+        self._try_was_dictated = self.is_dictated
+        return super()._end_try(judgement)
 
     def _query(self) -> Query:
         query, first = super()._query(), self._first_mask()
+        self._compares = False
         if self.transcript.end or not (query.open or query.refills):
             return query
         if self.reads_proposals:
             query = query._replace(open=self.schedule.competing(self.open, self._step))
-        return query._replace(restricted=range(first, first + 1), allowed=self._cursor.allowed(first))
+        try:
+            allowed = self._cursor.allowed(first)
+        except RequestError as error:  # Raised here, it would fail the pass of every other request too.
+            self._failure = error.with_traceback(None)
+            return query
+        if self.context.judge:
+            self._compares = True
+            query = query._replace(asked=np.vstack((query.asked, [(0, first, self._mask)])), unrestricted_rows=1)
+        return query._replace(restricted=range(first, first + 1), allowed=allowed)
+
+    def _update(self, output: StepOutput) -> Change:
+        if self._failure:
+            raise self._failure
+        # Remasks and tries are limited, so this bounds the passes of the whole sequence.
+        self._passes_since_remask += 1
+        if self._passes_since_remask > self._most_passes:
+            raise refusal("this model's tokens cannot spell it")
+        change = super()._update(output)
+        if change.judgement:
+            change = change._replace(dictated=self._try_was_dictated)
+        if change.remasks:
+            self._passes_since_remask = 0
+        if self.finished and (end := self.transcript.end):
+            self._cursor.finish(self.transcript.tokens[: end.tokens] if end.reason == "stop" else None)
+        return change
 
     def _take_step(self, output: StepOutput) -> Change:
+        free = output.candidates[-1] if self._compares else None
+        if free:
+            output = replace(output, candidates=output.candidates[:-1])
         if self.reads_proposals:  # The policy says how many to commit, and the grammar which.
             refills = [commit for commit in output.commits if commit.position in self._refills]
             output = replace(output, commits=sorted(output.proposals)[: len(output.commits) - len(refills)] + refills)
+        for commit in output.commits:
+            if free and commit.position == free.position and not _is_same_choice(commit, free):
+                self._dictated[id(commit)] = commit
         before, self._rejected = set(self.last_commits) - self._refills.keys(), set()
         change = super()._take_step(output)
         written = [*change.commits, *([] if change.remasks else self._write_forced_tokens())]
@@ -76,6 +133,7 @@ class ConstrainedSequence(Sequence):
             forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
             if not forced:
                 break
+            self._dictated |= {id(each): each for each in forced}
             self._commit(forced)
             self._extend_transcript()
             self._move_on()
@@ -111,3 +169,7 @@ class ConstrainedSequence(Sequence):
 
     def _window_start(self) -> int:
         return max(super()._window_start(), self._streamed)
+
+
+def _is_same_choice(restricted: Commit, free: Commit) -> bool:
+    return restricted.token == free.token and free.logprob >= restricted.logprob + math.log(_FREE_SHARE)

@@ -13,10 +13,13 @@ from pydantic import ValidationError
 
 from acdir_server import Engine
 from acdir_server.errors import RequestError
-from acdir_server.jobs import Delta
+from acdir_server.jobs import Delta, pick_best
 from acdir_server.planner import Raw
+from acdir_server.settings import RequestSettings
+from tests.api.harness import QUESTION
 from tests.engine.naive import canvases
 from tests.engine.strategies import job_of, policies, prompts, remasking, schedules
+from tests.engine.test_tries import Judge
 from tests.tiny import EOS, EOT, MASK
 
 leaves = st.sampled_from(
@@ -71,17 +74,47 @@ def test_a_reply_that_is_cut_short_never_says_stop(engine):
     assert result.finish_reason == "length"
 
 
-def test_a_grammar_that_the_actor_follows_anyway_costs_nothing():
-    with Engine(device="cpu", fast_mode="dual_cache") as demo:
-        free = demo.generate(question := problems(1)[0].question)
-        held = demo.generate(question, guided_regex=r"[^\n]* The answer is \d+\.")
+@pytest.fixture(scope="module")
+def demo():
+    with Engine(device="cpu", fast_mode="dual_cache") as engine:
+        yield engine
+
+
+def test_a_grammar_that_the_actor_follows_anyway_costs_nothing_and_keeps_its_score(demo):
+    free = demo.generate(question := problems(1)[0].question)
+    held = demo.generate(question, guided_regex=r"[^\n]* The answer is \d+\.")
     assert held.text == free.text and held.stats["forward_passes"] <= free.stats["forward_passes"] + 1
+    assert held.stats["answer_score"] == pytest.approx(free.stats["answer_score"], abs=0.01)
 
 
-def test_the_first_grammar_does_not_stall_the_engine_to_index_the_vocabulary(checkpoint, monkeypatch):
-    with Engine(checkpoint, device="cpu") as fresh:
-        monkeypatch.setattr("llguidance.LLTokenizer", None)
-        assert fresh.generate("hello", guided_choice=["yes"], gen_length=8).text == "yes"
+@pytest.mark.parametrize(
+    "form",
+    [{"choice": ["12 + 30 = 97"]}, {"choice": ["97", "98"]}, {"regex": r"[^=]*= 9[78][^\n]*"}, {"regex": ".{9}"}],
+)
+def test_text_that_a_grammar_dictated_has_no_score(demo, form):
+    result = demo.generate(QUESTION, structured_outputs=form, max_tokens=32, max_tries=2, trace_scores=True)
+    judged = [step["answer_score"] for step in result.trace if "answer_score" in step]
+    assert result.stats["answer_score"] is None and judged == [None] * result.stats["tries"]
+
+
+@pytest.mark.parametrize("family", ["dream", "sdar", "llada2"])
+def test_judging_under_a_grammar_changes_no_token(family_engine, family, monkeypatch):
+    engine, judge = family_engine(family), Judge()
+    judge.begin()
+    monkeypatch.setitem(engine.models.rules, "scripted", judge)
+    request = {"guided_regex": "[a-f]{9}", "gen_length": 12, "block_length": 4, "temperature": 1, "seed": 1}
+    request |= {"edit_threshold": 0.01} if family == "llada2" else {}
+    judged, plain = (engine.generate("a", **request, remask_method=each) for each in ("scripted", "actor_only"))
+    assert judged.text == plain.text and judge.answers and judged.stats["answer_score"] is None
+
+
+def test_best_of_puts_scored_candidates_first_and_still_orders_the_others(demo):
+    request = RequestSettings(guided_choice=["97", "98", "42"], best_of=4, max_tokens=8, temperature=5, seed=0)
+    results = demo.run(demo.planner.jobs([QUESTION], request))
+    scores = [each.rank_score for each in results]
+    assert len(set(scores)) > 1 and pick_best(results)[0].rank_score == max(scores)
+    results[scores.index(min(scores))].stats["answer_score"] = min(scores)
+    assert pick_best(results)[0].rank_score == min(scores)
 
 
 def test_a_job_travels_without_its_compiled_grammar(engine):
@@ -99,6 +132,7 @@ def test_a_job_travels_without_its_compiled_grammar(engine):
         ({"guided_regex": r"(a)\1"}, "cannot be held"),
         ({"guided_json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"guided_json": {"$ref": "#/$defs/absent"}}, "cannot be held"),
+        ({"guided_json": '{"items":' * 300 + "{}" + "}" * 300}, "deeper than 124 levels"),
         ({"guided_json": "{"}, "give a JSON schema"),
         ({"guided_regex": "a" * 40000}, "at most 32768"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "two forms"),

@@ -22,6 +22,7 @@ class TokenMasks:
                 self._host.numpy()[used] = query.allowed[: self._host.shape[1]]
                 own = slice(rows.starts[owner], rows.stops[owner])
                 inside = (rows.position[own] >= query.restricted.start) & (rows.position[own] < query.restricted.stop)
+                inside[len(inside) - query.unrestricted_rows :] = False
                 places[own] = used * (inside & rows.writes[own])
         if used and self.table is not self._host:
             self.table[: used + 1].copy_(self._host[: used + 1], non_blocking=True)

@@ -1,0 +1,51 @@
+"""Following one reply through its grammar."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from acdir_server.errors import RequestError
+from acdir_server.text.grammar.compiler import Grammar
+
+_NUMBERS = itertools.count()
+
+
+class GrammarCursor:
+    """Each call first goes back to the `length` tokens that still stand, and may raise a `RequestError`."""
+
+    def __init__(self, grammar: Grammar, end_ids: Sequence[int]) -> None:
+        self._compiled = grammar.use()
+        self._number = next(_NUMBERS)
+        self._end_ids = end_ids
+        self._length = -1  # That `_forced` follows. It comes with the reply to `take`, which saves a round trip.
+        self._forced: list[int] = []
+
+    def take(self, length: int, tokens: Sequence[int]) -> int:
+        """Add the tokens for as long as they fit, and count those. An end token that fits makes all after it fit."""
+        text = list(itertools.takewhile(lambda token: token not in self._end_ids, tokens))
+        taken, self._forced, may_end = self._compiled.call("take", self._number, length, text)
+        self._length = length + taken
+        return len(tokens) if taken == len(text) and may_end else taken
+
+    def allowed(self, length: int) -> np.ndarray:
+        """Return the tokens that may come next, as the bits of an array of int32."""
+        return np.frombuffer(self._compiled.call("allowed", self._number, length), np.int32)
+
+    def forced(self, length: int) -> list[int]:
+        """Return the next tokens, as far as the grammar leaves no choice."""
+        if length != self._length:
+            self.take(length, [])
+        return self._forced
+
+    def is_complete(self, length: int) -> bool:
+        return self.forced(length) == [self._end_ids[0]]
+
+    def finish(self, whole_reply: list[int] | None) -> None:
+        """Free this cursor's state, and check a reply that was not cut short against its schema."""
+        if broken := self._compiled.call("finish", self._number, whole_reply):
+            raise RequestError(
+                f"The model wrote a reply that breaks the schema's {broken}, which shows only once the JSON is read, "
+                "as with a repeated key or a rounded number. Loosen that keyword, or sample with another seed.",
+                "structured_outputs",
+            )

@@ -1,0 +1,142 @@
+"""The calls of llguidance. They run only in the processes of `host`. A `ValueError` holds the reason for a refusal."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from acdir_server.text.grammar.json_schema import adapt_schema
+from acdir_server.text.grammar.numbers import exact_choices
+from acdir_server.text.grammar.validation import violation
+
+# At most one space after a comma or a colon, so that whitespace cannot use up the canvas. A schema cannot loosen these.
+_JSON_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": False,
+    "lenient": False,
+}
+# llguidance's messages that name its own states or options, and what they mean to a user.
+_REWORDED = {
+    r"^NoExtension.*": "no text has this form",
+    r"^Unsatisfiable schema: (.*)": r"no text has this form (\1)",
+    r".*coerce_one_of.*": "a value might match several branches of a oneOf. Use anyOf, or give each branch a property "
+    "with a const of its own",
+    r"^Unimplemented keys: \[(.*?)\].*": r"it has keywords that cannot be enforced: \1",
+    r".*Unknown format: (\S*).*": r"the format \1 cannot be enforced. Give a pattern in its place",
+    r"^Resource ('.*') is not present in a registry.*": r"\1 is not part of the schema, and nothing is fetched",
+    r".*(\bfuel\b|TooComplex|[Tt]oo many (items|states|expressions)|row has \d+ items)": "it is too complex",
+}
+
+
+class Vocabulary:
+    """The tokenizer that `TokenizerWrapper` takes. It spells forced text exactly, and in ordinary tokens."""
+
+    def __init__(self, tokenizer_json: str, size: int, end_ids: list[int], special_ids: Sequence[int]) -> None:
+        self.end_ids = end_ids
+        self.problem: str | None = None
+        try:
+            if not end_ids:
+                raise ValueError("it has no end token")
+            self._own = LLTokenizer(tokenizer_json, size, slices=[])
+        except ValueError as error:
+            self.problem = f"structured output does not work with this model's tokenizer ({error!s:.200})"
+            return
+        special = {*special_ids, *filter(self._own.is_special_token, range(size))}
+        # A first byte of 0xFF marks a token as special, so that no text can contain it.
+        self.tokens = [b"\xff<[%d]>" % n if n in special else self._own.decode_bytes([n]) for n in range(size)]
+        self.eos_token_id, self.bos_token_id = end_ids[0], None
+        self.tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=end_ids)
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokenise as the model does, unless that normalises the text or reads an added token in it."""
+        exact, tokens = text.encode(), self._own.tokenize_str(text)
+        return tokens if self.text(tokens) == exact else self.tokenizer.greedy_tokenize(text)
+
+    def text(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(self.tokens[each] for each in tokens)
+
+
+@dataclass
+class _Reply:
+    matcher: LLMatcher
+    length: int = 0
+
+
+class Matcher:
+    """A compiled form, and the state of each reply that follows it. A call first goes back to `length` tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, form: dict[str, Any]) -> None:
+        if vocabulary.problem:
+            raise ValueError(vocabulary.problem)
+        self._vocabulary = vocabulary
+        self._schema = form.get("json")
+        limits = LLParserLimits(verbose_errors=False)
+        self._start = LLMatcher(vocabulary.tokenizer, _source(form), log_level=0, limits=limits)
+        self._start.compute_bitmask()  # Some faults show only at the first token.
+        _check(self._start)
+        self._replies: dict[int, _Reply] = {}
+
+    def take(self, number: int, length: int, tokens: list[int]) -> tuple[int, list[int], bool]:
+        """Add tokens while they fit. Returns their count, the tokens forced next, and whether the text may end here."""
+        reply = self._reply(number, length)
+        matcher = reply.matcher
+        taken = 0 if matcher.is_stopped() or not tokens else matcher.try_consume_tokens(tokens)
+        reply.length += taken
+        forced = self._vocabulary.end_ids[:1] if matcher.is_stopped() else matcher.compute_ff_tokens()
+        may_end = matcher.is_accepting()
+        _check(matcher)
+        return taken, forced, may_end
+
+    def allowed(self, number: int, length: int) -> bytes:
+        matcher = self._reply(number, length).matcher
+        bits = matcher.compute_bitmask()
+        _check(matcher)
+        return bits
+
+    def finish(self, number: int, whole_reply: list[int] | None) -> str | None:
+        """Forget a reply, and return how it breaks the schema, if it does."""
+        self._replies.pop(number, None)
+        if whole_reply is None or self._schema is None:
+            return None
+        return violation(self._vocabulary.text(whole_reply), self._schema)
+
+    def _reply(self, number: int, length: int) -> _Reply:
+        if number not in self._replies:
+            self._replies[number] = _Reply(self._start.deep_copy())
+        reply = self._replies[number]
+        if length < reply.length:
+            reply.matcher.rollback(reply.length - length)
+            reply.length = length
+        return reply
+
+
+def _check(matcher: LLMatcher) -> None:
+    """Raise the error that a matcher only keeps."""
+    if matcher.is_error():
+        cause = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
+        cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
+        cause = cause if len(cause) < 400 else f"{cause[:150]} ... {cause[-200:]}"  # It quotes the form first.
+        for pattern, meaning in _REWORDED.items():
+            if found := re.match(pattern, cause):
+                raise ValueError(found.expand(meaning))
+        raise ValueError(cause)
+
+
+def _source(form: dict[str, Any]) -> str:
+    if "regex" in form:
+        return LLMatcher.grammar_from_regex(form["regex"])
+    schema = form.get("json", {"type": "object"})
+    if choices := form.get("choice") or exact_choices(schema):
+        # As one terminal, since the parser takes at most 2,000 alternatives.
+        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices)))
+    try:
+        adapted = adapt_schema(schema)
+    except TypeError:  # A keyword has a value of the wrong type, and llguidance says which.
+        adapted = schema
+    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), overrides=_JSON_OPTIONS)
