@@ -39,7 +39,7 @@ class ApiError(Exception):
         own = {}
         if self.status in (429, 503):
             own["retry-after"] = "1"
-        elif self.status < 500:
+        elif self.status < 500 and self.status != 408:
             own["x-should-retry"] = "false"
         if self.status == 401:
             own["www-authenticate"] = "Bearer"

@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
-from acdir_server.api.errors import ApiError
+from acdir_server.api.bodies import LARGE_BODY, BodyReader, while_connected
+from acdir_server.api.compile_queue import CompileQueue
+from acdir_server.api.errors import ApiError, as_api_error
 from acdir_server.api.fields import FieldChecker, accept_any_role_if_flattened, check_start_options
 from acdir_server.api.likelihood import LoglikelihoodRequest, refuse_generation_settings
-from acdir_server.api.limits import check_count, check_lists
+from acdir_server.api.limits import check_count, check_lists, most_entries
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import check_reply_size
 from acdir_server.api.schemas import GenerationRequest
-from acdir_server.api.wire import parse_object, read_body
+from acdir_server.api.wire import parse_object
 from acdir_server.errors import OverloadedError, RequestError
 from acdir_server.identity import plugin_fingerprints
 from acdir_server.in_force import idle_settings
@@ -31,13 +33,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Body = TypeVar("Body", bound=GenerationRequest)
 
-_LARGE_BODY = 128 * 2**10
-
 
 class Intake:
     def __init__(self, planner: Planner, options: ServerOptions) -> None:
         self._planner = planner
         self._options = options
+        self._bodies = BodyReader(options.max_body_bytes)
+        self._grammars = CompileQueue(planner.setup.grammars, options.max_waiting_sequences)
         self._fields = FieldChecker()
         self._warned_of: set[str] = set()
         # Large bodies queue among themselves, so that they can never occupy the threads that small ones need.
@@ -47,21 +49,30 @@ class Intake:
     async def read(self, request: Request, work: Callable[[dict[str, Any]], T], flag: str = "max_body_bytes") -> T:
         """What `work` makes of the request's JSON object. `flag` may name a second limit on its size."""
         limit, flag = min((getattr(self._options, name), name) for name in (flag, "max_body_bytes"))
-        body = await read_body(request, limit)
-        if body is None:
-            raise ApiError(413, f"The body is larger than {limit} bytes (--{flag}).", code="limit_exceeded")
+        async with self._bodies.read(request, limit, flag) as body:
+            threads = self._large if len(body) > LARGE_BODY else self._small
+            running = asyncio.get_running_loop().run_in_executor(threads, self._parse_and_work, body, work)
+            outcome = await while_connected(request, running)
+        if isinstance(outcome, ApiError):
+            raise outcome
+        return outcome
 
-        def parse_and_work() -> T:
-            data = parse_object(body, self._options.max_json_depth)
+    def _parse_and_work(self, body: bytearray, work: Callable[[dict[str, Any]], T]) -> T | ApiError:
+        """A refusal is returned as a new error, since the traceback of the raised one keeps the parsed body alive."""
+        try:
+            data = parse_object(body, self._options.max_json_depth, most_entries(self._options))
             check_lists(data, self._options)
+            data = {name: value for name, value in data.items() if value is not None}
             accept_any_role_if_flattened(data, self._planner.defaults)
             return work(data)
-
-        threads = self._large if len(body) > _LARGE_BODY else self._small
-        return await asyncio.get_running_loop().run_in_executor(threads, parse_and_work)
+        except (RequestError, ValidationError, OverloadedError) as error:
+            return as_api_error(error)
 
     async def plan(self, request: Request, model: type[Body], waiting: int) -> tuple[Body, list[Job]]:
-        return await self.read(request, lambda data: self._plan(data, model, waiting, _retry_count(request)))
+        body, jobs = await self.read(request, lambda data: self._plan(data, model, waiting, _retry_count(request)))
+        if jobs[0].grammar:
+            await while_connected(request, self._grammars.compile(jobs[0].grammar, len(jobs)))
+        return body, jobs
 
     async def plan_scoring(self, request: Request, waiting: int) -> tuple[LoglikelihoodRequest, list[Job]]:
         return await self.read(request, lambda data: self._plan_scoring(data, waiting, _retry_count(request)))
@@ -102,7 +113,8 @@ class Intake:
         for each in inputs:
             self._refuse_hopeless(each)
         self.check_room(count * len(inputs), waiting)
-        jobs = [replace(job, streamed=body.stream) for job in self._planner.jobs(inputs, settings, retries)]
+        planned = self._planner.jobs(inputs, settings, retries, compile_grammar=False)
+        jobs = [replace(job, streamed=body.stream) for job in planned]
         check_reply_size(body, jobs, self._options)
         self._warn_of_idle_fields(settings, jobs[0].settings)
         return body, jobs

@@ -5,7 +5,12 @@ from typing import Any
 
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import split_prompts
+from acdir_server.api.wire import too_deep, too_many_entries
 from acdir_server.errors import RequestError
+
+_MOST_IN_ONE = 2**14  # No form within its limit of characters has a longer list.
+_FIELDS_WITH_IDS = ("prompt", "tokens", "items")  # Their models stop at the first bad id, and the context bounds them.
+_FIELDS_WITH_FLAGS = ("messages", "items", "stop", "logit_bias", "prompt")
 
 
 def check_count(count: int, what: str, flag: str, options: ServerOptions, param: str) -> None:
@@ -16,8 +21,42 @@ def check_count(count: int, what: str, flag: str, options: ServerOptions, param:
         )
 
 
+def most_entries(options: ServerOptions) -> int:
+    """Return how many entries a body may have. Raising the flag of a list makes room for its entries."""
+    flagged = 16 * options.max_messages + 4 * options.max_items + options.max_logit_biases
+    return 2**16 + flagged + options.max_prompts + options.max_stop_strings
+
+
 def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
-    """The limits on lengths come before validation, which would visit every element."""
+    """Count every list and object. That comes before validation, which would give each bad entry an error."""
+    _check_flagged_lists(data, options)
+    if len(data) > _MOST_IN_ONE:
+        raise RequestError(f"The body has {len(data)} fields. Send only those of this route.", code="limit_exceeded")
+    entries, limit = len(data), most_entries(options)
+    level = [(name, value) for name, value in data.items() if isinstance(value, dict | list)]
+    for depth in range(1, options.max_json_depth):
+        below = []
+        for field, container in level:
+            if field in _FIELDS_WITH_IDS and isinstance(container, list) and set(map(type, container)) == {int}:
+                continue
+            if len(container) > _MOST_IN_ONE and not (depth == 1 and field in _FIELDS_WITH_FLAGS):
+                raise RequestError(
+                    f"A list or object in {field:.100} has {len(container)} entries, and may have at most "
+                    f"{_MOST_IN_ONE}{', unless all are token ids' if field in _FIELDS_WITH_IDS else ''}. Send fewer.",
+                    field,
+                    "limit_exceeded",
+                )
+            if (entries := entries + len(container)) > limit:
+                raise too_many_entries(limit)
+            values = container.values() if isinstance(container, dict) else container
+            below += [(field, each) for each in values if isinstance(each, dict | list)]
+        if not (level := below):
+            return
+    if level:
+        raise too_deep(options.max_json_depth)
+
+
+def _check_flagged_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
     if isinstance(messages := data.get("messages"), list):
         check_count(len(messages), "messages", "max_messages", options, "messages")
     if isinstance(items := data.get("items"), list):

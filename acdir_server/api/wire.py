@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from starlette.requests import Request
 from starlette.responses import Response
 
 from acdir_server.errors import RequestError
@@ -13,6 +12,7 @@ from acdir_server.errors import RequestError
 # ASCII only: some clients split a stream into lines at U+0085 and U+2028 too.
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _ITEMS_PER_PIECE = 32
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 # An escaped backslash, or a whole surrogate pair, or (captured) half of one.
 _ESCAPE = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})")
@@ -54,48 +54,44 @@ def _pieces(content: Any) -> Iterator[str]:
         yield _ENCODER.encode(content)
 
 
-async def read_body(request: Request, limit: int) -> bytes | None:
-    """The body, or None as soon as it is known to be longer than `limit`."""
-    if float(request.headers.get("content-length", 0)) > limit:
-        return None
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            return None
-    return bytes(body)
-
-
-def parse_object(body: bytes, max_depth: int) -> dict[str, Any]:
-    """A JSON object, whatever the content type says, without its null fields. Lone surrogates become U+FFFD."""
+def parse_object(body: bytes | bytearray, max_depth: int, max_entries: int) -> dict[str, Any]:
+    """Return a JSON object, whatever the content type says. Lone surrogates become U+FFFD."""
     try:
         text = body.decode(json.detect_encoding(body))
+        _count_before_parsing(text, max_entries)
         if _SURROGATE.search(text):
             text = _ESCAPE.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
         content = json.loads(text, parse_constant=_refuse_constant)
+    except RequestError:
+        raise
     except RecursionError:
-        raise _too_deep(max_depth) from None
+        raise too_deep(max_depth) from None
     except ValueError as error:
         cause = str(error).partition("; use sys.")[0]
         raise RequestError(f"The body is not valid JSON in UTF-8: {cause}.", code="invalid_json") from None
     if not isinstance(content, dict):
         raise RequestError("The body must be a JSON object.", code="invalid_json")
-    if body.count(b"[") + body.count(b"{") > max_depth and _deeper_than(content, max_depth):
-        raise _too_deep(max_depth)
-    return {key: value for key, value in content.items() if value is not None}
+    return content
+
+
+def _count_before_parsing(text: str, limit: int) -> None:
+    """Refuse too many strings, lists and objects. The parser would hold the GIL while it builds them."""
+    if sum(map(text.count, '[{"')) > limit:
+        bare, strings = _STRING.subn("", text, 2 * limit + 1)
+        if strings > 2 * limit or bare.count("[") + bare.count("{") > limit:  # An entry has a key and a value.
+            raise too_many_entries(limit)
+
+
+def too_many_entries(limit: int) -> RequestError:
+    return RequestError(
+        f"The body's lists and objects may have at most {limit} entries in all, besides token ids. Send fewer.",
+        code="limit_exceeded",
+    )
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is no JSON number")
 
 
-def _too_deep(limit: int) -> RequestError:
+def too_deep(limit: int) -> RequestError:
     return RequestError(f"The body nests deeper than {limit} levels (--max_json_depth).", code="limit_exceeded")
-
-
-def _deeper_than(content: Any, limit: int) -> bool:
-    level = [content]
-    for _ in range(limit):
-        children = (each for parent in level for each in (parent.values() if isinstance(parent, dict) else parent))
-        level = [each for each in children if isinstance(each, dict | list)]
-    return bool(level)

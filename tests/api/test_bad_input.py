@@ -5,21 +5,25 @@ import http.client
 import json
 import socket
 import threading
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
+from acdir_server.api import bodies
+from acdir_server.api.errors import ApiError
 from acdir_server.api.intake import Intake
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import ChatRequest, CompletionRequest
 from acdir_server.api.wire import encode_in_pieces
+from acdir_server.errors import OverloadedError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.setup import Setup
-from tests.api.harness import CHAT, COMPLETIONS, chat_body, error_of, read_reply, text_of, wait_for
+from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, chat_body, error_of, read_reply, text_of, wait_for
 
 MIB = 2**20
 HELLO = [{"role": "user", "content": "a"}]
@@ -28,6 +32,18 @@ TINY = {"gen_length": 1, "remask_method": "actor_only"}
 
 def nested(depth):
     return [nested(depth - 1)] if depth > 1 else []
+
+
+def request_with(body, more_body=False):
+    """A request, and the queue of what its client sends."""
+    messages = asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": body, "more_body": more_body})
+    return Request({"type": "http", "headers": []}, messages.get), messages
+
+
+@pytest.fixture(scope="module")
+def intake():
+    return Intake(Planner(Setup(EngineOptions())), ServerOptions())
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +73,77 @@ def test_a_limit_admits_its_value_and_names_itself_beyond(server, flag, limit, f
     assert server.ask(path, base | fields(limit))["choices"]
     message = error_of(server.post(path, base | fields(limit + 1)))["message"]
     assert f"--{flag}" in message and str(limit) in message
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, LOGLIKELIHOOD, "/tokenize", "/detokenize"])
+def test_every_list_and_object_is_counted_before_it_is_validated(server, path):
+    for fields in (
+        {"stop_token_ids": [-1] * 20_000},
+        {"structured_outputs": dict.fromkeys(range(20_000), 0)},
+        {"messages": [{"role": "user", "content": [None] * 20_000}]},
+        {"items": [{"context": [0.5] * 20_000}]},
+        {"metadata": [[0] * 1000] * 100},
+        dict.fromkeys(range(20_000), None),
+    ):
+        assert error_of(server.post(path, {"prompt": "a"} | fields))["code"] == "limit_exceeded"
+
+
+@pytest.mark.parametrize("entry", [b'"xy",', b"[],", b'{"a":0},'])
+def test_millions_of_entries_are_refused_before_they_are_built(intake, entry):
+    async def read():
+        return await intake.read(request_with(b'{"stop_token_ids":[%b0]}' % (entry * 10**6))[0], dict)
+
+    tracemalloc.start()
+    with pytest.raises(ApiError, match="entries in all"):
+        asyncio.run(read())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * len(entry) * 10**6  # A few copies of the body. Its parsed form takes 12 to 30 times its size.
+
+
+def test_token_ids_and_brackets_in_text_are_not_counted(intake):
+    async def read(body):
+        return await intake.read(request_with(json.dumps(body).encode())[0], dict)
+
+    for body in (
+        {"prompt": [[5] * 20_000] * 8, "logit_bias": dict.fromkeys(map(str, range(1024)), 1)},
+        {"items": [{"context": [5] * 100, "continuation": [6] * 20}] * 1024},
+        {"tokens": [5] * 100_000},
+        {"prompt": '{"a": [\\' * 100_000},
+    ):
+        assert asyncio.run(read(body)) == body
+
+
+def test_waiting_bodies_are_bounded_and_those_of_departed_clients_are_dropped(intake):
+    release, parsed, large = threading.Event(), [], b"{}".ljust(8 * MIB)
+
+    def work(data):
+        parsed.append(data)
+        return release.wait(60)
+
+    async def run():
+        clients = [request_with(large) for _ in range(20)]
+        reads = [asyncio.ensure_future(intake.read(request, work)) for request, _ in clients]
+        await asyncio.wait(reads[-1:])
+        assert await intake.read(request_with(b'{"a": 1}')[0], dict) == {"a": 1}
+        for _, messages in clients:
+            messages.put_nowait({"type": "http.disconnect"})
+        errors = await asyncio.gather(*reads, return_exceptions=True)
+        assert [type(each) for each in errors] == [ClientDisconnect] * 16 + [OverloadedError] * 4
+        release.set()
+        assert await intake.read(request_with(large)[0], dict) == {}
+
+    asyncio.run(run())
+    assert len(parsed) <= 1
+
+
+def test_a_body_that_stops_coming_gives_up_its_room(intake, monkeypatch):
+    async def read():
+        await intake.read(request_with(b"{", more_body=True)[0], dict)
+
+    monkeypatch.setattr(bodies, "_SILENCE_S", 0.01)
+    with pytest.raises(ApiError, match="No more of the body"):
+        asyncio.run(read())
 
 
 def test_more_choices_than_may_ever_wait_is_no_reason_to_retry(server):
@@ -130,10 +217,8 @@ def test_oversized_prompts_are_refused_without_stalling_others(text, monkeypatch
         return encode(piece, *more)
 
     def plan(body):
-        async def receive():
-            return {"type": "http.request", "body": json.dumps(body).encode()}
-
-        return asyncio.ensure_future(intake.plan(Request({"type": "http", "headers": []}, receive), ChatRequest, 0))
+        request, _ = request_with(json.dumps(body).encode())
+        return asyncio.ensure_future(intake.plan(request, ChatRequest, 0))
 
     async def run():
         refusals = [plan(huge) for _ in range(4)]
