@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from acdir_server.settings import RequestSettings
-from acdir_server.text.grammar import Grammar
+from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.prompts import Prompt
 
 Status = Literal["ok", "cancelled", "failed"]
@@ -90,7 +90,7 @@ class Step:
     - `max_tries`: `try` (from 0). The pass that ends a try holds `reopened`, the positions that are masked for the
       next, or else `kept_try`, the try whose canvas is returned.
 
-    The pass in which a critic judges the answer holds `answer_score`.
+    The pass in which a critic judges the answer holds `answer_score`, which is null if a grammar chose tokens.
     """
 
     job: Job
@@ -113,6 +113,7 @@ class Result:
     error: str | None = None
     too_large: bool = False  # It failed for its size, so sending it again is of no use.
     likelihoods: list[Likelihood] = field(default_factory=list)  # Of a job that scores.
+    rank_score: float = 0.0  # The judge's score, also where a grammar makes it no probability. It orders `best_of`.
 
 
 Event = Delta | Step | Result
@@ -127,6 +128,6 @@ def pick_best(results: Sequence[Result]) -> list[Result]:
     return [each for group in groups for each in sorted(group, key=_doubt)[: settings.n]]
 
 
-def _doubt(result: Result) -> float:
+def _doubt(result: Result) -> tuple[bool, float]:
     score = result.stats["answer_score"]
-    return 2.0 if score is None else 1 - score
+    return score is None, -(result.rank_score if score is None else score)

@@ -24,7 +24,7 @@ from acdir_server.settings import (
 )
 from acdir_server.settings_checks import check_ids, check_settings
 from acdir_server.setup import Setup
-from acdir_server.text.grammar import Grammar
+from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ class Planner:
             RequestSettings(), self.defaults.gen_length, self.defaults.block_length or self.defaults.gen_length
         )
 
-    def jobs(self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0) -> list[Job]:
+    def jobs(
+        self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0, compile_grammar: bool = True
+    ) -> list[Job]:
         """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
         received = time.time()
         settings = self.merge(request)
@@ -69,7 +71,9 @@ class Planner:
         open_ended = self._is_open_ended(request, settings)
         options = self._plugin_options(request, settings)
         form = settings.structured_outputs
-        grammar = self.setup.grammars.compile(Grammar(form)) if form else None
+        grammar = Grammar(form) if form else None
+        if grammar and compile_grammar:
+            self.setup.grammars.compile(grammar)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:

@@ -220,7 +220,7 @@ class DecodingSettings(BaseModel):
     @classmethod
     def _split_bias(cls, value: Any) -> Any:
         if isinstance(value, str):
-            value = [] if canonical_name(value) in ("", "none") else [part.strip() for part in value.split(",")]
+            value = [] if canonical_name(value) in ("", "none") else [part.strip() for part in value.split(",", 3)]
         if isinstance(value, list | tuple) and len(value) not in (0, MAX_REMASKS_PER_STEP + 1):
             raise ValueError("give three numbers, for remasking 0, 1 and 2 tokens, as in 0,0.6,0.9")
         return value
@@ -244,7 +244,9 @@ class RequestSettings(DecodingSettings):
         default_factory=dict, description="Added to the logits, by token id."
     )
     stop: tuple[str, ...] = Field((), description="The reply ends before the first of these strings or special tokens.")
-    stop_token_ids: tuple[Count, ...] = Field((), max_length=256, description="It also ends before any of these ids.")
+    stop_token_ids: tuple[Count, ...] = Field(
+        (), max_length=256, fail_fast=True, description="It also ends before any of these ids."
+    )
     min_tokens: Count = Field(0, description="No end token or stop cuts the reply shorter than this.")
     structured_outputs: StructuredOutputs | None = Field(
         None, description="Hold the reply to a `json` schema, any `json_object`, a `regex` or a `choice` of strings."

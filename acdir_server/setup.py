@@ -33,7 +33,7 @@ from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 from acdir_server.plugins import load_plugins, of_kind
 from acdir_server.settings import DecodingSettings, Length, explain
-from acdir_server.text.grammar import GrammarCompiler
+from acdir_server.text.grammar.compiler import GrammarCompiler
 from acdir_server.text.special_ids import SpecialIds, special_ids
 from acdir_server.text.tokenizer import Tokenizer
 
@@ -83,7 +83,7 @@ class Setup:
                 self.tokenizer.plain_turn_end,
             )
         self.special: SpecialIds = special_ids(options, self.card, self.tokenizer, self._family, self.actor_folder)
-        self.grammars = GrammarCompiler(self.tokenizer, self.card.vocab_size, self.special.ends)
+        self.grammars = GrammarCompiler(self.tokenizer, self.card.vocab_size, self.special.ends, self.special.mask)
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._model_name()}"
         self.plugins = load_plugins(options.plugins)

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Coroutine
 from dataclasses import replace
+from typing import Any
 
 from acdir_server.cluster.messages import Cancel, Greeting, Key, News, Notice, Run, key_of
 from acdir_server.engine.local import LocalService
 from acdir_server.errors import EngineStoppedError
-from acdir_server.jobs import Result
+from acdir_server.jobs import Job, Result
 from acdir_server.service import Ticket
+from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.version import __version__
 
 _HEARTBEAT_S = 1.0
@@ -22,6 +25,7 @@ class Replica:
         self._service = service
         self._session: str | None = None
         self._tickets: dict[Key, Ticket] = {}
+        self._cancelled_early: dict[Key, bool] = {}  # For each job whose grammar is compiling.
         self._forwarding: set[asyncio.Task[None]] = set()
         self._notices: list[Notice] = []
         self._has_news = asyncio.Event()
@@ -36,23 +40,50 @@ class Replica:
             ticket.cancel()
         for task in self._forwarding:
             task.cancel()
-        self._tickets, self._notices = {}, []
+        self._tickets, self._cancelled_early, self._notices = {}, {}, []
         core = self._service.worker.core
         return Greeting(self._service.description, core.facts, core.capacity.batch_size, __version__)
 
     async def send(self, session: str, orders: list[Run | Cancel]) -> None:
-        for grammar in {order.job.grammar for order in orders if isinstance(order, Run) and order.job.grammar}:
-            await asyncio.to_thread(self._service.worker.core.setup.grammars.compile, grammar)
         self._check(session)
+        compiling: dict[Grammar, asyncio.Task[None]] = {}
         for order in orders:
             if isinstance(order, Run):
                 job = replace(order.job, received=time.time() - order.age_s)
-                self._tickets[key_of(job)] = ticket = self._service.submit([job])
-                task = asyncio.create_task(self._forward(ticket))
-                self._forwarding.add(task)
-                task.add_done_callback(self._forwarding.discard)
+                if job.grammar is None:
+                    self._start(self._forward(self._submit(job)))
+                    continue
+                if job.grammar not in compiling:
+                    compiling[job.grammar] = self._start(asyncio.to_thread(self._compile, job.grammar))
+                self._cancelled_early[key_of(job)] = False
+                self._start(self._submit_when_compiled(job, compiling[job.grammar]))
             elif order.key in self._tickets:
                 self._tickets[order.key].cancel()
+            elif order.key in self._cancelled_early:
+                self._cancelled_early[order.key] = True
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._forwarding.add(task)
+        task.add_done_callback(self._forwarding.discard)
+        return task
+
+    def _submit(self, job: Job) -> Ticket:
+        self._tickets[key_of(job)] = ticket = self._service.submit([job])
+        return ticket
+
+    def _compile(self, grammar: Grammar) -> None:
+        with contextlib.suppress(Exception):  # The job then fails, or compiles again, at its first pass.
+            self._service.worker.core.setup.grammars.compile(grammar)
+
+    async def _submit_when_compiled(self, job: Job, compiled: asyncio.Task[None]) -> None:
+        """Other jobs and cancellations do not wait for a grammar."""
+        await compiled
+        with contextlib.suppress(EngineStoppedError):  # `receive` reports it.
+            ticket = self._submit(job)
+            if self._cancelled_early.pop(key_of(job)):
+                ticket.cancel()
+            await self._forward(ticket)
 
     async def receive(self, session: str) -> News:
         """The events since the last call. A long poll: without events it returns after a second, as a heartbeat."""

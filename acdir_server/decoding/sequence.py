@@ -121,6 +121,11 @@ class Sequence(Work):
         return self._block_start if self._editing else self._first_mask()
 
     @property
+    def is_dictated(self) -> bool:
+        """Whether a grammar, and not the actor, chose some of the reply's tokens."""
+        return False
+
+    @property
     def masked_share(self) -> float:
         """A critic reads this as the time. An open-ended canvas counts as one of the usual length, as in training."""
         length = self._usual_length if self.job.open_ended else len(self.canvas)

@@ -33,6 +33,7 @@ class Query(NamedTuple):
     asked: np.ndarray = _NO_ROWS
     restricted: range = range(0)  # At these positions, only `allowed` tokens may be written:
     allowed: np.ndarray | None = None  # one bit for each token, in an array of int32.
+    unrestricted_rows: int = 0  # The last asked rows, which ignore that restriction.
 
 
 class Commit(NamedTuple):
@@ -88,6 +89,7 @@ class Change(NamedTuple):
     judgement: Judgement | None = None
     reopened: Sequence[int] = ()  # The committed positions that the next try starts without.
     rejected: Sequence[int] = ()  # The earlier commits that a grammar has masked again.
+    dictated: bool = False  # Whether a grammar chose some of the judged tokens, so that the score means nothing.
 
 
 @dataclass(frozen=True)

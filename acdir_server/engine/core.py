@@ -91,6 +91,7 @@ class Core:
     def release(self) -> None:
         """Give back the memory of the models, the cache and the graphs."""
         del self.runner, self.models, self._prefixes, self._speculator
+        self.setup.grammars.fork_server.close()
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -193,10 +194,13 @@ class Core:
             return
         try:
             changes = self._take_steps(work, output, guessed) if guessed else [work.update(output)]
+        except RequestError as error:  # Its grammar has failed, and would again.
+            self.scheduler.remove(work)
+            self._end(work, Ending("failed", str(error), too_large=True))
+            return
         except Exception as error:
             log.exception("Request %s could not take its step.", work.job.request_id)
-            unknown = f"A step failed ({type(error).__name__}). See the server's log."
-            self._fail(work, str(error) if isinstance(error, RequestError) else unknown)
+            self._fail(work, f"A step failed ({type(error).__name__}). See the server's log.")
             return
         for change in filter(None, changes):
             self._outbox.put(reporter, change)

@@ -128,7 +128,7 @@ class Reporter(WorkReporter):
             "generated_tokens": len(sequence.last_commits),
             "tokens_per_forward": len(token_ids) / stats["forward_passes"] if sequence.passes else 0.0,
             "output_sha256": text_sha256(text),
-            "answer_score": None if kept is None else scores[kept],
+            "answer_score": None if kept is None or sequence.is_dictated else scores[kept],
             "tries": len(scores) + (kept is None and sequence.passes > 0),
             "kept_try": kept,
             "edit_count": sequence.edit_count,
@@ -142,6 +142,7 @@ class Reporter(WorkReporter):
             canvas_ids=sequence.canvas.tolist(),
             logprobs=self._logprobs(0, len(token_ids)),
             trace=self._trace,
+            rank_score=0.0 if kept is None else scores[kept],
         )
 
     def _send(self, text: str, tokens: int) -> None:

@@ -30,8 +30,8 @@ def trace_record(number: int, change: Change, sequence: Sequence, tokenizer: Tok
     if settings.trace_scores:
         record["scores"] = [{"position": position, "score": score} for position, score in change.scores]
     if change.judgement:
-        record["answer_score"] = change.judgement.score
-        if settings.trace_scores:
+        record["answer_score"] = None if change.dictated else change.judgement.score
+        if settings.trace_scores and not change.dictated:
             record["answer_token_scores"] = change.judgement.token_scores.tolist()
         if change.reopened:
             record["reopened"] = list(change.reopened)

@@ -139,7 +139,6 @@ def _start(setup: Setup, rules: Mapping[str, Rule] | None) -> Core:
     began = time.monotonic()
     models = load_models(setup, rules)
     loaded = time.monotonic()
-    setup.grammars.prepare()
     try:
         with torch.inference_mode():
             core = Core(setup, models)
