@@ -16,8 +16,9 @@ install: .venv/installed
 serve: install
 	$(BIN)/acdir serve $(ARGS)
 
+# ARGS="-m slow" runs the tests that this leaves to CI.
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

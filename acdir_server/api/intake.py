@@ -18,7 +18,7 @@ from acdir_server.api.likelihood import LoglikelihoodRequest, refuse_generation_
 from acdir_server.api.limits import check_count, check_lists, most_entries
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
-from acdir_server.api.reply_size import check_reply_size
+from acdir_server.api.reply_size import fit_reply_size
 from acdir_server.api.schemas import GenerationRequest
 from acdir_server.api.wire import parse_object
 from acdir_server.errors import OverloadedError, RequestError
@@ -114,8 +114,7 @@ class Intake:
             self._refuse_hopeless(each)
         self.check_room(count * len(inputs), waiting)
         planned = self._planner.jobs(inputs, settings, retries, compile_grammar=False)
-        jobs = [replace(job, streamed=body.stream) for job in planned]
-        check_reply_size(body, jobs, self._options)
+        jobs = fit_reply_size(body, [replace(job, streamed=body.stream) for job in planned], self._options)
         self._warn_of_idle_fields(settings, jobs[0].settings)
         return body, jobs
 

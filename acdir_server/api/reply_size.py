@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
+from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
-from acdir_server.settings import MAX_WINDOW
+from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
 
 # Typical sizes in bytes of JSON.
 ROW_BYTES = 2500
@@ -31,9 +33,13 @@ _REMEDIES = {
 }
 
 
-def check_reply_size(body: GenerationRequest, jobs: Sequence[Job], options: ServerOptions) -> None:
+def fit_reply_size(body: GenerationRequest, jobs: list[Job], options: ServerOptions) -> list[Job]:
+    """Return the jobs if their reply is within the limit. Open-ended ones are shortened first, to the usual length."""
     sizes = estimate_reply_bytes(body, jobs)
     if (total := sum(sizes.values())) > options.max_reply_bytes:
+        longest = max(job.settings.gen_length for job in jobs)
+        if jobs[0].open_ended and longest > USUAL_GEN_LENGTH:
+            return fit_reply_size(body, [_cut(job, max(longest // 2, USUAL_GEN_LENGTH)) for job in jobs], options)
         largest = max(sizes, key=sizes.__getitem__)
         raise RequestError(
             f"A reply may have at most {options.max_reply_bytes} bytes (--max_reply_bytes), and these {len(jobs)} "
@@ -41,6 +47,13 @@ def check_reply_size(body: GenerationRequest, jobs: Sequence[Job], options: Serv
             largest,
             "limit_exceeded",
         )
+    return jobs
+
+
+def _cut(job: Job, length: int) -> Job:
+    settings, length = job.settings, min(length, job.settings.gen_length)
+    steps = Schedule(length, settings.block_length, settings.block_steps).steps
+    return replace(job, settings=settings.model_copy(update={"gen_length": length, "steps": steps}))
 
 
 def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[str, int]:

@@ -16,6 +16,7 @@ from .sampling import PlainSampling
 
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_MASK_ELEMENTS = 2**24  # Of one attention call, so that a long block-causal pass stays within the planned memory.
 
 
 class PlainKernels(PlainSampling):
@@ -84,11 +85,16 @@ class PlainKernels(PlainSampling):
         mixed = []
         with sdpa_kernel(ATTENTION_BACKENDS):
             for span in layout.spans:
-                start, rows = slots.place(span.first_slot, layer), (span.first_row * group, span.rows * group)
+                start = slots.place(span.first_slot, layer)
                 key, value = keys.narrow(2, start, span.slots), values.narrow(2, start, span.slots)
-                seen = None if limits is None else torch.arange(span.slots, device=key.device) < limits.narrow(0, *rows)
-                output = functional.scaled_dot_product_attention(by_head.narrow(2, *rows), key, value, attn_mask=seen)
-                mixed.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
+                at_once = span.rows if limits is None else max(_MASK_ELEMENTS // (span.slots * group), 1)
+                for first in range(0, span.rows, at_once):
+                    rows = ((span.first_row + first) * group, min(at_once, span.rows - first) * group)
+                    query, seen = by_head.narrow(2, *rows), None
+                    if limits is not None:
+                        seen = torch.arange(span.slots, device=key.device) < limits.narrow(0, *rows)
+                    output = functional.scaled_dot_product_attention(query, key, value, attn_mask=seen)
+                    mixed.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
         return torch.cat(mixed).flatten(1)
 
     def route(self, rows: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ SHORT = {"max_tokens": 4}
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = write_family(tmp_path_factory.mktemp("sdar"), "sdar")
+    folder = write_family(tmp_path_factory.mktemp("sdar"), "sdar", max_position_embeddings=32768)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     with Server(folder, "--ckpt_path", folder) as running:
         yield running
@@ -97,6 +97,12 @@ def test_a_form_that_is_too_long_is_refused_in_one_sentence_that_names_its_field
     refusal = error_of(server.post(COMPLETIONS, {"prompt": "a", "guided_regex": "a" * 100_000}))
     assert refusal["param"] == "guided_regex"
     assert refusal["message"].count(":") == 1 and not refusal["message"].endswith("..")
+
+
+def test_log_probabilities_shorten_an_open_ended_reply_instead_of_being_refused(server):
+    ends = {"logit_bias": {str(EOT): 100}}
+    assert server.choice("hi", **ends)["acdir"]["gen_length"] > 32000
+    assert 512 < server.choice("hi", logprobs=True, top_logprobs=20, n=2, **ends)["acdir"]["gen_length"] < 16384
 
 
 def test_a_streams_first_chunk_has_the_role_and_the_first_text(server):

@@ -165,3 +165,9 @@ def test_an_empty_path_is_refused(tmp_path, capsys, flag):
     assert "unset variable" in capsys.readouterr().err
     with pytest.raises(ValidationError, match="unset variable"):
         Engine("")
+
+
+def test_plain_attention_takes_a_long_causal_pass_in_parts(long_sdar, monkeypatch):
+    whole = long_sdar.generate("a prompt " * 9, gen_length=20, cache_salt="whole", ignore_eos=True)
+    monkeypatch.setattr("acdir_server.networks.kernels.plain._MASK_ELEMENTS", 1000)
+    assert long_sdar.generate("a prompt " * 9, gen_length=20, ignore_eos=True).canvas_ids == whole.canvas_ids
