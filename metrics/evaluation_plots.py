@@ -3,23 +3,28 @@
 import io
 import itertools
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from matplotlib import colormaps, rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from . import niah
 from .files import replace_file
 from .intervals import Interval
-from .tables import printable
+from .plot_text import Lettering
 
 _MARKERS = "osD^vPX"
+_PANEL_INCHES = (7.5, 5)
+_LEGEND_WRAP = 80  # Characters.
+_NOTE_DISTANCES = range(5, 125, 10)  # Above or below its point, in typographic points.
 _COSTS = {"passes": "forward passes per answer", "time": "seconds of the run per problem"}
 
 
@@ -27,41 +32,64 @@ _COSTS = {"passes": "forward passes per answer", "time": "seconds of the run per
 class Point:
     passes: float | None  # None where the server does not tell.
     accuracy: Interval
-    note: str = ""  # The swept value.
+    note: str = ""  # The swept flag and its value.
     seconds: float | None = None  # Of the run, for each problem.
 
 
 _Placed = Sequence[tuple[float | None, Point]]  # Each point with its place on the horizontal axis.
 
 
-def draw_accuracy(
+def accuracy_figure(
     panels: Mapping[str, Mapping[str, Sequence[Point]]],
-    path: Path,
     against: Literal["passes", "time"] = "passes",
     measures: Mapping[str, str] | None = None,
-) -> None:
-    """A panel for each task, and in it a line, or a lone point, for each setting. The path's suffix is the format.
+) -> Figure:
+    """Draw a panel for each task, and in it a line, or a lone point, for each setting. The legend is below them.
 
     `measures` names, by task, what is plotted where that is not the accuracy.
     """
     names = list(dict.fromkeys(name for lines in panels.values() for name in lines))
+    notes = [point.note for lines in panels.values() for points in lines.values() for point in points]
+    lettering = Lettering([*panels, *names, *notes])
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(7.5 * columns, 5 * rows), layout="constrained")
-    for number, (task, lines) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number)
-        placed = {
-            name: [(point.passes if against == "passes" else point.seconds, point) for point in points]
-            for name, points in lines.items()
-        }
-        handles = [_draw_line(axes, points, names.index(name)) for name, points in placed.items()]
-        _write_notes(axes, placed, names)
-        measure = (measures or {}).get(task, "accuracy")
-        axes.set(title=_literal(task), xlabel=_COSTS[against], ylabel=f"{measure}, % (95% interval)")
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(handles, map(_literal, lines), fontsize=9, frameon=False)
-    _save(figure, path)
+    handles: dict[str, Artist] = {}
+    drawn = []
+    with rc_context({"font.family": lettering.families}):
+        figure = Figure(figsize=(_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows), layout="constrained")
+        FigureCanvasAgg(figure)  # Texts are measured with one renderer.
+        for number, (task, lines) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, number)
+            placed = {
+                name: [(point.passes if against == "passes" else point.seconds, point) for point in points]
+                for name, points in lines.items()
+            }
+            handles |= {name: _draw_line(axes, points, names.index(name)) for name, points in placed.items()}
+            measure = (measures or {}).get(task, "accuracy")
+            axes.set(title=lettering.literal(task), xlabel=_COSTS[against], ylabel=f"{measure}, % (95% interval)")
+            axes.grid(alpha=0.25)
+            axes.margins(0.08)
+            axes.spines[["top", "right"]].set_visible(False)
+            drawn.append((axes, placed))
+        _add_legend(figure, [handles[name] for name in names], list(map(lettering.literal, names)))
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")  # The notes are placed for this layout.
+        for axes, placed in drawn:
+            _write_notes(axes, placed, names, lettering)
+    return figure
+
+
+def _add_legend(figure: Figure, handles: list[Artist], labels: list[str]) -> None:
+    """Add the legend in as many columns as fit, and make the figure taller by its height."""
+    # Two names can have one spelling in Latin letters. Their numbers are their order in the tables.
+    labels = [f"{label} ({number})" if labels.count(label) > 1 else label for number, label in enumerate(labels, 1)]
+    labels = [textwrap.fill(label, _LEGEND_WRAP) for label in labels]
+    style: dict[str, Any] = {"loc": "outside lower center", "fontsize": 9, "frameon": False}
+    one_column = figure.legend(handles, labels, **style)
+    columns = max(int(figure.bbox.width // (one_column.get_window_extent().width + 0.3 * figure.dpi)), 1)
+    one_column.remove()
+    legend = figure.legend(handles, labels, ncols=columns, **style)
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
 
 
 def _draw_line(axes: Axes, points: _Placed, number: int) -> Artist:
@@ -83,21 +111,36 @@ def _draw_line(axes: Axes, points: _Placed, number: int) -> Artist:
     return line
 
 
-def _write_notes(axes: Axes, lines: Mapping[str, _Placed], names: list[str]) -> None:
-    """Each note goes below its point, and further down while another is in the way."""
-    axes.margins(0.08)
-    axes.autoscale_view()
-    taken: list[Bbox] = []
-    for name, points in lines.items():
-        for cost, point in points:
-            if cost is not None and point.note:
-                place, colour = (cost, 100 * point.accuracy.estimate), f"C{names.index(name) % 10}"
-                note = axes.annotate(
-                    _literal(point.note), place, (5, -10), textcoords="offset points", fontsize=7, color=colour
-                )
-                while note.get_window_extent().padded(1).count_overlaps(taken):
-                    note.set_y(note.get_position()[1] - 4)
-                taken.append(note.get_window_extent())
+def _write_notes(axes: Axes, lines: Mapping[str, _Placed], names: list[str], lettering: Lettering) -> None:
+    """Write each note at the nearest free place in the panel, with a line to its point. With none free, leave it out."""
+    scale = axes.figure.dpi / 72
+    points = [
+        ((cost, 100 * point.accuracy.estimate), point.note, f"C{names.index(name) % 10}")
+        for name, placed in lines.items()
+        for cost, point in placed
+        if cost is not None
+    ]
+    taken = [Bbox([axes.transData.transform(place)] * 2).padded(3 * scale) for place, _, _ in points]
+    for place, text, colour in points:
+        if not text:
+            continue
+        note = axes.annotate(
+            lettering.literal(text), place, (0, 0), textcoords="offset points", va="bottom", fontsize=8, color=colour
+        )
+        box = note.get_window_extent()
+        note.remove()
+        width, height = box.size / scale
+        for x, y in ((x, y) for far in _NOTE_DISTANCES for y in (-far - height, far) for x in (5, -5 - width)):
+            moved = box.translated(x * scale, y * scale)
+            if all(axes.bbox.contains(*corner) for corner in moved.corners()) and not moved.count_overlaps(taken):
+                note.set_position((x, y))
+                note.set_bbox({"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.5})
+                axes.add_artist(note)
+                leader = {"arrowstyle": "-", "color": colour, "linewidth": 0.5, "linestyle": ":", "shrinkA": 0}
+                corner = (math.copysign(5, x), y + height / 2)
+                axes.annotate("", place, corner, textcoords="offset points", arrowprops=leader, zorder=1)
+                taken.append(moved.padded(scale))
+                break
 
 
 def draw_needle_map(cells: Sequence[niah.MapCell], path: Path) -> None:
@@ -115,15 +158,12 @@ def draw_needle_map(cells: Sequence[niah.MapCell], path: Path) -> None:
     axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
     axes.set(xlabel="tokens of prompt and answer", ylabel="depth of the needle")
     figure.colorbar(image, label="needles found, %")
-    _save(figure, path)
+    replace_file(path, image_bytes(figure, "png"))
 
 
-def _literal(text: str) -> str:
-    return printable(text).replace("$", r"\$")  # Matplotlib reads dollar signs as a formula's.
-
-
-def _save(figure: Figure, path: Path) -> None:
+def image_bytes(figure: Figure, file_format: str) -> bytes:
+    """Return the figure as a `png`, `pdf` or `svg` file."""
     image = io.BytesIO()
     with rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3 fonts.
-        figure.savefig(image, format=path.suffix[1:] if path.suffix in (".pdf", ".svg") else "png", dpi=130)
-    replace_file(path, image.getvalue())
+        figure.savefig(image, format=file_format, dpi=130)
+    return image.getvalue()

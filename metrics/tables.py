@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from rich.cells import cell_len
+
 MISSING = "-"
 _MARKUP = re.compile(r"[\\|<*`]|\](?=\()")
 _LATEX_ESCAPES = str.maketrans(
@@ -22,14 +24,15 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     """Cells are plain text: markup in them is escaped. None shows as a dash. Columns of figures align right."""
     lines = [[markdown_text(cell_text(value)) for value in row] for row in (header, *rows)]
     columns = list(zip(*lines, strict=True))
-    widths = [max(3, *map(len, column)) for column in columns]
+    widths = [max(3, *map(cell_len, column)) for column in columns]
     right = list(map(_holds_figures, columns))
     lines.insert(1, ["-" * (width - 1) + (":" if flag else "-") for width, flag in zip(widths, right, strict=True)])
-    pads = [str.rjust if flag else str.ljust for flag in right]
-    return "\n".join(
-        "| " + " | ".join(pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)) + " |"
-        for line in lines
-    )
+    return "\n".join("| " + " | ".join(map(_pad, line, widths, right)) + " |" for line in lines)
+
+
+def _pad(cell: str, width: int, aligns_right: bool) -> str:
+    padding = " " * (width - cell_len(cell))  # A Chinese character takes two columns.
+    return padding + cell if aligns_right else cell + padding
 
 
 def markdown_text(text: str) -> str:

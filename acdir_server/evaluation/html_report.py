@@ -19,6 +19,7 @@ from acdir_server.metrics.tables import cell_text
 
 MOST_SHOWN = 50  # Of the rescued problems of one cell, and of its broken ones.
 _LONGEST_DIFF = 3000  # Words. The comparison takes quadratic time.
+_PNG_WIDTH = slice(16, 20)  # Where a PNG file holds its width in pixels.
 
 
 @dataclass
@@ -26,7 +27,7 @@ class _Rewrite:
     """A token that was remasked or edited."""
 
     position: int
-    at_pass: int
+    at_pass: int  # From 1, as the playground and `acdir chat` count.
     was: str
     score: float | None
     became: str | None = None
@@ -37,7 +38,7 @@ def render_page(
     by_task: Mapping[str, list[Comparison]],
     tables: Mapping[str, tuple[list[str], list[list[Any]]]],
     notes: Sequence[str],
-    figure: Path,
+    png: bytes,
 ) -> bytes:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["cell"] = cell_text
@@ -51,7 +52,7 @@ def render_page(
         }
         for task, lines in by_task.items()
     ]
-    picture = base64.b64encode(figure.read_bytes()).decode()
+    picture = {"data": base64.b64encode(png).decode(), "width": int.from_bytes(png[_PNG_WIDTH])}
     return template.render(title=folder.name, tasks=tasks, notes=notes, picture=picture).encode(errors="replace")
 
 
@@ -96,22 +97,25 @@ def _answer(prediction: Prediction, sample: dict[str, Any], differing: set[int])
 
 
 def _replay(sample: dict[str, Any]) -> tuple[dict[int, str], list[_Rewrite]]:
-    """The final token of each position, and every rewrite, up to the end of the try that was kept."""
+    """Return the final token of each position, and the rewrites that led to the try that was kept."""
     tokens: dict[int, str] = {}
     rewrites: list[_Rewrite] = []
     pending: dict[int, _Rewrite] = {}
-    kept = sample["stats"].get("kept_try")
-    for step in (step for step in sample.get("trace", ()) if step.get("try", 0) <= (kept or 0)):
+    kept = sample["stats"].get("kept_try") or 0
+    for step in (step for step in sample.get("trace", ()) if step.get("try", 0) <= kept):
+        number = step["pass"] + 1
         for commit in step["commits"]:
             tokens[commit["position"]] = commit["token"]
             if commit["position"] in pending:
                 pending.pop(commit["position"]).became = commit["token"]
         for edit in step.get("edits", ()):
-            rewrites.append(_Rewrite(edit["position"], step["pass"], tokens[edit["position"]], None, edit["token"]))
+            rewrites.append(_Rewrite(edit["position"], number, tokens[edit["position"]], None, edit["token"]))
             tokens[edit["position"]] = edit["token"]
         for remask in step["remasks"]:
-            rewrites.append(_Rewrite(remask["position"], step["pass"], remask["token"], remask["score"]))
+            rewrites.append(_Rewrite(remask["position"], number, remask["token"], remask["score"]))
             pending[remask["position"]] = rewrites[-1]
+        if step.get("try", 0) < kept and (reopened := set(step.get("reopened", ()))):
+            rewrites = [each for each in rewrites if each.position not in reopened]
     return tokens, rewrites
 
 

@@ -2,20 +2,22 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from acdir_server.evaluation.comparison import CellResult, Comparison, compare, sweeps_without_effect
 from acdir_server.evaluation.html_report import render_page
 from acdir_server.evaluation.matrix import Cell, Matrix, shown
+from acdir_server.evaluation.report_files import check_replaceable, replace_report_files
 from acdir_server.evaluation.summary import FORMAT_VERSION, headline_of, percent_metrics
-from acdir_server.metrics.files import replace_file
 from acdir_server.metrics.streaming import ratio
 from acdir_server.metrics.tables import csv_table, latex_table, markdown_table, markdown_text
 
 Table = tuple[list[str], list[list[Any]]]  # The header and the rows.
+Axis = Literal["passes", "time"]
 
+_REPORTS = ("report.md", "report.json", "report.csv", "report.tex", "report.html")
 _NOTE = (
     "Brackets are 95% intervals: Wilson's for accuracy, and Tango's for the paired difference from the baseline. "
     "Rescued answers were wrong under the baseline and are right here; broken ones are the reverse. With several "
@@ -41,28 +43,39 @@ def tables(matrix: Matrix, outcomes: Mapping[Path, CellResult]) -> str:
     return "\n\n".join(sections + [_PUBLISHED] * any(cell.published is not None for cell in matrix.cells))
 
 
-def write_report(
-    matrix: Matrix,
-    outcomes: Mapping[Path, CellResult],
-    formats: Sequence[str] = (),
-    against: Literal["passes", "time"] = "passes",
-) -> None:
-    """The figure is written as PNG, and in each of `formats`."""
-    by_task, folder = compare(matrix, outcomes), matrix.output
-    lines = [line for lines in by_task.values() for line in lines]
-    figure = folder / ("accuracy.png" if against == "passes" else "accuracy_time.png")
-    _draw(by_task, [figure.with_suffix(f".{each}") for each in dict.fromkeys(("png", *formats))], against)
+def check_report_folder(matrix: Matrix, formats: Sequence[str] = (), against: Axis = "passes") -> None:
+    """Raise the `UsageError` that `write_report` would raise for a file that it must not replace."""
+    check_replaceable(matrix.output, [*_REPORTS, *_figure_names(formats, against).values()])
 
-    picture = f"![Accuracy against {against}]({figure.name})"
-    replace_file(folder / "report.md", "\n\n".join([tables(matrix, outcomes), _NOTE, picture, *_changes(lines)]) + "\n")
-    content = {"format_version": FORMAT_VERSION, "cells": list(map(_entry, lines))}
-    replace_file(folder / "report.json", json.dumps(content, indent=2) + "\n")
-    replace_file(folder / "report.csv", csv_table(*_table(lines, _numbers)).encode("utf-8-sig"))
+
+def write_report(
+    matrix: Matrix, outcomes: Mapping[Path, CellResult], formats: Sequence[str] = (), against: Axis = "passes"
+) -> None:
+    """Write the tables and the page, and the figure as PNG and in each of `formats`."""
+    by_task, figure_names = compare(matrix, outcomes), _figure_names(formats, against)
+    lines = [line for lines in by_task.values() for line in lines]
+    images = _draw(by_task, figure_names, against)
+    picture = f"![Accuracy against {against}]({figure_names['png']})"
     shown_tables = {task: _table(each, _row) for task, each in by_task.items()}
     latex = [latex_table(task, *table) for task, table in shown_tables.items()]
-    replace_file(folder / "report.tex", "\n\n".join([r"% Needs \usepackage{booktabs,graphicx}.", *latex]) + "\n")
     notes = [_NOTE, *[_PUBLISHED] * any(cell.published is not None for cell in matrix.cells)]
-    replace_file(folder / "report.html", render_page(folder, by_task, shown_tables, notes, figure))
+    texts = {
+        "report.md": "\n\n".join([tables(matrix, outcomes), _NOTE, picture, *_changes(lines)]),
+        "report.json": json.dumps({"format_version": FORMAT_VERSION, "cells": list(map(_entry, lines))}, indent=2),
+        "report.tex": "\n\n".join([r"% Needs \usepackage{booktabs,graphicx}.", *latex]),
+    }
+    contents = {
+        **{name: f"{text}\n".encode() for name, text in texts.items()},
+        "report.csv": csv_table(*_table(lines, _numbers)).encode("utf-8-sig"),
+        "report.html": render_page(matrix.output, by_task, shown_tables, notes, images["png"]),
+        **{figure_names[file_format]: image for file_format, image in images.items()},
+    }
+    replace_report_files(matrix.output, contents)
+
+
+def _figure_names(formats: Sequence[str], against: Axis) -> dict[str, str]:
+    stem = "accuracy" if against == "passes" else "accuracy_time"
+    return {each: f"{stem}.{each}" for each in ("png", *formats)}
 
 
 def _table(lines: list[Comparison], row_of: Callable[[Comparison, list[str], list[str]], dict[str, Any]]) -> Table:
@@ -158,8 +171,8 @@ def _changes(lines: list[Comparison]) -> list[str]:
     return [*opening, "\n".join(f"- {entry}" for entry in entries)] if entries else []
 
 
-def _draw(by_task: dict[str, list[Comparison]], paths: list[Path], against: Literal["passes", "time"]) -> None:
-    from acdir_server.metrics.evaluation_plots import Point, draw_accuracy  # Matplotlib is slow to import.
+def _draw(by_task: dict[str, list[Comparison]], formats: Iterable[str], against: Axis) -> dict[str, bytes]:
+    from acdir_server.metrics.evaluation_plots import Point, accuracy_figure, image_bytes  # Slow to import.
 
     panels: dict[str, dict[str, list[Point]]] = {}
     measures = {}
@@ -172,8 +185,8 @@ def _draw(by_task: dict[str, list[Comparison]], paths: list[Path], against: Lite
                 passes = summary.get("masked_views_mean") or summary["forward_passes_mean"]
                 point = Point(passes, value, note, ratio(summary["elapsed_s"], summary["count"]))
                 panels.setdefault(task, {}).setdefault(curve, []).append(point)
-    for path in paths:
-        draw_accuracy(panels, path, against, measures)
+    figure = accuracy_figure(panels, against, measures)
+    return {each: image_bytes(figure, each) for each in formats}
 
 
 def _curve_of(cell: Cell, cells: list[Cell]) -> tuple[str, str]:
@@ -185,4 +198,4 @@ def _curve_of(cell: Cell, cells: list[Cell]) -> tuple[str, str]:
 
     along = max(reversed(cell.swept), key=rank, default=None)
     fixed = [f"{flag}={shown(value)}" for flag, value in cell.swept.items() if flag != along]
-    return ", ".join([cell.setting, *fixed]), "" if along is None else shown(cell.swept[along])
+    return ", ".join([cell.setting, *fixed]), "" if along is None else f"{along}={shown(cell.swept[along])}"

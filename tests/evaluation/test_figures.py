@@ -68,3 +68,4 @@ def test_busy_time_counts_overlaps_once_and_pauses_never(spans):
 def test_a_tables_cells_stay_text():
     table = markdown_table(["name", "n"], [["a|b\n<i>\x1b[0m", 1234.5], ["[x](y)", None]])
     assert table.splitlines()[2:] == [r"| a\|b \<i> [0m | 1,234 |", r"| [x\](y)       |     - |"]
+    assert markdown_table(["name"], [["基线"], ["wider"]]).splitlines()[2:] == ["| 基线  |", "| wider |"]

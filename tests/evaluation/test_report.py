@@ -11,6 +11,7 @@ import pytest
 from acdir_server.metrics.tables import csv_table, latex_table
 
 from acdir_server.evaluation.folder import RunFolder
+from acdir_server.evaluation.html_report import _replay
 from acdir_server.evaluation.options import Shard
 from acdir_server.in_force import idle_settings
 from acdir_server.settings import RequestSettings
@@ -58,6 +59,7 @@ def test_every_format_tells_the_same_and_keeps_text_as_text(grid):
     assert page.count('<details class="problem"') == 12 and "&lt;script&gt;" in page
     assert not re.search(r"<script|<b>|\x1b|(?:src|href)=\"(?!data:)", page)
     assert re.findall(r"model=(\w) -->", Path("out/accuracy_time.svg").read_text()) == ["x", "y"]
+    assert Path("out/accuracy_time.svg").read_text().count("<!-- temperature=0.9 -->") == 2
     assert Path("out/accuracy_time.pdf").read_bytes().startswith(b"%PDF")
 
 
@@ -84,6 +86,16 @@ def test_trace_adds_the_remasks_of_changed_problems_to_a_finished_matrix(acdir, 
     assert rescued and [each["index"] for each in after if each.pop("trace", None)] == rescued and after == before
     page = Path("out/report.html").read_text()
     assert "Remasks, in order" in page and "with --trace" not in page
+
+
+def test_the_page_lists_only_remasks_that_led_to_the_kept_try():
+    def step(number, index, position, **more):
+        remask = {"position": position, "token": "a", "score": 1.0}
+        return {"pass": number, "try": index, "commits": [], "remasks": [remask], **more}
+
+    trace = [step(0, 0, 0), step(1, 0, 1, reopened=[1]), step(2, 1, 1, reopened=[0, 1]), step(3, 2, 0, kept_try=1)]
+    _, rewrites = _replay({"stats": {"kept_try": 1}, "trace": trace})
+    assert [(each.at_pass, each.position) for each in rewrites] == [(1, 0), (3, 1)]
 
 
 def test_a_setting_without_effect_is_named(acdir, checkpoint, caplog):
