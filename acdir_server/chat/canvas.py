@@ -1,5 +1,6 @@
 """A trace, drawn for a terminal."""
 
+import itertools
 import re
 from typing import Any
 
@@ -9,6 +10,8 @@ from rich.text import Text
 
 MASK, END = "░", "∎"
 REMASKED, CHANGED, KEPT, FRESH = "red strike", "bold green underline", "underline", "bold cyan"
+_LONGEST_DRAWN_WHOLE = 1024  # A longer canvas is drawn only as far as decoding has come.
+_PART = 256  # Drawing starts and stops at multiples of this many positions, so that lines keep their breaks.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -28,12 +31,13 @@ class Canvas:
         self._first_ids: dict[int, int] = {}
         self._fresh: set[int] = set()
         self._ends: list[int] = []
-        self._block_length = self._block = 0
+        self._block_length = self._block_offset = self._block = 0
 
     def apply(self, step: dict[str, Any]) -> None:
         if shape := step.get("canvas"):
             self._cells = [(MASK, "dim")] * shape["length"]
             self._ends, self._block_length = shape["end_token_ids"], shape["block_length"]
+            self._block_offset = shape.get("block_offset", 0)
         self.passes, self._block, self._fresh = step["pass"] + 1, step["block"], set()
         for position in step.get("rejected", ()):
             self._cells[position] = (MASK, "dim")
@@ -70,15 +74,34 @@ class Canvas:
         return text
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        cells = [(text, FRESH if at in self._fresh else style) for at, (text, style) in enumerate(self._cells)]
+        room, length = max(console.height - 2, 1), len(self._cells)
+        bounds = (block * self._block_length - self._block_offset for block in (self._block, self._block + 1))
+        block_start, block_stop = (min(max(bound, 0), length) for bound in bounds)
+        reach = length if length <= _LONGEST_DRAWN_WHOLE else min(block_stop + -block_stop % _PART, length)
+        # Only a screenful on either side of the block's start is laid out, however long the canvas is.
+        screenful = room * options.max_width
+        start = self._position_after(range(block_start, -1, -1), screenful) // _PART * _PART
+        stop = self._position_after(range(block_start, reach + 1), screenful)
 
-        def lines(count: int) -> list[list[Segment]]:
-            return console.render_lines(Text.assemble(*cells[:count]), options.update(height=None), pad=False)
+        def lines(end: int) -> list[list[Segment]]:
+            return console.render_lines(self._text(start, min(end, stop)), options.update(height=None), pad=False)
 
-        room = max(console.height - 2, 1)
-        first = max(len(lines((self._block + 1) * self._block_length)) - room, 0)
-        yield SegmentLines(lines(len(cells))[first : first + room], new_lines=True)
+        # The block's end is on the last line but one, since its last word may wrap. Its start stays on the screen.
+        first = max(min(len(lines(block_stop)) + 1 - room, len(lines(block_start)) - 1), 0)
+        yield SegmentLines(lines(stop)[first : first + room], new_lines=True)
         legend = (
             f"[dim]pass {self.passes}[/]  [{REMASKED}]remasked[/]  [{CHANGED}]changed[/]  [{KEPT}]came back the same"
         )
-        yield Text.from_markup(legend, overflow="crop")
+        yield Text(no_wrap=True, overflow="crop").append(Text.from_markup(legend))
+
+    def _position_after(self, positions: range, characters: int) -> int:
+        """Return the one of `positions` at which their cells add up to so many characters, or else the last."""
+        for position in positions[:-1]:
+            if characters <= 0:
+                return position
+            characters -= len(self._cells[position][0]) if position < len(self._cells) else 0
+        return positions[-1]
+
+    def _text(self, start: int, stop: int) -> Text:
+        runs = itertools.groupby(range(start, stop), lambda at: FRESH if at in self._fresh else self._cells[at][1])
+        return Text.assemble(*(("".join(self._cells[at][0] for at in run), style) for style, run in runs))

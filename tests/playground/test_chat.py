@@ -101,6 +101,23 @@ def test_a_canvas_fits_the_terminal_follows_its_block_and_shows_tokens_as_text()
     assert "[red]\N{REPLACEMENT CHARACTER}[2J:cat:" in drawn and len(drawn.splitlines()) <= 6
 
 
+@pytest.mark.parametrize(("block_length", "filled"), [(4, 8), (4, 20_000), (100_000, 8)])
+def test_a_frame_lays_out_only_the_tokens_near_the_screen(block_length, filled, monkeypatch):
+    canvas, console, laid_out = Canvas(), Console(file=io.StringIO(), width=40, height=8), []
+    render_lines = console.render_lines
+    monkeypatch.setattr(
+        console, "render_lines", lambda text, *rest, **more: laid_out.append(text) or render_lines(text, *rest, **more)
+    )
+    commits = [{"position": at, "token_id": 7, "token": f" {at}"} for at in range(filled)]
+    shape = {"length": 100_000, "block_length": block_length, "block_offset": 3, "end_token_ids": []}
+    block = (filled + 2) // block_length
+    canvas.apply({"pass": 0, "block": block, "commits": commits, "remasks": [], "canvas": shape})
+    console.print(canvas)
+    drawn = console.file.getvalue()
+    assert str(filled - 1) in drawn and len(drawn.splitlines()) <= 8
+    assert max(map(len, laid_out)) < 3000
+
+
 def test_the_terminals_canvas_ends_on_the_try_that_was_kept_and_follows_edits(family_checkpoint, tmp_path):
     def assert_drawn(result):
         canvas = Canvas()
