@@ -1,5 +1,7 @@
 """Headless Chromium, for the tests that .ci/checks/playground.sh runs."""
 
+import json
+
 import pytest
 
 from acdir_server.api.playground import EXAMPLES
@@ -14,7 +16,22 @@ QUIET = [
     *("--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
 ]
 CRITIC, ACTOR = "[data-method=count_set]", "[data-method=actor_only]"
+PHONE = {"width": 390, "height": 664}
 RESCUE = next(example for example in EXAMPLES["demo"] if example.get("outcome") == "rescued")
+
+
+def visit(page, server):
+    page.goto(server.url)
+    page.wait_for_selector("#prompt:focus")
+
+
+def add_to_requests(page, **fields):
+    """Give the page's chat requests fields that its form lacks."""
+
+    def extend(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    page.route("**/chat/completions", extend)
 
 
 def choose(page, **settings):
@@ -33,6 +50,11 @@ def ask(page, prompt=QUESTION, **settings):
     choose(page, **settings)
     page.fill("#prompt", prompt)
     page.click("#run")
+
+
+def error_at(page, field):
+    """The error message, if it stands right under this field and the field is marked."""
+    return page.locator(f"{field}[aria-invalid=true] + #error")
 
 
 def finish(page):

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 
@@ -13,6 +15,25 @@ def server(tmp_path_factory):
     """The bundled demo, behind a key."""
     with Server(tmp_path_factory.mktemp("playground"), "--api_key", KEY, key=KEY) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def family_server(checkpoint, tmp_path_factory):
+    """Call it with `llada`, `dream`, `sdar` or `llada2`, for a server of that tiny model. SDAR has its real context."""
+    from tests.tiny import write_family
+
+    contexts = {"dream": 1024, "sdar": 32768, "llada2": 512}
+
+    @functools.cache
+    def start(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name == "llada":
+            return servers.enter_context(Server(folder, "--ckpt_path", checkpoint))
+        actor = write_family(folder / "actor", name, max_position_embeddings=contexts[name])
+        return servers.enter_context(Server(folder, "--ckpt_path", actor, "--max_model_len", contexts[name]))
+
+    with contextlib.ExitStack() as servers:
+        yield start
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import json
 import os
 
 from acdir_server.api.playground import EXAMPLES
-from tests.api.harness import QUESTION, Server, wait_for
-from tests.playground.browser import ACTOR, CRITIC, RESCUE, ask, expect, finish
+from tests.api.harness import QUESTION, Server, tiny_flags, wait_for
+from tests.playground.browser import ACTOR, CRITIC, PHONE, RESCUE, ask, choose, error_at, expect, finish, visit
 from tests.playground.conftest import KEY
 
 
@@ -41,8 +41,13 @@ def test_the_rescue_is_shown_side_by_side_and_can_be_scrubbed(page, server):
 
 def test_a_wrong_key_is_named_and_everything_works_by_keyboard(locked):
     page, keys = locked, locked.keyboard
+    page.set_viewport_size(PHONE)
+    ask(page)
+    expect(error_at(page, "#key")).to_contain_text("needs its API key")
+    page.evaluate("document.querySelector('details').open = false; document.getElementById('prompt').value = ''")
     keys.type("wröng ☃\n")
-    expect(page.locator("#error")).to_contain_text("refuses this API key")
+    expect(error_at(page, "#key")).to_contain_text("refuses this API key")
+    expect(page.locator("#error")).to_be_in_viewport(ratio=1)
     keys.press("Control+a")
     keys.type(KEY + "\n")
     expect(page.locator("#prompt")).to_be_focused()
@@ -69,11 +74,27 @@ def test_the_canvas_fills_while_the_server_works_and_stop_cancels(page, server):
     expect(page.locator(f"{CRITIC} .figures")).to_have_text("stopped")
 
 
-def test_a_refusal_is_shown_and_the_prompt_kept(page):
-    ask(page, gen_length=10**6)
-    expect(page.locator("#error")).to_contain_text("maximum context length")
-    expect(page.locator("#prompt")).to_have_value(QUESTION)
-    expect(page.locator("#run")).to_have_text("Run")
+def test_a_refusal_stands_at_its_field_and_the_last_result_stays(page):
+    ask(page)
+    finish(page)
+    result = page.inner_text("#results")
+    for name, value, message in (
+        ("max_tries", 1000, "Tries: Input should be less than or equal to 64."),
+        ("gen_length", 99999, "maximum context length"),
+        ("block_steps", 99999, "Steps in a block may be at most"),
+        ("count_logit_bias", "0,x,1", "Bias for 0,1,2 remasks: Input should be a valid number"),
+    ):
+        choose(page, **{name: value})
+        page.click("summary")
+        page.click("#run")
+        expect(error_at(page, f"[name={name}]")).to_contain_text(message)
+        expect(page.locator(f"[name={name}]")).to_be_focused()
+        assert page.inner_text("#results") == result
+        choose(page, **{name: ""})
+        expect(page.locator("#error, [aria-invalid]").filter(visible=True)).to_have_count(0)
+    ask(page, QUESTION * 500)
+    expect(error_at(page, "#prompt")).to_contain_text("maximum context length")
+    expect(page.locator("#prompt")).to_have_value(QUESTION * 500)
 
 
 def test_markup_stays_text_and_a_phone_needs_no_sideways_scrolling(page):
@@ -97,13 +118,23 @@ def test_markup_stays_text_and_a_phone_needs_no_sideways_scrolling(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 320
 
 
-def test_without_a_key_or_a_critic_and_when_the_server_goes(locked, tmp_path):
+def test_the_page_follows_a_server_that_comes_back_with_another_model(locked, tmp_path):
     page = locked
     with Server(tmp_path, "--critic_ckpt_path", "") as plain:
-        page.goto(plain.url)
+        visit(page, plain)
+        page.fill("#prompt", "My own words")
         page.get_by_role("button", name=EXAMPLES["demo"][0]["name"]).click()
         expect(page.locator("#verdict")).to_contain_text("no critic")
         expect(page.locator(".pane")).to_have_count(1)
         expect(page.locator("#unlock")).to_be_hidden()
-    page.click("#run")
+        choose(page, gen_length=3000, block_steps=32, remask_method="low_confidence")
+        page.click("#run")
+        expect(page.locator(".figures").first).to_contain_text("so far")
+        plain.process.kill()
     expect(page.locator("#error")).to_contain_text("cannot be reached")
+    with Server(tmp_path / "next", *tiny_flags(tmp_path), "--port", plain.port):
+        expect(page.locator("#model")).to_contain_text("LLaDA")
+    expect(page.locator("#error, #results").filter(visible=True)).to_have_count(0)
+    expect(page.locator("#prompt")).to_have_value(EXAMPLES["demo"][0]["prompt"])
+    page.get_by_role("button", name="Back to my prompt").click()
+    expect(page.locator("#prompt")).to_have_value("My own words")

@@ -1,4 +1,4 @@
-"""The playground: static files, which need no API key, and one route that tells them what the server offers."""
+"""The playground: static files, which need no API key, and routes that tell them what the server offers."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from acdir_server.api.context import Context
+from acdir_server.api.schemas import ChatRequest
 from acdir_server.api.wire import json_response
-from acdir_server.settings import STEPLESS_POLICIES
+from acdir_server.settings import STEPLESS_POLICIES, DecodingSettings
 from acdir_server.setup import Setup
 
 _FOLDER = Path(__file__).parent
@@ -46,6 +47,8 @@ async def about(request: Request) -> Response:
     return json_response(
         {
             "model": setup.model_id,
+            "family": setup.family_name,
+            "checkpoint": setup.options.ckpt_path,
             "is_demo": setup.is_demo,
             "remask_methods": sorted(setup.remask_methods),
             "unmask_policies": sorted(setup.unmask_policies),
@@ -56,6 +59,13 @@ async def about(request: Request) -> Response:
             "examples": offered_examples(setup),
         }
     )
+
+
+@router.post("/playground/plan")
+async def plan(request: Request) -> Response:
+    """Return the settings that a chat request would be decoded with, without decoding it."""
+    _, jobs = await Context.of(request).intake.plan(request, ChatRequest, waiting=0)
+    return json_response(jobs[0].settings.model_dump(mode="json", include=set(DecodingSettings.model_fields)))
 
 
 def unavailable_settings(setup: Setup) -> dict[str, str]:

@@ -4,9 +4,9 @@
 export const OWN_PAGE = { "x-acdir-page": "1" };
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor({ message, param, code }, status) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, param, code });
   }
 }
 
@@ -17,7 +17,7 @@ export async function call(path, key, options = {}) {
   const response = await fetch(path, { ...options, headers: { ...headers, ...OWN_PAGE } });
   if (!response.ok) {
     const body = await response.json().catch(() => null);
-    throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+    throw new ApiError(body?.error?.message ? body.error : { message: `The server answered with status ${response.status}.` }, response.status);
   }
   return response;
 }
@@ -26,10 +26,18 @@ export async function about(key) {
   return (await call("playground/about", key)).json();
 }
 
-// Yields the choice of each chunk of a traced chat completion.
-export async function* traced(request, key, signal) {
+// The settings that the server would decode this request with.
+export async function plan(request, key) {
+  return (await call("playground/plan", key, { method: "POST", body: JSON.stringify(request) })).json();
+}
+
+// Starts a traced chat completion. Once the server has accepted it, returns an iterator over each chunk's choice.
+export async function traced(request, key, signal) {
   const body = JSON.stringify({ ...request, stream: true, trace: true });
-  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
+  return choicesOf(await call("v1/chat/completions", key, { method: "POST", body, signal }));
+}
+
+async function* choicesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
@@ -39,9 +47,9 @@ export async function* traced(request, key, signal) {
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error);
       yield* chunk.choices;
     }
   }
-  throw new ApiError("The answer broke off. Run it again.");
+  throw new ApiError({ message: "The answer broke off. Run it again." });
 }

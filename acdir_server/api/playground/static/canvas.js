@@ -3,62 +3,88 @@
 import { Replay } from "./trace.js";
 
 const PART_LENGTH = 128; // The browser lays out and paints each part alone, and skips those out of view.
+const LONGEST_DRAWN_WHOLE = 1024; // A longer canvas is drawn only as far as decoding has come.
 
 export const quoted = (token) => JSON.stringify(token);
 
 export class Canvas {
   #replay;
-  #drawn = []; // For each position, the cell and the classes that its span shows.
+  #drawn = []; // For each position, its span and the cell and classes that the span shows.
+  #rest = document.createElement("span"); // It counts the masks that are not drawn.
+  #followed = 0; // The block that was last brought into view.
 
-  constructor(root, steps) {
+  // `doubtOf` turns a check's score into a doubt from 0 to 1.
+  constructor(root, steps, doubtOf) {
     this.root = root;
     this.steps = steps;
-    this.#replay = new Replay(steps);
+    this.#replay = new Replay(steps, doubtOf);
+    root.appendChild(this.#rest).className = "quiet rest";
   }
 
-  // Shows the canvas after `count` passes. `step` is the pass to highlight, if any.
-  draw(count, step) {
-    const { block_length: blockLength, block_offset: offset = 0, end_token_ids: ends } = this.steps[0].canvas;
-    this.#replay.cellsAfter(count).forEach((cell, position) => {
-      const isEnd = ends.includes(cell?.token_id);
-      const isCurrent = Math.floor((position + offset) / blockLength) === step?.block;
-      const kinds = cell ? [kindOf(cell, step), isEnd && "end", "doubt" in cell && "scored"] : ["mask", isCurrent && "current"];
-      const className = ["token", ...kinds].filter(Boolean).join(" ");
-      const drawn = (this.#drawn[position] ??= { span: this.#addSpan(position), cell: null });
-      if (drawn.className !== className) drawn.span.className = drawn.className = className;
-      if (drawn.cell === cell) return;
-      drawn.cell = cell;
-      const text = isEnd ? "∎" : (cell?.token ?? "");
-      if (drawn.span.textContent !== text) drawn.span.textContent = text;
-      drawn.span.title = cell ? describe(cell) : "";
-      if (cell && "doubt" in cell) drawn.span.style.setProperty("--doubt", cell.doubt);
+  // Shows the canvas after `count` passes. One more than there are shows the try that was returned.
+  draw(count) {
+    const step = this.steps[count - 1];
+    const block = (step ?? this.steps[count - 2] ?? this.steps[0]).block;
+    const [start, stop] = this.#boundsOf(block);
+    const cells = this.#replay.cellsAfter(count);
+    this.#extend(Math.max(stop, cells.length));
+    this.#drawn.forEach((drawn, position) => {
+      const isCurrent = Boolean(step) && start <= position && position < stop;
+      const cell = cells[position];
+      const isActive = cell ? cell.pass === step?.pass : isCurrent;
+      if (drawn.cell !== cell || drawn.isActive !== isActive) this.#drawToken(drawn, cell, isActive);
     });
-    const latest = step?.remasks[0] ?? step?.commits[0];
-    if (latest) this.#keepInView(this.#drawn[latest.position].span);
-  }
-
-  #addSpan(position) {
-    if (position % PART_LENGTH === 0) this.root.appendChild(document.createElement("span")).className = "part";
-    return this.root.lastChild.appendChild(document.createElement("span"));
-  }
-
-  // Scrolls only the canvas, so that the page stays where the user has put it.
-  #keepInView(span) {
-    const below = span.getBoundingClientRect().top - this.root.getBoundingClientRect().top;
-    const height = this.root.clientHeight;
-    if (below < 0 || below > height * 0.8) this.root.scrollTop += below - height / 3;
+    if (block !== this.#followed && start < stop) this.#bringIntoView(this.#drawn[start].span);
+    this.#followed = block;
   }
 
   reveal(position) {
     this.#drawn[position].span.scrollIntoView({ block: "nearest" });
   }
+
+  #boundsOf(block) {
+    const { length, block_length: blockLength, block_offset: offset = 0 } = this.steps[0].canvas;
+    return [block, block + 1].map((each) => Math.min(Math.max(each * blockLength - offset, 0), length));
+  }
+
+  #extend(reach) {
+    const { length } = this.steps[0].canvas;
+    const wanted = length <= LONGEST_DRAWN_WHOLE ? length : Math.min(Math.ceil(reach / PART_LENGTH) * PART_LENGTH, length);
+    if (wanted <= this.#drawn.length) return;
+    for (let position = this.#drawn.length; position < wanted; position++) {
+      if (position % PART_LENGTH === 0) this.root.insertBefore(document.createElement("span"), this.#rest).className = "part";
+      this.#drawn.push({ span: this.#rest.previousSibling.appendChild(document.createElement("span")) });
+    }
+    this.#rest.textContent = wanted < length ? `and ${(length - wanted).toLocaleString("en")} more masks` : "";
+  }
+
+  // An active token is one of this pass, and an active mask one of this pass's block.
+  #drawToken(drawn, cell, isActive) {
+    const { span } = Object.assign(drawn, { cell, isActive });
+    const isEnd = this.steps[0].canvas.end_token_ids.includes(cell?.token_id);
+    const kinds = cell ? [kindOf(cell, isActive), isEnd && "end", cell.doubt && "scored"] : ["mask", isActive && "current"];
+    const className = ["token", ...kinds].filter(Boolean).join(" ");
+    if (span.className !== className) span.className = className;
+    const text = isEnd ? "∎" : (cell?.token ?? "");
+    if (span.textContent !== text) span.textContent = text;
+    const title = cell ? describe(cell) : "";
+    if (span.title !== title) span.title = title;
+    if (cell?.doubt) span.style.setProperty("--doubt", cell.doubt);
+  }
+
+  // Scrolls only the canvas, so that the page stays where the user has put it.
+  #bringIntoView(span) {
+    const below = span.getBoundingClientRect().top - this.root.getBoundingClientRect().top;
+    const height = this.root.clientHeight;
+    if (below < 0 || below > height / 2) this.root.scrollTop += below - height / 4;
+  }
 }
 
-function kindOf(cell, step) {
+function kindOf(cell, isFresh) {
   if (cell.remasked) return "remasked";
   if (cell.edited) return "edited";
   if (cell.refilled) return cell.token_id === cell.first.token_id ? "kept" : "changed";
-  return cell.pass === step?.pass && "fresh";
+  return isFresh && "fresh";
 }
 
 function describe(cell) {

@@ -1,10 +1,14 @@
 // The forms, and the run of one prompt under two methods.
 
-import { ApiError, about, traced } from "./api.js";
+import { about, plan, traced } from "./api.js";
 import { Pane, element } from "./pane.js";
 import { Player } from "./player.js";
+import * as problems from "./problems.js";
 import * as settings from "./settings.js";
 import { compare } from "./trace.js";
+
+const RETRY_MS = 2000;
+const TYPING_PAUSE_MS = 150;
 
 const byId = (id) => document.getElementById(id);
 const [prompt, key] = ["prompt", "key"].map(byId);
@@ -12,56 +16,77 @@ const player = new Player();
 let server = null; // What the server last said of itself.
 let running = null; // The AbortController of the run under way.
 let typed = ""; // The user's own prompt, while an example stands in its place.
-
-function report(error) {
-  const isKnown = error instanceof ApiError;
-  let message = isKnown ? error.message : `The server cannot be reached (${error.message}). Is it running?`;
-  if (error.status === 401) {
-    message = key.value ? "The server refuses this API key. Enter the one that it was started with." : "";
-    byId("unlock").hidden = false;
-    key.focus();
-  }
-  byId("error").textContent = message;
-  byId("error").scrollIntoView({ block: "nearest" });
-}
+let inserted = null; // The prompt of the example that was last put in.
+let planning = null; // The timer of the latest request for defaults.
 
 // The server may have restarted with other flags, so this comes before every run.
 async function refresh() {
   const now = await about(key.value);
   byId("unlock").hidden = true;
+  const error = problems.current();
+  if (error && (error.status === 401 || problems.isOutage(error))) problems.clear();
   if (JSON.stringify(now) === JSON.stringify(server)) return;
   server = now;
-  byId("model").textContent = now.model + (now.is_demo ? " · a small demo model, for arithmetic word problems only" : "");
+  // What another server answered or refused must not stand under this one's name.
+  problems.clear();
+  byId("results").hidden = true;
+  Object.assign(byId("model"), { textContent: describe(now), title: now.checkpoint ?? "" });
   settings.offer(now);
   const buttons = now.examples.map((each) => element("button", each.name, { type: "button", onclick: () => tryExample(each) }));
   byId("examples").replaceChildren(...buttons);
-  showNote();
+  showForm();
+}
+
+// A model id may name only the critic, or be any name, so the actor's family and checkpoint stand beside it.
+function describe({ model, family, checkpoint, is_demo: isDemo }) {
+  if (isDemo) return `${model} · a small demo model, for arithmetic word problems only`;
+  const name = checkpoint.split("/").findLast(Boolean);
+  return [model, family, !model.includes(name) && name].filter(Boolean).join(" · ");
 }
 
 async function connect() {
   try {
     await refresh();
-    byId("error").textContent = "";
     prompt.focus();
   } catch (error) {
-    report(error);
+    problems.show(error);
   }
 }
 
-const currentExample = () => server?.examples.find((each) => each.prompt === prompt.value);
+// Catches up with the server in the background. Any failure but a missing key is left for the next run to report.
+function follow() {
+  if (running || document.hidden || !byId("unlock").hidden) return;
+  refresh().catch((error) => error.status === 401 && problems.show(error));
+}
 
-// What an example says of the critic holds only under the default settings.
-function showNote() {
-  const example = currentExample();
+const readRequest = (content) => ({ ...settings.read(), messages: [{ role: "user", content }] });
+
+// Updates all that depends on the prompt and the settings.
+function showForm() {
+  // What an example says of the critic holds only under the default settings.
+  const example = server?.examples.find((each) => each.prompt === prompt.value);
   const notes = [example?.answer && `The right answer is ${example.answer}.`, settings.areDefaults() && example?.note];
   byId("note").textContent = notes.filter(Boolean).join(" ");
-  byId("undo").hidden = !(example && typed);
+  byId("undo").hidden = !typed;
+  if (server) askForDefaults();
+}
+
+// A default can depend on the prompt and on the other settings, so the server's planner is asked after each change.
+function askForDefaults() {
+  clearTimeout(planning);
+  byId("settings").ariaBusy = "true";
+  const mine = (planning = setTimeout(async () => {
+    const planned = await plan({ seed: 0, ...readRequest(prompt.value || "?") }, key.value).catch(() => null);
+    if (planning !== mine) return;
+    settings.showDefaults(planned);
+    byId("settings").ariaBusy = "false";
+  }, TYPING_PAUSE_MS));
 }
 
 function tryExample(example) {
-  if (!currentExample()) typed = prompt.value.trim() && prompt.value;
-  prompt.value = example.prompt;
-  showNote();
+  if (prompt.value !== inserted && prompt.value.trim()) typed = prompt.value;
+  prompt.value = inserted = example.prompt;
+  showForm();
   if (byId("ask").reportValidity()) run();
 }
 
@@ -76,31 +101,33 @@ async function run() {
   running?.abort();
   const mine = new AbortController();
   setRunning(mine);
-  byId("error").textContent = byId("verdict").textContent = "";
+  problems.clear();
+  const lastVerdict = byId("verdict").textContent;
+  byId("verdict").textContent = "";
   let panes = [];
   try {
     await refresh();
     mine.signal.throwIfAborted();
     // Both methods get one seed, so that under sampling too they differ only by what was remasked.
     const seed = Math.floor(Math.random() * 2 ** 31);
-    const request = { seed, ...settings.read(), messages: [{ role: "user", content: prompt.value }] };
-    panes = showPanes(request);
+    const request = { seed, ...readRequest(prompt.value) };
+    const methods = [...new Set([request.remask_method, "actor_only"])];
     // One after the other: in one batch each would slow the other, and in 16 bits it could change its answer.
-    for (const pane of panes) {
-      const alone = pane.method === "actor_only" && { max_tries: 1, trace_scores: false };
-      for await (const choice of traced({ ...request, remask_method: pane.method, ...alone }, key.value, mine.signal)) {
+    for (const [index, method] of methods.entries()) {
+      const alone = method === "actor_only" && { max_tries: 1, trace_scores: false };
+      const choices = await traced({ ...request, remask_method: method, ...alone }, key.value, mine.signal);
+      if (index === 0) panes = showPanes(methods, request.seed); // So a refusal leaves the last result in place.
+      for await (const choice of choices) {
         mine.signal.throwIfAborted();
-        pane.take(choice);
+        panes[index].take(choice);
         player.grow();
       }
     }
     conclude(panes);
   } catch (error) {
     for (const pane of panes) if (!pane.stats) pane.abandon(mine.signal.aborted ? "stopped" : "failed");
-    if (!mine.signal.aborted) {
-      byId("results").hidden = !panes[0]?.steps.length;
-      report(error);
-    }
+    if (!panes.length && running === mine) byId("verdict").textContent = lastVerdict;
+    if (!mine.signal.aborted) problems.show(error);
   }
   if (running === mine) {
     setRunning(null);
@@ -108,11 +135,10 @@ async function run() {
   }
 }
 
-function showPanes(request) {
-  const methods = [...new Set([request.remask_method, "actor_only"])];
-  const panes = methods.map((method) => new Pane(method, (count) => player.seek(count)));
+function showPanes(methods, seed) {
+  const panes = methods.map((method) => new Pane(method, server.defaults, (count) => player.seek(count)));
   byId("panes").replaceChildren(...panes.map((pane) => pane.root));
-  byId("seed").textContent = `Seed ${request.seed}`;
+  byId("seed").textContent = `Seed ${seed}`;
   byId("results").hidden = false;
   player.follow(panes);
   return panes;
@@ -137,11 +163,11 @@ byId("ask").onsubmit = (event) => {
   event.preventDefault();
   if (!running) run();
 };
-byId("ask").oninput = showNote;
+byId("ask").oninput = showForm;
 byId("stop").onclick = () => running?.abort();
 byId("undo").onclick = () => {
-  prompt.value = typed;
-  showNote();
+  [prompt.value, typed] = [typed, ""];
+  showForm();
   prompt.focus();
 };
 byId("unlock").onsubmit = (event) => {
@@ -151,6 +177,7 @@ byId("unlock").onsubmit = (event) => {
 prompt.onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) byId("ask").requestSubmit();
 };
-// A failure here is left for the next run to report.
-window.onfocus = () => server && refresh().catch(() => {});
+window.onfocus = document.onvisibilitychange = follow;
+// After an error that is no refusal, the server may come back at any moment.
+setInterval(() => problems.current() && !(problems.current().status < 500) && follow(), RETRY_MS);
 connect();

@@ -1,7 +1,8 @@
 // One method's answer on the page. Whatever comes from the server enters it as text nodes, never as markup.
 
 import { Canvas, quoted } from "./canvas.js";
-import { revisionsOf } from "./trace.js";
+import { fillToolbar } from "./toolbar.js";
+import { doubtScale, revisionsOf } from "./trace.js";
 
 const TITLES = { count_set: "With the critic", actor_only: "Actor only" };
 const counted = (count, one, many) => `${count} ${count === 1 ? one : many}`;
@@ -18,16 +19,23 @@ export class Pane {
   stats = null;
   #canvas;
   #shown = null;
+  #listedTry = null; // The try whose revisions are listed.
 
-  // `seek` takes the number of passes to show.
-  constructor(method, seek) {
+  // `defaults` are the server's settings. `seek` takes the number of passes to show.
+  constructor(method, defaults, seek) {
     this.method = method;
     this.seek = seek;
     this.root = document.getElementById("pane").content.firstElementChild.cloneNode(true);
     this.root.dataset.method = method;
     this.root.ariaLabel = this.#part("h2").textContent = TITLES[method] ?? `Remasking by ${method}`;
-    this.#canvas = new Canvas(this.#part(".canvas"), this.steps);
+    this.#canvas = new Canvas(this.#part(".canvas"), this.steps, doubtScale(method, defaults));
     this.#say("waiting");
+  }
+
+  // The player's positions: one for each pass, and one more where an earlier try than the last was returned.
+  get frames() {
+    const last = this.steps.at(-1);
+    return this.steps.length + Number(last?.kept_try < last?.try);
   }
 
   take(choice) {
@@ -37,6 +45,7 @@ export class Pane {
     }
     if (choice.acdir?.step) {
       this.steps.push(choice.acdir.step);
+      this.root.classList.remove("empty");
       this.#say(`${counted(this.steps.length, "pass", "passes")} so far`);
     } else if (choice.finish_reason) {
       this.#finish(choice.acdir);
@@ -46,12 +55,15 @@ export class Pane {
   // `how` is "stopped" or "failed".
   abandon(how) {
     this.#say(how);
+    this.#part(".placeholder").textContent = "This run did not start.";
     this.#part(".answer-title").textContent = `Unfinished answer: ${how}`;
     this.#part(".answer").classList.add("unfinished");
   }
 
   markDifferences(pieces) {
-    this.#part(".answer").replaceChildren(...pieces.map(({ text, differs }) => (differs ? element("mark", text) : text)));
+    const answer = this.#part(".answer");
+    answer.replaceChildren();
+    for (const { text, differs } of pieces) answer.append(differs ? element("mark", text) : text);
   }
 
   show(count) {
@@ -60,11 +72,19 @@ export class Pane {
     const state = `${shown} ${Boolean(step)} ${Boolean(this.stats)}`;
     if (!this.steps.length || state === this.#shown) return;
     this.#shown = state;
-    this.#canvas.draw(Math.min(shown, this.steps.length), step);
-    const past = `${this.stats ? "Ended after" : "Nothing since"} pass ${this.steps.length}`;
-    const present = step?.try ? `This pass, in try ${step.try + 1}` : "This pass";
-    this.#part(".pass-title").textContent = shown > this.steps.length ? past : present;
+    this.#canvas.draw(shown);
+    const [isPast, last] = [shown > this.steps.length, this.steps.at(-1)];
+    const tryIndex = (isPast ? (last.kept_try ?? last.try) : step?.try) ?? 0;
+    const returned = this.frames > this.steps.length ? `. Try ${tryIndex + 1} was returned, and is shown` : "";
+    const past = `${this.stats ? "Ended after" : "Nothing since"} pass ${this.steps.length}${returned}`;
+    const present = step && last.try ? `This pass, in try ${tryIndex + 1}` : "This pass";
+    this.#part(".pass-title").textContent = isPast ? past : shown ? present : "Before the first pass";
     this.#listEvents(step);
+    if (this.stats && tryIndex !== this.#listedTry) this.#showTry(tryIndex);
+    // A part that shrank and grew from pass to pass would make all that follows it jump.
+    const parts = [".canvas", ".remasks", ".events"].map((selector) => this.#part(selector));
+    const heights = parts.map((part) => part.getBoundingClientRect().height);
+    parts.forEach((part, index) => (part.style.minHeight = `${heights[index]}px`));
   }
 
   #part(selector) {
@@ -84,31 +104,34 @@ export class Pane {
     if (stats.edit_count) figures.push(counted(stats.edit_count, "edit", "edits"));
     if (stats.finish_reason === "length") figures.push("cut at the canvas's end");
     this.#say(figures.join(" · "));
-    if (isJudged(stats)) this.#part(".answer-title").textContent = `Answer, ${percent(stats.answer_score)} likely right by the critic`;
+    const title = stats.tries > 1 ? `Answer of try ${stats.kept_try + 1}` : "Answer";
+    if (isJudged(stats)) this.#part(".answer-title").textContent = `${title}, ${percent(stats.answer_score)} likely right by the critic`;
     this.#listTries(stats);
-    this.#listRevisions();
+    this.#part(".remasks").hidden = !revisionsOf(this.steps).length;
   }
 
   #listTries(stats) {
     const judged = this.steps.filter(isJudged);
+    if (judged.length < 2) return;
     const buttons = judged.map((step) => {
       const label = `Try ${step.try + 1}: ${percent(step.answer_score)}${step.try === stats.kept_try ? ", returned" : ""}`;
       return element("button", label, { onclick: () => this.#goTo(step.pass, 0) });
     });
-    this.#fill(".tries", buttons.length > 1 ? buttons : []);
+    fillToolbar(this.#part(".tries .row"), buttons);
+    this.#part(".tries").hidden = false;
   }
 
-  #listRevisions() {
-    const buttons = revisionsOf(this.steps).map(({ pass, position, token, refill, edited }) => {
+  // Marks the try's button, and lists its revisions.
+  #showTry(index) {
+    this.#listedTry = index;
+    this.root.querySelectorAll(".tries button").forEach((button, at) => (button.ariaCurrent = String(at === index)));
+    const buttons = revisionsOf(this.steps.filter((step) => (step.try ?? 0) === index)).map(({ pass, position, token, refill, edited }) => {
       const label = `Pass ${pass + 1}: ${quoted(token)} → ${refill ? quoted(refill.token) : "mask"}${edited ? " (edit)" : ""}`;
       return element("button", label, { onclick: () => this.#goTo(pass, position) });
     });
-    this.#fill(".remasks", buttons);
-  }
-
-  #fill(selector, buttons) {
-    this.#part(`${selector} .row`).replaceChildren(...buttons);
-    this.#part(selector).hidden = !buttons.length;
+    fillToolbar(this.#part(".remasks .row"), buttons);
+    const whose = this.stats.tries > 1 ? ` of try ${index + 1}, which was ${index === this.stats.kept_try ? "returned" : "discarded"}` : "";
+    this.#part(".remasks h3").textContent = `Revisions${whose}: ${buttons.length.toLocaleString("en")}`;
   }
 
   #goTo(pass, position) {
@@ -133,14 +156,16 @@ export class Pane {
     const rows = [...verdict, ...remasks, ...edits, ...commits];
     if (step && !rows.length) rows.push(row("A check that changed nothing."));
     this.#part("tbody").replaceChildren(...rows);
+    this.#part("thead").hidden = !(remasks.length || edits.length || commits.length);
+    this.#part(".events").inert = !rows.length;
   }
 }
 
 function describeVerdict(step) {
   const isEarlier = "kept_try" in step && step.kept_try !== step.try;
   return [
-    `This answer is ${percent(step.answer_score)} likely right.`,
+    `${step.try === undefined ? "This answer" : `Try ${step.try + 1}`} is ${percent(step.answer_score)} likely right.`,
     step.reopened && `${counted(step.reopened.length, "token is", "tokens are")} masked for the next try.`,
-    isEarlier && `Try ${step.kept_try + 1} was better, and is shown.`,
+    isEarlier && `Try ${step.kept_try + 1} was better, and is returned.`,
   ].filter(Boolean);
 }

@@ -43,12 +43,13 @@ export class Player {
     const count = Math.floor(this.#cursor);
     scrubber.max = this.#length;
     scrubber.value = count;
-    scrubber.ariaValueText = position.textContent = `Pass ${count} of ${this.#length}`;
+    const passes = Math.max(0, ...this.#panes.map((pane) => pane.steps.length));
+    scrubber.ariaValueText = position.textContent = count > passes ? "Returned try" : `Pass ${count} of ${passes}`;
     for (const pane of this.#panes) pane.show(count);
   }
 
   get #length() {
-    return Math.max(0, ...this.#panes.map((pane) => pane.steps.length));
+    return Math.max(0, ...this.#panes.map((pane) => pane.frames));
   }
 
   #play(playing) {

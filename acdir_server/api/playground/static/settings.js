@@ -34,10 +34,15 @@ export function offer(about) {
   fill(fields.remask_method, methods, defaults.remask_method === "actor_only" && hasCritic ? "count_set" : defaults.remask_method);
   fill(fields.unmask_policy, about.unmask_policies, defaults.unmask_policy);
   fill(fields.llada_fast_mode, about.fast_modes, defaults.llada_fast_mode);
-  for (const field of form.querySelectorAll("input:not([name=seed])")) field.placeholder = String(defaults[field.name] ?? "");
-  fields.block_steps.placeholder = defaults.block_steps || "";
-  fields.count_logit_bias.placeholder ||= "0,0,0";
   explain();
+}
+
+// Shows in each empty field the value that the server would use. With `null`, it shows none.
+export function showDefaults(planned) {
+  for (const field of form.querySelectorAll("input:not([name=seed], [type=checkbox])")) {
+    const whenUnset = { count_logit_bias: "0,0,0", edit_threshold: "off" }[field.name] ?? "";
+    field.placeholder = planned && !field.disabled ? String(planned[field.name] ?? "") || whenUnset : "";
+  }
 }
 
 // The request fields that the form sets. The method is always among them.
@@ -78,8 +83,11 @@ function explain() {
     trace_scores: method === "actor_only" && "Only a remask method gives scores.",
     ...server.unavailable,
   };
+  const hints = {
+    trace_scores: { count_set: "Marks the tokens that the critic doubts.", low_confidence: "Marks the tokens that the actor finds unlikely." }[method],
+  };
   for (const field of fields) {
-    const meaning = field.name in MEANINGS ? (MEANINGS[field.name][field.value] ?? "A plug-in.") : field.dataset.hint;
+    const meaning = field.name in MEANINGS ? (MEANINGS[field.name][field.value] ?? "A plug-in.") : (hints[field.name] ?? field.dataset.hint);
     field.disabled = Boolean(unused[field.name]);
     field.parentElement.querySelector("small").textContent = unused[field.name] || meaning;
   }

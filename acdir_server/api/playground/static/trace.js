@@ -1,20 +1,38 @@
 // What can be read from a trace and from two answers. Nothing here touches the page.
 
+const LEAST_DOUBT = 0.1; // A token that the critic gives a lower chance of being wrong is not marked.
+const MOST_COMPARED_PAIRS = 2 ** 24; // Of words. Comparing takes time and memory for each pair.
+
+function criticDoubt(logOdds) {
+  const doubt = 1 / (1 + Math.exp(-logOdds));
+  return doubt >= LEAST_DOUBT ? doubt : 0;
+}
+
+// Returns the function that turns a method's score into a doubt from 0, for none, to 1.
+export function doubtScale(method, { remask_threshold: threshold }) {
+  if (method === "count_set") return criticDoubt;
+  // Its score is the negative log of the token's present probability.
+  if (method === "low_confidence") return (score) => (Math.exp(-score) < threshold ? 1 - Math.exp(-score) : 0);
+  return () => 0; // Random scores are noise, and a plug-in's have no known scale.
+}
+
 // The canvas after any number of passes. A cell that a pass leaves alone stays the same object.
 export class Replay {
-  #cells = null;
+  #cells = [];
   #count = 0;
   #tries = []; // The canvas of each judged try.
 
-  constructor(steps) {
+  constructor(steps, doubtOf) {
     this.steps = steps;
+    this.doubtOf = doubtOf;
   }
 
-  // The cell of each position: undefined for a mask that was never filled.
+  // The cell of each position up to the last that was filled: undefined for a mask.
+  // A count past the last pass gives the try that was returned.
   cellsAfter(count) {
-    if (!this.#cells || count < this.#count) [this.#cells, this.#count] = [new Array(this.steps[0].canvas.length).fill(undefined), 0];
-    while (this.#count < count) this.#apply(this.steps[this.#count++]);
-    return this.#cells;
+    if (count < this.#count) [this.#cells, this.#count] = [[], 0];
+    while (this.#count < Math.min(count, this.steps.length)) this.#apply(this.steps[this.#count++]);
+    return (count > this.steps.length && this.#tries[this.steps.at(-1).kept_try]) || this.#cells;
   }
 
   #apply(step) {
@@ -28,19 +46,18 @@ export class Replay {
         cells[commit.position] = { ...commit, pass: step.pass, first: earlier?.first ?? commit, refilled: Boolean(earlier), edited };
       }
     }
-    // A score is the log-odds that the token is wrong.
-    for (const { position, score } of step.answer_token_scores?.map((score, position) => ({ position, score })) ?? step.scores ?? []) {
-      if (cells[position]) cells[position] = { ...cells[position], score, doubt: 1 / (1 + Math.exp(-score)) };
+    const judged = step.answer_token_scores?.map((score, position) => ({ position, score })); // Always log-odds.
+    for (const { position, score } of judged ?? step.scores ?? []) {
+      if (cells[position]) cells[position] = { ...cells[position], score, doubt: judged ? criticDoubt(score) : this.doubtOf(score) };
     }
     for (const remask of step.remasks) {
       cells[remask.position] = { ...cells[remask.position], ...remask, pass: step.pass, remasked: true };
     }
     if ("answer_score" in step) this.#tries[step.try ?? 0] = [...cells];
-    if ("kept_try" in step) this.#cells = [...this.#tries[step.kept_try]];
   }
 }
 
-// Every remask and edit, with its pass and, once there is one, its `refill`.
+// Every remask and edit of one try's steps, with its pass and, once there is one, its `refill`.
 export function revisionsOf(steps) {
   const all = [];
   const waiting = new Map();
@@ -59,11 +76,19 @@ export function revisionsOf(steps) {
 }
 
 // Each text as pieces {text, differs}. A piece differs if it is outside their longest common run of words and signs.
+// In very long texts, all that follows the first difference differs.
 export function compare(left, right) {
   const [a, b] = [left, right].map((text) =>
     (text.match(/\s+|\p{Ideographic}|[\p{L}\p{M}\p{N}]+|./gsu) ?? []).map((piece) => ({ text: piece, differs: false })),
   );
-  const [x, y] = [a, b].map((pieces) => pieces.filter((piece) => piece.text.trim()));
+  const words = [a, b].map((pieces) => pieces.filter((piece) => piece.text.trim()));
+  let same = 0;
+  while (same < words[0].length && words[0][same].text === words[1][same]?.text) same++;
+  const [x, y] = words.map((each) => each.slice(same));
+  if (x.length * y.length > MOST_COMPARED_PAIRS) {
+    for (const piece of x.concat(y)) piece.differs = true;
+    return [a, b];
+  }
   const common = Array.from({ length: x.length + 1 }, () => new Uint16Array(y.length + 1));
   for (let i = x.length - 1; i >= 0; i--) {
     for (let j = y.length - 1; j >= 0; j--) {

@@ -1,0 +1,37 @@
+"""The playground names the model, and each default that it shows is used. .ci/checks/playground.sh runs this."""
+
+import pytest
+
+from tests.playground.browser import add_to_requests, choose, expect, finish, visit
+
+SHOWN = """(form) => Object.fromEntries([...form.querySelectorAll(":is(select, [type=number]):enabled")]
+    .map((field) => [field.name, field.value || field.placeholder]))"""
+
+
+@pytest.mark.parametrize("family", ["LLaDA", "Dream", "SDAR", "LLaDA2"])
+def test_every_default_shown_is_the_one_used(locked, family_server, family):
+    page, server = locked, family_server(family.lower())
+    visit(page, server)
+    expect(page.locator("#model")).to_contain_text(
+        f"{server.http.get('/v1/models').json()['data'][0]['id']} · {family}"
+    )
+    add_to_requests(page, stop_token_ids=list(range(256)))  # Any byte ends the reply.
+    modes = page.locator("[name=llada_fast_mode] option").all_text_contents()
+    changes = [{"llada_fast_mode": mode} for mode in modes]
+    changes += [{"unmask_policy": "threshold"}, {"unmask_policy": "confidence", "block_length": 8}]
+    changes += [{"block_length": "", "gen_length": 20}, {"gen_length": ""}]
+    for seed, change in enumerate(changes):
+        # The last prompt leaves LLaDA less than its usual canvas.
+        page.fill("#prompt", "Hello" if seed < len(changes) - 1 else "Hello " * 60)
+        choose(page, **change, seed=seed, remask_method="actor_only")
+        expect(page.locator("#settings")).to_have_attribute("aria-busy", "false")
+        shown = page.locator("#settings").evaluate(SHOWN)
+        page.click("#run")
+        finish(page)
+        row = server.rows(seed=seed)[-1]
+        assert {"gen_length", "block_length", "temperature", "unmask_policy"} <= shown.keys()
+        assert shown == {name: as_shown(row[name]) for name in shown}
+
+
+def as_shown(value):
+    return "off" if value is None else value if isinstance(value, str) else f"{value:g}"
