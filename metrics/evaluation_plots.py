@@ -112,7 +112,7 @@ def _draw_line(axes: Axes, points: _Placed, number: int) -> Artist:
 
 
 def _write_notes(axes: Axes, lines: Mapping[str, _Placed], names: list[str], lettering: Lettering) -> None:
-    """Write each note at the nearest free place in the panel, with a line to its point. With none free, leave it out."""
+    """Write each note at the nearest free place in the panel, with a line to its point, or else leave it out."""
     scale = axes.figure.dpi / 72
     points = [
         ((cost, 100 * point.accuracy.estimate), point.note, f"C{names.index(name) % 10}")
@@ -129,7 +129,7 @@ def _write_notes(axes: Axes, lines: Mapping[str, _Placed], names: list[str], let
         )
         box = note.get_window_extent()
         note.remove()
-        width, height = box.size / scale
+        width, height = box.width / scale, box.height / scale
         for x, y in ((x, y) for far in _NOTE_DISTANCES for y in (-far - height, far) for x in (5, -5 - width)):
             moved = box.translated(x * scale, y * scale)
             if all(axes.bbox.contains(*corner) for corner in moved.corners()) and not moved.count_overlaps(taken):

@@ -9,7 +9,7 @@ import pytest
 from tests.api.harness import ROOT, environment
 from tests.playground.browser import CRITIC, PHONE, ask, expect, finish
 
-# For each cell of the first table: whether it is wholly in view, wholly out of view or blank. And whether the sign shows.
+# Returns the states that a table's cells are in, and whether its scroll sign shows.
 LOOK = """async (wide) => {
     await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
     const sign = wide.querySelector(".more").getBoundingClientRect();
@@ -18,7 +18,8 @@ LOOK = """async (wide) => {
         const range = document.createRange();
         range.selectNodeContents(cell);
         const text = range.getBoundingClientRect();
-        if (getComputedStyle(cell).color === "rgba(0, 0, 0, 0)" || text.right <= left || text.left >= right) return "unseen";
+        const isBlank = getComputedStyle(cell).color === "rgba(0, 0, 0, 0)";
+        if (isBlank || text.right <= left || text.left >= right) return "unseen";
         return text.left >= left - 1 && text.right <= right + 1 ? "whole" : "cut";
     });
     return [[...new Set(states)].sort(), document.elementFromPoint(sign.left + 9, sign.top + 9).className === "more"];

@@ -51,10 +51,13 @@ export class Canvas {
     const { length } = this.steps[0].canvas;
     const wanted = length <= LONGEST_DRAWN_WHOLE ? length : Math.min(Math.ceil(reach / PART_LENGTH) * PART_LENGTH, length);
     if (wanted <= this.#drawn.length) return;
+    // All are inserted at once: under dir="auto", each insertion makes the browser search the canvas for text.
+    const parts = document.createDocumentFragment();
     for (let position = this.#drawn.length; position < wanted; position++) {
-      if (position % PART_LENGTH === 0) this.root.insertBefore(document.createElement("span"), this.#rest).className = "part";
-      this.#drawn.push({ span: this.#rest.previousSibling.appendChild(document.createElement("span")) });
+      if (position % PART_LENGTH === 0) parts.appendChild(document.createElement("span")).className = "part";
+      this.#drawn.push({ span: parts.lastChild.appendChild(document.createElement("span")) });
     }
+    this.#rest.before(parts);
     this.#rest.textContent = wanted < length ? `and ${(length - wanted).toLocaleString("en")} more masks` : "";
   }
 

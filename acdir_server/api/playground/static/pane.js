@@ -19,6 +19,7 @@ export class Pane {
   stats = null;
   #canvas;
   #shown = null;
+  #held; // Parts that never shrink from pass to pass, since all that follows them would jump.
   #listedTry = null; // The try whose revisions are listed.
 
   // `defaults` are the server's settings. `seek` takes the number of passes to show.
@@ -29,6 +30,9 @@ export class Pane {
     this.root.dataset.method = method;
     this.root.ariaLabel = this.#part("h2").textContent = TITLES[method] ?? `Remasking by ${method}`;
     this.#canvas = new Canvas(this.#part(".canvas"), this.steps, doubtScale(method, defaults));
+    this.#held = [".canvas", ".remasks", ".events"].map((selector) => this.#part(selector));
+    // At another width they need other heights.
+    new ResizeObserver(() => this.#held.forEach((part) => (part.style.minHeight = ""))).observe(this.#part(".heading"));
     this.#say("waiting");
   }
 
@@ -81,10 +85,8 @@ export class Pane {
     this.#part(".pass-title").textContent = isPast ? past : shown ? present : "Before the first pass";
     this.#listEvents(step);
     if (this.stats && tryIndex !== this.#listedTry) this.#showTry(tryIndex);
-    // A part that shrank and grew from pass to pass would make all that follows it jump.
-    const parts = [".canvas", ".remasks", ".events"].map((selector) => this.#part(selector));
-    const heights = parts.map((part) => part.getBoundingClientRect().height);
-    parts.forEach((part, index) => (part.style.minHeight = `${heights[index]}px`));
+    const heights = this.#held.map((part) => part.getBoundingClientRect().height);
+    this.#held.forEach((part, index) => (part.style.minHeight = `${heights[index]}px`));
   }
 
   #part(selector) {
