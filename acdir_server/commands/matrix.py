@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from acdir_server.evaluation.folder import RunFolder, explain_disk_errors
     from acdir_server.evaluation.matrix_runner import MatrixRun
-    from acdir_server.evaluation.report import tables, write_report
+    from acdir_server.evaluation.report import check_report_folder, tables, write_report
 
     flags = {name: getattr(args, name) for model in OPTION_MODELS for name in model.model_fields if name in args}
     shard = Shard.choose(args.shard)
@@ -42,6 +42,9 @@ def run(args: argparse.Namespace) -> int:
         print("\n".join(f"{printable(cell.task)}\t{printable(cell.name)}" for cell in cells))
         return 0
     matrix = dataclasses.replace(whole, cells=cells, output=Path(args.output or whole.output).expanduser())
+    if len(cells) == len(whole.cells):
+        with explain_disk_errors(matrix.output):
+            check_report_folder(matrix, args.figures, args.against)
     running = MatrixRun(matrix, shard.local_rank)
     asyncio.run(running.run())
     if matrix.output.is_dir():
