@@ -1,5 +1,7 @@
 PYTHON ?= python3
-BIN := .venv/bin
+BIN := "$(CURDIR)/.venv/bin"
+# The checkers read a copy in which metrics and networks lie inside the package, as they do in a wheel.
+NESTED := .cache/nested
 # Or every server that a test starts compiles its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -23,7 +25,7 @@ test: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports --no-cache
-	mkdir -p .cache/typing/acdir_server
-	ln -sfn ../../../metrics ../../../networks .cache/typing/acdir_server/
-	$(BIN)/mypy
+	rm -rf $(NESTED)/acdir_server && mkdir -p $(NESTED)
+	cp -pR acdir_server $(NESTED) && cp -pR metrics networks $(NESTED)/acdir_server
+	cd $(NESTED) && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd $(NESTED) && $(BIN)/mypy --config-file ../../pyproject.toml

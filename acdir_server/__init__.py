@@ -2,15 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from acdir_server import imports
 from acdir_server.version import __version__
 
 if TYPE_CHECKING:
     from acdir_server.engine.engine import Engine
 
 __all__ = ["Engine", "__version__"]
-
-imports.install()
 
 
 def __getattr__(name: str) -> Any:

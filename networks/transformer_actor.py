@@ -47,11 +47,6 @@ class TransformerActor:
     def kv_cache(self) -> KVCache:
         return self.stages[0].kv_cache
 
-    @property
-    def slots(self) -> KVCache:
-        """The released name of `kv_cache`."""
-        return self.kv_cache
-
     def reserve(self, scratch_slots: int, cache_slots: int) -> None:
         for stage in self.stages:
             stage.reserve(scratch_slots, cache_slots)

@@ -1,4 +1,4 @@
-"""`networks` and `metrics` under both of their names, also beside a user's own modules of those names."""
+"""A user's own modules named `networks` and `metrics` do no harm, and come to none."""
 
 import subprocess
 import sys
@@ -16,18 +16,6 @@ def python(folder, monkeypatch, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("first", ["networks.card, metrics.demo_task.splits", "acdir_server.networks.card"])
-def test_the_top_level_names_give_the_same_modules(tmp_path, monkeypatch, first):
-    script = f"""
-import {first}
-import pickle, networks.card, acdir_server.networks.card
-from metrics.demo_task import splits
-from acdir_server.metrics.demo_task import splits as own
-print(splits is own, pickle.loads(b"cnetworks.card\\nActorCard\\n.") is acdir_server.networks.card.ActorCard)
-"""
-    assert python(tmp_path, monkeypatch, "-c", script) == "True True\n"
-
-
 @pytest.mark.parametrize("files", [("__init__", "critic"), ("critic",)])
 def test_a_users_own_metrics_and_networks_stay_theirs(tmp_path, monkeypatch, files):
     (tmp_path / "metrics.py").write_text("OWNER = 'user'")
@@ -43,9 +31,3 @@ with Engine(device="cpu") as engine:
 """)
     assert python(tmp_path, monkeypatch, "script.py") == "user user ok\n"
     assert "--ckpt_path" in python(tmp_path, monkeypatch, "-m", "acdir_server", "eval", "--help")
-
-
-def test_a_missing_module_is_still_missing():
-    for name in ("networks.nothing", "acdir_server.metrics.nothing", "acdir_server.engine.nothing"):
-        with pytest.raises(ModuleNotFoundError, match="nothing"):
-            __import__(name)

@@ -77,10 +77,6 @@ class Baselines:
             return len(jobs) / case.clients * self._floors.in_step(passes_of(jobs[0], self._actor.card), case.clients)
         return self._floors.saturated(each for job in jobs for each in passes_of(job, self._actor.card))
 
-    def switch_to_fp8(self) -> dict[str, float]:
-        """The released name of `switch_to("fp8")`."""
-        return self.switch_to("fp8")
-
     def switch_to(self, quantization: str) -> dict[str, float]:
         """Quantise the model for good, so that later floors are that format's, and say how far the logits move."""
         actor, device, options = self._actor, self._models.device, self._options

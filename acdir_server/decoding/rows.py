@@ -53,10 +53,6 @@ class LogitRows:
             asked = np.concatenate([query.asked for query in queries]).T
             self.view[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
 
-    @property
-    def positions_by_query(self) -> list[np.ndarray]:
-        return np.split(self.position, self.starts[1:])
-
     def row_that_commits(self, sequence: Work, position: int) -> int:
         index = self.sequences.index(sequence)
         return self.starts[index] + (self.queries[index].open + self.queries[index].refills).index(position)

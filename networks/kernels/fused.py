@@ -11,7 +11,6 @@ from ..actor import TILE_ROWS, Layout, PackedBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
 from ..layers.experts import Experts
-from ..layers.fp8 import Fp8Linear
 from ..layers.integer import IntegerLinear, IntegerMatrix
 from ..layers.invariant import InvariantLinear
 from ..layers.linear import LinearMethod, Scaled
@@ -134,13 +133,6 @@ class FusedKernels(FusedSampling, PlainKernels):
             return fused_experts.run_experts(rows, experts, routing)
         gate_up = fused_integer.multiply_experts(rows, IntegerMatrix.of(experts, "gate_up"), routing)
         return fused_integer.multiply_experts(self.swiglu(gate_up), IntegerMatrix.of(experts, "down"), routing)
-
-
-class Fp8Kernels(FusedKernels):
-    """The released name of `FusedKernels(Fp8Linear())`."""
-
-    def __init__(self) -> None:
-        super().__init__(Fp8Linear())
 
 
 def _add_norm(

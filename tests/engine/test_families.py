@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from acdir_server.networks import families
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Delta
+from acdir_server.networks import families
 from acdir_server.planner import Raw
 from tests.engine.naive import canvases, uncached_logits
 from tests.engine.scripted import remask

@@ -8,12 +8,12 @@ import shutil
 import matplotlib.image
 import pytest
 import torch
-from acdir_server.metrics import niah
 from acdir_server.networks.transformer_store import load_transformer
 from matplotlib import colormaps
 
 from acdir_server import Engine
 from acdir_server.errors import RequestError
+from acdir_server.metrics import niah
 from acdir_server.planner import Raw
 from tests.engine import naive
 from tests.evaluation.harness import predictions_of, question_of, refusal, summary_of, write_lines

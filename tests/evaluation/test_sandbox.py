@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from acdir_server.metrics import sandbox
 from acdir_server.metrics.sandbox import Limits
+
+from acdir_server.metrics import sandbox
 
 # Prints nothing, and fails with the attempts that were not refused.
 ATTEMPTS = """

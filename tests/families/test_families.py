@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from acdir_server.networks import families
 from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
@@ -23,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines
 from acdir_server.errors import CheckpointError, UsageError
+from acdir_server.networks import families
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
 from acdir_server.setup import Setup
@@ -227,7 +227,7 @@ def test_a_dense_family_serves_in_fp8_close_to_bfloat16(family_checkpoint, famil
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
     options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4}
-    assert 0 < Baselines(EngineOptions(**options, random_weights=True)).switch_to_fp8()["relative_l2"] < 0.1
+    assert 0 < Baselines(EngineOptions(**options, random_weights=True)).switch_to("fp8")["relative_l2"] < 0.1
     with Engine(**options, quantization="fp8") as engine:
         assert engine.models.kernels.name == "triton fp8"
         assert len(engine.generate("hello", gen_length=8, ignore_eos=True).token_ids) == 8

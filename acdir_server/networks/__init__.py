@@ -1,0 +1,6 @@
+"""Torch modules and their loaders. Imports nothing else of the project."""
+
+from pathlib import Path
+
+if not Path(__file__).with_name("card.py").exists():  # A wheel has the modules here, and a checkout at its top level.
+    __path__ = [str(Path(__file__).parents[2] / "networks")]
