@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from acdir_server.networks.checkpoint import CheckpointError
+from acdir_server.networks.loader.checkpoint import CheckpointError
 
 __all__ = ["CheckpointError", "EngineStoppedError", "GenerationError", "OverloadedError", "RequestError", "UsageError"]
 

@@ -9,9 +9,9 @@ from acdir_server.api.likelihood import LoglikelihoodRequest
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
 from acdir_server.cluster.options import ClusterOptions
-from acdir_server.introspection import choices, field_names, shown_default
 from acdir_server.options import PRESETS, EngineOptions
 from acdir_server.settings import DecodingSettings
+from acdir_server.settings.introspection import choices, field_names, shown_default
 
 PAGE = Path(__file__).with_name("settings.md")
 TEXT = """\

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from acdir_server.metrics.datafile import Item, read_items
 from acdir_server.metrics.tables import markdown_table
-from acdir_server.networks.checkpoint import locate
-from acdir_server.networks.critic import Critic, VisibleSet
-from acdir_server.networks.critic_config import CriticConfig, actor_fit
-from acdir_server.networks.critic_store import load_critic, random_critic
+from acdir_server.networks.critic.config import CriticConfig, actor_fit
+from acdir_server.networks.critic.network import Critic, VisibleSet
+from acdir_server.networks.critic.store import load_critic, random_critic
+from acdir_server.networks.loader.checkpoint import locate
 from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn import functional

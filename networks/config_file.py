@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .checkpoint import CheckpointError, read_json
+from .loader.checkpoint import CheckpointError, read_json
 
 
 class ConfigFile:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .actor import PackedBatch
+from .forward_batch import PackedBatch
 
 
 class KVCache:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .actor import PackedBatch
+from .forward_batch import PackedBatch
 from .kv_cache import KVCache
 
 _ALIGNMENT = 512  # That of torch's own tensors, so that cuBLAS picks the same kernels.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from .checkpoint import Shape
+from .loader.checkpoint import Shape
 
 if TYPE_CHECKING:
     from .transformer_config import TransformerConfig

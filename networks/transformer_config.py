@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from .card import ActorCard
-from .checkpoint import MISMATCH_REMEDY, Shape, check_tensors, tensor_shapes, weight_files
 from .config_file import ConfigFile
+from .loader.checkpoint import MISMATCH_REMEDY, Shape, check_tensors, tensor_shapes, weight_files
 from .tensor_names import TensorNames, stored_tensors
 
 

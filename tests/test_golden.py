@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from acdir_server.networks.padded import padded_forward
+from acdir_server.networks.models.padded import padded_forward
 
 from acdir_server import Engine
 from acdir_server.planner import Raw

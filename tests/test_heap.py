@@ -7,7 +7,7 @@ import pytest
 # In a process of its own, as tune_heap changes the whole process.
 FREE_BELOW_A_LIVE_BLOCK = """
 import time, psutil
-from acdir_server.heap import tune_heap
+from acdir_server.utils.heap import tune_heap
 
 def held_mib():
     return (psutil.Process().memory_info().rss - before) / 2**20

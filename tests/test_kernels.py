@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
-from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
-from acdir_server.networks.critic import Critic, Verdict, VisibleSet
-from acdir_server.networks.critic_config import CriticConfig
+from acdir_server.networks.critic.config import CriticConfig
+from acdir_server.networks.critic.network import Critic, Verdict, VisibleSet
+from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache

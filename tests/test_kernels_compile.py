@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from acdir_server.networks.actor import Layout, PackedBatch
-from acdir_server.networks.critic import Critic, VisibleSet
-from acdir_server.networks.critic_config import CriticConfig
+from acdir_server.networks.critic.config import CriticConfig
+from acdir_server.networks.critic.network import Critic, VisibleSet
 from acdir_server.networks.families import read_family_config
+from acdir_server.networks.forward_batch import Layout, PackedBatch
 from acdir_server.networks.kernels.sampling import Draw
-from acdir_server.networks.layers.transformer import Transformer
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.models.transformer import Transformer
+from acdir_server.networks.models.transformer_actor import TransformerActor
 
 from acdir_server.bench.options import SHAPES
 from acdir_server.decoding.remask import Controls

@@ -3,11 +3,11 @@
 import json
 
 import torch
-from acdir_server.networks.critic_config import CriticConfig, actor_fit
-from acdir_server.networks.critic_store import random_critic, save_critic
+from acdir_server.networks.critic.config import CriticConfig, actor_fit
+from acdir_server.networks.critic.store import random_critic, save_critic
 from acdir_server.networks.families import read_family_config
 from acdir_server.networks.families.llada import LLaDAConfig
-from acdir_server.networks.transformer_store import random_transformer, save_transformer
+from acdir_server.networks.loader.transformer_store import random_transformer, save_transformer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 EOS, MASK, EOT = 256, 257, 258

@@ -9,13 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from acdir_server.api import playground, routes, swagger
+from acdir_server.api.auth import Gate
 from acdir_server.api.context import Context
-from acdir_server.api.gate import Gate
 from acdir_server.api.options import ServerOptions
+from acdir_server.engine.service import Service
 from acdir_server.errors import RequestError
 from acdir_server.planner import Planner
-from acdir_server.service import Service
-from acdir_server.stats_file import StatsFile
+from acdir_server.utils.stats_file import StatsFile
 from acdir_server.version import __version__
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from acdir_server.api.recorder import ORIGINAL_LOG
-from acdir_server.stats_file import LineQueue
+from acdir_server.utils.stats_file import LineQueue
 
 ORIGINAL_PREFIX = "[acdir-server]"
 _STDOUT, _STDERR = 1, 2

@@ -6,13 +6,13 @@ from typing import cast
 from starlette.requests import Request
 
 from acdir_server.api.errors import ErrorLog
-from acdir_server.api.intake import Intake
 from acdir_server.api.metrics import Metrics
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.recorder import Recorder
+from acdir_server.api.request_parser import Intake
+from acdir_server.engine.service import Service
 from acdir_server.planner import Planner
-from acdir_server.service import Service
-from acdir_server.stats_file import StatsFile
+from acdir_server.utils.stats_file import StatsFile
 
 
 class Context:

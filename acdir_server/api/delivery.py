@@ -12,9 +12,9 @@ from acdir_server.api.errors import as_api_error
 from acdir_server.api.likelihood import LikelihoodReply
 from acdir_server.api.replies import ReplyBuilder
 from acdir_server.api.wire import encode_in_pieces, event, json_response
+from acdir_server.engine.service import Ticket
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError
 from acdir_server.jobs import Delta, Event, Result
-from acdir_server.service import Ticket
 
 _LARGE_REPLY_BYTES = 64 * 2**10  # From here on, rendering moves off the event loop.
 _LONG_DELTA_TOKENS = 32

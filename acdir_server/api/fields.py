@@ -10,11 +10,11 @@ from pydantic import BaseModel
 
 from acdir_server.api.official_fields import OFFICIAL_FIELDS
 from acdir_server.api.unsupported_fields import UNSUPPORTED, check_neutral
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import RequestError
-from acdir_server.introspection import field_names
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import Setup
+from acdir_server.settings.introspection import field_names
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from acdir_server.api.replies import Json, usage_object
 from acdir_server.api.reply_size import ROW_BYTES
 from acdir_server.api.schemas import is_ids
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result
 from acdir_server.planner import Input, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
-from acdir_server.setup import Setup
 
 MAX_MASKED_TOKENS = 2**25  # 1,024 continuations of 256 tokens, at the default 128 samples.
 _EXAMPLE: list[Any] = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]

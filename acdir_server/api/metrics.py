@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from acdir_server.engine.service import Service
 from acdir_server.jobs import Result
-from acdir_server.service import Service
-from acdir_server.stats_file import StatsFile
+from acdir_server.utils.stats_file import StatsFile
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 # A key of the stats row, the counter that sums it, and its help.

@@ -8,13 +8,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from acdir_server.api.intake import texts_of
 from acdir_server.api.metrics import Metrics
+from acdir_server.api.request_parser import texts_of
 from acdir_server.api.stored_row import without_user_text
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job, Result
 from acdir_server.planner import Input
-from acdir_server.stats_file import StatsFile
+from acdir_server.utils.stats_file import StatsFile
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
+from acdir_server.config.engine_config import Setup
 from acdir_server.jobs import Delta, Event, Job, Result, Step, TokenLogprob, pick_best
-from acdir_server.setup import Setup
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.

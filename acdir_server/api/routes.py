@@ -15,9 +15,9 @@ from acdir_server.api.replies import ChatReply, CompletionReply, ReplyBuilder
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, DetokenizeRequest, ErrorReply, TokenizeRequest
 from acdir_server.api.unsupported_fields import UNSUPPORTED, check_neutral
 from acdir_server.api.wire import json_response
+from acdir_server.config.engine_config import ACTOR_ONLY_ID
 from acdir_server.errors import RequestError
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import ACTOR_ONLY_ID
 from acdir_server.text.prompts import PROMPT_SETTINGS, chat_prompt
 from acdir_server.version import __version__
 

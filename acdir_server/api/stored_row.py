@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from acdir_server.introspection import choices
 from acdir_server.settings import RequestSettings
+from acdir_server.settings.introspection import choices
 
 # The strings in these settings are numbers, or names that the server offers.
 _CHECKED_STRINGS = {"count_logit_bias", "logit_bias", "remask_method", "unmask_policy"}

@@ -14,17 +14,17 @@ from acdir_server.bench.passes import passes_of
 from acdir_server.bench.plain_loop import sample, score
 from acdir_server.bench.products import products
 from acdir_server.bench.workloads import Call, demo_problems
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading.devices import choose_kernels
 from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
 from acdir_server.metrics.floors import Floors
-from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.models.transformer_actor import TransformerActor
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
-from acdir_server.setup import Setup
 
 
 class Baselines:

@@ -19,11 +19,11 @@ from unittest import mock
 from acdir_server.bench.cases import Case
 from acdir_server.bench.load import Run, Timing
 from acdir_server.bench.workloads import Call
+from acdir_server.config.engine_config import DEMO_ACTOR, Setup
 from acdir_server.errors import UsageError
-from acdir_server.networks.checkpoint import first_line
+from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import DEMO_ACTOR, Setup
 
 _CACHE_PAGE = 64  # Tokens, as LMDeploy counts its cache.
 

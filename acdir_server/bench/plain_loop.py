@@ -8,8 +8,8 @@ from torch.nn.attention import sdpa_kernel
 from acdir_server.bench.passes import steps_of
 from acdir_server.jobs import Job
 from acdir_server.networks.kernels.plain import ATTENTION_BACKENDS, PlainKernels
-from acdir_server.networks.padded import padded_forward
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.models.padded import padded_forward
+from acdir_server.networks.models.transformer_actor import TransformerActor
 
 
 def sample(actor: TransformerActor, job: Job, mask: int, last_step: int | None = None) -> list[int]:

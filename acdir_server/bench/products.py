@@ -9,7 +9,7 @@ from acdir_server.metrics.floors import Work, graph_seconds, in_turn
 from acdir_server.networks.layers.experts import Experts
 from acdir_server.networks.layers.invariant import InvariantLinear
 from acdir_server.networks.layers.linear import LinearMethod
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.models.transformer_actor import TransformerActor
 
 
 def products(actor: TransformerActor, tokens: int) -> Work:

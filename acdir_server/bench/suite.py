@@ -14,6 +14,7 @@ from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.peer import run_peer
 from acdir_server.bench.workloads import Call
+from acdir_server.config.engine_config import DEMO_ACTOR, Setup
 from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.devices import choose_device
 from acdir_server.errors import GenerationError, UsageError
@@ -21,7 +22,6 @@ from acdir_server.networks.card import ActorCard
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import SCHEDULE_SETTINGS, DecodingSettings
-from acdir_server.setup import DEMO_ACTOR, Setup
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)

@@ -21,13 +21,13 @@ from acdir_server.cluster.options import ClusterOptions
 from acdir_server.cluster.plugin_files import PluginFiles, pack_plugins, unpack_plugins
 from acdir_server.cluster.private_ray import import_ray, keep_replica_on_loopback, start_private_ray
 from acdir_server.cluster.service import ClusterService
+from acdir_server.config.engine_config import Setup
+from acdir_server.config.identity import plugin_fingerprints
 from acdir_server.errors import UsageError
-from acdir_server.heap import tune_heap
-from acdir_server.identity import plugin_fingerprints
-from acdir_server.logs import set_up_logging
-from acdir_server.networks.checkpoint import Commits
+from acdir_server.networks.loader.checkpoint import Commits
 from acdir_server.options import PATH_OPTIONS, EngineOptions
-from acdir_server.setup import Setup
+from acdir_server.utils.heap import tune_heap
+from acdir_server.utils.logs import set_up_logging
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)

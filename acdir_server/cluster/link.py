@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from acdir_server.cluster.messages import Cancel, Greeting, Key, News, Notice, Run, key_of
+from acdir_server.engine.service import Load, Ticket
 from acdir_server.jobs import Job
-from acdir_server.service import Load, Ticket
 
 log = logging.getLogger(__name__)
 

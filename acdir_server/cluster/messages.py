@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from acdir_server.engine.service import Load
 from acdir_server.jobs import Event, Job
-from acdir_server.service import Load
 
 Key = tuple[str, int]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from acdir_server.plugins import is_file_name
+from acdir_server.config.plugins import is_file_name
 
 
 class PluginFiles(NamedTuple):

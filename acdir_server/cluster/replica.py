@@ -9,9 +9,9 @@ from typing import Any
 
 from acdir_server.cluster.messages import Cancel, Greeting, Key, News, Notice, Run, key_of
 from acdir_server.engine.local import LocalService
+from acdir_server.engine.service import Ticket
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Job, Result
-from acdir_server.service import Ticket
 from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.version import __version__
 

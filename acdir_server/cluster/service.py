@@ -10,11 +10,11 @@ from dataclasses import astuple, replace
 from acdir_server.cluster.link import Link, PendingJob, Remote
 from acdir_server.cluster.messages import Cancel, Greeting, Notice, key_of
 from acdir_server.cluster.options import ClusterOptions
-from acdir_server.engine.report import empty_result
+from acdir_server.config.engine_config import Setup
+from acdir_server.engine.output_processor import empty_result
+from acdir_server.engine.service import Load, Ticket
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Job, Result, Status
-from acdir_server.service import Load, Ticket
-from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 

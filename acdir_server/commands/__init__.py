@@ -60,9 +60,9 @@ def _run(name: str, parser: argparse.ArgumentParser, args: argparse.Namespace, u
 
     from acdir_server.commands.flags import explain_unknown
     from acdir_server.errors import CheckpointError, EngineStoppedError, GenerationError, RequestError, UsageError
-    from acdir_server.logs import set_up_logging
     from acdir_server.metrics.records import DataError
     from acdir_server.settings import explain
+    from acdir_server.utils.logs import set_up_logging
 
     try:
         if unknown:

@@ -9,9 +9,9 @@ import sys
 from acdir_server.chat.options import ChatOptions
 from acdir_server.commands.flags import add_model_flags, read_flags
 from acdir_server.errors import UsageError
-from acdir_server.logs import LOG_LEVEL_VARIABLE
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
+from acdir_server.utils.logs import LOG_LEVEL_VARIABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from acdir_server.errors import UsageError
-from acdir_server.introspection import admitted_types, field_names, shown_default
+from acdir_server.settings.introspection import admitted_types, field_names, shown_default
 
 Model = TypeVar("Model", bound=BaseModel)
 # Taking an empty one for "none" would silently run another model or task.

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from acdir_server.errors import UsageError
-from acdir_server.networks.actor_config import read_actor_config
-from acdir_server.networks.adapter_files import ADAPTER_CONFIG, NEEDS_FLOAT32, find_adapter, has_tokenizer
-from acdir_server.networks.adapter_vocabulary import table_rows
-from acdir_server.networks.checkpoint import (
+from acdir_server.networks.loader.actor_config import read_actor_config
+from acdir_server.networks.loader.checkpoint import (
     ALL_FILES,
     INDEX_FILE,
     TEXT_FILES,
@@ -22,11 +20,13 @@ from acdir_server.networks.checkpoint import (
     read_json,
     weight_files,
 )
+from acdir_server.networks.lora.adapter_files import ADAPTER_CONFIG, NEEDS_FLOAT32, find_adapter, has_tokenizer
+from acdir_server.networks.lora.vocabulary import table_rows
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.training.files import new_folder
 
 if TYPE_CHECKING:
-    from acdir_server.networks.lora import LoadedAdapter
+    from acdir_server.networks.lora.merge import LoadedAdapter
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +88,8 @@ def _merge_transformer(config: TransformerConfig, base: Path, adapter: Path, fol
     import torch
     from safetensors.torch import load_file, save_file
 
-    from acdir_server.networks.lora import AdapterOnWeights
-    from acdir_server.networks.transformer_store import with_rows
+    from acdir_server.networks.loader.transformer_store import with_rows
+    from acdir_server.networks.lora.merge import AdapterOnWeights
 
     shards = {file.name: load_file(file) for file in weight_files(base)}  # Private mappings: the files never change.
     rows, stored = table_rows(config, adapter), read_json(folder / "config.json")
@@ -119,8 +119,8 @@ def _merge_transformer(config: TransformerConfig, base: Path, adapter: Path, fol
 def _merge_masked_lm(base: Path, adapter: Path, folder: Path, dtype: str | None) -> None:
     import torch
 
-    from acdir_server.networks.lora import LoadedAdapter
-    from acdir_server.networks.masked_lm_store import load_masked_lm, save_masked_lm
+    from acdir_server.networks.loader.masked_lm_store import load_masked_lm, save_masked_lm
+    from acdir_server.networks.lora.merge import LoadedAdapter
 
     model = load_masked_lm(base, torch.device("cpu"), getattr(torch, dtype) if dtype else "auto")
     model.config.update(_merge_checked(LoadedAdapter(model, adapter), dtype))
@@ -131,7 +131,7 @@ def _merge_checked(adapter: "LoadedAdapter", dtype: str | None) -> dict[str, boo
     """Merge the adapter, unless the default dtype would spoil it. Return what config.json must record."""
     import torch
 
-    from acdir_server.networks.lora import MAX_ROUNDING_ERROR
+    from acdir_server.networks.lora.merge import MAX_ROUNDING_ERROR
 
     if (error := adapter.rounding_error()) > MAX_ROUNDING_ERROR:
         problem = f"Rounding to 16 bits changes the adapter's update by {error:.0%}"

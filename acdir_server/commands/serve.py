@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from acdir_server.api.options import ServerOptions
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.commands.flags import add_model_flags, read_flags
-from acdir_server.heap import tune_heap
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
-from acdir_server.stats_file import StatsFile
+from acdir_server.utils.heap import tune_heap
+from acdir_server.utils.stats_file import StatsFile
 
 if TYPE_CHECKING:
-    from acdir_server.service import Service
-    from acdir_server.setup import Setup
+    from acdir_server.config.engine_config import Setup
+    from acdir_server.engine.service import Service
 
 _SWITCH_INTERVAL_S = 0.0005
 
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
     from acdir_server.api.background_log import ORIGINAL_PREFIX, logging_in_background
     from acdir_server.api.recorder import preview_chars
     from acdir_server.cluster.deployment import check_can_deploy, deployed
+    from acdir_server.config.engine_config import Setup
     from acdir_server.planner import Planner
-    from acdir_server.setup import Setup
 
     preview_chars()
     if cluster.replicas:

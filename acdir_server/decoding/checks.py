@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acdir_server.decoding.algorithms.base import Check, Judgement, Method, Remask, StepOutput
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
 from acdir_server.decoding.blame import blamed_on
 from acdir_server.decoding.remask import ANSWER_SIZE, CertainVerdict, Rule, answer
 from acdir_server.decoding.rows import Kind, LogitRows
-from acdir_server.decoding.sequence import Sequence
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY
 from acdir_server.decoding.window import WindowInputs, build_window, window_inputs
-from acdir_server.decoding.work import Check, Judgement, Method, Remask, StepOutput
 
 _PICKS = 2  # That the device makes. The host adds any further ones.
 _WIDE = 128

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from acdir_server.decoding.work import Commit
+from acdir_server.decoding.algorithms.base import Commit
 
 
 class BlockEditor:

@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from acdir_server.decoding.work import Work
+from acdir_server.decoding.algorithms.base import Work
 
 
 class Use(IntEnum):

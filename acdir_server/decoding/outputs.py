@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acdir_server.decoding.algorithms.base import Commit, StepOutput
 from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.unmask import COMMITTED, CONFIDENCE, CURRENT_LOGPROB, LOGPROB, PRIORITY, TOKEN, TOP
-from acdir_server.decoding.work import Commit, StepOutput
 
 
 class PendingOutputs:

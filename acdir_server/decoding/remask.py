@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acdir_server.decoding.retry import Retry
 from acdir_server.jobs import Job
-from acdir_server.networks.critic import COUNTS, WINDOWS, AnswerVerdict, Verdict, VisibleSet
+from acdir_server.networks.critic.network import COUNTS, WINDOWS, AnswerVerdict, Verdict, VisibleSet
 
 RULED_OUT = -1e30  # Finite, so that a row without candidates stays free of NaN.
 ANSWER_SIZE = 7  # Count, candidates, log-probability, two picks and their scores.

@@ -6,8 +6,8 @@ from itertools import chain
 
 import numpy as np
 
+from acdir_server.decoding.algorithms.base import Work
 from acdir_server.decoding.noise import pass_keys
-from acdir_server.decoding.work import Work
 from acdir_server.settings import RequestSettings
 
 

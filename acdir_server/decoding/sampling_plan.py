@@ -6,10 +6,10 @@ from typing import Generic, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 
+from acdir_server.decoding.algorithms.base import Method
 from acdir_server.decoding.noise import Use, noise_bits, uniform
 from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.rows import LogitRows
-from acdir_server.decoding.work import Method
 from acdir_server.settings import RequestSettings
 
 Array = TypeVar("Array")  # NumPy's on the host, and a tensor once uploaded.

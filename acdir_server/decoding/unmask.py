@@ -8,8 +8,8 @@ from torch import Tensor
 from acdir_server.decoding.blame import blamed_on
 from acdir_server.decoding.policy import Candidates, rank
 from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan
-from acdir_server.networks.actor import Actor
 from acdir_server.networks.card import ActorCard
+from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE, Draw
 from acdir_server.text.special_ids import SpecialIds

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acdir_server.decoding.algorithms.base import Method
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
 from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window
 from acdir_server.decoding.sampling_plan import Array
-from acdir_server.decoding.sequence import Sequence
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY, ENTROPY, LOGPROB, RUNNER_UP, RUNNER_UP_PROBABILITY, TOKEN
-from acdir_server.decoding.work import Method
-from acdir_server.networks.critic import COUNTS, WINDOWS, VisibleSet
+from acdir_server.networks.critic.network import COUNTS, WINDOWS, VisibleSet
 from acdir_server.settings import MAX_REMASKS_PER_POSITION
 
 

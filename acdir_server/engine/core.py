@@ -8,25 +8,25 @@ from dataclasses import replace
 
 import torch
 
+from acdir_server.config.engine_config import Setup
+from acdir_server.config.identity import identity
+from acdir_server.decoding.algorithms.base import Change, StepOutput, Work
+from acdir_server.decoding.algorithms.constrained import ConstrainedSequence
+from acdir_server.decoding.algorithms.likelihood import Scorer
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
 from acdir_server.decoding.blame import blamed
-from acdir_server.decoding.constrained import ConstrainedSequence
-from acdir_server.decoding.scoring import Scorer
-from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.work import Change, StepOutput, Work
+from acdir_server.engine.kv_cache.prefix_cache import PrefixCache
 from acdir_server.engine.loading.memory import plan_capacity
 from acdir_server.engine.loading.methods import default_methods, work_context
 from acdir_server.engine.loading.models import Models
+from acdir_server.engine.model_runner.runner import Runner
 from acdir_server.engine.outbox import Ending, Outbox
-from acdir_server.engine.prefix_cache import PrefixCache
-from acdir_server.engine.report import Listener, Reporter, ScoreReporter, WorkReporter, empty_result
-from acdir_server.engine.running.runner import Runner
+from acdir_server.engine.output_processor import Listener, Reporter, ScoreReporter, WorkReporter, empty_result
 from acdir_server.engine.scheduler import Scheduler
 from acdir_server.engine.speculator import Rider, Speculator
 from acdir_server.errors import RequestError
-from acdir_server.identity import identity
 from acdir_server.jobs import Job, Status
-from acdir_server.networks.checkpoint import first_line
-from acdir_server.setup import Setup
+from acdir_server.networks.loader.checkpoint import first_line
 
 log = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.decoding.remask import Rule
+from acdir_server.engine.engine_thread import Worker
 from acdir_server.engine.loading.models import Models
-from acdir_server.engine.worker import Worker
 from acdir_server.errors import GenerationError, RequestError
 from acdir_server.jobs import Event, Job, Likelihood, Result, pick_best
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Input, Planner
-from acdir_server.scoring_jobs import ScoredItem
+from acdir_server.planner.scoring_jobs import ScoredItem
 from acdir_server.settings import RequestSettings, ScoringSettings, canonical_name
-from acdir_server.setup import Setup
 
 _CLOSED = "The engine was closed before the answer was done."
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.decoding.remask import Rule
-from acdir_server.engine.worker import Worker
+from acdir_server.engine.engine_thread import Worker
+from acdir_server.engine.service import Load, Ticket
 from acdir_server.jobs import Event, Job, Result
-from acdir_server.service import Load, Ticket
-from acdir_server.setup import Setup
 
 
 class LocalService:

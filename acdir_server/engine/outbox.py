@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from acdir_server.decoding.work import Change
-from acdir_server.engine.report import WorkReporter, empty_result
+from acdir_server.decoding.algorithms.base import Change
+from acdir_server.engine.output_processor import WorkReporter, empty_result
 from acdir_server.jobs import Status
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, Protocol, TypeVar
 
-from acdir_server.engine.slot_ranges import SlotRanges
+from acdir_server.engine.kv_cache.slot_ranges import SlotRanges
 
 TURN_PASSES = 256  # After this many passes, a sequence gives up its place to one that waits.
 _LEAST_SERVED_EVERY = 4  # One pass in so many starts with the requests that have had the fewest.

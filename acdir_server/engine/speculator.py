@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from acdir_server.decoding.guessing import Guess, guesses
+from acdir_server.decoding.algorithms.base import Work
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.drafts import Guess, guesses
 from acdir_server.decoding.policy import Policy
-from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.work import Work
 from acdir_server.engine.scheduler import Scheduler
 
 # Reading the weights takes as long as computing about this many tokens. Beyond it, guesses take time from real work.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from acdir_server.decoding.sequence import Sequence
-from acdir_server.decoding.work import Change, Commit
+from acdir_server.decoding.algorithms.base import Change, Commit
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
 from acdir_server.text.tokenizer import Tokenizer
 
 

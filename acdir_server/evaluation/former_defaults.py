@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.settings import USUAL_GEN_LENGTH
-from acdir_server.setup import Setup
 
 
 def restore_former_defaults(setup: Setup) -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Plan
-from acdir_server.in_force import idle_settings, in_force
 from acdir_server.settings import DecodingSettings
+from acdir_server.settings.in_force import idle_settings, in_force
 
 _OF_REQUESTS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace")
 _OF_GENERATION = {*DecodingSettings.model_fields, *_OF_REQUESTS, "preset"}

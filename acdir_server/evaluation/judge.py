@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from string import ascii_uppercase
 from typing import Any
 
+from acdir_server.config.plugins import Plugin, load_plugins, of_kind
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.evaluation.options import TaskOptions
 from acdir_server.metrics import sandbox, scorers
@@ -17,7 +18,6 @@ from acdir_server.metrics.item import Item
 from acdir_server.metrics.scorers import SCORERS, Score
 from acdir_server.metrics.verdicts import score_reply
 from acdir_server.options import EngineOptions
-from acdir_server.plugins import Plugin, load_plugins, of_kind
 
 BUILT_IN = (*SCORERS, "likelihood", "code")
 _PROGRAMS_AT_ONCE = min(os.cpu_count() or 1, 8)

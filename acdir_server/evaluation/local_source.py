@@ -11,8 +11,11 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from acdir_server import decoding, identity
+from acdir_server import decoding
 from acdir_server.client.left_cut import Pair, exceeds_context, score_with_left_cut
+from acdir_server.config import identity
+from acdir_server.config.engine_config import Setup
+from acdir_server.engine.service import Service
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError, UsageError
 from acdir_server.evaluation.default_scorer import is_named_base, with_default_scorer
 from acdir_server.evaluation.fitting import short_canvas
@@ -20,14 +23,12 @@ from acdir_server.evaluation.former_defaults import restore_former_defaults
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
 from acdir_server.evaluation.same_run import check_served
 from acdir_server.evaluation.sources import Ask, Completion
-from acdir_server.in_force import may_use_critic
 from acdir_server.jobs import Job, Result, pick_best
 from acdir_server.metrics.datafile import Item
 from acdir_server.options import PATH_OPTIONS
 from acdir_server.planner import Planner
-from acdir_server.service import Service
 from acdir_server.settings import RequestSettings, ScoringSettings
-from acdir_server.setup import Setup
+from acdir_server.settings.in_force import may_use_critic
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import LOCAL_OPTIONS, URL_OPTIONS, ClientOptions, Plan, TaskName, TaskOptions
-from acdir_server.introspection import field_names
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.settings import explain
+from acdir_server.settings.introspection import field_names
 
 FORMAT_VERSION = 1
 OPTION_MODELS: tuple[type[BaseModel], ...] = (TaskOptions, ClientOptions, EngineOptions)

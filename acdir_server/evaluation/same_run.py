@@ -7,9 +7,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from acdir_server.errors import UsageError
-from acdir_server.in_force import HASHES, SERVED, in_force, may_use_critic
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, RequestSettings
+from acdir_server.settings.in_force import HASHES, SERVED, in_force, may_use_critic
 
 OTHER_PROBLEMS = "the problems differ"
 _SCHEDULE = ("gen_length", "steps", "block_steps")

@@ -8,12 +8,12 @@ from typing import Any
 from acdir_server.errors import GenerationError
 from acdir_server.evaluation.judge import BUILT_IN
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
-from acdir_server.in_force import SERVED
 from acdir_server.metrics import intervals, niah
 from acdir_server.metrics.intervals import Interval, percentiles, proportion
 from acdir_server.metrics.streaming import BusyTime, ratio
 from acdir_server.metrics.tables import markdown_table
 from acdir_server.metrics.voting import pass_at, usual_ks
+from acdir_server.settings.in_force import SERVED
 from acdir_server.version import __version__
 
 FORMAT_VERSION = 2  # Of new folders. A folder keeps the version in which it was begun.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from acdir_server.errors import UsageError
 from acdir_server.networks.card import ActorCard
-from acdir_server.networks.checkpoint import read_json
+from acdir_server.networks.loader.checkpoint import read_json
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 from acdir_server.text.tokenizer import Tokenizer

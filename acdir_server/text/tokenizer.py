@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from acdir_server.errors import CheckpointError
-from acdir_server.networks.checkpoint import read_json
+from acdir_server.networks.loader.checkpoint import read_json
 from acdir_server.text.template import ChatTemplate
 
 _REMEDY = "Point --tokenizer_path at a folder with the model's tokenizer.json and tokenizer_config.json."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acdir_server.decoding.rules.count_set import CountSet
 from acdir_server.errors import GenerationError
-from acdir_server.networks.critic import AnswerHead, Critic
+from acdir_server.networks.critic.network import AnswerHead, Critic
 from acdir_server.training.answers import (
     AnswerExamples,
     answer_examples,

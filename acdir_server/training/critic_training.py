@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from acdir_server.config.engine_config import Setup
+from acdir_server.config.identity import critic_hash, fingerprint, fingerprints
 from acdir_server.decoding.rules.count_set import CountSet
 from acdir_server.engine.engine import Engine
 from acdir_server.engine.loading.budget import GIB
@@ -17,15 +19,13 @@ from acdir_server.errors import UsageError
 from acdir_server.evaluation.folder import explain_disk_errors
 from acdir_server.evaluation.former_defaults import restore_former_defaults
 from acdir_server.evaluation.judge import without_scorer_options
-from acdir_server.identity import critic_hash, fingerprint, fingerprints
-from acdir_server.networks.checkpoint import locate
-from acdir_server.networks.critic import Critic
-from acdir_server.networks.critic_config import CriticConfig, actor_fit
-from acdir_server.networks.critic_store import load_critic, random_critic, save_critic
+from acdir_server.networks.critic.config import CriticConfig, actor_fit
+from acdir_server.networks.critic.network import Critic
+from acdir_server.networks.critic.store import load_critic, random_critic, save_critic
+from acdir_server.networks.loader.checkpoint import locate
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import DecodingSettings
-from acdir_server.setup import Setup
 from acdir_server.training.answer_run import ALWAYS_RETRY, AlwaysRetry, AnswerRun
 from acdir_server.training.comparison import FINISHED, compare, comparison_report
 from acdir_server.training.critic_run import CriticRun

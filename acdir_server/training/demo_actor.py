@@ -18,8 +18,8 @@ from acdir_server.networks.families.llada import LLaDAConfig
 from acdir_server.networks.kernels.plain import ATTENTION_BACKENDS, PlainKernels
 from acdir_server.networks.layers.block import Block
 from acdir_server.networks.layers.rotary import rotary_table, rotate
-from acdir_server.networks.layers.transformer import Transformer
-from acdir_server.networks.transformer_store import save_transformer
+from acdir_server.networks.loader.transformer_store import save_transformer
+from acdir_server.networks.models.transformer import Transformer
 from acdir_server.training.demo_data import Batches, BatchQueue, Conversations, Masking
 from acdir_server.training.demo_tokenizer import BOS, EOS, MASK, SPECIAL_TOKENS, save_tokenizer, train_tokenizer
 from acdir_server.training.muon import Muon

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from acdir_server.decoding.algorithms.base import Query, StepOutput, Work, WorkContext
 from acdir_server.decoding.cache import View
-from acdir_server.decoding.work import Query, StepOutput, Work, WorkContext
 from acdir_server.engine.engine import Engine
 from acdir_server.jobs import Job
 from acdir_server.networks.kernels.sampling import Draw

@@ -17,7 +17,7 @@ from torch.nn import functional
 from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window, select_remasks
 from acdir_server.jobs import Job
-from acdir_server.networks.critic import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
+from acdir_server.networks.critic.network import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
 
 _FOREGONE = -0.02  # An action with a log-probability above this has next to no gradient, and is not kept.
 _FORCE = 1e4  # As noise, this makes `select_remasks` repeat an action.

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.engine import Engine
 from acdir_server.errors import GenerationError
 from acdir_server.jobs import Job, Result
-from acdir_server.setup import Setup
-from acdir_server.text.transcript import Transcript
+from acdir_server.text.detokenizer import Transcript
 from acdir_server.training.progress import Progress
 from acdir_server.training.ranks import Ranks
 from acdir_server.training.trajectories import Trajectories

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.jobs import Result
 from acdir_server.metrics.datafile import Item
-from acdir_server.setup import Setup
 from acdir_server.training.problem_sets import reference_text, written_solution
 
 NEVER = 2**30  # The pass of a position that was still masked when the answer ended.

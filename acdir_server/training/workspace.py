@@ -13,8 +13,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from acdir_server.errors import UsageError
-from acdir_server.networks.critic_config import CONFIG_FILE
-from acdir_server.networks.critic_store import write_whole
+from acdir_server.networks.critic.config import CONFIG_FILE
+from acdir_server.networks.critic.store import write_whole
 
 FORMAT_VERSION = 2
 STATE_FOLDER = "training-state"

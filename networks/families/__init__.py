@@ -4,8 +4,8 @@ import importlib
 import pkgutil
 from pathlib import Path
 
-from ..checkpoint import CheckpointError
 from ..config_file import ConfigFile
+from ..loader.checkpoint import CheckpointError
 from ..transformer_config import TransformerConfig
 
 

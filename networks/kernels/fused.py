@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor, nn
 
-from ..actor import TILE_ROWS, Layout, PackedBatch
+from ..forward_batch import TILE_ROWS, Layout, PackedBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
 from ..layers.experts import Experts

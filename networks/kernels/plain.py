@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..actor import Layout, PackedBatch
+from ..forward_batch import Layout, PackedBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm, rms_norm, split_heads
 from ..layers.experts import Experts

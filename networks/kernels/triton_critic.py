@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from ..critic import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
+from ..critic.network import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
 
 
 def fused_verdict(critic: Critic, seen: VisibleSet, allowed: Tensor) -> Verdict:

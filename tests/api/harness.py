@@ -15,7 +15,7 @@ import httpx
 from acdir_server.networks.families.llada import LLaDAConfig
 from prometheus_client.parser import text_string_to_metric_families
 
-from acdir_server.setup import DEMO_ACTOR
+from acdir_server.config.engine_config import DEMO_ACTOR
 
 ROOT = Path(__file__).resolve().parents[2]
 CHAT = "/v1/chat/completions"
@@ -32,8 +32,8 @@ def environment(**more):
 
 def tiny_flags(folder, answer_layers=0, **changes):
     """Flags for a random actor and critic with the demo's tokenizer and defaults, whose passes cost next to nothing."""
-    from acdir_server.networks.critic_config import CriticConfig, actor_fit
-    from acdir_server.networks.critic_store import random_critic, save_critic
+    from acdir_server.networks.critic.config import CriticConfig, actor_fit
+    from acdir_server.networks.critic.store import random_critic, save_critic
 
     actor, critic = Path(folder) / "actor", Path(folder) / "critic"
     shutil.copytree(DEMO_ACTOR, actor, ignore=shutil.ignore_patterns("*.safetensors"))

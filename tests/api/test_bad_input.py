@@ -14,15 +14,15 @@ from starlette.requests import ClientDisconnect, Request
 
 from acdir_server.api import bodies
 from acdir_server.api.errors import ApiError
-from acdir_server.api.intake import Intake
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import estimate_reply_bytes
+from acdir_server.api.request_parser import Intake
 from acdir_server.api.schemas import ChatRequest, CompletionRequest
 from acdir_server.api.wire import encode_in_pieces
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import OverloadedError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
-from acdir_server.setup import Setup
 from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, chat_body, error_of, read_reply, text_of, wait_for
 
 MIB = 2**20

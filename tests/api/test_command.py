@@ -15,8 +15,8 @@ from acdir_server.api import server as server_module
 from acdir_server.api.options import ServerOptions
 from acdir_server.commands import COMMANDS, main, serve
 from acdir_server.commands.flags import read_flags
+from acdir_server.config.engine_config import DEMO_ACTOR
 from acdir_server.options import EngineOptions
-from acdir_server.setup import DEMO_ACTOR
 from tests.api.harness import ROOT, environment, tiny_flags
 
 

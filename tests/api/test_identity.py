@@ -9,10 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acdir_server import Engine, identity
+from acdir_server import Engine
 from acdir_server.api.official_fields import translate_official_fields
+from acdir_server.config import identity
+from acdir_server.config.engine_config import Setup
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 from tests.api.harness import CHAT, Server, chat_body, error_of, wait_for
 
 

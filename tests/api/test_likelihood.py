@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 from tests.api.harness import LOGLIKELIHOOD, Server, error_of, wait_for
 
 ITEM = {"context": "12 + 30 =", "continuation": " 42"}

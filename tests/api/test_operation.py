@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from acdir_server.setup import DEMO_ACTOR, DEMO_CRITIC
+from acdir_server.config.engine_config import DEMO_ACTOR, DEMO_CRITIC
 from tests.api.harness import CHAT, Server, chat_body, error_of, wait_for
 
 KEY = "s3cret"

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acdir_server.api.stored_row import without_user_text
-from acdir_server.stats_file import StatsFile
+from acdir_server.utils.stats_file import StatsFile
 from tests.api.harness import CHAT, chat_body, error_of
 
 SECRET = "diabetes"

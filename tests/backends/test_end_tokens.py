@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from acdir_server import Engine
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 from tests.tiny import EOS, EOT
 
 

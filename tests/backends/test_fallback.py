@@ -5,16 +5,16 @@ import sys
 import pytest
 
 from acdir_server import Engine
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 
 
 @pytest.fixture
 def without_lmdeploy(monkeypatch):
     for name in ("lmdeploy", *(name for name in sys.modules if name.startswith("lmdeploy."))):
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, "acdir_server.networks.lmdeploy_actor", raising=False)
+    monkeypatch.delitem(sys.modules, "acdir_server.networks.models.lmdeploy_llama", raising=False)
 
 
 def test_lmdeploy_says_how_to_install_it_before_it_reads_weights(checkpoint, without_lmdeploy, monkeypatch):

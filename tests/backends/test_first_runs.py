@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.host_memory import free_host_bytes
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
-from acdir_server.setup import Setup
 from acdir_server.text.prompts import chat_prompt
 from acdir_server.training.files import new_folder
 from tests.backends.hub import hub
@@ -136,7 +136,7 @@ def test_a_quantized_checkpoint_is_refused_with_the_remedy(checkpoint, tmp_path)
 
 
 def test_native_windows_is_refused_at_once(checkpoint, monkeypatch):
-    monkeypatch.setattr("acdir_server.setup.sys", type("sys", (), {"platform": "win32"}))
+    monkeypatch.setattr("acdir_server.config.engine_config.sys", type("sys", (), {"platform": "win32"}))
     with pytest.raises(UsageError, match="WSL 2"):
         setup_of(checkpoint)
 

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 from acdir_server.metrics.public_sets import PUBLIC_SETS
-from acdir_server.networks.adapter_files import find_adapter
+from acdir_server.networks.lora.adapter_files import find_adapter
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 from tests.backends.adapters import OfficialLLaDA, edit_tensors, write_adapter
 from tests.backends.hub import hub
 from tests.backends.test_lora import merge

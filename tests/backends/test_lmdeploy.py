@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.families.llada import LLaDAConfig
+from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.transformer_actor import TransformerActor
-from acdir_server.networks.transformer_store import random_transformer
+from acdir_server.networks.loader.transformer_store import random_transformer
+from acdir_server.networks.models.transformer_actor import TransformerActor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -86,7 +86,7 @@ def test_each_fast_mode_works_with_the_critic_and_under_graphs(pair, device, mod
 
 @pytest.mark.parametrize("layers", [1, 2, 5])
 def test_the_critic_sees_the_same_hidden_states(layers):
-    from acdir_server.networks.lmdeploy_actor import LMDeployActor
+    from acdir_server.networks.models.lmdeploy_llama import LMDeployActor
 
     config = LLaDAConfig(d_model=32, n_layers=layers, n_heads=2, mlp_hidden_size=48, embedding_size=50)
     ours = TransformerActor(random_transformer(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
@@ -127,7 +127,7 @@ def test_a_failed_trial_is_an_error_or_with_auto_a_fallback_that_keeps_nothing(c
 
 def logit_errors(config, kernels, device, tokens):
     """By pair of backends in bfloat16, or plain PyTorch in float32: relative L2 error, and share of the same argmax."""
-    from acdir_server.networks.lmdeploy_actor import LMDeployActor
+    from acdir_server.networks.models.lmdeploy_llama import LMDeployActor
 
     model = random_transformer(config, device, torch.bfloat16).requires_grad_(False)
     ids = torch.randint(config.embedding_size, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.commands import main
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import CheckpointError
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 from tests.backends.adapters import OfficialLLaDA, edit_json, edit_tensors, write_adapter
 from tests.backends.hub import hub
 from tests.test_golden import job_of

@@ -5,17 +5,17 @@ import json
 import pytest
 import torch
 import transformers
-from acdir_server.networks.critic_config import CriticConfig, actor_fit
-from acdir_server.networks.critic_store import random_critic, save_critic
+from acdir_server.networks.critic.config import CriticConfig, actor_fit
+from acdir_server.networks.critic.store import random_critic, save_critic
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.commands import main
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import CheckpointError, RequestError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
-from acdir_server.setup import Setup
 from tests.backends.adapters import edit_json, edit_tensors, write_adapter
 from tests.engine.strategies import job_of, requests
 from tests.tiny import EOS, MASK, write_tokenizer

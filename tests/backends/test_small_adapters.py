@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 import torch
-from acdir_server.networks.actor_config import read_actor_config
 from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.lora import LoraLinear, LoraUpdate
-from acdir_server.networks.lora import AdapterOnWeights
-from acdir_server.networks.padded import padded_forward
+from acdir_server.networks.loader.actor_config import read_actor_config
+from acdir_server.networks.lora.merge import AdapterOnWeights
+from acdir_server.networks.models.padded import padded_forward
 from acdir_server.networks.tensor_names import stored_tensors
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -17,11 +17,11 @@ from torch import nn
 from acdir_server import Engine
 from acdir_server.bench.options import SHAPES
 from acdir_server.commands import main
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading import backends, models
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
-from acdir_server.setup import Setup
 from tests.backends.adapters import OfficialLLaDA, edit_json, edit_tensors, write_adapter
 from tests.backends.test_lora import VARIANTS
 from tests.backends.test_masked_lm import write_model

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from acdir_server.cluster import deployment
+from acdir_server.engine.service import Ticket
 from acdir_server.jobs import Result
-from acdir_server.service import Ticket
 from tests.api.harness import CHAT, Server, chat_body, tiny_flags
 
 SECONDS = 15

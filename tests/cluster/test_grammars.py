@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from acdir_server.cluster.messages import Cancel, Run, key_of
 from acdir_server.cluster.replica import Replica
-from acdir_server.constraints import StructuredOutputs
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.local import LocalService
 from acdir_server.jobs import Result
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import Setup
+from acdir_server.settings.constraints import StructuredOutputs
 from acdir_server.text.grammar.compiler import Grammar
 
 

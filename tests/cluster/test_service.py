@@ -14,13 +14,13 @@ from acdir_server.cluster import link
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.cluster.replica import Replica
 from acdir_server.cluster.service import MAX_RETRIES, ClusterService
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.local import LocalService
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Delta, Result
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import Setup
 from tests.api.harness import tiny_flags
 
 ENDLESS = {"gen_length": 2048, "block_steps": 32, "llada_fast_mode": "dual_cache"}

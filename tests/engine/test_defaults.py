@@ -9,12 +9,12 @@ from pydantic import ValidationError
 
 from acdir_server import Engine
 from acdir_server.commands import main
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import RequestError
-from acdir_server.in_force import in_force
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
-from acdir_server.setup import Setup
+from acdir_server.settings.in_force import in_force
 from tests.tiny import EOS, EOT, write_family
 
 NO_END = {"logit_bias": {EOS: -100, EOT: -100}}
@@ -88,7 +88,7 @@ def long_sdar(tmp_path_factory):
 def test_a_block_causal_reply_runs_to_the_context_and_a_growing_cache_changes_no_token(long_sdar, monkeypatch, more):
     more = more | NO_END | {"max_total_remask_per_sample": 200, "remask_threshold": 0.1}
     grown = long_sdar.generate_many(["hi", "a longer prompt than the first one is"], **more)
-    monkeypatch.setattr("acdir_server.decoding.sequence.USUAL_GEN_LENGTH", 1200)
+    monkeypatch.setattr("acdir_server.decoding.algorithms.masked_diffusion.USUAL_GEN_LENGTH", 1200)
     whole = long_sdar.generate_many(["hi", "a longer prompt than the first one is"], **more)
     for result, reference in zip(grown, whole, strict=True):
         assert result.stats["prompt_tokens"] + result.stats["completion_tokens"] == 1200

@@ -4,8 +4,8 @@ import queue
 
 import pytest
 
-from acdir_server.decoding.sequence import Sequence
-from acdir_server.engine.report import Reporter
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.engine.output_processor import Reporter
 from acdir_server.errors import GenerationError
 from acdir_server.jobs import Result
 from acdir_server.planner import Raw

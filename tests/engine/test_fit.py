@@ -7,11 +7,11 @@ import torch
 from acdir_server.networks.families import read_family_config
 
 from acdir_server.bench.options import SHAPES
+from acdir_server.config.engine_config import DEMO_ACTOR, Setup
 from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.fit import fit, merging_device
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
-from acdir_server.setup import DEMO_ACTOR, Setup
 
 
 @pytest.fixture

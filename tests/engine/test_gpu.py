@@ -68,7 +68,7 @@ def test_usual_requests_run_wholly_from_graphs(engine, tuned, method, monkeypatc
     request |= {"llada_fast_mode": "dual_cache", "temperature": 0.8, "top_p": 0.9, "top_k": 30, "seed": 4}
     request |= {"count_logit_bias": "0,9,9", "max_total_remask_per_sample": 70}
     expected = engine.generate("hello", **request)
-    monkeypatch.setattr("acdir_server.engine.running.runner.upload", None)
+    monkeypatch.setattr("acdir_server.engine.model_runner.runner.upload", None)
     assert tuned.generate("hello", **request).canvas_ids == expected.canvas_ids
     assert expected.stats["remask_count"]
 
@@ -78,7 +78,7 @@ def test_every_policy_and_a_capturable_plug_in_run_wholly_from_graphs(checkpoint
     requests = [request | {"unmask_policy": name, "entropy_bound": 4} for name in sorted(tuned.setup.unmask_policies)]
     with Engine(checkpoint, plugins=EXAMPLES, device="cpu") as plain:
         expected = [plain.generate("hello", **each).canvas_ids for each in requests]
-    monkeypatch.setattr("acdir_server.engine.running.runner.upload", None)
+    monkeypatch.setattr("acdir_server.engine.model_runner.runner.upload", None)
     assert [tuned.generate("hello", **each).canvas_ids for each in requests] == expected
 
 

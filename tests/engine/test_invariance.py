@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from acdir_server.networks.critic_config import CriticConfig, actor_fit
+from acdir_server.networks.critic.config import CriticConfig, actor_fit
 
 from acdir_server import Engine
 from acdir_server.bench.options import SHAPES
+from acdir_server.config.engine_config import DEMO_ACTOR, Setup
 from acdir_server.options import EngineOptions
-from acdir_server.setup import DEMO_ACTOR, Setup
 from tests.engine.strategies import job_of
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acdir_server import Engine
-from acdir_server.decoding.masks import draw_strata, estimate
+from acdir_server.decoding.likelihood_masks import draw_strata, estimate
 from acdir_server.errors import RequestError
 from acdir_server.settings import ScoringSettings
 from tests.engine.naive import uncached_logits

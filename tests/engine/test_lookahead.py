@@ -80,7 +80,7 @@ def test_each_pass_is_encoded_once_and_before_the_last_ones_update(engine, monke
     "extra", [{"min_tokens": 2}, {"speculate": 1}, {"cfg_scale": 1}, {"unmask_policy": "threshold"}]
 )
 def test_what_can_change_more_than_ids_is_not_encoded_ahead(engine, monkeypatch, extra):
-    monkeypatch.setattr("acdir_server.engine.running.runner.Lookahead", None)
+    monkeypatch.setattr("acdir_server.engine.model_runner.runner.Lookahead", None)
     assert run(engine, [(0, job_of(engine, 6, FIXED | {"gen_length": 6} | extra))], True)[0][-1].status == "ok"
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 import torch
-from acdir_server.networks.padded import padded_forward
-from acdir_server.networks.transformer_store import load_transformer
+from acdir_server.networks.loader.transformer_store import load_transformer
+from acdir_server.networks.models.padded import padded_forward
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine

@@ -46,7 +46,7 @@ def placed(request, checkpoint):
 def test_answers_equal_one_devices(engine, placed, batch, speculate):
     batch = [(prompt, request | {"speculate": speculate}) for prompt, request in batch]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("acdir_server.networks.stage.PIECE_ROWS", 16)
+        patch.setattr("acdir_server.networks.models.pipeline_stage.PIECE_ROWS", 16)
         got = placed.run([job_of(placed, *request) for request in batch])
     assert outcomes(got) == outcomes(engine.run([job_of(engine, *request) for request in batch]))
 

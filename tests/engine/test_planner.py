@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import Setup
 
 
 @pytest.fixture

@@ -2,16 +2,16 @@
 
 import pytest
 import torch
-from acdir_server.networks.footprint import layer_bytes
 from acdir_server.networks.layers.integer import IntegerLinear
+from acdir_server.networks.loader.footprint import layer_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading.models import load_models
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 
 FORMATS = pytest.mark.parametrize("quantization", ["int8", "int4"])
 PRODUCT_ERROR = {"int8": 0.015, "int4": 0.11}
@@ -77,7 +77,9 @@ def test_only_one_layer_at_a_time_has_its_full_weights(checkpoint, monkeypatch):
 @pytest.mark.parametrize("family", ["dream", "sdar", "llada2"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_family_serves_close_to_its_full_weights(family_checkpoint, family, quantization, device, monkeypatch):
-    monkeypatch.setattr("acdir_server.networks.transformer_store._SHARP_ATTENTION", 1)  # It magnifies any rounding.
+    monkeypatch.setattr(
+        "acdir_server.networks.loader.transformer_store._SHARP_ATTENTION", 1
+    )  # It magnifies any rounding.
     options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4, "device": device}
     error = Baselines(EngineOptions(**options, random_weights=True)).switch_to(quantization)["relative_l2"]
     assert 0 < error < 2 * PRODUCT_ERROR[quantization]

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from acdir_server.engine.kv_cache.slot_ranges import SlotRanges
 from acdir_server.engine.scheduler import TURN_PASSES, Scheduler
-from acdir_server.engine.slot_ranges import SlotRanges
 
 
 @dataclass(eq=False)

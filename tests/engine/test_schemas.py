@@ -12,8 +12,8 @@ import jsonschema
 import pytest
 from pydantic import UUID4, BaseModel, ConfigDict, Field, IPvAnyAddress, SecretStr, StringConstraints, TypeAdapter
 
-from acdir_server.constraints import StructuredOutputs
 from acdir_server.errors import GenerationError, RequestError
+from acdir_server.settings.constraints import StructuredOutputs
 from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.grammar.cursor import GrammarCursor
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from acdir_server import Engine
-from acdir_server.engine import threads
-from acdir_server.engine.threads import CpuThreads, Usage
+from acdir_server.engine import cpu_threads as threads
+from acdir_server.engine.cpu_threads import CpuThreads, Usage
 
 
 class Machine:

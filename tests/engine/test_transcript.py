@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acdir_server.text.transcript import Transcript
+from acdir_server.text.detokenizer import Transcript
 from tests.tiny import EOS
 
 letters = st.sampled_from("ab é€😀")

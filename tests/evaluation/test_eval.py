@@ -10,11 +10,11 @@ import pytest
 from acdir_server.metrics.demo_task.splits import split_of
 
 from acdir_server import Engine
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.local_source import Engines
 from acdir_server.evaluation.options import Shard
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 from acdir_server.training.ranks import Ranks
 from tests.api.harness import wait_for
 from tests.evaluation.harness import ROOT, command, predictions_of, results_of, summary_of

@@ -8,7 +8,7 @@ import shutil
 import matplotlib.image
 import pytest
 import torch
-from acdir_server.networks.transformer_store import load_transformer
+from acdir_server.networks.loader.transformer_store import load_transformer
 from matplotlib import colormaps
 
 from acdir_server import Engine

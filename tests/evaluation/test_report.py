@@ -13,8 +13,8 @@ from acdir_server.metrics.tables import csv_table, latex_table
 from acdir_server.evaluation.folder import RunFolder
 from acdir_server.evaluation.html_report import _replay
 from acdir_server.evaluation.options import Shard
-from acdir_server.in_force import idle_settings
 from acdir_server.settings import RequestSettings
+from acdir_server.settings.in_force import idle_settings
 from tests.evaluation.harness import add_up, predictions_of, question_of, write_lines, write_sums
 
 GRID = """

@@ -8,24 +8,24 @@ from pathlib import Path
 
 import pytest
 import torch
-from acdir_server.networks.actor import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kv_cache import KVCache
-from acdir_server.networks.padded import padded_forward
-from acdir_server.networks.transformer_actor import TransformerActor
-from acdir_server.networks.transformer_store import load_transformer
+from acdir_server.networks.loader.transformer_store import load_transformer
+from acdir_server.networks.models.padded import padded_forward
+from acdir_server.networks.models.transformer_actor import TransformerActor
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks import families
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
-from acdir_server.setup import Setup
 from tests import tiny
 from tests.backends.adapters import edit_json, edit_tensors, write_adapter
 from tests.backends.test_lora import merge, served_weights

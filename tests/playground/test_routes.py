@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from acdir_server.api.playground import EXAMPLES, FILES, offered_examples
+from acdir_server.config.engine_config import DEMO_ACTOR, Setup
 from acdir_server.options import EngineOptions
-from acdir_server.setup import DEMO_ACTOR, Setup
 
 
 def test_the_page_needs_no_key_and_tells_nothing_without_one(server):

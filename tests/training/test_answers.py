@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from acdir_server.metrics.datafile import Item, ask
-from acdir_server.networks.critic import AnswerHead
-from acdir_server.networks.critic_config import CriticConfig
-from acdir_server.networks.critic_store import load_critic, random_critic
+from acdir_server.networks.critic.config import CriticConfig
+from acdir_server.networks.critic.network import AnswerHead
+from acdir_server.networks.critic.store import load_critic, random_critic
 
 from acdir_server import Engine
-from acdir_server.setup import DEMO_CRITIC
+from acdir_server.config.engine_config import DEMO_CRITIC
 from acdir_server.training.answer_run import AlwaysRetry
 from acdir_server.training.answers import (
     AnswerExamples,

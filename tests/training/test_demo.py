@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from acdir_server import Engine
 from acdir_server.commands import main
-from acdir_server.setup import DEMO_ACTOR
+from acdir_server.config.engine_config import DEMO_ACTOR
 from acdir_server.training.demo_data import Batches, Masking
 from acdir_server.training.demo_tokenizer import render_chat
 

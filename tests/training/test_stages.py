@@ -5,15 +5,15 @@ import dataclasses
 import pytest
 import torch
 from acdir_server.metrics.datafile import Item, ask
-from acdir_server.networks.critic_store import load_critic
+from acdir_server.networks.critic.store import load_critic
 
 from acdir_server import Engine
+from acdir_server.config.engine_config import Setup
 from acdir_server.evaluation.options import TaskOptions
 from acdir_server.evaluation.tasks import build_task
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings
-from acdir_server.setup import Setup
 from acdir_server.training.critic_stages import group_advantages
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from acdir_server.networks.critic_store import load_critic
+from acdir_server.networks.critic.store import load_critic
 
 from acdir_server import Engine
 from acdir_server.commands import main

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 from acdir_server.api.context import Context
 from acdir_server.api.schemas import ChatRequest
 from acdir_server.api.wire import json_response
+from acdir_server.config.engine_config import Setup
 from acdir_server.settings import STEPLESS_POLICIES, DecodingSettings
-from acdir_server.setup import Setup
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

@@ -1,7 +1,7 @@
 """Remask what the learned critic doubts."""
 
 from acdir_server.decoding.remask import Rule, Window
-from acdir_server.networks.critic import AnswerVerdict, Critic, Verdict
+from acdir_server.networks.critic.network import AnswerVerdict, Critic, Verdict
 
 
 class CountSet(Rule):

@@ -1,7 +1,7 @@
 """The control: at a share `remask_rate` of the checks, remask one candidate at random."""
 
 from acdir_server.decoding.remask import Rule, Window, certain_verdict
-from acdir_server.networks.critic import Critic, Verdict
+from acdir_server.networks.critic.network import Critic, Verdict
 
 
 class Random(Rule):

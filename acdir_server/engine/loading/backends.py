@@ -8,17 +8,17 @@ from contextlib import contextmanager
 
 import torch
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.errors import UsageError
-from acdir_server.networks.actor import Actor
-from acdir_server.networks.checkpoint import first_line
+from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.lora import LoraLinear
-from acdir_server.networks.masked_lm_config import MaskedLMConfig
-from acdir_server.networks.placement import Placement, Share
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.loader.checkpoint import first_line
+from acdir_server.networks.loader.masked_lm_config import MaskedLMConfig
+from acdir_server.networks.loader.placement import Placement, Share
+from acdir_server.networks.loader.transformer_store import load_transformer, random_transformer
+from acdir_server.networks.models.transformer_actor import TransformerActor
 from acdir_server.networks.transformer_config import TransformerConfig
-from acdir_server.networks.transformer_store import load_transformer, random_transformer
-from acdir_server.setup import Setup
 
 # PEFT, transformers and LMDeploy each take seconds to import, so that waits until one is needed.
 
@@ -52,7 +52,7 @@ def load_actor(
 def _import_lmdeploy(setup: Setup) -> Callable[[TransformerActor], Actor] | None:
     try:
         with _logging_kept():
-            return importlib.import_module("acdir_server.networks.lmdeploy_actor").LMDeployActor
+            return importlib.import_module("acdir_server.networks.models.lmdeploy_llama").LMDeployActor
     except Exception as error:  # Not installed, another version, or a library that does not fit this torch.
         _give_up(setup, f"it does not import ({first_line(error)})", error)
         return None
@@ -88,7 +88,7 @@ def _transformer(setup: Setup, config: TransformerConfig, placement: Placement, 
     else:
         model = load_transformer(setup.fetch_weights(), device, dtype, config.embedding_size, at_once)
     if setup.adapter_folder:
-        from acdir_server.networks.lora_serving import adapt_transformer
+        from acdir_server.networks.lora.serving import adapt_transformer
 
         adapt_transformer(model, setup.adapter_folder, setup.adapter_table_rows, placement.home)
         placement.place_tables(model)
@@ -99,15 +99,15 @@ def _transformer(setup: Setup, config: TransformerConfig, placement: Placement, 
 
 
 def _masked_lm(setup: Setup, config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:
-    from acdir_server.networks.masked_lm_actor import MaskedLMActor
-    from acdir_server.networks.masked_lm_store import load_masked_lm, random_masked_lm
+    from acdir_server.networks.loader.masked_lm_store import load_masked_lm, random_masked_lm
+    from acdir_server.networks.models.masked_lm import MaskedLMActor
 
     if setup.options.random_weights:
         model = random_masked_lm(config, device, dtype)
     else:
         model = load_masked_lm(setup.fetch_weights(), device, dtype)
     if setup.adapter_folder:
-        from acdir_server.networks.lora_serving import adapt_masked_lm
+        from acdir_server.networks.lora.serving import adapt_masked_lm
 
         adapt_masked_lm(model, setup.adapter_folder)
     return MaskedLMActor(model, config.card)

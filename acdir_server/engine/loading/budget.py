@@ -7,8 +7,8 @@ import torch
 
 from acdir_server.engine.loading.host_memory import free_host_bytes
 from acdir_server.networks.card import ActorCard
-from acdir_server.networks.footprint import Footprint
-from acdir_server.networks.stage import PIECE_ROWS
+from acdir_server.networks.loader.footprint import Footprint
+from acdir_server.networks.models.pipeline_stage import PIECE_ROWS
 
 GIB = 2**30
 BATCH_TOKENS = (4096, 2048, 1024)  # The default, and what it falls to where memory is short.

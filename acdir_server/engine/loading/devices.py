@@ -9,14 +9,14 @@ from contextlib import nullcontext
 import torch
 
 from acdir_server.errors import UsageError
-from acdir_server.networks.checkpoint import first_line
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.fp8 import Fp8Linear
 from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.linear import LinearMethod
+from acdir_server.networks.loader.checkpoint import first_line
+from acdir_server.networks.loader.trial import try_kernels, try_linear_method
 from acdir_server.networks.transformer_config import TransformerConfig
-from acdir_server.networks.trial import try_kernels, try_linear_method
 from acdir_server.options import EngineOptions
 
 log = logging.getLogger(__name__)

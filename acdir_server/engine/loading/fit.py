@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, LOGITS_AND_CRITIC, Room, pass_bytes, room_on
 from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_dtype
 from acdir_server.errors import UsageError
-from acdir_server.networks.footprint import HOST, Footprint, footprints, layer_bytes
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.placement import Share
+from acdir_server.networks.loader.footprint import HOST, Footprint, footprints, layer_bytes
+from acdir_server.networks.loader.placement import Share
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
-from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, pass_bytes, room_on, scratch_slots
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import UsageError
-from acdir_server.networks.footprint import Footprint
+from acdir_server.networks.loader.footprint import Footprint
 from acdir_server.planner import Planner
 from acdir_server.settings import CACHED_MODES
-from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 

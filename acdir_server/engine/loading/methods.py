@@ -6,18 +6,18 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from acdir_server.config.engine_config import Setup
+from acdir_server.decoding.algorithms.base import Method, WorkContext
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.remask import Rule
 from acdir_server.decoding.rules import rule_names
-from acdir_server.decoding.work import Method, WorkContext
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
-from acdir_server.networks.checkpoint import first_line
-from acdir_server.networks.critic import Critic
+from acdir_server.networks.critic.network import Critic
+from acdir_server.networks.loader.checkpoint import first_line
+from acdir_server.planner.settings_checks import NO_JUDGE
 from acdir_server.settings import canonical_name
-from acdir_server.settings_checks import NO_JUDGE
-from acdir_server.setup import Setup
 
 
 def build_rules(setup: Setup, critic: Critic | None, given: Mapping[str, Rule] | None = None) -> dict[str, Rule]:

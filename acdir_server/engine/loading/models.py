@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from acdir_server.config.engine_config import Setup
 from acdir_server.decoding.policy import Policy
 from acdir_server.decoding.remask import Rule
 from acdir_server.engine.loading.backends import load_actor
@@ -13,17 +14,16 @@ from acdir_server.engine.loading.devices import choose_devices, choose_dtype, ch
 from acdir_server.engine.loading.fit import fit, merging_device
 from acdir_server.engine.loading.methods import build_policies, build_rules
 from acdir_server.errors import CheckpointError, UsageError
-from acdir_server.networks.actor import Actor
-from acdir_server.networks.adapter_files import NEEDS_FLOAT32
-from acdir_server.networks.checkpoint import read_json
-from acdir_server.networks.critic import Critic
-from acdir_server.networks.critic_store import load_critic, random_critic
-from acdir_server.networks.footprint import Footprint
+from acdir_server.networks.critic.network import Critic
+from acdir_server.networks.critic.store import load_critic, random_critic
+from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.placement import Placement
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.loader.checkpoint import read_json
+from acdir_server.networks.loader.footprint import Footprint
+from acdir_server.networks.loader.placement import Placement
+from acdir_server.networks.lora.adapter_files import NEEDS_FLOAT32
+from acdir_server.networks.models.transformer_actor import TransformerActor
 from acdir_server.networks.transformer_config import TransformerConfig
-from acdir_server.setup import Setup
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from acdir_server.engine.core import Core
 from acdir_server.engine.loading.methods import default_methods
-from acdir_server.engine.running.runner import CHECK_WIDTHS
+from acdir_server.engine.model_runner.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
-from acdir_server.networks.transformer_actor import TransformerActor
+from acdir_server.networks.models.transformer_actor import TransformerActor
 from acdir_server.settings import RequestSettings
 from acdir_server.text.prompts import Prompt
 

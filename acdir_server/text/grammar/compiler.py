@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from acdir_server.constraints import StructuredOutputs
 from acdir_server.errors import OverloadedError, RequestError
+from acdir_server.settings.constraints import StructuredOutputs
 from acdir_server.text.grammar import limits
 from acdir_server.text.grammar.process import ForkServer, Process, ProcessEndedError
 from acdir_server.text.tokenizer import Tokenizer

@@ -1,0 +1,154 @@
+"""From a request's bytes to its jobs. The work runs in threads, so that a large request stalls no other."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+
+from acdir_server.api.bodies import LARGE_BODY, BodyReader, while_connected
+from acdir_server.api.compile_queue import CompileQueue
+from acdir_server.api.errors import ApiError, as_api_error
+from acdir_server.api.fields import FieldChecker, accept_any_role_if_flattened, check_start_options
+from acdir_server.api.likelihood import LoglikelihoodRequest, refuse_generation_settings
+from acdir_server.api.limits import check_count, check_lists, most_entries
+from acdir_server.api.official_fields import translate_official_fields
+from acdir_server.api.options import ServerOptions
+from acdir_server.api.reply_size import fit_reply_size
+from acdir_server.api.schemas import GenerationRequest
+from acdir_server.api.wire import parse_object
+from acdir_server.config.identity import plugin_fingerprints
+from acdir_server.errors import OverloadedError, RequestError
+from acdir_server.jobs import Job
+from acdir_server.planner import Input, Planner, Raw
+from acdir_server.settings import RequestSettings
+from acdir_server.settings.in_force import idle_settings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Body = TypeVar("Body", bound=GenerationRequest)
+
+
+class Intake:
+    def __init__(self, planner: Planner, options: ServerOptions) -> None:
+        self._planner = planner
+        self._options = options
+        self._bodies = BodyReader(options.max_body_bytes)
+        self._grammars = CompileQueue(planner.setup.grammars, options.max_waiting_sequences)
+        self._fields = FieldChecker()
+        self._warned_of: set[str] = set()
+        # Large bodies queue among themselves, so that they can never occupy the threads that small ones need.
+        self._small = ThreadPoolExecutor(2, "acdir-intake")
+        self._large = ThreadPoolExecutor(1, "acdir-intake-large")
+
+    async def read(self, request: Request, work: Callable[[dict[str, Any]], T], flag: str = "max_body_bytes") -> T:
+        """What `work` makes of the request's JSON object. `flag` may name a second limit on its size."""
+        limit, flag = min((getattr(self._options, name), name) for name in (flag, "max_body_bytes"))
+        async with self._bodies.read(request, limit, flag) as body:
+            threads = self._large if len(body) > LARGE_BODY else self._small
+            running = asyncio.get_running_loop().run_in_executor(threads, self._parse_and_work, body, work)
+            outcome = await while_connected(request, running)
+        if isinstance(outcome, ApiError):
+            raise outcome
+        return outcome
+
+    def _parse_and_work(self, body: bytearray, work: Callable[[dict[str, Any]], T]) -> T | ApiError:
+        """A refusal is returned as a new error, since the traceback of the raised one keeps the parsed body alive."""
+        try:
+            data = parse_object(body, self._options.max_json_depth, most_entries(self._options))
+            check_lists(data, self._options)
+            data = {name: value for name, value in data.items() if value is not None}
+            accept_any_role_if_flattened(data, self._planner.defaults)
+            return work(data)
+        except (RequestError, ValidationError, OverloadedError) as error:
+            return as_api_error(error)
+
+    async def plan(self, request: Request, model: type[Body], waiting: int) -> tuple[Body, list[Job]]:
+        body, jobs = await self.read(request, lambda data: self._plan(data, model, waiting, _retry_count(request)))
+        if jobs[0].grammar:
+            await while_connected(request, self._grammars.compile(jobs[0].grammar, len(jobs)))
+        return body, jobs
+
+    async def plan_scoring(self, request: Request, waiting: int) -> tuple[LoglikelihoodRequest, list[Job]]:
+        return await self.read(request, lambda data: self._plan_scoring(data, waiting, _retry_count(request)))
+
+    def check_room(self, count: int, waiting: int) -> None:
+        limit = self._options.max_waiting_sequences
+        if waiting + count > limit:
+            raise OverloadedError(
+                f"{waiting} sequences are waiting, and at most {limit} may (--max_waiting_sequences). Try again soon."
+            )
+
+    def _checked(self, data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+        translated = translate_official_fields(data)
+        if model is LoglikelihoodRequest:
+            refuse_generation_settings(translated)
+        self._fields.check(translated, model)
+        check_start_options(translated, self._planner.setup)
+        return translated
+
+    def _plan_scoring(
+        self, data: Mapping[str, Any], waiting: int, retries: int
+    ) -> tuple[LoglikelihoodRequest, list[Job]]:
+        body = LoglikelihoodRequest.model_validate(self._checked(data, LoglikelihoodRequest))
+        for each in body.inputs():
+            self._refuse_hopeless(each)
+        self.check_room(1, waiting)
+        items = [(item.context, item.continuation) for item in body.items]
+        jobs = self._planner.scoring_jobs(items, body.settings(), retries)
+        check_count(len(jobs), "different contexts", "max_waiting_sequences", self._options, "items")
+        return body, jobs
+
+    def _plan(self, data: Mapping[str, Any], model: type[Body], waiting: int, retries: int) -> tuple[Body, list[Job]]:
+        body = model.model_validate(self._checked(data, model))
+        settings, inputs = body.settings(), body.inputs()
+        count, field = body.candidates, "best_of" if body.candidates > body.n else "n"
+        check_count(count, f"choices for each prompt, {field}", "max_n", self._options, field)
+        check_count(count * len(inputs), "choices in all", "max_waiting_sequences", self._options, field)
+        for each in inputs:
+            self._refuse_hopeless(each)
+        self.check_room(count * len(inputs), waiting)
+        planned = self._planner.jobs(inputs, settings, retries, compile_grammar=False)
+        jobs = fit_reply_size(body, [replace(job, streamed=body.stream) for job in planned], self._options)
+        self._warn_of_idle_fields(settings, jobs[0].settings)
+        return body, jobs
+
+    def _warn_of_idle_fields(self, request: RequestSettings, effective: RequestSettings) -> None:
+        """Once for each field. Clients send many at their defaults, which says nothing."""
+        setup, defaults = self._planner.setup, self._planner.defaults
+        values = vars(effective) | {"family": setup.family_name, "plugins": plugin_fingerprints(setup)}
+        for name, reason in idle_settings(values).items():
+            is_changed = name in request.model_fields_set and getattr(request, name) != getattr(defaults, name)
+            if is_changed and name not in self._warned_of:
+                self._warned_of.add(name)
+                log.warning("A request's %s has no effect: %s. This is logged once.", name, reason)
+
+    def _refuse_hopeless(self, given: Input) -> None:
+        """Refuse a prompt far beyond the context without tokenising it all. The planner judges the close cases."""
+        setup = self._planner.setup
+        if isinstance(given, Raw) and not isinstance(given.prompt, str) and len(given.prompt) > 2 * setup.context:
+            hopeless = True
+        else:
+            hopeless = setup.tokenizer.far_exceeds(texts_of(given), setup.context)
+        if hopeless:
+            raise RequestError(
+                f"This model's maximum context length is {setup.context} tokens (--max_model_len). The prompt takes "
+                f"more than {2 * setup.context}. Shorten it.",
+                code="context_length_exceeded",
+            )
+
+
+def _retry_count(request: Request) -> int:
+    attempt = request.headers.get("x-stainless-retry-count", "")
+    return int(attempt) if attempt.isascii() and attempt.isdigit() and len(attempt) < 10 else 0
+
+
+def texts_of(given: Input) -> list[str]:
+    if isinstance(given, Raw):
+        return [text for text in (given.prompt, given.suffix) if isinstance(text, str)]
+    return [given] if isinstance(given, str) else [message["content"] for message in given]

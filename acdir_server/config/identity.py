@@ -1,0 +1,136 @@
+"""What tells one served model from another, in every stats row. Names alone do not: two critics may both be `final`."""
+
+import contextlib
+import hashlib
+import re
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from acdir_server.config.engine_config import Setup
+from acdir_server.metrics.files import replace_file
+from acdir_server.networks.critic.config import config_path, weights_path
+from acdir_server.networks.loader.checkpoint import TEXT_FILES, TOKENIZER_FILES, VOCABULARY_FILES, locate, weight_files
+from acdir_server.networks.lora.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+_SAMPLES, _SAMPLE_BYTES = 64, 2**14
+_FILES_AT_ONCE = 8
+_CACHED_FROM_BYTES = 2**24  # Smaller files are read every time.
+_SETTLED_NS = 3 * 10**9  # A younger file could be written again within the resolution of its file system's times.
+_known_digests: dict[str, str] = {}  # By `_stamp`, for when the cache on disk cannot be written.
+
+
+def identity(setup: Setup) -> dict[str, Any]:
+    """Call this once the weights are on disk."""
+    import torch
+
+    options = setup.options
+    return {
+        "family": setup.family_name,
+        "actor": options.ckpt_path or "demo",
+        "adapter": options.adapter_path or None,
+        "critic": (options.critic_ckpt_path or "demo") if setup.critic_path else None,
+        "tokenizer": options.tokenizer_path or None,
+        **fingerprints(setup),
+        "plugins": plugin_fingerprints(setup),
+        "random_weights": options.random_weights,
+        "rope_scaling": options.rope_scaling,
+        "torch_version": str(torch.__version__),
+    }
+
+
+def fingerprints(setup: Setup) -> dict[str, str | None]:
+    """Return each part's sampled `_fingerprint` and its whole `_hash`. Runs of earlier releases have only the first."""
+    paths = {"actor": setup.actor_folder, "critic": setup.critic_path, "adapter": setup.adapter_folder}
+    return {f"{name}_fingerprint": fingerprint(path) for name, path in paths.items()} | _hashes(setup)
+
+
+def _hashes(setup: Setup) -> dict[str, str | None]:
+    options, actor, adapter = setup.options, setup.actor_folder, setup.adapter_folder
+    weights = [] if options.random_weights else weight_files(actor)
+    actor_files = [actor / "config.json", actor / "generation_config.json", *weights, *_tokenizer_files(actor)]
+    adapter_files = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS, *_tokenizer_files(adapter)] if adapter else []
+    tokenizer = options.tokenizer_path and locate(options.tokenizer_path, "tokenizer", (*TEXT_FILES, *VOCABULARY_FILES))
+    return {
+        "actor_hash": _hash_of(actor_files),
+        "critic_hash": critic_hash(setup.critic_path),
+        "adapter_hash": _hash_of(adapter_files),
+        "tokenizer_hash": _hash_of(_tokenizer_files(tokenizer) if tokenizer else []),
+    }
+
+
+def critic_hash(path: Path | None) -> str | None:
+    return _hash_of([config_path(path), weights_path(path)] if path else [])
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    """Beside a tokenizer.json the older vocabulary files are never read, and a hub cache may or may not hold them."""
+    older = {"vocab.json", *VOCABULARY_FILES}
+    patterns = {*TOKENIZER_FILES, *older} - (older if (folder / "tokenizer.json").exists() else set())
+    return sorted({file for pattern in patterns for file in folder.glob(pattern)})
+
+
+def _hash_of(files: Iterable[Path]) -> str | None:
+    """Return a hash of every byte of those files that exist. Stored runs hold it, so it must not change."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        digests = list(pool.map(_cached_digest, filter(Path.is_file, files)))
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16] if digests else None
+
+
+def _cached_digest(file: Path) -> str:
+    """Return the file's SHA-256. A large file is read once, until its size or times change."""
+    status, stamp = file.stat(), _stamp(file)
+    if status.st_size < _CACHED_FROM_BYTES or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
+        return _digest(file)
+    if stamp in _known_digests:
+        return _known_digests[stamp]
+    with contextlib.suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{64}", digest := _cache_entry(stamp).read_text()):
+            return digest
+    digest = _known_digests[stamp] = _digest(file)  # A write meanwhile gives the file another stamp.
+    with contextlib.suppress(OSError, ValueError):
+        replace_file(_cache_entry(stamp), digest)
+    return digest
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _stamp(file: Path) -> str:
+    """The change time is included because a copy can restore the modification time, and nothing can restore that."""
+    status = file.stat()
+    facts = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def _cache_entry(stamp: str) -> Path:
+    from huggingface_hub import cached_assets_path  # Slow to import.
+
+    return cached_assets_path("acdir", subfolder="file_hashes") / stamp
+
+
+def plugin_fingerprints(setup: Setup) -> dict[str, str]:
+    """Of the plug-ins that can change an answer, which scorers cannot."""
+    return {name: each.sha256[:16] for name, each in sorted((setup.rule_plugins | setup.policy_plugins).items())}
+
+
+def fingerprint(path: Path | None) -> str | None:
+    """Return a hash of evenly spaced samples of a model's files.
+
+    Evaluation folders and training state of earlier releases hold no other, so it must not change.
+    """
+    if path is None:
+        return None
+    digest = hashlib.sha256()
+    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
+    for file in [path] if path.is_file() else sorted(file for pattern in patterns for file in path.glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                stream.seek(offset)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

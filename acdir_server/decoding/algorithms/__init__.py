@@ -1,0 +1,1 @@
+"""Decoding algorithms: each plans the passes of one request, and takes their outputs."""

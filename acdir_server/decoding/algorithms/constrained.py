@@ -1,0 +1,175 @@
+"""Decoding under a grammar.
+
+A grammar reads from left to right, and a step commits anywhere. So a block begins as it would without one, except that
+the first mask may take only what the grammar allows. Each token is put to the grammar once all before it are there.
+If it is rejected, it goes with all after it, since they were chosen beside it, and the rest of its block is filled in
+order. Then every step commits the first mask, so every step moves the reply on.
+
+The critic reads each token's probability, and takes one that the grammar dictated for one that the actor was sure of.
+So a reply with such a token has no `answer_score`.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from acdir_server.decoding.algorithms.base import Change, Commit, Judgement, Query, StepOutput, WorkContext
+from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.errors import RequestError
+from acdir_server.jobs import Job
+from acdir_server.text.grammar.compiler import Grammar, refusal
+from acdir_server.text.grammar.cursor import GrammarCursor
+from acdir_server.text.special_ids import SpecialIds
+from acdir_server.text.tokenizer import Tokenizer
+
+# A token is the actor's own choice if the grammar left at least this share of the probability at its position.
+_FREE_SHARE = 0.9
+
+
+class ConstrainedSequence(Sequence):
+    def __init__(
+        self,
+        job: Job,
+        grammar: Grammar,
+        special: SpecialIds,
+        tokenizer: Tokenizer,
+        safe_confidence: float | None,
+        context: WorkContext,
+    ) -> None:
+        self._cursor = GrammarCursor(grammar, special.ends)
+        self._rejected: set[int] = set()  # In the present step.
+        self._failure: RequestError | None = None
+        self._try_was_dictated = False
+        self._compares = False  # Whether the last asked row is the first mask without its restriction.
+        self._dictated: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
+        super().__init__(job, special, tokenizer, safe_confidence, context)
+        self.speculates = False  # A guess cannot share the cursor.
+        # Without a remask, a block is filled freely, edited and filled in order, each at most once.
+        passes_to_close = job.settings.max_edit_passes + 4
+        self._most_passes = 4 * len(self.canvas) + self.schedule.blocks * passes_to_close
+
+    @property
+    def is_dictated(self) -> bool:
+        tokens = self.transcript.end.reach if self.transcript.end else len(self.canvas)
+        return any(id(commit) in self._dictated for at, commit in self.last_commits.items() if at < tokens)
+
+    @property
+    def reads_proposals(self) -> bool:
+        return self.block == self._block_in_order and not self.transcript.end
+
+    @property
+    def _editing(self) -> bool:
+        """An edit that the grammar rejects could come back for ever."""
+        return self.block != self._block_in_order and super()._editing
+
+    def _begin_try(self) -> None:
+        self._block_in_order: int | None = None
+        self._streamed = 0  # A window that moves back with a rejection must stay clear of these tokens.
+        self.checked_block = 0
+        self._passes_since_remask = 0
+        super()._begin_try()
+
+    def _end_try(self, judgement: Judgement) -> list[int]:
+        self._try_was_dictated = self.is_dictated
+        return super()._end_try(judgement)
+
+    def _query(self) -> Query:
+        query, first = super()._query(), self._first_mask()
+        self._compares = False
+        if self.transcript.end or not (query.open or query.refills):
+            return query
+        if self.reads_proposals:
+            query = query._replace(open=self.schedule.competing(self.open, self._step))
+        try:
+            allowed = self._cursor.allowed(first)
+        except RequestError as error:  # Raised here, it would fail the pass of every other request too.
+            self._failure = error.with_traceback(None)
+            return query
+        if self.context.judge:
+            self._compares = True
+            query = query._replace(asked=np.vstack((query.asked, [(0, first, self._mask)])), unrestricted_rows=1)
+        return query._replace(restricted=range(first, first + 1), allowed=allowed)
+
+    def _update(self, output: StepOutput) -> Change:
+        if self._failure:
+            raise self._failure
+        # Remasks and tries are limited, so this bounds the passes of the whole sequence.
+        self._passes_since_remask += 1
+        if self._passes_since_remask > self._most_passes:
+            raise refusal("this model's tokens cannot spell it")
+        change = super()._update(output)
+        if change.judgement:
+            change = change._replace(dictated=self._try_was_dictated)
+        if change.remasks:
+            self._passes_since_remask = 0
+        if self.finished and (end := self.transcript.end):
+            self._cursor.finish(self.transcript.tokens[: end.tokens] if end.reason == "stop" else None)
+        return change
+
+    def _take_step(self, output: StepOutput) -> Change:
+        free = output.candidates[-1] if self._compares else None
+        if free:
+            output = replace(output, candidates=output.candidates[:-1])
+        if self.reads_proposals:  # The policy says how many to commit, and the grammar which.
+            refills = [commit for commit in output.commits if commit.position in self._refills]
+            output = replace(output, commits=sorted(output.proposals)[: len(output.commits) - len(refills)] + refills)
+        for commit in output.commits:
+            if free and commit.position == free.position and not _is_same_choice(commit, free):
+                self._dictated[id(commit)] = commit
+        before, self._rejected = set(self.last_commits) - self._refills.keys(), set()
+        change = super()._take_step(output)
+        written = [*change.commits, *([] if change.remasks else self._write_forced_tokens())]
+        commits, edits = (
+            [each for each in own if self.last_commits.get(each.position) is each] for own in (written, change.edits)
+        )
+        return change._replace(commits=commits, edits=edits, rejected=sorted(self._rejected & before))
+
+    def _write_forced_tokens(self) -> list[Commit]:
+        written: list[Commit] = []
+        while self.open and not (self.transcript.end or self._refills):
+            first = self.open[0]
+            pairs = zip(self.open, self._cursor.forced(first), strict=False)
+            forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
+            if not forced:
+                break
+            self._dictated |= {id(each): each for each in forced}
+            self._commit(forced)
+            self._extend_transcript()
+            self._move_on()
+            written += forced
+            if first not in self.last_commits:
+                break
+        return written
+
+    def _extend_transcript(self) -> None:
+        transcript, known = self.transcript, len(self.transcript.tokens)
+        tokens = [] if transcript.end else self.canvas[known : min(self._first_mask(), transcript.limit)].tolist()
+        if not tokens:
+            return
+        fitting = self._cursor.take(known, tokens)
+        transcript.extend(tokens[:fitting])
+        if fitting < len(tokens):
+            self._reject(known + fitting)
+        elif transcript.end and self._cursor.is_complete(len(transcript.tokens)):
+            transcript.end = transcript.end._replace(reason="stop")  # It needs no room for an end token.
+
+    def _reject(self, position: int) -> None:
+        self._rejected.update(each for each in self.last_commits if each >= position)
+        self.canvas[position:] = self._mask
+        self.last_commits = {at: commit for at, commit in self.last_commits.items() if at < position}
+        self._refills, self._unchecked = {}, {at for at in self._unchecked if at < position}
+        self.cache.invalidate(self.offset + position)
+        block = self._block_in_order = int(self.schedule.block_of(np.array(position)))
+        if block < self.block:
+            self.cache.clear()
+        self._streamed = min(self._window_start(), position)
+        self.checked_block = min(self.checked_block, block)
+        self._open_block(block)
+
+    def _window_start(self) -> int:
+        return max(super()._window_start(), self._streamed)
+
+
+def _is_same_choice(restricted: Commit, free: Commit) -> bool:
+    return restricted.token == free.token and free.logprob >= restricted.logprob + math.log(_FREE_SHARE)

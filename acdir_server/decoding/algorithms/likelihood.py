@@ -1,0 +1,175 @@
+"""Scoring the continuations of one context. Those that look alike once masked share a view."""
+
+import hashlib
+from collections import OrderedDict
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from acdir_server.decoding.algorithms.base import Commit, Query, StepOutput, Work, WorkContext
+from acdir_server.decoding.cache import Focus, View, cache_policy
+from acdir_server.decoding.likelihood_masks import Stratum, draw_strata, estimate
+from acdir_server.jobs import Job, Likelihood, Scoring
+from acdir_server.text.special_ids import SpecialIds
+
+_QUICKLY_DRAWN = 64  # Masks.
+
+
+class _Draw(NamedTuple):
+    """One continuation, up to the end of one block, under one mask of that block."""
+
+    item: int
+    start: int
+    mask: np.ndarray
+    result: np.ndarray | None  # One element, for s(M). None marks a step of the greedy run.
+
+
+class Scorer(Work):
+    needs_distribution = True
+
+    def __init__(self, job: Job, scoring: Scoring, special: SpecialIds, context: WorkContext) -> None:
+        super().__init__(job, context)
+        self.scoring = scoring
+        self.masked_views = 0  # Computed so far. The official estimators take one forward pass for each.
+        self._mask = special.mask
+        self._continuations = [np.array(each, np.int32) for each in scoring.continuations]
+        self._prompt, self._suffix = (np.array(ids, np.int32) for ids in (job.prompt.ids, job.prompt.suffix_ids))
+        self.cache = cache_policy(job, context.card, context.chunk_tokens // self.copies)
+        longest = self.offset + max(map(len, self._continuations))
+        self.cache_slots = self.copies * longest if self.cache.keeps_cache else 0
+        self._cached = self._prompt  # The tokens whose keys the cache was last given.
+        self._strata: list[list[Stratum]] = []
+        self._sums: list[list[np.ndarray]] = []
+        self._is_greedy: list[bool | None] = [None] * len(self._continuations)
+        self._pending: OrderedDict[bytes, list[_Draw]] = OrderedDict()  # By a hash of the masked tokens.
+        self._taken: list[tuple[bytes, list[_Draw]]] = []  # Those of the next pass, view by view.
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._strata) and not self._pending
+
+    @property
+    def cost(self) -> int:
+        """An estimate until the first pass, if drawing the masks is slow: many new jobs would stall the engine."""
+        if not self._strata and sum(self.scoring.masks) > _QUICKLY_DRAWN:
+            longest = self.offset + max(map(len, self._continuations)) + len(self._suffix)
+            return max(self.context.chunk_tokens, 0 if self.cache_slots else self.copies * longest)
+        return super().cost
+
+    def update(self, outcome: StepOutput) -> None:
+        self._cached = self.views[0].tokens
+        super().update(outcome)
+
+    def likelihoods(self) -> list[Likelihood]:
+        parts = zip(self.scoring.indices, self._strata, self._sums, self._is_greedy, self._continuations, strict=True)
+        return [
+            Likelihood(index, *estimate(strata, sums), is_greedy, len(tokens))
+            for index, strata, sums, is_greedy, tokens in parts
+        ]
+
+    @cached_property
+    def views(self) -> list[View]:  # type: ignore[override]
+        """Planned only when asked for, so that a queue of jobs costs the engine neither time nor memory."""
+        if not self._strata:
+            self._draw_masks()
+        views: list[View] = []
+        self._taken, rows = [], 0
+        for key, draws in self._pending.items():
+            view, own = self._view(draws[0]), []
+            # Views with a cache would overwrite one another's keys.
+            if views and (self.cache_slots or (len(views) + 1) * self.copies * view.stop > self.context.chunk_tokens):
+                break
+            for draw in draws:
+                if rows >= self.context.chunk_tokens:
+                    break
+                own.append(draw)
+                rows += draw.mask.sum()
+            if not own:
+                break
+            views.append(view)
+            self._taken.append((key, own))
+        if self.copies == 1:
+            return views
+        blank = np.full_like(self._prompt, self._mask)
+        return self._with_twins(views, [np.concatenate((blank, view.tokens[self.offset :])) for view in views])
+
+    def _plan(self) -> None:
+        vars(self).pop("views", None)
+
+    def _query(self) -> Query:
+        asked = []
+        for view, (_, draws) in enumerate(self._taken):
+            for draw in draws:
+                positions = draw.start + np.flatnonzero(draw.mask)
+                asked.append((np.full_like(positions, view), positions, self._continuations[draw.item][positions]))
+        return Query([], [], [], 0, asked=np.concatenate(asked, axis=1).T)
+
+    def _update(self, output: StepOutput) -> None:
+        self.masked_views += len(self._taken)
+        for key, draws in self._taken:
+            del self._pending[key][: len(draws)]
+            if not self._pending[key]:
+                del self._pending[key]
+        rows = slice(0, 0)
+        for draw in (draw for _, draws in self._taken for draw in draws):
+            rows = slice(rows.stop, rows.stop + draw.mask.sum())
+            if draw.result is None:
+                self._greedy_step(draw, max(output.candidates[rows], key=lambda each: each.confidence))
+            else:
+                draw.result[0] = sum(output.asked_logprobs[rows])
+
+    def _draw_masks(self) -> None:
+        """Continuations of one length get the same masks, so that chance does not decide between them."""
+        lengths = {len(tokens) for tokens in self._continuations}
+        seed, samples = self.settings.seed or 0, self.scoring.samples
+        by_length = {length: draw_strata(self._blocks(length), samples, seed) for length in lengths}
+        for item, tokens in enumerate(self._continuations):
+            self._strata.append(by_length[len(tokens)])
+            self._sums.append([np.zeros(len(stratum.masks)) for stratum in self._strata[item]])
+            for stratum, sums in zip(self._strata[item], self._sums[item], strict=True):
+                for index, mask in enumerate(stratum.masks):
+                    self._add(_Draw(item, stratum.start, mask, sums[index : index + 1]))
+            if self.scoring.is_greedy:
+                self._begin_greedy_block(item, 0)
+
+    def _begin_greedy_block(self, item: int, start: int) -> None:
+        blocks = {block.start: block for block in self._blocks(len(self._continuations[item]))}
+        if start in blocks:
+            self._add(_Draw(item, start, np.ones(len(blocks[start]), bool), None))
+        else:
+            self._is_greedy[item] = True
+
+    def _greedy_step(self, draw: _Draw, most_confident: Commit) -> None:
+        """The greedy run commits one token a pass, and is given up at the first that differs."""
+        mask = draw.mask.copy()
+        mask[most_confident.position - draw.start] = False
+        if most_confident.token != self._continuations[draw.item][most_confident.position]:
+            self._is_greedy[draw.item] = False
+        elif mask.any():
+            self._add(draw._replace(mask=mask))
+        else:
+            self._begin_greedy_block(draw.item, draw.start + len(mask))
+
+    def _blocks(self, length: int) -> list[range]:
+        size = self.settings.block_length
+        cuts = range(size - self.offset % size, length, size) if self.context.card.block_causal else ()
+        return [range(start, stop) for start, stop in pairwise([0, *cuts, length])]
+
+    def _add(self, draw: _Draw) -> None:
+        self._pending.setdefault(hashlib.sha256(self._masked(draw).data).digest(), []).append(draw)
+
+    def _masked(self, draw: _Draw) -> np.ndarray:
+        tokens = self._continuations[draw.item][: draw.start + len(draw.mask)].copy()
+        tokens[draw.start :][draw.mask] = self._mask
+        return tokens
+
+    def _view(self, draw: _Draw) -> View:
+        tokens = np.concatenate((self._prompt, self._masked(draw), self._suffix))
+        start = self.offset + draw.start
+        if self.cache_slots and not self._taken:
+            shared = min(len(tokens), len(self._cached))
+            differing = np.flatnonzero(tokens[:shared] != self._cached[:shared])
+            self.cache.invalidate(differing[0].item() if len(differing) else shared)
+        return self.cache.view(tokens, Focus(start, start + len(draw.mask), start))

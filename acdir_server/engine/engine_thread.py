@@ -1,0 +1,162 @@
+"""The thread that loads the models and steps the engine. Every other thread talks to it through a queue."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+
+import torch
+
+from acdir_server.config.engine_config import Setup
+from acdir_server.decoding.remask import Rule
+from acdir_server.engine.core import Core
+from acdir_server.engine.cpu_threads import CpuThreads
+from acdir_server.engine.loading.memory import peak_memory_bytes
+from acdir_server.engine.loading.models import load_models
+from acdir_server.engine.loading.warmup import warm_up
+from acdir_server.engine.output_processor import Listener
+from acdir_server.engine.service import Load
+from acdir_server.errors import EngineStoppedError, UsageError
+from acdir_server.jobs import Job
+from acdir_server.networks.offload import PinningError
+
+log = logging.getLogger(__name__)
+
+_GPU_STALL_S = 300
+_STALL_LOOKS = 10
+
+
+class Worker:
+    """Listeners and `on_failure` are called on the worker's threads, and must neither block nor raise."""
+
+    def __init__(self, setup: Setup, rules: Mapping[str, Rule] | None = None) -> None:
+        """Returns once the engine is ready."""
+        self.failure: str | None = None
+        self.on_failure: Callable[[str], None] = lambda failure: None
+        self._inbox: queue.SimpleQueue[tuple[Job, Listener] | str | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # Nothing enters the inbox once `_stopped` is set.
+        self._stopped = False
+        self._submitted = self._taken = self._steps = 0
+        ready: Future[Core] = Future()
+        self._thread = threading.Thread(target=self._main, args=(setup, rules, ready), name="acdir-engine", daemon=True)
+        self._thread.start()
+        self.core = ready.result()
+        on_gpus = all(device.type == "cuda" for device in self.core.models.devices)
+        patience = setup.options.stall_timeout_s or (_GPU_STALL_S if on_gpus else None)
+        self._watcher = threading.Thread(target=self._watch, args=(patience,), name="acdir-watch", daemon=True)
+        self._watcher.start()
+
+    def submit(self, jobs: Sequence[Job], listener: Listener) -> None:
+        with self._lock:
+            if self._stopped:
+                raise EngineStoppedError(self.failure or "The engine is closed. Start a new one.")
+            self._submitted += len(jobs)
+            for job in jobs:
+                self._inbox.put((job, listener))
+
+    def cancel(self, request_id: str) -> None:
+        self._inbox.put(request_id)
+
+    def load(self) -> Load:
+        core, scheduler = self.core, self.core.scheduler
+        return Load(
+            waiting=self._submitted - self._taken + scheduler.waiting_count,
+            running=len(scheduler.running),
+            cache_tokens_used=scheduler.cache.used,
+            cache_tokens=scheduler.cache.size,
+            passes=core.passes,
+            graph_passes=core.graph_passes,
+            peak_memory_bytes=peak_memory_bytes(core.device),
+        )
+
+    def close(self) -> None:
+        """Cancel what is left, wait for its results to be delivered, and free the memory."""
+        with self._lock:
+            self._stopped = True
+            self._inbox.put(None)
+        if threading.current_thread() not in (self._thread, self._watcher):
+            self._watcher.join()
+
+    def _main(self, setup: Setup, rules: Mapping[str, Rule] | None, ready: Future[Core]) -> None:
+        try:
+            core = _start(setup, rules)
+        except PinningError as error:
+            ready.set_exception(UsageError(f"{error}. Free some, or use --quantization in place of --offload."))
+            return
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        ready.set_result(core)
+        try:
+            with torch.inference_mode(), closing(CpuThreads(core.device, core.models.dtype)) as threads:
+                while not self.failure and self._read_inbox(core, wait=not core.busy):
+                    threads.adapt()
+                    core.step()
+                    self._steps += 1
+            core.abort("cancelled")
+            core.release()
+        except BaseException as error:
+            log.exception("The engine cannot go on.")
+            self._fail(core, f"The engine has failed ({type(error).__name__}). See the log, and start it again.")
+
+    def _watch(self, patience: float | None) -> None:
+        """Ends with the engine's thread, or once that has hung in a step, as a faulty driver can make it."""
+        # Counting looks, not seconds, forgives a process that was suspended.
+        steps, looks = 0, 0
+        while self._thread.is_alive() and looks < _STALL_LOOKS:
+            self._thread.join(patience and patience / _STALL_LOOKS)
+            steps, looks = self._steps, looks + 1 if self.core.busy and self._steps == steps else 0
+        if self._thread.is_alive():
+            self._fail(self.core, f"A pass has hung for {patience:g} s (--stall_timeout_s). Start the engine again.")
+
+    def _fail(self, core: Core, failure: str) -> None:
+        with self._lock:
+            if self.failure:  # A hung step has come back after all.
+                return
+            self._stopped, self.failure = True, failure
+        self.on_failure(failure)  # First, so that whoever gets a failed result can tell that the engine is the cause.
+        self._read_inbox(core, wait=False)
+        core.abort("failed", failure)
+
+    def _read_inbox(self, core: Core, wait: bool) -> bool:
+        """Take all that has come. False means that it is time to stop."""
+        with suppress(queue.Empty):
+            while (message := self._inbox.get(block=wait)) is not None:
+                wait = False
+                if isinstance(message, str):
+                    core.cancel(message)
+                else:
+                    core.add(*message)
+                    self._taken += 1
+            return False
+        return True
+
+
+def _start(setup: Setup, rules: Mapping[str, Rule] | None) -> Core:
+    began = time.monotonic()
+    models = load_models(setup, rules)
+    loaded = time.monotonic()
+    try:
+        with torch.inference_mode():
+            core = Core(setup, models)
+            if models.device.type == "cuda":
+                # A caller's own rule may keep state, so it meets no trial request unless it asks for a graph.
+                given = [rule for rule in (rules or {}).values() if rule and not rule.capturable]
+                warm_up(core, [name for name, rule in models.rules.items() if rule not in given])
+    except torch.OutOfMemoryError as error:
+        raise UsageError(
+            f"The weights fit on {models.device}, but the buffers for passes do not. Lower --max_memory_gib, "
+            "--max_batch_tokens or --max_model_len, or stop what else runs there."
+        ) from error
+    log.info(
+        "Weights loaded in %.1f s, engine ready %.1f s later: batches of %d sequences and %d tokens, a cache of %d.",
+        loaded - began,
+        time.monotonic() - loaded,
+        core.capacity.batch_size,
+        core.capacity.batch_tokens,
+        core.capacity.cache_slots,
+    )
+    return core

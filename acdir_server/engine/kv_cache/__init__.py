@@ -1,0 +1,1 @@
+"""Bookkeeping of the KV cache. No tensors live here."""

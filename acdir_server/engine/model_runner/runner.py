@@ -1,0 +1,244 @@
+"""One pass on the device: encode all tokens, read the rows being decided, unmask and check."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Generic, NotRequired, TypedDict, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acdir_server.decoding.algorithms.base import Method, Work
+from acdir_server.decoding.checks import CheckGroup, group_checks
+from acdir_server.decoding.drafts import Guess
+from acdir_server.decoding.outputs import PendingOutputs
+from acdir_server.decoding.rows import LogitRows
+from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, row_settings
+from acdir_server.decoding.unmask import COMMITTED, TOKEN, TOP, unmask
+from acdir_server.decoding.window import WindowInputs
+from acdir_server.engine.loading.budget import graph_sizes
+from acdir_server.engine.loading.memory import Capacity
+from acdir_server.engine.loading.models import Models
+from acdir_server.engine.model_runner.batch_builder import Packing
+from acdir_server.engine.model_runner.cuda_graphs import GraphCache
+from acdir_server.engine.model_runner.encoder import Encoder
+from acdir_server.engine.model_runner.lookahead import Lookahead
+from acdir_server.engine.model_runner.token_masks import TokenMasks
+from acdir_server.engine.model_runner.upload import upload
+from acdir_server.networks.forward_batch import Layout, Reading, Span, tile_table
+from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
+from acdir_server.text.special_ids import SpecialIds
+
+# What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
+_UNMASKED_ROWS = (32, 64, 128, 256)
+_MORE_UNMASKED_ROWS = (384, 512, 768, 1024)  # A block-causal pass has few tokens besides, and so is too short.
+_CHECKED_ROWS = 768
+CHECK_WIDTHS = (32, 64, 96)
+_MOST_GUESSES = 160  # In one pass.
+_CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
+
+
+class Locations(TypedDict, Generic[Array]):
+    """What `Packing.locate` gives, with the spans as a table of tiles."""
+
+    picked: Array
+    tiles: Array
+    key_limits: NotRequired[Array]
+
+
+class Runner:
+    def __init__(
+        self, models: Models, capacity: Capacity, special: SpecialIds, policies: Sequence[Method] = ()
+    ) -> None:
+        """`policies` are the unmask policies with their default options. The capturable ones get a graph."""
+        self.models = models
+        self._scratch_slots = capacity.scratch_slots
+        self._special = special
+        self._batch_tokens = capacity.batch_tokens
+        self._unmasked_rows = _UNMASKED_ROWS + _MORE_UNMASKED_ROWS * models.actor.card.block_causal
+        self.looks_ahead = models.uses_graphs
+        self.replayed = False  # Whether the last pass was encoded by a graph.
+        self._lookahead: Lookahead | None = None
+        self._most_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
+        models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
+        self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
+        self.graphs = GraphCache(models.device)
+        self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_GUESSES)
+        self._captured_plans = _plans_to_capture(models, policies)
+        if models.uses_graphs:
+            self.encoder.capture(graph_sizes(capacity.batch_tokens))
+        if models.fuses_checks:
+            card = models.actor.card
+            # Captured checks read these, wherever the pass's own tensors lie.
+            self._choices = torch.zeros(_CHECKED_ROWS, TOP + DISTRIBUTION_SIZE, device=models.device)
+            self._hidden = self._choices.new_zeros(
+                _CHECKED_ROWS, len(card.hidden_layers), card.width, dtype=models.dtype
+            )
+
+    def already_encoded(self, sequences: Sequence[Work], cache_starts: list[int]) -> list[Work]:
+        """Those whose next pass the device has begun. It is lost unless they alone are launched next."""
+        ahead = self._lookahead
+        return [each for each, start in zip(sequences, cache_starts, strict=True) if ahead and ahead.holds(each, start)]
+
+    def launch(
+        self,
+        sequences: Sequence[Work],
+        cache_starts: list[int],
+        look_ahead: bool = False,
+        guesses: Sequence[Guess] = (),
+    ) -> PendingOutputs:
+        """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that.
+
+        `look_ahead` says that the same sequences will probably make up the next pass too. The cache starts of the
+        `guesses` follow the sequences', and so do the outputs of those that turn out to have a sequence.
+        """
+        models, ahead, self._lookahead = self.models, self._lookahead, None
+        if ahead and all(map(ahead.holds, sequences, cache_starts)):
+            packing, states = ahead.packing_of(sequences), ahead.states
+        else:
+            packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts], guesses)
+            states = self.encoder.encode(packing)
+        if guesses:
+            kept = {index: each.sequence for index, each in enumerate(guesses, len(sequences)) if each.sequence}
+            packing, sequences = packing.only([*range(len(sequences)), *kept]), [*sequences, *kept.values()]
+        self.replayed = self.encoder.replayed
+        rows = LogitRows(sequences)
+        groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else ())
+        plan = SamplingPlan.of(rows, models.policies)
+        if any(group.rule.needs_distribution for group in groups):
+            plan = replace(plan, distribution=True)
+        choices, hidden = self._unmask(states, packing, rows, plan, any(group.rule.needs_hidden for group in groups))
+        pending = PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
+        if look_ahead and self.looks_ahead:
+            self._lookahead = self._encode_next(rows, choices, cache_starts)
+        return pending
+
+    def read(self, sequences: Sequence[Work], with_hidden: bool) -> Reading:
+        """A pass without a cache that stops before the logits, for training. Its result stays on the device."""
+        self._lookahead = None
+        models, packing = self.models, Packing.of(sequences, [0] * len(sequences))
+        states = self.encoder.encode(packing)
+        picked, spans, key_limits = packing.locate(LogitRows(sequences), models.actor.card.logit_shift)
+        given = upload(models.device, **cast(Mapping[str, np.ndarray], _locations(picked, spans, key_limits)))
+        reading = self._read(states, cast(Locations[Tensor], given), spans, with_hidden)
+        if models.device.type == "cuda":  # The next pass overwrites this one's inputs.
+            torch.cuda.current_stream(models.device).synchronize()
+        return reading
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        self.models.actor.copy_cache(self._scratch_slots + source, self._scratch_slots + target, length)
+
+    def recover(self) -> None:
+        """Clean up after a failed pass. This raises if the device is beyond use."""
+        self._lookahead = None
+        for gpu in (device for device in self.models.devices if device.type == "cuda"):
+            torch.cuda.synchronize(gpu)
+        self.release_idle_memory()
+
+    def release_idle_memory(self) -> None:
+        self._most_eager_rows = 0
+        if self.models.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _encode_next(self, rows: LogitRows, choices: Tensor, cache_starts: list[int]) -> Lookahead | None:
+        views = []
+        for sequence, query in zip(rows.sequences, rows.queries, strict=True):
+            if (view := sequence.view_after_next(query.share)) is None:
+                return None
+            views.append(view)
+        packing = Packing.of_views([[view] for view in views], [self._scratch_slots + start for start in cache_starts])
+        if packing.tokens > self._batch_tokens:
+            return None
+        places = upload(self.models.device, places=packing.rows_of(rows))["places"]
+
+        def commit(ids: Tensor) -> None:
+            """Every row is a mask. One with NaN logits fails later, and must not index beyond the embedding first."""
+            tokens = torch.where(choices[:, COMMITTED] > 0, choices[:, TOKEN], self._special.mask)
+            ids.index_copy_(0, places, tokens.int().clamp_(0, self.models.actor.card.vocab_size - 1))
+
+        guesses = dict(zip(rows.sequences, zip(range(len(views)), cache_starts, views, strict=True), strict=True))
+        return Lookahead(packing, self.encoder.encode(packing, commit), guesses)
+
+    def _unmask(
+        self, states: Sequence[Tensor], packing: Packing, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """What `unmask` returns, and the hidden states of the same rows."""
+        models, count = self.models, len(rows.owner)
+        picked, read_spans, key_limits = packing.locate(rows, models.actor.card.logit_shift)
+        guided = len(picked) > count
+        fits_graph = self.encoder.replayed and not guided and count <= self._unmasked_rows[-1]
+        captured = next((each for each in self._captured_plans if each.covers(plan)), None) if fits_graph else None
+        plan = captured or plan
+
+        def work(uploaded: Mapping[str, Tensor], spans: list[Span]) -> tuple[Tensor, Tensor | None]:
+            features, hidden = self._read(states, cast(Locations[Tensor], uploaded), spans, with_hidden)
+            given = cast(RowInputs[Tensor], {**uploaded, "allowed": self._token_masks.table})
+            features = _guide(features, rows) if guided else features
+            return unmask(features, given, plan, models.actor, models.kernels, self._special), hidden
+
+        inputs = {**_locations(picked, read_spans, key_limits), **row_settings(rows, plan)}
+        if plan.restricted:
+            inputs["token_mask"] = self._token_masks.send(rows)
+        arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
+        replayed = self.graphs.run(key, self._unmasked_rows, partial(work, spans=[]), arrays) if captured else None
+        if not replayed and count > self._most_eager_rows:
+            self.release_idle_memory()  # Or torch keeps the room of every smaller size too, beyond the memory limit.
+            self._most_eager_rows = count
+        choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
+        return choices[:count], None if hidden is None else hidden[:count]
+
+    def _read(
+        self, states: Sequence[Tensor], given: Locations[Tensor], spans: list[Span], with_hidden: bool
+    ) -> Reading:
+        own_states = [state.index_select(0, given["picked"]) for state in states]
+        layout = Layout(spans, given["tiles"].view(-1), given.get("key_limits"))
+        return self.models.actor.read(own_states, layout, with_hidden)
+
+    def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
+        """A check that could have a graph runs the same kernels without one, so the batch's size changes no verdict."""
+        arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
+        if not (self.models.fuses_checks and group.capturable and width in CHECK_WIDTHS):
+            return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
+        if len(choices) <= _CHECKED_ROWS:
+            self._choices[: len(choices), :TOP] = choices[:, :TOP]
+            if group.rule.needs_distribution:
+                self._choices[: len(choices), TOP:] = choices[:, -DISTRIBUTION_SIZE:]
+            if hidden is not None and group.rule.needs_hidden:
+                self._hidden[: len(hidden)] = hidden
+            sizes = [size for size in _CHECKED_SEQUENCES if size * width <= _CHECKED_ROWS]
+            work = partial(_fused_check, group, self._choices, self._hidden)
+            if (answers := self.graphs.run((group.configured, width), sizes, work, arrays)) is not None:
+                return answers[:sequences]
+        return _fused_check(group, choices, hidden, upload(choices.device, **arrays))
+
+
+def _fused_check(group: CheckGroup, choices: Tensor, hidden: Tensor | None, uploaded: Mapping[str, Tensor]) -> Tensor:
+    from acdir_server.decoding.fused_remask import fused_answer  # It needs Triton.
+
+    return group.judge(choices, hidden, cast(WindowInputs[Tensor], uploaded), fused_answer)
+
+
+def _locations(picked: np.ndarray, spans: list[Span], key_limits: np.ndarray | None) -> Locations[np.ndarray]:
+    locations = Locations[np.ndarray](picked=picked, tiles=np.array(tile_table(spans), np.int32).reshape(-1, 4))
+    if key_limits is not None:
+        locations["key_limits"] = key_limits
+    return locations
+
+
+def _plans_to_capture(models: Models, methods: Sequence[Method]) -> list[SamplingPlan]:
+    """A lean plan for the policies that read confidence alone, and one for all. Kernels skip unused sampling by row."""
+    every = tuple((method, policy) for method in methods if (policy := models.policies[method.name]).capturable)
+    lean = tuple((method, policy) for method, policy in every if method.name in ("confidence", "threshold"))
+    base = SamplingPlan(sampled=True, truncated=True, shuffled=False, alternatives=0, edits=(), restricted=True)
+    return [replace(base, policies=lean), replace(base, shuffled=True, distribution=True, min_p=True, policies=every)]
+
+
+def _guide(features: Tensor, rows: LogitRows) -> Tensor:
+    """Push the guided rows away from their twins without a prompt, which follow all other rows."""
+    scale = rows.setting(lambda each: each.cfg_scale)
+    guided = np.flatnonzero(scale)
+    indices, scales = upload(features.device, indices=guided, scales=scale[guided, None]).values()
+    with_prompt, without = features[indices].float(), features[len(scale) :].float()
+    mixed = with_prompt + scales * (with_prompt - without)
+    return features[: len(scale)].index_copy(0, indices, mixed.to(features.dtype))

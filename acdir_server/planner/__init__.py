@@ -1,0 +1,227 @@
+"""From a request to jobs: lay its settings over the defaults, build the prompts, and settle canvas, steps and seeds."""
+
+import functools
+import logging
+import random
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from acdir_server.config.engine_config import Setup
+from acdir_server.config.plugins import check_options_are_taken
+from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
+from acdir_server.errors import RequestError, UsageError
+from acdir_server.jobs import Job
+from acdir_server.planner.scoring_jobs import ScoredItem, scoring_jobs
+from acdir_server.planner.settings_checks import check_ids, check_settings
+from acdir_server.settings import (
+    CACHED_MODES,
+    SCHEDULE_SETTINGS,
+    STEPLESS_POLICIES,
+    USUAL_BLOCK_LENGTH,
+    RequestSettings,
+    ScoringSettings,
+)
+from acdir_server.text.grammar.compiler import Grammar
+from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A prompt that gets no chat template: text or token ids. With a suffix, the canvas lies between the two."""
+
+    prompt: str | Sequence[int]
+    suffix: str | None = None
+
+
+# A string is one user message. Messages have a `role` and text as `content`.
+Input = str | Sequence[Mapping[str, str]] | Raw
+
+
+class Planner:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._seeds = random.Random(setup.options.named().get("seed"))
+        self.defaults = RequestSettings(**{name: value for layer in setup.layers for name, value in layer.items()})
+        try:
+            check_settings(self.setup, self.defaults)
+            check_options_are_taken(self.defaults.plugin_options, setup.plugins.values())
+            self._plugin_options(RequestSettings(), self.defaults)
+            asked = setup.options.named().get("gen_length", 0)
+            if asked >= setup.context:
+                raise RequestError(f"gen_length {asked} leaves no room in a context of {setup.context}. Lower it.")
+        except RequestError as error:
+            raise UsageError(str(error)) from error
+        # Flags whose steps disagree are warned of now, not at the first request.
+        self._block_steps(
+            RequestSettings(), self.defaults.gen_length, self.defaults.block_length or self.defaults.gen_length
+        )
+
+    def jobs(
+        self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0, compile_grammar: bool = True
+    ) -> list[Job]:
+        """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
+        received = time.time()
+        settings = self.merge(request)
+        check_settings(self.setup, settings)
+        open_ended = self._is_open_ended(request, settings)
+        options = self._plugin_options(request, settings)
+        form = settings.structured_outputs
+        grammar = Grammar(form) if form else None
+        if grammar and compile_grammar:
+            self.setup.grammars.compile(grammar)
+        request_id = uuid.uuid4().hex
+        jobs: list[Job] = []
+        for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
+            has_suffix = isinstance(given, Raw) and bool(given.suffix)
+            length = self._canvas(prompt, has_suffix, open_ended, request, settings)
+            if settings.min_tokens > (longest := min(settings.max_tokens or length, length)):
+                raise RequestError(f"The reply can have at most {longest} tokens. Lower min_tokens.", "min_tokens")
+            settled = {**self._schedule(request, settings, length), "plugin_options": options}
+            if settings.edit_threshold == 1:  # No confidence lies above it.
+                settled["edit_threshold"] = None
+            seed = self._seed(settings.seed)
+            for choice in range(settings.candidates):
+                own = settings.model_copy(update={**settled, "seed": seed + choice})
+                candidate = choice if settings.candidates > settings.n else 0
+                job = Job(request_id, len(jobs), prompt, own, retry_count, received)
+                jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended))
+        return jobs
+
+    def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
+        """The jobs that score the items, or a `RequestError`. Each result's `likelihoods` name their items."""
+        block_length, seed = self.defaults.block_length or USUAL_BLOCK_LENGTH, self._seed(request.seed)
+        shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
+        settings = RequestSettings(block_length=block_length, seed=seed, **shared)
+        return scoring_jobs(self.setup, items, request, settings, retry_count)
+
+    def _seed(self, given: int | None) -> int:
+        return self._seeds.getrandbits(31) if given is None else given
+
+    def _plugin_options(self, request: RequestSettings, settings: RequestSettings) -> dict[str, Any]:
+        """Those of the rule and the policy in use. A request's keys are laid over the flag's."""
+        setup = self.setup
+        chosen = (setup.rule_plugins.get(settings.remask_method), setup.policy_plugins.get(settings.unmask_policy))
+        in_use = [plugin for plugin in chosen if plugin]
+        check_options_are_taken(request.plugin_options, in_use)
+        given = self.defaults.plugin_options | request.plugin_options
+        return {key: value for plugin in in_use for key, value in plugin.effective_options(given).items()}
+
+    def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
+        card, context, block_length = self.setup.card, self.setup.context, settings.block_length or length
+        if card.schedule == "dream":  # Its shares depend on the block's true length.
+            block_length = min(block_length, length)
+        block_steps = self._block_steps(request, length, block_length)
+        steps = Schedule(length, block_length, block_steps).steps
+        if block_steps > context:  # One huge block, said in terms that a request may send again.
+            block_length, block_steps = (
+                (block_length, block_length) if card.block_causal else (length, min(steps, length))
+            )
+        cached_dream = card.schedule == "dream" and settings.llada_fast_mode in CACHED_MODES
+        if cached_dream and block_steps == 1 < block_length and settings.unmask_policy not in STEPLESS_POLICIES:
+            raise RequestError(
+                "With a cache, Dream's first step in a block commits one token. Give each block two steps or more.",
+                "block_steps",
+            )
+        sizes = {"gen_length": length, "block_length": block_length}
+        return sizes | {"block_steps": block_steps, "steps": min(steps, context), "tokens_per_step": 0}
+
+    def merge(self, request: RequestSettings) -> RequestSettings:
+        """Lay a request's settings over the defaults."""
+        named = request.named(RequestSettings)
+        if "chat_template_kwargs" in named:
+            named["chat_template_kwargs"] = self.defaults.chat_template_kwargs | request.chat_template_kwargs
+        if not self.setup.options.respect_request_temperature:
+            named.pop("temperature", None)
+        if not self.setup.options.respect_request_max_tokens:
+            named.pop("max_tokens", None)
+        return self.defaults.model_copy(update=named)
+
+    def _prompt(self, given: Input, settings: RequestSettings) -> Prompt:
+        tokenizer = self.setup.tokenizer
+        if isinstance(given, Raw):
+            if not isinstance(given.prompt, str):
+                check_ids(self.setup, given.prompt, "prompt")
+            return raw_prompt(tokenizer, given.prompt, given.suffix, settings.add_special_tokens)
+        return chat_prompt(
+            tokenizer, [{"role": "user", "content": given}] if isinstance(given, str) else given, settings
+        )
+
+    def _is_open_ended(self, request: RequestSettings, settings: RequestSettings) -> bool:
+        """Whether the reply may run to the end of the context: the canvas changes no token, and nothing sizes it."""
+        counts_over_canvas = request.steps and not (request.block_steps or self.setup.card.steps_per_block)
+        is_sized = "gen_length" in settings.model_fields_set or settings.max_tokens or counts_over_canvas
+        return self.setup.card.block_causal and not (is_sized or settings.ignore_eos)
+
+    def _canvas(
+        self, prompt: Prompt, has_suffix: bool, open_ended: bool, request: RequestSettings, settings: RequestSettings
+    ) -> int:
+        """A tokenizer's closing token, such as BERT's [SEP], follows the canvas too, but is no suffix."""
+        taken = len(prompt.ids) + len(prompt.suffix_ids)
+        room = self.setup.context - taken
+        if self.setup.card.block_causal:
+            room -= self.setup.context % settings.block_length  # The last block is always whole.
+            if has_suffix:
+                raise RequestError(
+                    f"{self.setup.family_name} cannot see what follows a block. Leave suffix out.", "suffix"
+                )
+        if has_suffix and settings.llada_fast_mode == "truncate_future":
+            raise RequestError("truncate_future would hide the suffix. Use another llada_fast_mode.", "suffix")
+        if "gen_length" in request.model_fields_set:
+            length = settings.gen_length
+        elif open_ended:
+            length = min(self.setup.max_gen_length, room)
+        elif settings.max_tokens and has_suffix:
+            length = settings.max_tokens
+        elif settings.max_tokens:
+            block_length = settings.block_length or USUAL_BLOCK_LENGTH
+            whole_blocks = divide_up(settings.max_tokens, block_length) * block_length
+            length = min(whole_blocks, self.setup.max_gen_length, room)
+        else:
+            length = min(settings.gen_length, room)
+            if 0 < room < settings.gen_length < self.setup.context:
+                _warn_of_short_canvas(settings.gen_length)
+        if not 1 <= length <= room:
+            raise RequestError(
+                f"This model's maximum context length is {self.setup.context} tokens (--max_model_len). The prompt "
+                f"takes {taken}, which leaves no room for {max(length, 1)} more. Shorten the prompt or the answer.",
+                "gen_length" if room > 0 and "gen_length" in request.model_fields_set else None,
+                "context_length_exceeded",
+            )
+        return length
+
+    def _block_steps(self, request: RequestSettings, length: int, block_length: int) -> int:
+        """The highest source that names a schedule decides. Only a request's `steps` count over the actual canvas."""
+        sources = [(request.named(), length), *((layer, self.defaults.gen_length) for layer in self.setup.layers[::-1])]
+        per_block = self.setup.card.steps_per_block
+        for source, canvas in sources:
+            steps, block_steps, tokens = (source.get(name, 0) for name in SCHEDULE_SETTINGS)
+            if block_steps:
+                total = Schedule(canvas, block_length, block_steps).steps
+                agree = steps_per_block(steps, canvas, block_length) == block_steps or (
+                    per_block and steps == block_steps
+                )
+                if steps not in (0, total) and not agree:
+                    _warn_once(steps, block_steps, total)
+                return block_steps
+            if steps:
+                return min(steps, block_length) if per_block else steps_per_block(steps, canvas, block_length)
+            if tokens:
+                return divide_up(block_length, tokens)
+        return block_length
+
+
+@functools.cache
+def _warn_of_short_canvas(gen_length: int) -> None:
+    log.warning(
+        "A prompt leaves less than gen_length %d in the context. Such prompts get a shorter canvas.", gen_length
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _warn_once(steps: int, block_steps: int, total: int) -> None:
+    log.warning("steps %d disagrees with block_steps %d, which wins and gives %d steps.", steps, block_steps, total)

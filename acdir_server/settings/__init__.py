@@ -1,0 +1,332 @@
+"""Decoding settings, defined once. Flags, request fields, the stats row and the reference page derive from them.
+
+A field's default is the built-in one. Which fields a source really named is `model_fields_set`; that is how a request
+is laid over the flags, a preset and the checkpoint's defaults. Null names nothing.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from acdir_server.settings.constraints import Choices, ResponseFormat, Schema, StructuredOutputs
+
+FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
+CACHED_MODES = ("block_cache", "dual_cache")
+STEPLESS_POLICIES = ("threshold", "entropy_bounded")  # They decide for themselves how much a step commits.
+MAX_WINDOW = 3
+MAX_REMASKS_PER_STEP = 2  # By default, and the most that a count head can ask for by itself.
+MAX_REMASKS_PER_POSITION = 2
+MAX_NAME_LENGTH = 64
+USUAL_GEN_LENGTH = 512
+USUAL_BLOCK_LENGTH = 32
+SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
+
+_LARGEST_COUNT = 2**31 - 1
+_OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
+_FAST_MODE_SPELLINGS = {
+    "full": "full_window",
+    "exact": "full_window",
+    "prefix_cache": "block_cache",
+    "lmdeploy_cache": "block_cache",
+}
+_ADD_SPECIAL_TOKENS = "Give text without a chat template Dream's `<|beginoftext|>`, or a masked LM's [CLS] and [SEP]."
+_CACHE_SALT = "Only requests with the same salt share cached prompts. It is never stored."
+_FORM_SPELLINGS = ("guided_json", "guided_regex", "guided_choice", "response_format")
+_ACTOR_ONLY_SPELLINGS = ("", "none", "baseline", "noop", "no_op")
+
+Count = Annotated[int, Field(ge=0, le=_LARGEST_COUNT)]
+Length = Annotated[int, Field(ge=1, le=_LARGEST_COUNT)]
+Share = Annotated[float, Field(ge=0, le=1)]
+CacheSalt = Annotated[str, Field(max_length=1024)] | None
+
+
+def canonical_name(value: Any) -> Any:
+    """Names of modes, methods and plug-ins ignore case, and take dashes for underscores."""
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def explain(error: ValidationError) -> str:
+    """A validation error on one line: each bad field and what it should be."""
+    problems = [
+        (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")) for problem in error.errors()
+    ]
+    return "; ".join(f"{field}: {message}" if field else message for field, message in problems)
+
+
+def _as_structured_outputs(field: str, value: Any) -> StructuredOutputs | None:
+    """Convert the value of one of `_FORM_SPELLINGS`."""
+    if value is None:
+        return None
+    form = (
+        value.as_structured_outputs() if isinstance(value, ResponseFormat) else {field.removeprefix("guided_"): value}
+    )
+    return StructuredOutputs.model_validate(form) if form else None
+
+
+class DecodingSettings(BaseModel):
+    """What both a flag and a request can set."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    gen_length: Length = Field(
+        USUAL_GEN_LENGTH,
+        description="Masks on the canvas, for requests without `max_tokens`. "
+        "Default: 512; a block-causal model writes up to the end of its context.",
+    )
+    block_length: Count = Field(
+        USUAL_BLOCK_LENGTH, description="Tokens in a block; the last may be shorter. 0 is one block over the canvas."
+    )
+    steps: Count = Field(0, description="Steps over the whole canvas. 0 is unset.")
+    block_steps: Count = Field(0, description="Steps in a block; wins over `steps`. 0 is unset.")
+    tokens_per_step: Count = Field(
+        0, description="Tokens that a step commits; `steps` and `block_steps` win. 0 is unset. With none of them, one."
+    )
+    unmask_policy: str = Field(
+        "confidence",
+        max_length=MAX_NAME_LENGTH,
+        description="What a step commits: `confidence`, `threshold`, `entropy`, `margin`, `sequential`, "
+        "`entropy_bounded`, `random` or a plug-in.",
+    )
+    confidence_threshold: Share = Field(
+        0.85,
+        validation_alias=AliasChoices("confidence_threshold", "sdar_confidence_threshold"),
+        description="The confidence at which the `threshold` policy commits a token.",
+    )
+    entropy_bound: float = Field(
+        0.35, ge=0, le=1e9, description="The sum of entropies, in nats, that an `entropy_bounded` step stays below."
+    )
+    edit_threshold: Share | None = Field(
+        None,
+        description="LLaDA2.1: replace a token of the open block by one more confident than this. 1 is off. "
+        "Default: 0.5 where the model's name says 2.1, else off.",
+    )
+    max_edit_passes: int = Field(16, ge=0, le=256, description="Passes that may still edit a block once it is full.")
+    llada_fast_mode: FastMode = Field(
+        "full_window",
+        validation_alias=AliasChoices("llada_fast_mode", "fast_mode"),
+        description="What a pass computes. Only `full_window` is exactly the official sampler.",
+    )
+    cache_refresh_blocks: Count = Field(
+        1,
+        description="With a cache, only every Kth block begins with a whole pass, and the others refresh just the "
+        "blocks beside them. 0 is the first block only. Any value but 1 changes answers.",
+    )
+    speculate: int = Field(
+        0, ge=0, le=16, description="With a cache, up to this many guessed later canvases ride on a pass. Lossless."
+    )
+    temperature: float = Field(0.0, ge=0, le=100, description="Sampling temperature. 0 is greedy.")
+    cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
+    logits_eos_inf: bool = Field(False, description="Never choose the eos token. The end-of-turn token stays.")
+    confidence_eos_eot_inf: bool = Field(False, description="Commit eos and end-of-turn tokens last in their block.")
+
+    remask_method: str = Field(
+        "actor_only",
+        max_length=MAX_NAME_LENGTH,
+        description="`count_set` (the critic; the default where there is one), `actor_only`, `low_confidence`, "
+        "`random` or a plug-in.",
+    )
+    max_tries: int = Field(
+        1, ge=1, le=64, description="Decode an answer that the critic doubts again, up to this often in all."
+    )
+    max_remasks_per_step: Length = Field(MAX_REMASKS_PER_STEP, description="Tokens that one check may remask.")
+    reforward_after_remask: bool = Field(
+        True, description="Refill remasked tokens within the step, from an extra pass. Off: from the next pass."
+    )
+    deterministic_joint_argmax: bool = Field(
+        True, description="Take the likeliest pair of count and tokens. Off: the count first, then the tokens."
+    )
+    count_logit_bias: tuple[Annotated[float, Field(ge=-1e9, le=1e9)], ...] = Field(
+        (), description="Added to the logits of remasking 0, 1 and 2 tokens, as in `0,0.6,0.9`."
+    )
+    force_remask_window: int = Field(
+        1,
+        ge=-_LARGEST_COUNT,
+        le=MAX_WINDOW,
+        description="Blocks that a check covers, 1 to 3. At 0 or less the critic chooses.",
+    )
+    max_total_remask_per_sample: Count = Field(0, description="Remasks allowed in one answer. 0 is no limit.")
+    remask_candidate_disagree_only: bool = Field(
+        False, description="Remask only tokens that differ from the actor's present first choice."
+    )
+    remask_candidate_max_confidence: Share = Field(
+        0.0, description="Above 0, remask only tokens whose present probability is below this."
+    )
+    remask_threshold: Share = Field(
+        0.5, description="The `low_confidence` method remasks tokens whose present probability is below this."
+    )
+    remask_rate: Share = Field(0.1, description="The share of checks at which the `random` method remasks a token.")
+    plugin_options: dict[str, JsonValue] = Field(
+        default_factory=dict, description="A JSON object for the plug-ins in use, which check it themselves."
+    )
+
+    use_chat_template: bool = Field(True, description="Render messages with the tokenizer's chat template.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict, description="A JSON object of variables for the chat template, such as `enable_thinking`."
+    )
+    add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
+    flatten_messages: bool = Field(False, description="Join all message texts with newlines into one user turn.")
+    prompt_style: Literal["default", "math"] = Field("default", description="`math` asks for steps and a boxed answer.")
+    summary_truncate_repetition: bool = Field(False, description="Cut the answer where it starts to repeat itself.")
+    summary_truncate_max_sentences: Length = Field(6, description="Sentences kept by repetition truncation.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, Mapping) else data
+
+    @field_validator("llada_fast_mode", mode="before")
+    @classmethod
+    def _spell_fast_mode(cls, value: Any) -> Any:
+        value = canonical_name(value)
+        return _FAST_MODE_SPELLINGS.get(value, value) if isinstance(value, str) else value
+
+    @field_validator("remask_method", mode="before")
+    @classmethod
+    def _spell_remask_method(cls, value: Any) -> Any:
+        value = canonical_name(value)
+        return "actor_only" if value in _ACTOR_ONLY_SPELLINGS else value
+
+    @field_validator("unmask_policy", mode="before")
+    @classmethod
+    def _spell_policy(cls, value: Any) -> Any:
+        return canonical_name(value)
+
+    @field_validator("plugin_options", "chat_template_kwargs", mode="before")
+    @classmethod
+    def _parse_object(cls, value: Any) -> Any:
+        try:
+            text = value if isinstance(value, str) else json.dumps(value, default=str)
+            parsed = json.loads(text) if len(text) <= _OBJECT_CHARS else None
+            json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()  # As a stats row will be written.
+        except (ValueError, TypeError, RecursionError):
+            parsed = None
+        if not isinstance(parsed, dict):
+            raise ValueError(f'give a JSON object of at most {_OBJECT_CHARS} characters, as in {{"name": 3}}')
+        return parsed
+
+    @field_validator("count_logit_bias", mode="before")
+    @classmethod
+    def _split_bias(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = [] if canonical_name(value) in ("", "none") else [part.strip() for part in value.split(",", 3)]
+        if isinstance(value, list | tuple) and len(value) not in (0, MAX_REMASKS_PER_STEP + 1):
+            raise ValueError("give three numbers, for remasking 0, 1 and 2 tokens, as in 0,0.6,0.9")
+        return value
+
+    def named(self, among: type[BaseModel] | None = None) -> dict[str, Any]:
+        """The fields that this source set, without the defaults. `among` keeps those that another model has too."""
+        return {name: getattr(self, name) for name in self.model_fields_set if not among or name in among.model_fields}
+
+
+class RequestSettings(DecodingSettings):
+    """The decoding settings, and what only a request can set."""
+
+    max_tokens: int | None = Field(None, description="The longest reply; it also sets the canvas. Below 0 is unset.")
+    n: Count = Field(1, description="Choices for each prompt. 0 means 1.")
+    best_of: Count = Field(0, description="Decode this many candidates, and return the `n` that are judged best.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64 + 2**31, description="Choice i uses seed + i.")
+    top_p: Share = Field(1.0, description="Sample from the likeliest tokens that together have this probability.")
+    top_k: int = Field(0, ge=-1, le=_LARGEST_COUNT, description="Sample from this many tokens. 0 or -1 is all.")
+    min_p: Share = Field(0.0, description="Sample only tokens that have this share of the likeliest one's probability.")
+    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, description="Added to the logits, by token id."
+    )
+    stop: tuple[str, ...] = Field((), description="The reply ends before the first of these strings or special tokens.")
+    stop_token_ids: tuple[Count, ...] = Field(
+        (), max_length=256, fail_fast=True, description="It also ends before any of these ids."
+    )
+    min_tokens: Count = Field(0, description="No end token or stop cuts the reply shorter than this.")
+    structured_outputs: StructuredOutputs | None = Field(
+        None, description="Hold the reply to a `json` schema, any `json_object`, a `regex` or a `choice` of strings."
+    )
+    response_format: ResponseFormat | None = Field(
+        None, exclude=True, description="OpenAI's spelling of that: the type `json_schema`, `json_object` or `text`."
+    )
+    guided_json: Schema | None = Field(None, exclude=True, description="An older spelling of its `json`.")
+    guided_regex: str | None = Field(None, exclude=True, description="An older spelling of its `regex`.")
+    guided_choice: Choices | None = Field(None, exclude=True, description="An older spelling of its `choice`.")
+    cache_salt: CacheSalt = Field(None, exclude=True, description=_CACHE_SALT)
+    ignore_eos: bool = Field(False, description="Fill the whole canvas, and do not cut the reply at an end token.")
+    top_logprobs: int | None = Field(
+        None, ge=0, le=20, description="Return log-probabilities, with this many alternatives for each token."
+    )
+    trace: bool = Field(False, description="Return the commits and remasks of every pass.")
+    trace_scores: bool = Field(False, description="A `trace` that also has the critic's score for every visible token.")
+
+    @property
+    def candidates(self) -> int:
+        """The answers that are decoded for each prompt."""
+        return max(self.n, self.best_of)
+
+    @property
+    def needs_judge(self) -> bool:
+        return self.max_tries > 1 or self.best_of > self.n
+
+    @field_validator(*_FORM_SPELLINGS)
+    @classmethod
+    def _check_form(cls, value: Any, info: ValidationInfo) -> Any:
+        """Check each spelling by itself, so that an error names the field that was sent."""
+        try:
+            _as_structured_outputs(str(info.field_name), value)
+        except ValidationError as error:
+            raise ValueError(explain(error)) from error
+        return value
+
+    @model_validator(mode="after")
+    def _settle_form(self) -> Self:
+        spelt = (_as_structured_outputs(name, getattr(self, name)) for name in _FORM_SPELLINGS)
+        given = [each for each in (*spelt, self.structured_outputs) if each]
+        if any(each != given[0] for each in given):
+            raise ValueError("It asks for two forms of reply. Keep one")
+        if given:
+            vars(self)["structured_outputs"] = given[0]  # The model is frozen.
+            self.model_fields_set.add("structured_outputs")
+        return self
+
+    @model_validator(mode="after")
+    def _scores_imply_trace(self) -> Self:
+        if self.trace_scores:
+            vars(self)["trace"] = True  # The model is frozen.
+            self.model_fields_set.add("trace")
+        return self
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _unset_max_tokens(cls, value: int | None) -> int | None:
+        return min(value, _LARGEST_COUNT) if value is not None and value >= 0 else None
+
+    @field_validator("n")
+    @classmethod
+    def _at_least_one(cls, value: int) -> int:
+        return max(value, 1)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_stops(cls, value: Any) -> Any:
+        value = [value] if isinstance(value, str) else value
+        return [stop for stop in value if stop not in ("", None)] if isinstance(value, list | tuple) else value
+
+
+class ScoringSettings(BaseModel):
+    """Those of a request for likelihoods. No flag changes them."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    samples: int = Field(128, ge=1, le=4096, description="Masks for each item. One that has no more is scored exactly.")
+    cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="It decides which masks are drawn.")
+    is_greedy: bool = Field(False, description="Also tell whether greedy decoding writes the continuation.")
+    add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
+    cache_salt: CacheSalt = Field(None, description=_CACHE_SALT)

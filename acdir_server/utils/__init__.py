@@ -1,0 +1,1 @@
+"""Logging, the stats file and heap trimming."""

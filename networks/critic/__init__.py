@@ -1,0 +1,16 @@
+"""The critic: its config, its network and its files."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .network import AnswerVerdict, Critic, Verdict, VisibleSet
+
+__all__ = ["AnswerVerdict", "Critic", "Verdict", "VisibleSet"]
+
+
+def __getattr__(name: str) -> Any:
+    # The config is read before torch is imported, so the network loads only when it is asked for.
+    if name in __all__:
+        return getattr(importlib.import_module(".network", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,80 @@
+"""The memory that a transformer takes on each device, from its config alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+import torch
+
+from ..layers.linear import LinearMethod
+from ..tensor_names import StoredTensor, layer_tensors
+from ..transformer_config import TransformerConfig
+from .placement import Share
+
+HOST = torch.device("cpu")
+_MATRICES = ("qkv.weight", "attn_out.weight", "gate_up.weight", "ff_out.weight", "experts.gate_up", "experts.down")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes. From `work_per_token` on, they are upper estimates for a pass."""
+
+    weights: int = 0
+    cache_per_token: int = 0
+    work_per_token: int = 0  # While it is computed.
+    state_per_token: int = 0  # While other pieces of its pass are.
+    scratch_per_token: int = 0  # The part of both that is its scratch slot, which is there between passes too.
+    expanded: int = 0  # The largest matrix of 4 bits, in the 8 that a long pass needs.
+
+    def plus(self, other: "Footprint") -> "Footprint":
+        """Of two shares on one device, which work in turn."""
+        passes = map(max, astuple(self)[2:], astuple(other)[2:])
+        return Footprint(self.weights + other.weights, self.cache_per_token + other.cache_per_token, *passes)
+
+
+def layer_bytes(config: TransformerConfig, method: LinearMethod, dtype: torch.dtype) -> list[int]:
+    def stored(tensor: StoredTensor) -> int:
+        if tensor.parameter.endswith(_MATRICES):
+            return method.stored_bytes(tensor.shape[0], tensor.shape[1], dtype)
+        return _bytes(dtype, *tensor.shape)
+
+    return [sum(map(stored, layer_tensors(config, layer))) for layer in range(config.n_layers)]
+
+
+def pass_footprint(config: TransformerConfig, dtype: torch.dtype) -> Footprint:
+    widest, mlp = max(config.d_model, config.qkv_widths[0]), 3 * config.mlp_hidden_size
+    if experts := config.experts:
+        routed = experts.per_token * (experts.width + config.d_model) + 4 * experts.count
+        mlp = max(mlp, routed + 3 * experts.shared_width)
+    scratch = sum(config.qkv_widths[1:])
+    return Footprint(0, 0, *(_bytes(dtype, size) for size in (mlp + 12 * widest, 6 * widest + scratch, scratch)))
+
+
+def footprints(
+    config: TransformerConfig, dtype: torch.dtype, shares: Sequence[Share], layers: Sequence[int]
+) -> dict[torch.device, Footprint]:
+    """`layers` are the `layer_bytes`. What is offloaded counts for `HOST`."""
+    table, one_pass = _bytes(dtype, config.embedding_size, config.d_model), pass_footprint(config, dtype)
+    home, slot = shares[0].device, one_pass.scratch_per_token
+    parts = [(home, Footprint(table))]
+    if not config.tied_head:
+        parts.append((HOST if shares[0].maps_embedding else home, Footprint(table)))
+    for share in shares:
+        own = [layers[layer] for layer in share.layers]
+        weights, cache, rooms = sum(own), len(own) * slot, min(len(own), 2)
+        if "weights" in share.offload:
+            parts.append((HOST, Footprint(weights)))
+            weights = rooms * max(own)
+        if "cache" in share.offload:
+            parts.append((HOST, Footprint(0, cache)))
+            cache = rooms * slot
+        expanded = 2 * config.mlp_hidden_size * config.d_model * (share.kernels.linear_method.name == "int4")
+        parts.append((share.device, replace(one_pass, weights=weights, cache_per_token=cache, expanded=expanded)))
+    totals: dict[torch.device, Footprint] = {}
+    for device, part in parts:
+        totals[device] = part.plus(totals.get(device, Footprint()))
+    return totals
+
+
+def _bytes(dtype: torch.dtype, *shape: int) -> int:
+    return math.prod(shape) * dtype.itemsize

@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, merging, and serving them unmerged."""

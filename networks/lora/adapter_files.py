@@ -1,0 +1,69 @@
+"""Finding a PEFT LoRA adapter and checking its files, without torch."""
+
+import logging
+import re
+from pathlib import Path
+
+from ..loader.checkpoint import TOKENIZER_FILES, CheckpointError, Commits, locate, read_json, tensor_shapes
+
+log = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
+NEEDS_FLOAT32 = "acdir_needs_float32"  # The key in config.json that marks a merged update which 16 bits would lose.
+# With these, what the adapter does is not a fixed change to each weight of the same model.
+_UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
+
+
+def find_adapter(name: str, commits: Commits | None = None) -> Path:
+    """The checked folder of the adapter `name`: a folder, a file in it, a trainer's output folder, or a hub id."""
+    commits = {} if commits is None else commits
+    root = locate(name, "adapter", (ADAPTER_CONFIG, f"checkpoint-*/{ADAPTER_CONFIG}"), commits=commits)
+    if root.is_file() and root.name not in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"):
+        raise CheckpointError(f"{name} is no file of a PEFT adapter. Give the folder that holds {ADAPTER_CONFIG}.")
+    root = root.parent if root.is_file() else root
+    folder = root if (root / ADAPTER_CONFIG).exists() else _latest_checkpoint(root)
+    wanted = [(folder / file).relative_to(root).as_posix() for file in (ADAPTER_WEIGHTS, *TOKENIZER_FILES)]
+    locate(name, "adapter", wanted, commits=commits)  # From a hub, only this folder's.
+    _check(folder)
+    return folder
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Trainers save theirs beside the adapter, with the template and the added tokens that it was trained on."""
+    return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
+
+
+def _latest_checkpoint(root: Path) -> Path:
+    """PEFT writes the config after the weights, so a checkpoint that a kill cut short has none."""
+    found = [file.parent for file in root.glob(f"checkpoint-*/{ADAPTER_CONFIG}")]
+    steps = {int(step[1]): folder for folder in found if (step := re.fullmatch(r"checkpoint-(\d+)", folder.name))}
+    if (final := root / "checkpoint-final") in found:
+        steps[max(steps, default=0) + 1] = final
+    if not steps:
+        raise CheckpointError(
+            f"{root} holds neither {ADAPTER_CONFIG} nor a folder checkpoint-N with one. Give the folder that PEFT "
+            "wrote; a whole model goes in --ckpt_path."
+        )
+    latest = steps[max(steps)]
+    log.info("Of the adapters in %s, taking the latest, %s.", root, latest.name)
+    return latest
+
+
+def _check(folder: Path) -> None:
+    config = read_json(folder / ADAPTER_CONFIG)
+    if config.get("peft_type") != "LORA":
+        raise CheckpointError(
+            f"{folder} is an adapter of type {config.get('peft_type')}, not LORA. Merge it with PEFT, and serve the "
+            "merged checkpoint."
+        )
+    for option in _UNMERGEABLE:
+        if config.get(option):
+            raise CheckpointError(f"The adapter {folder} sets {option}, so it cannot be merged. Train it without that.")
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise CheckpointError(
+            f"{folder / ADAPTER_WEIGHTS} is missing. Pickled weights (adapter_model.bin) are never read: save the "
+            "adapter as safetensors."
+        )
+    tensor_shapes(folder / ADAPTER_WEIGHTS)

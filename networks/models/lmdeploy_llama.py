@@ -1,0 +1,131 @@
+"""LLaDA on stock LMDeploy's Llama, behind the actor interface. Importing this module imports LMDeploy.
+
+The layers, norms, activations and linear modules are LMDeploy's. Rotation and attention are ours: it rotates in the
+model's dtype where LLaDA needs float32, its paged attention is causal, and its unpaged kernel addresses keys with 32
+bits and launches a grid by the number of sequences, which a captured graph does not know.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from lmdeploy.pytorch.backends import selector
+from lmdeploy.pytorch.backends.attention import PagedAttentionBuildSpec
+from lmdeploy.pytorch.backends.default import DefaultOpsBackend
+from lmdeploy.pytorch.models.llama import LlamaForCausalLM
+from torch import Tensor, nn
+from transformers import LlamaConfig
+
+from ..forward_batch import Layout, PackedBatch, Reading, Span, tile_table
+from .transformer_actor import TransformerActor
+
+_BUILDING = threading.Lock()
+_BLOCK_NAMES = {
+    "attn_norm": "input_layernorm.weight",
+    "qkv.weight": "self_attn.qkv_proj.weight",
+    "attn_out.weight": "self_attn.o_proj.weight",
+    "ff_norm": "post_attention_layernorm.weight",
+    "gate_up.weight": "mlp.gate_up_proj.weight",
+    "ff_out.weight": "mlp.down_proj.weight",
+}
+
+
+class LMDeployActor:
+    """It shares the weights, KV cache and rotary table of `base`, so it takes no memory of its own."""
+
+    def __init__(self, base: TransformerActor) -> None:
+        self._base = base
+        self.card = base.card
+        self.capturable = base.capturable
+        self.cache_bytes_per_token = base.cache_bytes_per_token
+        self.work_bytes_per_token = base.work_bytes_per_token
+        self.llama = _build(base)
+        self._try_out()
+
+    def reserve(self, scratch_slots: int, cache_slots: int) -> None:
+        self._base.reserve(scratch_slots, cache_slots)
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        self._base.copy_cache(source, target, length)
+
+    def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+        output = self.llama(batch.ids, batch.positions, [None] * self.card.layers, attn_metadata=batch)
+        if isinstance(output, dict):
+            return batch.ids, output["aux_hidden_states"], output["hidden_states"]
+        return batch.ids, self.llama.get_input_embeddings()(batch.ids), output  # One layer: its input is the middle.
+
+    def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
+        ids, middle, features = states
+        return Reading(features, self._base.model.hidden(ids, middle, features) if with_hidden else None)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.llama.get_logits(features)
+
+    @torch.inference_mode()
+    def _try_out(self, tokens: int = 17) -> None:
+        """Kernels that cannot compile fail here. Lengths that 16 does not divide get their own, so this is one."""
+        device, spans = self._base.table.device, [Span(0, tokens, 0, tokens)]
+        rows = torch.arange(tokens, dtype=torch.int32, device=device)
+        layout = Layout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=device))
+        self.reserve(tokens, 0)
+        self.logits(self.encode(PackedBatch(rows * 0, rows * 0, rows, layout))[-1]).cpu()
+
+
+class _SelfAttention(nn.Module):
+    """LMDeploy's projections around attention on our KV cache."""
+
+    def __init__(self, stock: Any, base: TransformerActor, layer: int) -> None:
+        super().__init__()
+        self.qkv_proj, self.o_proj = stock.qkv_proj, stock.o_proj
+        self.base, self.layer = base, layer
+
+    def forward(self, hidden_states: Tensor, attn_metadata: PackedBatch, **unused: Any) -> Tensor:
+        base, qkv = self.base, self.qkv_proj(hidden_states)
+        queries = base.kernels.rotate_and_store(qkv, base.table, attn_metadata, base.kv_cache, self.layer)
+        return self.o_proj(base.kernels.attend(queries, attn_metadata.layout, base.kv_cache, self.layer))
+
+
+class _NoRotaryTable(nn.Module):
+    def forward(self, hidden_states: Tensor, positions: Tensor) -> tuple[list[None], list[None]]:
+        return [None], [None]
+
+
+def _build(base: TransformerActor) -> Any:
+    model, config = base.model, base.model.config
+    llama_config = LlamaConfig(
+        vocab_size=config.embedding_size,
+        hidden_size=config.d_model,
+        intermediate_size=config.mlp_hidden_size,
+        num_hidden_layers=config.n_layers,
+        num_attention_heads=config.n_heads,
+        rms_norm_eps=config.rms_norm_eps,
+        aux_hidden_state_layers=[config.n_layers // 2] if config.n_layers > 1 else [],
+    )
+    # Each module asks a global for its operators as it is built, and there is no public way to answer for a CPU.
+    with _BUILDING, mock.patch.object(selector, "_get_backend", return_value=_operators(triton=base.capturable)):
+        llama = LlamaForCausalLM(llama_config, ctx_mgr=None, dtype=model.ln_f.dtype, device=torch.device("meta"))
+    llama.model.rotary_emb = _NoRotaryTable()
+    weights = {
+        "model.embed_tokens.weight": model.wte.weight,
+        "model.norm.weight": model.ln_f,
+        "lm_head.weight": model.head.weight,
+    }
+    for index, (layer, block) in enumerate(zip(llama.model.layers, model.blocks, strict=True)):
+        layer.self_attn = _SelfAttention(layer.self_attn, base, index)
+        weights |= {f"model.layers.{index}.{_BLOCK_NAMES[name]}": tensor for name, tensor in block.named_parameters()}
+    llama.requires_grad_(False).load_state_dict(weights, assign=True)  # Strict, which LMDeploy's own loader is not.
+    return llama.eval()
+
+
+def _operators(triton: bool) -> type:
+    """LMDeploy's Triton operators or its plain PyTorch ones, without the paged attention that is replaced anyway."""
+    stock: Any = selector.get_backend("cuda") if triton else DefaultOpsBackend
+
+    class Operators(stock):
+        @classmethod
+        def build_op(cls, spec: Any, **options: Any) -> Any:
+            return None if isinstance(spec, PagedAttentionBuildSpec) else super().build_op(spec, **options)
+
+    return Operators

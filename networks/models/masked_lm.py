@@ -1,0 +1,134 @@
+"""A masked language model from transformers behind the actor interface.
+
+These models take rectangles, not packed tokens, so a pass is regrouped into padded batches of similar lengths. What
+varies between architectures is found by trial passes at load, not from a list of them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
+
+from ..card import ActorCard
+from ..forward_batch import Layout, PackedBatch, Reading, Span
+from ..kernels.plain import ATTENTION_BACKENDS
+from ..loader.checkpoint import CheckpointError, first_line
+
+_LEAST_FILL = 0.8  # A padded batch takes no sequence shorter than this share of its longest.
+_TRIAL_TOKENS = 16
+
+
+class MaskedLMActor:
+    capturable = False
+    cache_bytes_per_token = 0
+
+    def __init__(self, model: Any, card: ActorCard) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.card = card
+        # The last linear layer and what is added after it. Without one, the features are the logits themselves.
+        self._head: nn.Linear | None = None
+        self._offset: Tensor | None = None
+        trial = torch.arange(_TRIAL_TOKENS, device=model.device)[None, : card.context] % card.vocab_size
+        try:
+            self._find_head(trial)
+            self.pads = self._ignores_padding(trial)
+        except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise CheckpointError(
+                f"This {card.architecture} model does not run on token ids alone ({first_line(error)}). "
+                "Use another model, or another --actor_forward_dtype."
+            ) from error
+        numbers = (card.layers + 32) * card.width + (0 if self._head else 3 * card.vocab_size)
+        self.work_bytes_per_token = int(numbers * model.dtype.itemsize / _LEAST_FILL)
+
+    def reserve(self, scratch_slots: int, cache_slots: int) -> None:
+        """Nothing outlasts a pass."""
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        raise NotImplementedError("A masked language model has no cache.")
+
+    def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+        outputs: list[Tensor] = []
+        for group in self._groups(batch.layout.spans):
+            ids = nn.utils.rnn.pad_sequence([batch.ids.narrow(0, span.first_row, span.rows) for span in group], True)
+            lengths = torch.tensor([span.rows for span in group], device=ids.device)
+            states = self._forward(ids.long(), torch.arange(ids.shape[1], device=ids.device) < lengths[:, None])
+            outputs = outputs or [state.new_empty(len(batch.ids), *state.shape[2:]) for state in states]
+            for output, state in zip(outputs, states, strict=True):
+                for span, own in zip(group, state, strict=True):
+                    output.narrow(0, span.first_row, span.rows).copy_(own[: span.rows])
+        return tuple(outputs)
+
+    def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
+        features, hidden = states
+        return Reading(features, hidden if with_hidden else None)
+
+    def logits(self, features: Tensor) -> Tensor:
+        if self._head is None:
+            return features.clone()  # Callers edit logits in place.
+        logits = self._head(features)
+        return logits if self._offset is None else logits + self._offset
+
+    def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
+        group: list[Span] = []
+        for span in sorted(spans, key=lambda span: -span.rows):
+            if group and span.rows < group[0].rows * (_LEAST_FILL if self.pads else 1):
+                yield group
+                group = []
+            group.append(span)
+        yield group
+
+    def _forward(self, ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """Features [batch, length, any] and hidden states [batch, length, 3, width]."""
+        taken: list[Tensor] = []
+
+        def take_features(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            """The head is the largest product by far, and most rows need no logits: it gets none of them."""
+            taken.append(inputs[0])
+            return inputs[0][:, :0]
+
+        hook = self._head.register_forward_pre_hook(take_features) if self._head else None
+        try:
+            with sdpa_kernel(ATTENTION_BACKENDS):
+                output = self.model(ids, attention_mask=present.long(), output_hidden_states=True, return_dict=True)
+        finally:
+            if hook:
+                hook.remove()
+        length, states = ids.shape[1], output.hidden_states
+        # Some models pad further inside. Some pool the sequence or change width on the way: the last state stands in.
+        picked = [states[0], states[(len(states) - 1) // 2], states[-1]]
+        picked = [
+            each if each.shape[1] >= length and each.shape[2] == self.card.width else states[-1] for each in picked
+        ]
+        features = taken[0] if taken else output.logits
+        return features[:, :length], torch.stack([each[:, :length] for each in picked], dim=2)
+
+    def _find_head(self, ids: Tensor) -> None:
+        """Split off the output embedding, if that gives the logits which the whole model gives."""
+        present = torch.ones_like(ids)
+        expected, hidden = self._forward(ids, present)
+        if (expected.shape[2], hidden.shape[3]) != (self.card.vocab_size, self.card.width):
+            raise ValueError("its outputs do not have the sizes in its config")
+        head = self.model.get_output_embeddings()
+        if not isinstance(head, nn.Linear):
+            return
+        self._head = head
+        with suppress(RuntimeError):
+            features = self._forward(ids, present)[0]
+            # ESM and others keep the bias beside the layer, not in it.
+            holder = next(module for module in self.model.modules() if head in module.children())
+            for self._offset in (None, getattr(holder, "bias", None)):
+                if torch.equal(self.logits(features), expected):
+                    return
+        self._head = self._offset = None
+
+    def _ignores_padding(self, ids: Tensor) -> bool:
+        """Convolutions, pooling and Fourier mixing read past the attention mask."""
+        kept = (ids.shape[1] + 1) // 2 | 1
+        present = torch.arange(ids.shape[1], device=ids.device)[None] < kept
+        first, second = (self._forward(each, present)[0][:, :kept] for each in (ids, ids * present))
+        return torch.equal(first, second)
