@@ -39,9 +39,9 @@ def make_examples(engine: Engine, path: str, count: int) -> Examples:
 
 
 def example(engine: Engine, probe: Probe, item: Item) -> Examples:
-    mask, device = engine.setup.special.mask, engine.models.device
+    mask, device = engine.config.special.mask, engine.models.device
     prompt = torch.tensor([engine.planner.jobs([item.messages], RequestSettings())[0].prompt.ids], device=device).int()
-    written = engine.setup.tokenizer.encode_plain(written_solution(item))[: BLOCK * BLOCKS]
+    written = engine.config.tokenizer.encode_plain(written_solution(item))[: BLOCK * BLOCKS]
     reference = functional.pad(torch.tensor([written], device=device), (0, BLOCK * BLOCKS - len(written))).int()
     start = int(torch.randint(len(written), ())) // BLOCK * BLOCK
     block, places = slice(start, start + BLOCK), torch.arange(BLOCK * BLOCKS, device=device)[None]
@@ -132,10 +132,10 @@ def main() -> None:
     critics = {name: load_critic(locate(name, "critic")) for name in args.critic_ckpt_path}
     with Engine(args.ckpt_path, actor_forward_dtype=args.actor_forward_dtype, use_chat_template=False) as engine:
         for name, critic in critics.items():
-            critic.to(engine.models.device).config.check_fits(engine.setup.card, name)
+            critic.to(engine.models.device).config.check_fits(engine.config.card, name)
         examples = make_examples(engine, args.data, args.solutions)
         if args.fit:
-            config = CriticConfig(actor_fit(engine.setup.card))
+            config = CriticConfig(actor_fit(engine.config.card))
             critics["critic fitted to this task"] = fit(config, make_examples(engine, args.fit, args.fit_solutions))
     scores = {
         "actor's probability at the commit": -examples["commit_probability"],

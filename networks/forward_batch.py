@@ -32,7 +32,7 @@ def tile_table(spans: Sequence[Span]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionLayout:
     """Who attends to what. Captured kernels read `tiles`, the `tile_table` on the device; others read `spans`.
 
     `key_limits` is int32, with an entry for each row: the row attends only to its span's keys below that index, which
@@ -48,13 +48,13 @@ class Layout:
     key_limits: Tensor | None = None
     originals: Tensor | None = None
 
-    def to(self, device: torch.device) -> "Layout":
+    def to(self, device: torch.device) -> "AttentionLayout":
         optional = (None if each is None else each.to(device) for each in (self.key_limits, self.originals))
-        return Layout(self.spans, self.tiles.to(device), *optional)
+        return AttentionLayout(self.spans, self.tiles.to(device), *optional)
 
 
 @dataclass(frozen=True)
-class PackedBatch:
+class ForwardBatch:
     """The tokens of one pass, all [tokens]. Rows outside every span are padding, and nothing attends to them.
 
     A slot says where a token's keys and values go. The first slots are scratch, which lasts for one pass: a token that
@@ -64,11 +64,11 @@ class PackedBatch:
     ids: Tensor
     positions: Tensor
     slots: Tensor
-    layout: Layout
+    layout: AttentionLayout
 
-    def to(self, device: torch.device) -> "PackedBatch":
+    def to(self, device: torch.device) -> "ForwardBatch":
         ids, positions, slots = (each.to(device) for each in (self.ids, self.positions, self.slots))
-        return PackedBatch(ids, positions, slots, self.layout.to(device))
+        return ForwardBatch(ids, positions, slots, self.layout.to(device))
 
 
 class Reading(NamedTuple):
@@ -88,10 +88,10 @@ class Actor(Protocol):
     def copy_cache(self, source: int, target: int, length: int) -> None:
         """Copy the keys and values of `length` cache slots, between passes. The ranges may overlap."""
 
-    def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         """The work that every token needs. Each tensor returned has one row for each token."""
 
-    def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
+    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
         """The rest, for some rows of what `encode` has just returned. The layout's spans count those rows only."""
 
     def logits(self, features: Tensor) -> Tensor: ...

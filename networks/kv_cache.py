@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .forward_batch import PackedBatch
+from .forward_batch import ForwardBatch
 
 
 class KVCache:
@@ -23,7 +23,7 @@ class KVCache:
         """From a cache slot to its place in the buffer."""
         return layer * self.cache
 
-    def begin(self, batch: PackedBatch) -> None:
+    def begin(self, batch: ForwardBatch) -> None:
         """A pass calls this, `enter` before each of its layers, and `end`. Only a streamed cache needs them."""
 
     def enter(self, layer: int, depth: int) -> None: ...
@@ -37,7 +37,7 @@ class KVCache:
         return torch.where(slots < self.scratch, slots, slots + self.shift(layer)).long()
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Copy `length` cache slots in every layer. Slots count as in `PackedBatch`, and the ranges may overlap."""
+        """Copy `length` cache slots in every layer. Slots count as in `ForwardBatch`, and the ranges may overlap."""
         if source == target or not length:
             return
         if min(source, target) < self.scratch:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .forward_batch import PackedBatch
+from .forward_batch import ForwardBatch
 from .kv_cache import KVCache
 
 _ALIGNMENT = 512  # That of torch's own tensors, so that cuBLAS picks the same kernels.
@@ -141,7 +141,7 @@ class StreamedCache(KVCache):
     def shift(self, layer: int) -> int:
         return super().shift(layer % 2)
 
-    def begin(self, batch: PackedBatch) -> None:
+    def begin(self, batch: ForwardBatch) -> None:
         read, written = np.zeros((2, self.scratch + self.cache), bool)
         for span in batch.layout.spans:
             read[span.first_slot : span.first_slot + span.slots] = True

@@ -106,7 +106,7 @@ def test_the_floor_counts_the_passes_that_the_engine_runs(family_checkpoint, fam
         schedule = {"gen_length": 19, "block_length": 8, "block_steps": 4, "llada_fast_mode": mode}
         schedule |= {"cache_refresh_blocks": 2}
         job = engine.generate(Raw([*range(11)]), **FIXED, **schedule).job
-    passes = passes_of(job, engine.setup.card)
+    passes = passes_of(job, engine.config.card)
     assert [(each.queries, each.keys) for each in passes] == [(span.rows, span.slots) for span in spans]
 
 
@@ -115,7 +115,7 @@ def test_the_plain_loop_decodes_what_the_engine_does(family_checkpoint, family):
     call = random_prompts(1, 19, {**FIXED, "gen_length": 20, "block_length": 8, "block_steps": 4})[0]
     with Engine(family_checkpoint(family), device="cpu") as engine:
         job = engine.planner.jobs([Raw(call.prompt)], RequestSettings(**call.settings))[0]
-        assert Baselines(engine.setup.options).sample(job) == engine.run([job])[0].canvas_ids
+        assert Baselines(engine.config.options).sample(job) == engine.run([job])[0].canvas_ids
 
 
 @pytest.mark.parametrize(

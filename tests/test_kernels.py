@@ -6,7 +6,7 @@ import pytest
 import torch
 from acdir_server.networks.critic.config import CriticConfig
 from acdir_server.networks.critic.network import Critic, Verdict, VisibleSet
-from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache
@@ -102,8 +102,8 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
         limits = block and (integers(positions) // block + 1) * block
         outputs = []
         for kernels, store in zip((fused, PLAIN), stores, strict=True):
-            layout = Layout([] if kernels is fused else spans, integers(tile_table(spans)), limits)
-            batch = PackedBatch(integers(slots), integers(positions), integers(slots), layout)
+            layout = AttentionLayout([] if kernels is fused else spans, integers(tile_table(spans)), limits)
+            batch = ForwardBatch(integers(slots), integers(positions), integers(slots), layout)
             queries = kernels.rotate_and_store(qkv, table, batch, store, 1, norm)
             outputs.append((queries, kernels.attend(queries, layout, store, 1)))
         for got, expected in zip(*outputs, strict=True):
@@ -124,9 +124,9 @@ def test_a_copy_of_a_cache_reads_its_own_keys_and_else_the_originals(fused, dtyp
             buffer[:, copy:][:, shared] = buffer[:, original:][:, shared]
     queries, tiles = normal(rows, heads * head_size, dtype=dtype), integers(tile_table([Span(0, rows, 8, 330)]))
     limits = block and (integers(range(start, stop)) // block + 1) * block
-    expected = fused.attend(queries, Layout([], tiles, limits), store, 1)
+    expected = fused.attend(queries, AttentionLayout([], tiles, limits), store, 1)
     store.keys[:, copy : copy + 64] = torch.nan
-    hinted = Layout([], tiles, limits, integers([[350, start, stop]] * rows))
+    hinted = AttentionLayout([], tiles, limits, integers([[350, start, stop]] * rows))
     assert torch.equal(fused.attend(queries, hinted, store, 1), expected)
 
 

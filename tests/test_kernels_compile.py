@@ -11,7 +11,7 @@ import torch
 from acdir_server.networks.critic.config import CriticConfig
 from acdir_server.networks.critic.network import Critic, VisibleSet
 from acdir_server.networks.families import read_family_config
-from acdir_server.networks.forward_batch import Layout, PackedBatch
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.models.transformer import Transformer
 from acdir_server.networks.models.transformer_actor import TransformerActor
@@ -70,12 +70,12 @@ def launch_layer(shape, quantization, dtype=torch.bfloat16):
     kernels.prepare(model.blocks)
     actor, layout = (
         TransformerActor(model, kernels, 32),
-        Layout([], rows, rows if config.card.block_causal else None, rows),
+        AttentionLayout([], rows, rows if config.card.block_causal else None, rows),
     )
     for count in (64, 128, 256, 512, 2048):  # Each tile of the integer products.
         kernels.linear(kernels.as_input(torch.empty(count, config.d_model, dtype=dtype)), model.blocks[0].qkv)
     actor.reserve(32, 32)
-    actor.read(actor.encode(PackedBatch(rows, rows, rows, layout)), layout, with_hidden=False)
+    actor.read(actor.encode(ForwardBatch(rows, rows, rows, layout)), layout, with_hidden=False)
 
 
 def launch_decisions(vocabulary=157184, width=96):

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from acdir_server.api import playground, routes, swagger
-from acdir_server.api.auth import Gate
+from acdir_server.api.auth import AuthMiddleware
 from acdir_server.api.context import Context
 from acdir_server.api.options import ServerOptions
 from acdir_server.engine.service import Service
@@ -50,7 +50,7 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
     app.include_router(playground.router)
     app.include_router(swagger.router)
     context.open_paths.update(playground.FILES, swagger.OPEN_PATHS)
-    app.add_middleware(Gate, context=context)
+    app.add_middleware(AuthMiddleware, context=context)
     if options.allowed_origins:  # Outside the gate: a preflight has no key, and errors need the headers too.
         app.add_middleware(
             CORSMiddleware,

@@ -16,7 +16,7 @@ from acdir_server.api.errors import ApiError, as_api_error
 _LINGER_S = 10
 
 
-class Gate:
+class AuthMiddleware:
     """Plain ASGI middleware: `BaseHTTPMiddleware` would slow streams and hide disconnects."""
 
     def __init__(self, app: ASGIApp, context: Context) -> None:

@@ -9,7 +9,7 @@ from acdir_server.api.errors import ErrorLog
 from acdir_server.api.metrics import Metrics
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.recorder import Recorder
-from acdir_server.api.request_parser import Intake
+from acdir_server.api.request_parser import RequestParser
 from acdir_server.engine.service import Service
 from acdir_server.planner import Planner
 from acdir_server.utils.stats_file import StatsFile
@@ -19,13 +19,13 @@ class Context:
     def __init__(self, planner: Planner, service: Service, options: ServerOptions, stats: StatsFile | None) -> None:
         self.started = int(time.time())
         self.planner = planner
-        self.setup = planner.setup
+        self.config = planner.config
         self.service = service
         self.options = options
-        self.intake = Intake(planner, options)
+        self.parser = RequestParser(planner, options)
         self.error_log = ErrorLog()
         self.metrics = Metrics(service, stats)
-        self.recorder = Recorder(self.metrics, stats, original_lines=self.setup.options.preset == "original")
+        self.recorder = Recorder(self.metrics, stats, original_lines=self.config.options.preset == "original")
         self.open_paths = {"/health"}  # Every other path needs the API key, where there is one.
 
     @staticmethod

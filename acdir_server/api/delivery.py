@@ -12,7 +12,7 @@ from acdir_server.api.errors import as_api_error
 from acdir_server.api.likelihood import LikelihoodReply
 from acdir_server.api.replies import ReplyBuilder
 from acdir_server.api.wire import encode_in_pieces, event, json_response
-from acdir_server.engine.service import Ticket
+from acdir_server.engine.service import OutputStream
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError
 from acdir_server.jobs import Delta, Event, Result
 
@@ -28,10 +28,10 @@ _STREAM_HEADERS = [
 class Delivery(Response):
     """The response to an accepted request. When it ends for any reason, its unfinished jobs are cancelled."""
 
-    def __init__(self, context: Context, ticket: Ticket, reply: ReplyBuilder | LikelihoodReply) -> None:
+    def __init__(self, context: Context, outputs: OutputStream, reply: ReplyBuilder | LikelihoodReply) -> None:
         super().__init__()
         self._context = context
-        self._ticket = ticket
+        self._outputs = outputs
         self._reply = reply
         self._request_id = reply.jobs[0].request_id
         self._hung_up = False
@@ -46,16 +46,16 @@ class Delivery(Response):
                 await (await self._whole())(scope, receive, send)
         finally:
             watcher.cancel()
-            self._ticket.cancel()
+            self._outputs.cancel()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._hung_up = True
-        self._ticket.cancel()
+        self._outputs.cancel()
 
     async def _whole(self) -> Response:
-        results = [await self._settled(each) async for each in self._ticket if isinstance(each, Result)]
+        results = [await self._settled(each) async for each in self._outputs if isinstance(each, Result)]
         headers = {"x-request-id": self._request_id}
         if not self._is_large:
             return json_response(self._reply.whole(results), headers=headers)
@@ -86,7 +86,7 @@ class Delivery(Response):
         while len(results) < len(reply.jobs):
             try:
                 async with asyncio.timeout(self._context.options.stream_keepalive_s):
-                    each = await anext(self._ticket)
+                    each = await anext(self._outputs)
             except TimeoutError:
                 yield b": waiting\n\n"
                 continue

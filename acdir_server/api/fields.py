@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from acdir_server.api.official_fields import OFFICIAL_FIELDS
 from acdir_server.api.unsupported_fields import UNSUPPORTED, check_neutral
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.options import PATH_OPTIONS, EngineOptions
 from acdir_server.settings import RequestSettings
@@ -33,18 +33,18 @@ _MOST_LOGGED = 256
 _CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
 
-def check_start_options(data: Mapping[str, Any], setup: Setup) -> None:
+def check_start_options(data: Mapping[str, Any], config: EngineConfig) -> None:
     """Ignoring a request's `adapter_path` or `preset` would pass off this model's answers as another's."""
     effective = {
-        "model_id": setup.model_id,
-        "max_model_len": setup.context,
-        "mask_id": setup.special.mask,
-        "eos_id": setup.special.eos,
-        "critic_ckpt_path": str(setup.critic_path or ""),
-        "adapter_path": str(setup.adapter_folder or ""),
+        "model_id": config.model_id,
+        "max_model_len": config.context,
+        "mask_id": config.special.mask,
+        "eos_id": config.special.eos,
+        "critic_ckpt_path": str(config.critic_path or ""),
+        "adapter_path": str(config.adapter_folder or ""),
     }
     for name in sorted(data.keys() & _START_OPTIONS):
-        own = setup.options.model_dump(mode="json", include={name})[name]
+        own = config.options.model_dump(mode="json", include={name})[name]
         if _comparable(name, data[name]) not in (_comparable(name, own), _comparable(name, effective.get(name, own))):
             started = f"without --{name}" if own in (None, []) else f"with --{name} {own!r}"
             raise RequestError(

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from acdir_server.api.replies import Json, usage_object
 from acdir_server.api.reply_size import ROW_BYTES
 from acdir_server.api.schemas import is_ids
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result
 from acdir_server.planner import Input, Raw
@@ -67,11 +67,11 @@ def check_masked_tokens(jobs: Sequence[Job]) -> None:
 
 
 class LikelihoodReply:
-    def __init__(self, body: LoglikelihoodRequest, jobs: Sequence[Job], setup: Setup) -> None:
+    def __init__(self, body: LoglikelihoodRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         self.body = body
         self.jobs = jobs
         self.estimated_bytes = len(body.items) * ROW_BYTES
-        self._setup = setup
+        self._config = config
 
     def whole(self, results: Sequence[Result]) -> Json:
         """Items that share a context share their stats row, and count that context once."""
@@ -82,9 +82,9 @@ class LikelihoodReply:
             "id": f"score-acdir-{first.request_id}",
             "object": "list",
             "created": int(first.received),
-            "model": self._setup.model_id,
+            "model": self._config.model_id,
             "data": sorted(data, key=lambda entry: entry["index"]),
-            "usage": usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows), self._setup),
+            "usage": usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows), self._config),
         }
 
     whole_lazily = whole

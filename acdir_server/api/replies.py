@@ -7,7 +7,7 @@ from typing import Any
 
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.jobs import Delta, Event, Job, Result, Step, TokenLogprob, pick_best
 
 Json = dict[str, Any]
@@ -21,18 +21,18 @@ class ReplyBuilder:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], setup: Setup) -> None:
+    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         self.body = body
         self.jobs = jobs
-        self.tokenizer = setup.tokenizer
-        self._setup = setup
+        self.tokenizer = config.tokenizer
+        self._config = config
         self.wants_logprobs = jobs[0].settings.top_logprobs is not None
         self.wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         self.estimated_bytes = sum(estimate_reply_bytes(body, jobs).values())
         self._head = {
             "id": self.id_prefix + jobs[0].request_id,
             "created": int(jobs[0].received),
-            "model": setup.model_id,
+            "model": config.model_id,
         }
 
     def whole(self, results: Sequence[Result]) -> Json:
@@ -69,7 +69,7 @@ class ReplyBuilder:
             prompt=sum(rows[0]["prompt_tokens"] for rows in by_prompt.values()),
             completion=sum(each.stats["completion_tokens"] for each in results),
             cached=sum(min(row["cached_tokens"] for row in rows) for rows in by_prompt.values()),
-            setup=self._setup,
+            config=self._config,
         )
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -99,8 +99,8 @@ class ChatReply(ReplyBuilder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], setup: Setup) -> None:
-        super().__init__(body, jobs, setup)
+    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
+        super().__init__(body, jobs, config)
         self._begun: set[Job] = set()
 
     def _whole_text(self, result: Result) -> Json:
@@ -129,8 +129,8 @@ class CompletionReply(ReplyBuilder):
     id_prefix = "cmpl-acdir-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, jobs: Sequence[Job], setup: Setup) -> None:
-        super().__init__(body, jobs, setup)
+    def __init__(self, body: CompletionRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
+        super().__init__(body, jobs, config)
         self._echoed = split_prompts(body.prompt).copy() if body.echo else None
         # For each choice, the characters that its tokens have made so far, and the bytes of an unfinished one.
         self._lengths: dict[int, int] = defaultdict(int)
@@ -192,8 +192,8 @@ def _ending(result: Result) -> Json:
     return {"finish_reason": result.finish_reason, "acdir": result.stats | trace}
 
 
-def usage_object(prompt: int, completion: int, cached: int, setup: Setup) -> Json:
+def usage_object(prompt: int, completion: int, cached: int, config: EngineConfig) -> Json:
     usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    if setup.card.block_causal:  # Only there can requests share a prefix.
+    if config.card.block_causal:  # Only there can requests share a prefix.
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
     return usage

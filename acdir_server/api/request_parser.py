@@ -34,12 +34,12 @@ T = TypeVar("T")
 Body = TypeVar("Body", bound=GenerationRequest)
 
 
-class Intake:
+class RequestParser:
     def __init__(self, planner: Planner, options: ServerOptions) -> None:
         self._planner = planner
         self._options = options
         self._bodies = BodyReader(options.max_body_bytes)
-        self._grammars = CompileQueue(planner.setup.grammars, options.max_waiting_sequences)
+        self._grammars = CompileQueue(planner.config.grammars, options.max_waiting_sequences)
         self._fields = FieldChecker()
         self._warned_of: set[str] = set()
         # Large bodies queue among themselves, so that they can never occupy the threads that small ones need.
@@ -89,7 +89,7 @@ class Intake:
         if model is LoglikelihoodRequest:
             refuse_generation_settings(translated)
         self._fields.check(translated, model)
-        check_start_options(translated, self._planner.setup)
+        check_start_options(translated, self._planner.config)
         return translated
 
     def _plan_scoring(
@@ -120,8 +120,8 @@ class Intake:
 
     def _warn_of_idle_fields(self, request: RequestSettings, effective: RequestSettings) -> None:
         """Once for each field. Clients send many at their defaults, which says nothing."""
-        setup, defaults = self._planner.setup, self._planner.defaults
-        values = vars(effective) | {"family": setup.family_name, "plugins": plugin_fingerprints(setup)}
+        config, defaults = self._planner.config, self._planner.defaults
+        values = vars(effective) | {"family": config.family_name, "plugins": plugin_fingerprints(config)}
         for name, reason in idle_settings(values).items():
             is_changed = name in request.model_fields_set and getattr(request, name) != getattr(defaults, name)
             if is_changed and name not in self._warned_of:
@@ -130,15 +130,15 @@ class Intake:
 
     def _refuse_hopeless(self, given: Input) -> None:
         """Refuse a prompt far beyond the context without tokenising it all. The planner judges the close cases."""
-        setup = self._planner.setup
-        if isinstance(given, Raw) and not isinstance(given.prompt, str) and len(given.prompt) > 2 * setup.context:
+        config = self._planner.config
+        if isinstance(given, Raw) and not isinstance(given.prompt, str) and len(given.prompt) > 2 * config.context:
             hopeless = True
         else:
-            hopeless = setup.tokenizer.far_exceeds(texts_of(given), setup.context)
+            hopeless = config.tokenizer.far_exceeds(texts_of(given), config.context)
         if hopeless:
             raise RequestError(
-                f"This model's maximum context length is {setup.context} tokens (--max_model_len). The prompt takes "
-                f"more than {2 * setup.context}. Shorten it.",
+                f"This model's maximum context length is {config.context} tokens (--max_model_len). The prompt takes "
+                f"more than {2 * config.context}. Shorten it.",
                 code="context_length_exceeded",
             )
 

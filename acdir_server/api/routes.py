@@ -34,33 +34,33 @@ def _takes(model: type[BaseModel]) -> dict[str, Any]:
 async def chat_completions(request: Request) -> Response:
     """Answer a chat, or continue its final assistant message."""
     context = Context.of(request)
-    body, jobs = await context.intake.plan(request, ChatRequest, context.service.load().waiting)
-    return _submit(context, ChatReply(body, jobs, context.setup))
+    body, jobs = await context.parser.plan(request, ChatRequest, context.service.load().waiting)
+    return _submit(context, ChatReply(body, jobs, context.config))
 
 
 @router.post("/v1/completions", openapi_extra=_takes(CompletionRequest))
 async def completions(request: Request) -> Response:
     """Continue raw prompts, or fill the gap between a prompt and a suffix."""
     context = Context.of(request)
-    body, jobs = await context.intake.plan(request, CompletionRequest, context.service.load().waiting)
-    return _submit(context, CompletionReply(body, jobs, context.setup))
+    body, jobs = await context.parser.plan(request, CompletionRequest, context.service.load().waiting)
+    return _submit(context, CompletionReply(body, jobs, context.config))
 
 
 @router.post("/v1/loglikelihood", openapi_extra=_takes(LoglikelihoodRequest))
 async def loglikelihood(request: Request) -> Response:
     """Score continuations of contexts."""
     context = Context.of(request)
-    body, jobs = await context.intake.plan_scoring(request, context.service.load().waiting)
+    body, jobs = await context.parser.plan_scoring(request, context.service.load().waiting)
     check_masked_tokens(jobs)
-    return _submit(context, LikelihoodReply(body, jobs, context.setup))
+    return _submit(context, LikelihoodReply(body, jobs, context.config))
 
 
 def _submit(context: Context, reply: ReplyBuilder | LikelihoodReply) -> Response:
     # Others may have queued while this request was tokenised. Nothing is awaited from this check to the submit.
-    context.intake.check_room(len(reply.jobs), context.service.load().waiting)
-    ticket = context.service.submit(reply.jobs)
+    context.parser.check_room(len(reply.jobs), context.service.load().waiting)
+    outputs = context.service.submit(reply.jobs)
     context.recorder.on_accepted(reply.jobs, reply.body.inputs())
-    return Delivery(context, ticket, reply)
+    return Delivery(context, outputs, reply)
 
 
 @router.get("/v1/models")
@@ -74,19 +74,19 @@ async def retrieve_model(request: Request, model_id: str) -> Response:
     """The served model, by its id."""
     context = Context.of(request)
     model = _model(context)
-    if model_id != model["id"] and (model_id != ACTOR_ONLY_ID or context.setup.critic_path):
+    if model_id != model["id"] and (model_id != ACTOR_ONLY_ID or context.config.critic_path):
         raise ApiError(404, f"This server runs {model['id']!r}, not {model_id!r}.", "model", "model_not_found")
     return json_response(model)
 
 
 def _model(context: Context) -> dict[str, Any]:
-    setup = context.setup
+    config = context.config
     return {
-        "id": setup.model_id,
+        "id": config.model_id,
         "object": "model",
         "created": context.started,
         "owned_by": "acdir",
-        "max_model_len": setup.context,
+        "max_model_len": config.context,
     }
 
 
@@ -94,7 +94,7 @@ def _model(context: Context) -> dict[str, Any]:
 async def tokenize(request: Request) -> Response:
     """The token ids of a text or of a chat."""
     context = Context.of(request)
-    tokenizer = context.setup.tokenizer
+    tokenizer = context.config.tokenizer
 
     def work(data: dict[str, Any]) -> Response:
         body = TokenizeRequest.model_validate(data)
@@ -109,9 +109,9 @@ async def tokenize(request: Request) -> Response:
             tokens = list(chat_prompt(tokenizer, chat, context.planner.merge(given), body.generation_prompt()).ids)
         else:
             raise RequestError("Send either prompt or messages.", "prompt")
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context.setup.context})
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context.config.context})
 
-    return await context.intake.read(request, work, "max_tokenize_bytes")
+    return await context.parser.read(request, work, "max_tokenize_bytes")
 
 
 @router.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))
@@ -120,26 +120,26 @@ async def detokenize(request: Request) -> Response:
     context = Context.of(request)
 
     def work(data: dict[str, Any]) -> Response:
-        tokens, size = DetokenizeRequest.model_validate(data).tokens, context.setup.card.vocab_size
+        tokens, size = DetokenizeRequest.model_validate(data).tokens, context.config.card.vocab_size
         if max(tokens, default=0) >= size:
             raise RequestError(f"tokens holds an id that the model lacks. Use ids from 0 to {size - 1}.", "tokens")
-        return json_response({"prompt": context.setup.tokenizer.decode(tokens, skip_special=False)})
+        return json_response({"prompt": context.config.tokenizer.decode(tokens, skip_special=False)})
 
-    return await context.intake.read(request, work, "max_tokenize_bytes")
+    return await context.parser.read(request, work, "max_tokenize_bytes")
 
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
     """The special tokens and the chat template."""
-    setup = Context.of(request).setup
-    tokenizer = setup.tokenizer
-    ids = {"eos_token": setup.special.eos, "mask_token": setup.special.mask}
+    config = Context.of(request).config
+    tokenizer = config.tokenizer
+    ids = {"eos_token": config.special.eos, "mask_token": config.special.mask}
     served = {name: None if token is None else tokenizer.decode([token], False) for name, token in ids.items()}
     return json_response(
         {"bos_token": None, "pad_token": None, **tokenizer.named_tokens, **served}
         | {f"{name}_id": token for name, token in ids.items()}
         | {"chat_template": tokenizer.chat_template and tokenizer.chat_template.source}
-        | {"vocab_size": tokenizer.size, "model_max_length": setup.context}
+        | {"vocab_size": tokenizer.size, "model_max_length": config.context}
     )
 
 
@@ -154,7 +154,7 @@ async def health(request: Request) -> Response:
         return json_response({"status": "failed", **ApiError(503, message, code="engine_stopped").body()}, 503)
     if not authorized:
         return json_response({"status": "ok"})
-    about = {"model": context.setup.model_id, "version": __version__, "engine": service.description}
+    about = {"model": context.config.model_id, "version": __version__, "engine": service.description}
     return json_response({"status": "ok", **about, **asdict(service.load())})
 
 

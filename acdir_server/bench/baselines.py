@@ -14,13 +14,13 @@ from acdir_server.bench.passes import passes_of
 from acdir_server.bench.plain_loop import sample, score
 from acdir_server.bench.products import products
 from acdir_server.bench.workloads import Call, demo_problems
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.devices import choose_kernels
 from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
 from acdir_server.metrics.floors import Floors
-from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
 from acdir_server.networks.models.transformer_actor import TransformerActor
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
@@ -33,9 +33,9 @@ class Baselines:
     def __init__(self, options: EngineOptions) -> None:
         self._options = options
         plain: dict[str, Any] = {"quantization": "none", "actor_forward_backend": "hf", "offload": [], "devices": ()}
-        self._setup = Setup(options.model_copy(update=plain | {"device": options.first_device}))
-        self._planner = Planner(self._setup)
-        self._models = load_models(self._setup)
+        self._config = EngineConfig(options.model_copy(update=plain | {"device": options.first_device}))
+        self._planner = Planner(self._config)
+        self._models = load_models(self._config)
         if not isinstance(self._models.actor, TransformerActor):
             raise UsageError("A masked LM has no floor and no plain loop. Compare settings with --ab.")
         self._actor = self._models.actor
@@ -51,13 +51,13 @@ class Baselines:
             began = time.perf_counter()
             canvas = self.sample(job)[: job.settings.gen_length]
             seconds = time.perf_counter() - began
-            ends = () if job.settings.ignore_eos else self._setup.special.ends
+            ends = () if job.settings.ignore_eos else self._config.special.ends
             length = next((index for index, token in enumerate(canvas) if token in ends), len(canvas))
             timings.append(Timing(seconds, seconds, len(job.prompt.ids), length))
         return Run(sum(timing.latency_s for timing in timings), timings)
 
     def score(self, call: Call) -> list[float]:
-        prompt, mask = self._planner.scoring_jobs(call.items, ScoringSettings())[0].prompt, self._setup.special.mask
+        prompt, mask = self._planner.scoring_jobs(call.items, ScoringSettings())[0].prompt, self._config.special.mask
         return [score(self._actor, list(prompt.ids), option, mask, prompt.suffix_ids) for option in call.options]
 
     def _score_plainly(self, calls: list[Call]) -> Run:
@@ -97,20 +97,20 @@ class Baselines:
         return self._planner.jobs([prompt if call.is_chat else Raw(prompt)], RequestSettings(**call.settings))[0]
 
     def sample(self, job: Job, last_step: int | None = None) -> list[int]:
-        return sample(self._actor, job, self._setup.special.mask, last_step)
+        return sample(self._actor, job, self._config.special.mask, last_step)
 
     def _probe_logits(self) -> Tensor:
         """The logits of the 64 masks after each of some questions."""
         actor, rows = self._actor, []
-        actor.reserve(self._setup.context, 0)
+        actor.reserve(self._config.context, 0)
         for call in demo_problems(8):
-            ids = [*self._job(call).prompt.ids, *[self._setup.special.mask] * 64]
+            ids = [*self._job(call).prompt.ids, *[self._config.special.mask] * 64]
             spans = [Span(0, len(ids), 0, len(ids))]
             on_device = partial(torch.tensor, dtype=torch.int32, device=self._models.device)
             places, block = on_device(range(len(ids))), self._planner.defaults.block_length
             limits = (places // block + 1) * block if actor.card.block_causal else None
-            layout = Layout(spans, on_device(tile_table(spans)), limits)
-            states = actor.encode(PackedBatch(on_device(ids), places, places, layout))
+            layout = AttentionLayout(spans, on_device(tile_table(spans)), limits)
+            states = actor.encode(ForwardBatch(on_device(ids), places, places, layout))
             rows.append(actor.logits(actor.read(states, layout, with_hidden=False).features[-64:]).float())
         return torch.cat(rows)
 

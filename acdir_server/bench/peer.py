@@ -19,7 +19,7 @@ from unittest import mock
 from acdir_server.bench.cases import Case
 from acdir_server.bench.load import Run, Timing
 from acdir_server.bench.workloads import Call
-from acdir_server.config.engine_config import DEMO_ACTOR, Setup
+from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.errors import UsageError
 from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.planner import Planner, Raw
@@ -33,13 +33,13 @@ class _Workload(NamedTuple):
     clients: int
 
 
-def run_peer(setup: Setup, cases: list[Case]) -> list[Run]:
+def run_peer(config: EngineConfig, cases: list[Case]) -> list[Run]:
     workloads = [_Workload(case.calls(), case.clients) for case in cases]
     first = workloads[0].calls[0]
-    settings = Planner(setup).jobs([Raw([0])], RequestSettings(**first.settings))[0].settings
+    settings = Planner(config).jobs([Raw([0])], RequestSettings(**first.settings))[0].settings
     pages, clients = (len(first.prompt) + settings.gen_length) // _CACHE_PAGE + 2, max(case.clients for case in cases)
     options = {
-        "dtype": setup.options.actor_forward_dtype or "bfloat16",
+        "dtype": config.options.actor_forward_dtype or "bfloat16",
         "max_batch_size": clients,
         "session_len": pages * _CACHE_PAGE,
         "num_gpu_blocks": max(pages * clients, 16),
@@ -47,10 +47,10 @@ def run_peer(setup: Setup, cases: list[Case]) -> list[Run]:
         "dllm_denoising_steps": settings.block_steps,
         "dllm_unmasking_strategy": "low_confidence_static",
     }
-    folder = setup.fetch_weights()
+    folder = config.fetch_weights()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
-            return process.submit(_run, folder, setup.options.random_weights, options, workloads).result()
+            return process.submit(_run, folder, config.options.random_weights, options, workloads).result()
         except (Exception, SystemExit) as error:  # Not installed, no GPU, or its internals.
             raise UsageError(
                 f"LMDeploy's engine did not run ({first_line(error)}). It needs a GPU and `pip install '.[lmdeploy]'`."

@@ -14,7 +14,7 @@ from acdir_server.bench.load import send
 from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.peer import run_peer
 from acdir_server.bench.workloads import Call
-from acdir_server.config.engine_config import DEMO_ACTOR, Setup
+from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.devices import choose_device
 from acdir_server.errors import GenerationError, UsageError
@@ -58,10 +58,10 @@ class Suite:
             )
         self.device = choose_device(options.first_device)
         self.options = with_default_model(options, self.device, bench.shape)
-        card = Setup(self.options).card
+        card = EngineConfig(self.options).card
         self.options = _with_standard_schedule(self.options, card)
-        self._setup = setup = Setup(self.options)
-        cases = all_cases(bench, Planner(setup).defaults.gen_length, setup.critic_config is not None, card)
+        self._config = config = EngineConfig(self.options)
+        cases = all_cases(bench, Planner(config).defaults.gen_length, config.critic_config is not None, card)
         main_cases = BLOCK_CAUSAL_MAIN_CASES if card.block_causal else MAIN_CASES
         patterns = bench.cases or (main_cases if self.device.type == "cuda" or card.block_causal else DEMO_CASES)
         self.cases = choose_cases(cases, patterns)
@@ -69,16 +69,16 @@ class Suite:
             log.warning("This card has no FP8, so those cases are left out.")
             self.cases = [case for case in self.cases if self._quantization(case) != "fp8"]
         for case in self.cases:  # Missing data or a missing critic should show now, not in minutes.
-            if {call.settings.get("remask_method", "actor_only") for call in case.calls()} - setup.remask_methods:
+            if {call.settings.get("remask_method", "actor_only") for call in case.calls()} - config.remask_methods:
                 raise UsageError(f"The case {case.name} needs a critic. Give --critic_ckpt_path, or leave it out.")
-        weights = "demo" if setup.is_demo else "the checkpoint's"
+        weights = "demo" if config.is_demo else "the checkpoint's"
         cpu = f"CPU, {torch.get_num_threads()} threads"
         self.report: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "version": __version__,
             "torch": torch.__version__,
             "device": torch.cuda.get_device_name() if self.device.type == "cuda" else cpu,
-            "family": setup.family_name,
+            "family": config.family_name,
             "shape": bench.shape,
             "weights": "random" if self.options.random_weights else weights,
             "options": options.named(),
@@ -98,7 +98,7 @@ class Suite:
                     log.error("%s", error)
         if peers := [case for case in self.cases if case.peer]:
             try:
-                for case, run in zip(peers, run_peer(self._setup, peers), strict=True):
+                for case, run in zip(peers, run_peer(self._config, peers), strict=True):
                     self._add(case, run.figures())
             except UsageError as error:
                 log.error("%s", error)

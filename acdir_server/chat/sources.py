@@ -48,7 +48,7 @@ class EngineSource:
 
         self._engine = Engine(**options.named())
         self._fields = fields
-        self.model, self.is_demo = self._engine.setup.model_id, self._engine.setup.is_demo
+        self.model, self.is_demo = self._engine.config.model_id, self._engine.config.is_demo
 
     def ask(self, messages: Messages, trace: bool) -> Generator[Update, None, None]:
         for event in self._engine.stream(messages, trace=trace, **self._fields):

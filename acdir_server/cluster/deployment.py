@@ -21,7 +21,7 @@ from acdir_server.cluster.options import ClusterOptions
 from acdir_server.cluster.plugin_files import PluginFiles, pack_plugins, unpack_plugins
 from acdir_server.cluster.private_ray import import_ray, keep_replica_on_loopback, start_private_ray
 from acdir_server.cluster.service import ClusterService
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import plugin_fingerprints
 from acdir_server.errors import UsageError
 from acdir_server.networks.loader.checkpoint import Commits
@@ -58,7 +58,7 @@ class Engine:
         self._lease = lease
         if plugins:
             options = options.model_copy(update={"plugins": unpack_plugins(plugins)})
-        self._replica = Replica(LocalService(Setup(options, commits)))
+        self._replica = Replica(LocalService(EngineConfig(options, commits)))
         tune_heap()
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -93,7 +93,7 @@ def check_can_deploy(options: EngineOptions) -> None:
 
 
 @contextlib.contextmanager
-def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
+def deployed(config: EngineConfig, options: ClusterOptions) -> Iterator[ClusterService]:
     """A service whose replicas have all loaded. They are removed at the end."""
     count, name = options.replicas or 1, f"acdir-{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as stack:
@@ -106,7 +106,7 @@ def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
         stack.callback(ray.shutdown)
         for library in ("ray", "ray.serve"):
             logging.getLogger(library).setLevel(logging.WARNING)
-        resources = _resources(setup.options, options)
+        resources = _resources(config.options, options)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         names = [f"{name}-{index}" for index in range(count)]
         if options.ray_address:
@@ -125,10 +125,10 @@ def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
             graceful_shutdown_wait_loop_s=0.5,
             logging_config=_QUIET,
         ).bind(
-            _for_replicas(setup.options, "num_gpus" in resources),
+            _for_replicas(config.options, "num_gpus" in resources),
             name if options.ray_address else None,
-            pack_plugins(setup.options.plugins),
-            setup.commits,
+            pack_plugins(config.options.plugins),
+            config.commits,
         )
         log.info("Starting %d replicas, %s-0 and on.", count, name)
         try:
@@ -138,7 +138,7 @@ def deployed(setup: Setup, options: ClusterOptions) -> Iterator[ClusterService]:
             parts = [part for status in found for part in status.deployments.values() if part.status == "DEPLOY_FAILED"]
             cause = _last_cause(parts[0].message if parts else str(error))
             raise UsageError(f"A replica did not start: {cause}{_hint(options)}") from error
-        yield ClusterService(setup, [_greet(handle, setup) for handle in handles], options)
+        yield ClusterService(config, [_greet(handle, config) for handle in handles], options)
 
 
 def _connect(address: str | None, count: int) -> None:
@@ -184,11 +184,11 @@ def _for_replicas(options: EngineOptions, on_gpus: bool) -> EngineOptions:
     return options.model_copy(update={**paths, "device": "cuda" if on_gpus else "cpu"})
 
 
-def _greet(handle: Any, setup: Setup) -> tuple[Remote, Greeting]:
+def _greet(handle: Any, config: EngineConfig) -> tuple[Remote, Greeting]:
     greeting: Greeting = handle.call.remote("open", "").result()
     if greeting.version != __version__:
         raise UsageError(f"A node has ACDiR {greeting.version}, and this one {__version__}. Install the same on all.")
-    for name, fingerprint in plugin_fingerprints(setup).items():
+    for name, fingerprint in plugin_fingerprints(config).items():
         if greeting.facts["plugins"].get(name) != fingerprint:
             raise UsageError(f"A node lacks the plug-in {name}, or has another version. Install the same on all.")
     return functools.partial(_call, handle), greeting

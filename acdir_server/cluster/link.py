@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from acdir_server.cluster.messages import Cancel, Greeting, Key, News, Notice, Run, key_of
-from acdir_server.engine.service import Load, Ticket
+from acdir_server.engine.service import Load, OutputStream
 from acdir_server.jobs import Job
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ class PendingJob:
     """A job that was accepted and has no result yet."""
 
     job: Job
-    ticket: Ticket
+    outputs: OutputStream
     cancelled: bool = False
     heard: bool = False  # Part of it was streamed, so it cannot be retried.
     retries: int = 0

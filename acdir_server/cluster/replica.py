@@ -9,7 +9,7 @@ from typing import Any
 
 from acdir_server.cluster.messages import Cancel, Greeting, Key, News, Notice, Run, key_of
 from acdir_server.engine.local import LocalService
-from acdir_server.engine.service import Ticket
+from acdir_server.engine.service import OutputStream
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Job, Result
 from acdir_server.text.grammar.compiler import Grammar
@@ -24,7 +24,7 @@ class Replica:
     def __init__(self, service: LocalService) -> None:
         self._service = service
         self._session: str | None = None
-        self._tickets: dict[Key, Ticket] = {}
+        self._tickets: dict[Key, OutputStream] = {}
         self._cancelled_early: dict[Key, bool] = {}  # For each job whose grammar is compiling.
         self._forwarding: set[asyncio.Task[None]] = set()
         self._notices: list[Notice] = []
@@ -36,8 +36,8 @@ class Replica:
             await self._service.start(lambda result: None, lambda failure: self._has_news.set())
         self._session = session
         self.check_engine()
-        for ticket in self._tickets.values():
-            ticket.cancel()
+        for outputs in self._tickets.values():
+            outputs.cancel()
         for task in self._forwarding:
             task.cancel()
         self._tickets, self._cancelled_early, self._notices = {}, {}, []
@@ -68,22 +68,22 @@ class Replica:
         task.add_done_callback(self._forwarding.discard)
         return task
 
-    def _submit(self, job: Job) -> Ticket:
-        self._tickets[key_of(job)] = ticket = self._service.submit([job])
-        return ticket
+    def _submit(self, job: Job) -> OutputStream:
+        self._tickets[key_of(job)] = outputs = self._service.submit([job])
+        return outputs
 
     def _compile(self, grammar: Grammar) -> None:
         with contextlib.suppress(Exception):  # The job then fails, or compiles again, at its first pass.
-            self._service.worker.core.setup.grammars.compile(grammar)
+            self._service.worker.core.config.grammars.compile(grammar)
 
     async def _submit_when_compiled(self, job: Job, compiled: asyncio.Task[None]) -> None:
         """Other jobs and cancellations do not wait for a grammar."""
         await compiled
         with contextlib.suppress(EngineStoppedError):  # `receive` reports it.
-            ticket = self._submit(job)
+            outputs = self._submit(job)
             if self._cancelled_early.pop(key_of(job)):
-                ticket.cancel()
-            await self._forward(ticket)
+                outputs.cancel()
+            await self._forward(outputs)
 
     async def receive(self, session: str) -> News:
         """The events since the last call. A long poll: without events it returns after a second, as a heartbeat."""
@@ -105,8 +105,8 @@ class Replica:
         if session != self._session:
             raise EngineStoppedError("The replica has started again.")
 
-    async def _forward(self, ticket: Ticket) -> None:
-        async for event in ticket:
+    async def _forward(self, outputs: OutputStream) -> None:
+        async for event in outputs:
             if isinstance(event, Result):
                 del self._tickets[key_of(event.job)]
             elif not event.job.streamed:

@@ -10,9 +10,9 @@ from dataclasses import astuple, replace
 from acdir_server.cluster.link import Link, PendingJob, Remote
 from acdir_server.cluster.messages import Cancel, Greeting, Notice, key_of
 from acdir_server.cluster.options import ClusterOptions
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.output_processor import empty_result
-from acdir_server.engine.service import Load, Ticket
+from acdir_server.engine.service import Load, OutputStream
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Job, Result, Status
 
@@ -25,7 +25,9 @@ _LAST_RESULTS_S = 10
 class ClusterService:
     """A pending job is either in the queue or in one link, and ends only through `_finish`."""
 
-    def __init__(self, setup: Setup, replicas: Sequence[tuple[Remote, Greeting]], options: ClusterOptions) -> None:
+    def __init__(
+        self, config: EngineConfig, replicas: Sequence[tuple[Remote, Greeting]], options: ClusterOptions
+    ) -> None:
         self.failure: str | None = None
         self._options = options
         self._links = [Link(index, *replica, options.replica_timeout_s) for index, replica in enumerate(replicas)]
@@ -45,15 +47,15 @@ class ClusterService:
             attending.add_done_callback(self._on_unattended)
         self._watch_for_outage()
 
-    def submit(self, jobs: Sequence[Job]) -> Ticket:
+    def submit(self, jobs: Sequence[Job]) -> OutputStream:
         if self._closed:
             raise EngineStoppedError(self.failure or "The server is shutting down.")
-        ticket = Ticket(len(jobs), lambda: self._cancel(tasks))
-        tasks = [PendingJob(job, ticket) for job in jobs]
+        outputs = OutputStream(len(jobs), lambda: self._cancel(tasks))
+        tasks = [PendingJob(job, outputs) for job in jobs]
         for task in tasks:
             self._enqueue(task)
         self._dispatch()
-        return ticket
+        return outputs
 
     def load(self) -> Load:
         loads = [link.load() for link in self._links]
@@ -92,7 +94,7 @@ class ClusterService:
                 self._finish(link.take_back(notice.key), event, link.index)
             else:
                 task.heard = True
-                task.ticket.put(event)
+                task.outputs.put(event)
         self._dispatch()
 
     def on_down(self, link: Link, lost: list[PendingJob]) -> None:
@@ -152,7 +154,7 @@ class ClusterService:
             self._on_result(result)
         except Exception:  # A failure to record the result must not lose the reply.
             log.exception("A result could not be recorded.")
-        task.ticket.put(result)
+        task.outputs.put(result)
 
     def _describe(self) -> None:
         count, kinds = len(self._links), dict.fromkeys(link.greeting.description for link in self._links)

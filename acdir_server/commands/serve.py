@@ -14,7 +14,7 @@ from acdir_server.utils.heap import tune_heap
 from acdir_server.utils.stats_file import StatsFile
 
 if TYPE_CHECKING:
-    from acdir_server.config.engine_config import Setup
+    from acdir_server.config.engine_config import EngineConfig
     from acdir_server.engine.service import Service
 
 _SWITCH_INTERVAL_S = 0.0005
@@ -40,42 +40,42 @@ def run(args: argparse.Namespace) -> int:
     from acdir_server.api.background_log import ORIGINAL_PREFIX, logging_in_background
     from acdir_server.api.recorder import preview_chars
     from acdir_server.cluster.deployment import check_can_deploy, deployed
-    from acdir_server.config.engine_config import Setup
+    from acdir_server.config.engine_config import EngineConfig
     from acdir_server.planner import Planner
 
     preview_chars()
     if cluster.replicas:
         check_can_deploy(engine_options)
-    setup = Setup(engine_options)
-    planner = Planner(setup)
+    config = EngineConfig(engine_options)
+    planner = Planner(config)
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(server.listen(options))
         stats = StatsFile(options.stats_jsonl) if options.stats_jsonl else None
         if stats:
             stack.callback(stats.close)
-        if setup.is_local or cluster.replicas:  # An engine downloads only once it knows that its device will do.
-            setup.fetch_weights()
-        service = stack.enter_context(deployed(setup, cluster)) if cluster.replicas else load_service(setup)
+        if config.is_local or cluster.replicas:  # An engine downloads only once it knows that its device will do.
+            config.fetch_weights()
+        service = stack.enter_context(deployed(config, cluster)) if cluster.replicas else load_service(config)
         app = create_app(planner, service, options, stats)
         _tune_process()
-        line = _ready_line(setup, service, url := server.url_of(listener))
-        if setup.options.preset == "original":  # Launchers of the research server wait for this line.
+        line = _ready_line(config, service, url := server.url_of(listener))
+        if config.options.preset == "original":  # Launchers of the research server wait for this line.
             line += f"\n{ORIGINAL_PREFIX} ready on {url}"
         with logging_in_background():
             return asyncio.run(server.serve(app, listener, lambda: print(line, flush=True)))
 
 
-def load_service(setup: "Setup") -> "Service":
+def load_service(config: "EngineConfig") -> "Service":
     from acdir_server.engine.local import LocalService
 
-    return LocalService(setup)
+    return LocalService(config)
 
 
-def _ready_line(setup: "Setup", service: "Service", url: str) -> str:
-    line = f"ACDiR is ready at {url}/v1, serving {setup.model_id} ({service.description})."
-    if setup.options.random_weights:
+def _ready_line(config: "EngineConfig", service: "Service", url: str) -> str:
+    line = f"ACDiR is ready at {url}/v1, serving {config.model_id} ({service.description})."
+    if config.options.random_weights:
         return f"{line} The weights are random, so its answers mean nothing."
-    if setup.is_demo:
+    if config.is_demo:
         return (
             f"{line} This is a small demonstration model, which only solves simple arithmetic word problems. "
             "For a real one, pass --ckpt_path GSAI-ML/LLaDA-8B-Instruct."

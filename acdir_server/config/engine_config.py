@@ -52,7 +52,7 @@ class CheckpointDefaults(DecodingSettings):
     max_gen_length: Length | None = None
 
 
-class Setup:
+class EngineConfig:
     """The checked options of one engine. For a family it needs no torch, so a bad start fails within moments."""
 
     def __init__(self, options: EngineOptions, commits: Commits | None = None) -> None:

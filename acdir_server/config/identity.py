@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.metrics.files import replace_file
 from acdir_server.networks.critic.config import config_path, weights_path
 from acdir_server.networks.loader.checkpoint import TEXT_FILES, TOKENIZER_FILES, VOCABULARY_FILES, locate, weight_files
@@ -22,40 +22,40 @@ _SETTLED_NS = 3 * 10**9  # A younger file could be written again within the reso
 _known_digests: dict[str, str] = {}  # By `_stamp`, for when the cache on disk cannot be written.
 
 
-def identity(setup: Setup) -> dict[str, Any]:
+def identity(config: EngineConfig) -> dict[str, Any]:
     """Call this once the weights are on disk."""
     import torch
 
-    options = setup.options
+    options = config.options
     return {
-        "family": setup.family_name,
+        "family": config.family_name,
         "actor": options.ckpt_path or "demo",
         "adapter": options.adapter_path or None,
-        "critic": (options.critic_ckpt_path or "demo") if setup.critic_path else None,
+        "critic": (options.critic_ckpt_path or "demo") if config.critic_path else None,
         "tokenizer": options.tokenizer_path or None,
-        **fingerprints(setup),
-        "plugins": plugin_fingerprints(setup),
+        **fingerprints(config),
+        "plugins": plugin_fingerprints(config),
         "random_weights": options.random_weights,
         "rope_scaling": options.rope_scaling,
         "torch_version": str(torch.__version__),
     }
 
 
-def fingerprints(setup: Setup) -> dict[str, str | None]:
+def fingerprints(config: EngineConfig) -> dict[str, str | None]:
     """Return each part's sampled `_fingerprint` and its whole `_hash`. Runs of earlier releases have only the first."""
-    paths = {"actor": setup.actor_folder, "critic": setup.critic_path, "adapter": setup.adapter_folder}
-    return {f"{name}_fingerprint": fingerprint(path) for name, path in paths.items()} | _hashes(setup)
+    paths = {"actor": config.actor_folder, "critic": config.critic_path, "adapter": config.adapter_folder}
+    return {f"{name}_fingerprint": fingerprint(path) for name, path in paths.items()} | _hashes(config)
 
 
-def _hashes(setup: Setup) -> dict[str, str | None]:
-    options, actor, adapter = setup.options, setup.actor_folder, setup.adapter_folder
+def _hashes(config: EngineConfig) -> dict[str, str | None]:
+    options, actor, adapter = config.options, config.actor_folder, config.adapter_folder
     weights = [] if options.random_weights else weight_files(actor)
     actor_files = [actor / "config.json", actor / "generation_config.json", *weights, *_tokenizer_files(actor)]
     adapter_files = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS, *_tokenizer_files(adapter)] if adapter else []
     tokenizer = options.tokenizer_path and locate(options.tokenizer_path, "tokenizer", (*TEXT_FILES, *VOCABULARY_FILES))
     return {
         "actor_hash": _hash_of(actor_files),
-        "critic_hash": critic_hash(setup.critic_path),
+        "critic_hash": critic_hash(config.critic_path),
         "adapter_hash": _hash_of(adapter_files),
         "tokenizer_hash": _hash_of(_tokenizer_files(tokenizer) if tokenizer else []),
     }
@@ -113,9 +113,9 @@ def _cache_entry(stamp: str) -> Path:
     return cached_assets_path("acdir", subfolder="file_hashes") / stamp
 
 
-def plugin_fingerprints(setup: Setup) -> dict[str, str]:
+def plugin_fingerprints(config: EngineConfig) -> dict[str, str]:
     """Of the plug-ins that can change an answer, which scorers cannot."""
-    return {name: each.sha256[:16] for name, each in sorted((setup.rule_plugins | setup.policy_plugins).items())}
+    return {name: each.sha256[:16] for name, each in sorted((config.rule_plugins | config.policy_plugins).items())}
 
 
 def fingerprint(path: Path | None) -> str | None:

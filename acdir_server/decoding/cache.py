@@ -15,7 +15,7 @@ _NO_TOKENS = np.empty(0, np.int32)
 _NOWHERE = 2**62
 
 
-class View(NamedTuple):
+class Segment(NamedTuple):
     """A pass computes `tokens[start:stop]`, and they attend to the first `seen` positions."""
 
     start: int
@@ -44,13 +44,13 @@ class CachePolicy(ABC):
     exact: ClassVar[bool] = False  # Whether logits always equal those of a pass over all that the model can see.
 
     @abstractmethod
-    def view(self, tokens: np.ndarray, focus: Focus) -> View: ...
+    def segment(self, tokens: np.ndarray, focus: Focus) -> Segment: ...
 
-    def exact_view(self, tokens: np.ndarray, focus: Focus) -> View:
+    def exact_segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
         """A view without approximation, from which the whole answer is judged."""
-        return View(0, len(tokens), len(tokens), tokens, 0 if self.keeps_cache else None)
+        return Segment(0, len(tokens), len(tokens), tokens, 0 if self.keeps_cache else None)
 
-    def store(self, view: View) -> None:  # noqa: B027
+    def store(self, segment: Segment) -> None:  # noqa: B027
         """A pass has computed the view."""
 
     def invalidate(self, position: int) -> None:  # noqa: B027
@@ -63,8 +63,8 @@ class CachePolicy(ABC):
 class FullWindow(CachePolicy):
     exact = True
 
-    def view(self, tokens: np.ndarray, focus: Focus) -> View:
-        return self.exact_view(tokens, focus)
+    def segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
+        return self.exact_segment(tokens, focus)
 
 
 class TruncateFuture(CachePolicy):
@@ -73,9 +73,9 @@ class TruncateFuture(CachePolicy):
     def __init__(self, closing_tokens: int) -> None:
         self._closing_tokens = closing_tokens
 
-    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+    def segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
         shown = np.concatenate((tokens[: focus.stop], tokens[len(tokens) - self._closing_tokens :]))
-        return View(0, len(shown), len(shown), shown)
+        return Segment(0, len(shown), len(shown), shown)
 
 
 class BlockCache(CachePolicy):
@@ -93,19 +93,19 @@ class BlockCache(CachePolicy):
         self._planned_for = self._refreshed_for = 0  # Blocks, by their stop.
         self._first_changed = _NOWHERE
 
-    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+    def segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
         self._planned_for = focus.stop
         start, stop = min(focus.start, self._first_changed), focus.stop
         if self._refreshed_for != focus.stop:
             block = (focus.stop - 1 - self._offset) // self._block_length
             if not self._refreshed_for or (self._whole_every and block % self._whole_every == 0):
-                return self.exact_view(tokens, focus)
+                return self.exact_segment(tokens, focus)
             start = min(start, self._offset + (block - 1) * self._block_length)
             stop = min(stop + self._block_length, len(tokens))
         unstored = max(start - max(focus.first_read - self._logit_shift, 0), 0)
-        return View(start - unstored, self._stop(tokens, stop), len(tokens), tokens, 0, 0, unstored)
+        return Segment(start - unstored, self._stop(tokens, stop), len(tokens), tokens, 0, 0, unstored)
 
-    def store(self, view: View) -> None:
+    def store(self, segment: Segment) -> None:
         self._refreshed_for, self._first_changed = self._planned_for, _NOWHERE
 
     def invalidate(self, position: int) -> None:
@@ -139,21 +139,21 @@ class CausalCache(CachePolicy):
         self.valid = 0  # The cache holds the keys of this many first tokens as they are now.
         self._chunk = max(self._round_down(chunk_tokens), block_length)
 
-    def view(self, tokens: np.ndarray, focus: Focus) -> View:
+    def segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
         start, stop = min(self.valid, focus.start), focus.stop
         start -= start % self.block_length
         # The block before the step's own is stored by the step's pass. Earlier ones can be prefilled in chunks.
         earlier = max(self.prompt_blocks_stop, self._round_down(min(focus.start, focus.first_read)) - self.block_length)
         if stop - start > self._chunk and start < earlier:
             stop = min(start + self._chunk, earlier)
-            return View(start, stop, stop, tokens, 0, self.block_length, is_prefill=True)
-        return View(start, stop, stop, tokens, 0, self.block_length)
+            return Segment(start, stop, stop, tokens, 0, self.block_length, is_prefill=True)
+        return Segment(start, stop, stop, tokens, 0, self.block_length)
 
-    def exact_view(self, tokens: np.ndarray, focus: Focus) -> View:
-        return self.view(tokens, focus)
+    def exact_segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
+        return self.segment(tokens, focus)
 
-    def store(self, view: View) -> None:
-        self.valid = view.stop
+    def store(self, segment: Segment) -> None:
+        self.valid = segment.stop
 
     def invalidate(self, position: int) -> None:
         if position < self.valid:

@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from collections.abc import Sequence as Many
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, cast
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from acdir_server.decoding.algorithms.base import Check, Judgement, Method, Remask, StepOutput
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.blame import blamed_on
 from acdir_server.decoding.remask import ANSWER_SIZE, CertainVerdict, Rule, answer
 from acdir_server.decoding.rows import Kind, LogitRows
@@ -22,7 +21,7 @@ _PICKS = 2  # That the device makes. The host adds any further ones.
 _WIDE = 128
 
 
-def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Many[int]) -> list["CheckGroup"]:
+def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Sequence[int]) -> list["CheckGroup"]:
     """Padding changes how sums are rounded. So with `widths`, a window's group depends on its own width alone.
 
     Without them, a group is padded to its widest window, and only very wide ones are kept apart.
@@ -56,7 +55,7 @@ class CheckGroup:
         rule: Rule,
         rows: LogitRows,
         members: list[int],
-        widths: Many[int],
+        widths: Sequence[int],
         configured: Method | None = None,
     ) -> None:
         self.method = method
@@ -64,7 +63,7 @@ class CheckGroup:
         self.rule = rule
         self.rows = rows
         self.members = members
-        self.sequences = [cast(Sequence, rows.sequences[index]) for index in members]
+        self.sequences = [cast(MaskedDiffusion, rows.sequences[index]) for index in members]
         counts = rows.sizes[members, self.kind, None]
         widest = max(counts.max(), _PICKS)
         columns = np.arange(next((width for width in widths if width >= widest), widest))
@@ -82,9 +81,9 @@ class CheckGroup:
         keys = self.rows.keys[self.members, None]
         inputs = window_inputs(self.sequences, keys, self.row, self.positions, self.tokens, self.present)
         for index, sequence in enumerate(self.sequences):
-            for position, committer in sequence.guessed.items():
+            for position, committer in sequence.drafted.items():
                 own = self.positions[index] == position
-                inputs["is_guessed"][index, own] = True
+                inputs["is_drafted"][index, own] = True
                 inputs["commit_row"][index, own] = self.rows.row_that_commits(committer, position)
         return inputs
 

@@ -9,25 +9,25 @@ from functools import cached_property
 from itertools import count, islice
 
 from acdir_server.decoding.algorithms.base import Check, Commit, StepOutput
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
-from acdir_server.decoding.cache import View
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.decoding.cache import Segment
 from acdir_server.decoding.policy import Policy
 
 
-class Guess:
+class Draft:
     """Its views are ready at once, so that the device can encode them while the host makes the copy."""
 
-    def __init__(self, original: Sequence, before: "Guess | None", commits: list[Commit]) -> None:
+    def __init__(self, original: MaskedDiffusion, before: "Draft | None", commits: list[Commit]) -> None:
         self.original, self._before, self._commits = original, before, commits
-        self.views: list[View] = []
-        for view in (before or original).views:
-            tokens = view.tokens.copy()
+        self.segments: list[Segment] = []
+        for segment in (before or original).segments:
+            tokens = segment.tokens.copy()
             for commit in commits:
                 tokens[original.offset + commit.position] = commit.token
-            self.views.append(view._replace(tokens=tokens))
+            self.segments.append(segment._replace(tokens=tokens))
 
     @cached_property
-    def sequence(self) -> Sequence | None:
+    def sequence(self) -> MaskedDiffusion | None:
         """None if the step changes which tokens are computed: one pass cannot build on its own new keys.
 
         It must first be read before the original moves on.
@@ -37,9 +37,9 @@ class Guess:
             return None
         fork = last.fork()
         fork.update(StepOutput(self._commits, Check([], 0, 0.0) if last.query().visible else None))
-        if fork.finished or fork.judging or _extent(fork.view) != _extent(self.views[0]):
+        if fork.finished or fork.judging or _extent(fork.segment) != _extent(self.segments[0]):
             return None
-        fork.guessed = last.guessed | {commit.position: last for commit in self._commits}
+        fork.drafted = last.drafted | {commit.position: last for commit in self._commits}
         return fork
 
     def came_true(self, output: StepOutput, edited: bool) -> bool:
@@ -49,11 +49,11 @@ class Guess:
         return goes_on and not (remasked or edited) and _written(output.commits) == _written(self._commits)
 
 
-def guesses(sequence: Sequence, policy: Policy) -> Iterator[Guess]:
+def drafts(sequence: MaskedDiffusion, policy: Policy) -> Iterator[Draft]:
     """Each is the one before, plus the next candidates of the last logits. A remasked token is guessed to come back."""
-    if sequence.judging or sequence.view.is_prefill:
+    if sequence.judging or sequence.segment.is_prefill:
         return
-    query, guess, masks = sequence.query(), None, len(sequence.open)
+    query, draft, masks = sequence.query(), None, len(sequence.open)
     competing = set(query.open)
     proposals = (each for each in sequence.proposals if each.position in competing)
     refills = [sequence.last_commits[position] for position in query.refills]
@@ -64,12 +64,12 @@ def guesses(sequence: Sequence, policy: Policy) -> Iterator[Guess]:
         masks -= len(commits)
         if not (commits or refills) or not (masks or may_stay_in_a_full_block):
             return
-        guess, refills = Guess(sequence, guess, commits + refills), []
-        yield guess
+        draft, refills = Draft(sequence, draft, commits + refills), []
+        yield draft
 
 
-def _extent(view: View) -> tuple[int, ...]:
-    return view.start, view.stop, view.seen, view.unstored
+def _extent(segment: Segment) -> tuple[int, ...]:
+    return segment.start, segment.stop, segment.seen, segment.unstored
 
 
 def _written(commits: list[Commit]) -> dict[int, int]:

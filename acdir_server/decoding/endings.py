@@ -20,7 +20,7 @@ def endings(job: Job, special: SpecialIds, tokenizer: Tokenizer) -> tuple[tuple[
 
 @functools.lru_cache(maxsize=64)
 def all_tokens_but(excluded: tuple[int, ...], vocab_size: int) -> np.ndarray:
-    """As `Query.allowed` takes them."""
+    """As `LogitsRequest.allowed` takes them."""
     bits = np.ones(vocab_size + -vocab_size % 32, bool)
     bits[list(excluded)] = False
     return np.packbits(bits, bitorder="little").view(np.int32)

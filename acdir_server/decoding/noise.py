@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Work
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm
 
 
 class Use(IntEnum):
@@ -28,7 +28,7 @@ def _mix(bits: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
-def pass_keys(sequences: Iterable[Work]) -> np.ndarray:
+def pass_keys(sequences: Iterable[DecodingAlgorithm]) -> np.ndarray:
     """One key for each sequence's next pass."""
     seeds, passes = np.array([((each.settings.seed or 0) % 2**64, each.passes) for each in sequences], np.uint64).T
     return _mix(_mix(seeds) ^ passes)

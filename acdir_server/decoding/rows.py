@@ -6,19 +6,19 @@ from itertools import chain
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Work
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm
 from acdir_server.decoding.noise import pass_keys
 from acdir_server.settings import RequestSettings
 
 
 class Kind(IntEnum):
-    """The fields of a `Query` that hold rows, in their order."""
+    """The fields of a `LogitsRequest` that hold rows, in their order."""
 
     OPEN, REFILL, VISIBLE, JUDGED, ASKED = range(5)
 
 
 class LogitRows:
-    def __init__(self, sequences: Sequence[Work]) -> None:
+    def __init__(self, sequences: Sequence[DecodingAlgorithm]) -> None:
         self.sequences = sequences
         self.queries = queries = [sequence.query() for sequence in sequences]
         self.keys = pass_keys(sequences)
@@ -39,11 +39,11 @@ class LogitRows:
         self.is_asked = self.kind == Kind.ASKED
         # A row that is checked or judged is only asked for the actor's first choice, and its plain probabilities.
         self.writes = ~self.is_visible & (self.kind != Kind.JUDGED)
-        self.view, self.position = np.zeros((2, len(self.owner)), np.int64)
+        self.segment, self.position = np.zeros((2, len(self.owner)), np.int64)
         self.token = np.empty(len(self.owner), np.int32)
         on_canvas = [[*query.open, *query.refills, *query.visible, *query.judged] for query in queries]
         self.position[~self.is_asked] = list(chain.from_iterable(on_canvas))
-        tokens = [(each.views[0].tokens, each.offset) for each in sequences]
+        tokens = [(each.segments[0].tokens, each.offset) for each in sequences]
         self.token[~self.is_asked] = [
             own.item(offset + position)
             for (own, offset), wanted in zip(tokens, on_canvas, strict=True)
@@ -51,9 +51,9 @@ class LogitRows:
         ]
         if self.is_asked.any():
             asked = np.concatenate([query.asked for query in queries]).T
-            self.view[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
+            self.segment[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
 
-    def row_that_commits(self, sequence: Work, position: int) -> int:
+    def row_that_commits(self, sequence: DecodingAlgorithm, position: int) -> int:
         index = self.sequences.index(sequence)
         return self.starts[index] + (self.queries[index].open + self.queries[index].refills).index(position)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from acdir_server.decoding.algorithms.base import Method
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window
 from acdir_server.decoding.sampling_plan import Array
@@ -24,7 +24,7 @@ class WindowInputs(TypedDict, Generic[Array]):
     eligible: Array  # [sequences, width]; what is allowed before the two gates.
     disagree_only: Array  # [sequences, 1]; the first gate.
     below: Array  # [sequences, 1]; the second, or infinity if both are off.
-    is_guessed: Array  # [sequences, width]; a guessed token's commit lies in this very pass,
+    is_drafted: Array  # [sequences, width]; a guessed token's commit lies in this very pass,
     commit_row: Array  # in this row, so only the device knows its `commit_probability`.
     present: Array
     commit_probability: Array
@@ -45,7 +45,7 @@ class WindowInputs(TypedDict, Generic[Array]):
 
 
 def window_inputs(
-    sequences: list[Sequence],
+    sequences: list[MaskedDiffusion],
     keys: np.ndarray,
     row: np.ndarray,
     positions: np.ndarray,
@@ -59,8 +59,8 @@ def window_inputs(
         age[index] = sequence.passes - sequence.commit_pass[own]
         distance[index] = sequence.checked_block - sequence.schedule.block_of(own)
         eligible[index] &= sequence.times_remasked[own] < MAX_REMASKS_PER_POSITION
-        if sequence.transcript.end:  # What follows the end of the reply is not worth a pass.
-            eligible[index] &= own < sequence.transcript.end.reach
+        if sequence.detokenizer.end:  # What follows the end of the reply is not worth a pass.
+            eligible[index] &= own < sequence.detokenizer.end.reach
 
     settings = [sequence.settings for sequence in sequences]
     joint = np.array([each.deterministic_joint_argmax for each in settings])
@@ -75,7 +75,7 @@ def window_inputs(
         eligible=eligible,
         disagree_only=disagree_only[:, None],
         below=np.where(disagree_only | (below > 0), below, np.inf)[:, None],
-        is_guessed=np.zeros_like(present),
+        is_drafted=np.zeros_like(present),
         commit_row=np.zeros_like(row),
         present=present,
         commit_probability=commit_probability,
@@ -99,7 +99,7 @@ def window_inputs(
 def build_window(
     rule: Rule,
     method: Method,
-    sequences: list[Sequence],
+    sequences: list[MaskedDiffusion],
     positions: np.ndarray,
     tokens: np.ndarray,
     choices: Tensor,
@@ -116,7 +116,7 @@ def build_window(
         present=given["present"],
         hidden=hidden[given["row"]] if hidden is not None and rule.needs_hidden else choices[:0],
         probability=probability,
-        commit_probability=torch.where(given["is_guessed"], in_this_pass, given["commit_probability"]),
+        commit_probability=torch.where(given["is_drafted"], in_this_pass, given["commit_probability"]),
         agrees=agrees,
         age=given["age"],
         distance=given["distance"],

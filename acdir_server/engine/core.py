@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import identity
-from acdir_server.decoding.algorithms.base import Change, StepOutput, Work
-from acdir_server.decoding.algorithms.constrained import ConstrainedSequence
+from acdir_server.decoding.algorithms.base import Change, DecodingAlgorithm, StepOutput
+from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
 from acdir_server.decoding.algorithms.likelihood import Scorer
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.blame import blamed
 from acdir_server.engine.kv_cache.prefix_cache import PrefixCache
 from acdir_server.engine.loading.memory import plan_capacity
-from acdir_server.engine.loading.methods import default_methods, work_context
+from acdir_server.engine.loading.methods import decoding_context, default_methods
 from acdir_server.engine.loading.models import Models
-from acdir_server.engine.model_runner.runner import Runner
+from acdir_server.engine.model_runner.runner import ModelRunner
 from acdir_server.engine.outbox import Ending, Outbox
 from acdir_server.engine.output_processor import Listener, Reporter, ScoreReporter, WorkReporter, empty_result
 from acdir_server.engine.scheduler import Scheduler
@@ -31,31 +31,31 @@ from acdir_server.networks.loader.checkpoint import first_line
 log = logging.getLogger(__name__)
 
 
-class Core:
-    def __init__(self, setup: Setup, models: Models) -> None:
-        self.setup = setup
+class EngineCore:
+    def __init__(self, config: EngineConfig, models: Models) -> None:
+        self.config = config
         self.models, self.device = models, models.device
-        self.capacity = capacity = plan_capacity(setup, models)
-        self.runner = Runner(models, capacity, setup.special, default_methods(setup, models.policies))
-        self.scheduler = Scheduler[Work](
-            capacity.batch_size, capacity.batch_tokens, capacity.cache_slots, rotate=setup.card.block_causal
+        self.capacity = capacity = plan_capacity(config, models)
+        self.runner = ModelRunner(models, capacity, config.special, default_methods(config, models.policies))
+        self.scheduler = Scheduler[DecodingAlgorithm](
+            capacity.batch_size, capacity.batch_tokens, capacity.cache_slots, rotate=config.card.block_causal
         )
         self.passes = self.graph_passes = 0
         self.facts = {
-            "model": setup.model_id,
+            "model": config.model_id,
             "backend": models.backend,
             "device": str(models.device),
             "devices": [str(device) for device in models.devices],
-            "offload": setup.options.offload,
+            "offload": config.options.offload,
             "dtype": str(models.dtype).removeprefix("torch."),
-            "quantization": setup.options.quantization,
-            **identity(setup),
+            "quantization": config.options.quantization,
+            **identity(config),
         }
-        self._reporters: dict[Work, WorkReporter] = {}
-        self._added_at: dict[Work, int] = {}  # By the count of passes.
+        self._reporters: dict[DecodingAlgorithm, WorkReporter] = {}
+        self._added_at: dict[DecodingAlgorithm, int] = {}  # By the count of passes.
         self._outbox = Outbox(self.facts)
         self._prefixes = PrefixCache(self.runner.copy_cache)
-        self._without_prefix: set[Work] = set()  # Those that the prefix cache has yet to see.
+        self._without_prefix: set[DecodingAlgorithm] = set()  # Those that the prefix cache has yet to see.
         self._speculator = Speculator(self.scheduler, models.policies, self.runner.copy_cache, self._prefixes.forget)
 
     @property
@@ -70,12 +70,12 @@ class Core:
             return
         self._reporters[work], self._added_at[work] = reporter, self.passes
         if (needed := work.most_cache_slots) > self.capacity.cache_slots:
-            remedy = "Shorten" if self.setup.card.block_causal else "Use llada_fast_mode full_window, shorten"
+            remedy = "Shorten" if self.config.card.block_causal else "Use llada_fast_mode full_window, shorten"
             problem = f"The request needs a cache of {needed} tokens; memory holds {self.capacity.cache_slots}."
             self._end(work, Ending("failed", f"{problem} {remedy} it, or give the server more memory.", too_large=True))
             return
         self.scheduler.add(work, job.request_id)
-        if self.setup.card.block_causal:
+        if self.config.card.block_causal:
             self._without_prefix.add(work)
 
     def cancel(self, request_id: str) -> None:
@@ -91,7 +91,7 @@ class Core:
     def release(self) -> None:
         """Give back the memory of the models, the cache and the graphs."""
         del self.runner, self.models, self._prefixes, self._speculator
-        self.setup.grammars.fork_server.close()
+        self.config.grammars.fork_server.close()
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
@@ -111,24 +111,24 @@ class Core:
             self.passes += 1
             self.graph_passes += self.runner.replayed
             self.scheduler.succeeded(batch)
-            guessed = iter(outputs[len(batch) :])
+            drafted = iter(outputs[len(batch) :])
             for work, output in zip(batch, outputs, strict=False):
                 self._update(
-                    work, output, [(each, next(guessed)) for each in riders.get(work, ()) if each.guess.sequence]
+                    work, output, [(each, next(drafted)) for each in riders.get(work, ()) if each.draft.sequence]
                 )
 
-    def _work_for(self, job: Job, listener: Listener) -> tuple[Work, WorkReporter]:
-        setup, rules = self.setup, self.models.rules
+    def _work_for(self, job: Job, listener: Listener) -> tuple[DecodingAlgorithm, WorkReporter]:
+        config, rules = self.config, self.models.rules
         # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
-        context = work_context(setup, rules, job, max(self.capacity.batch_tokens // 2, 1))
+        context = decoding_context(config, rules, job, max(self.capacity.batch_tokens // 2, 1))
         context = replace(context, cache_slots=self.capacity.cache_slots)
         if job.scoring:
-            scorer = Scorer(job, job.scoring, setup.special, context)
+            scorer = Scorer(job, job.scoring, config.special, context)
             return scorer, ScoreReporter(scorer, listener)
         rule = rules.get(job.settings.remask_method)
-        shared = (setup.special, setup.tokenizer, rule.safe_confidence if rule else None, context)
-        sequence = ConstrainedSequence(job, job.grammar, *shared) if job.grammar else Sequence(job, *shared)
-        return sequence, Reporter(sequence, setup.tokenizer, listener)
+        shared = (config.special, config.tokenizer, rule.safe_confidence if rule else None, context)
+        sequence = ConstrainedDiffusion(job, job.grammar, *shared) if job.grammar else MaskedDiffusion(job, *shared)
+        return sequence, Reporter(sequence, config.tokenizer, listener)
 
     def _refuse(self, job: Job, listener: Listener, error: Exception) -> None:
         reason = str(error)
@@ -138,21 +138,21 @@ class Core:
         with suppress(Exception):
             listener(empty_result(job, "failed", self.facts, reason))
 
-    def _is_ready(self, work: Work) -> bool:
+    def _is_ready(self, work: DecodingAlgorithm) -> bool:
         running = self.scheduler.running
         if work in self._without_prefix and self._prefixes.begin(work, running[work].first_slot, running):
             self._without_prefix.remove(work)
         return work not in self._without_prefix
 
-    def _cache_starts(self, batch: list[Work]) -> list[int]:
+    def _cache_starts(self, batch: list[DecodingAlgorithm]) -> list[int]:
         return [self.scheduler.running[work].first_slot for work in batch]
 
-    def _run(self, batch: list[Work], riders: list[Rider], look_ahead: bool) -> list[StepOutput] | None:
+    def _run(self, batch: list[DecodingAlgorithm], riders: list[Rider], look_ahead: bool) -> list[StepOutput] | None:
         """A pass changes no sequence, so after a failure the same work can be tried again in smaller batches."""
         began = time.time()
         try:
             starts = self._cache_starts(batch) + [each.first_slot for each in riders]
-            pending = self.runner.launch(batch, starts, look_ahead, [each.guess for each in riders])
+            pending = self.runner.launch(batch, starts, look_ahead, [each.draft for each in riders])
             reporters = [self._reporters[work] for work in batch]
             for reporter in reporters:
                 reporter.started, reporter.batch_size = reporter.started or began, len(batch)
@@ -182,7 +182,7 @@ class Core:
             self._fail(batch[0], reason)
         return None
 
-    def _update(self, work: Work, output: StepOutput, guessed: list[tuple[Rider, StepOutput]]) -> None:
+    def _update(self, work: DecodingAlgorithm, output: StepOutput, drafted: list[tuple[Rider, StepOutput]]) -> None:
         reporter = self._reporters[work]
         if reporter.failure or not output.finite:
             self._fail(
@@ -193,7 +193,7 @@ class Core:
             )
             return
         try:
-            changes = self._take_steps(work, output, guessed) if guessed else [work.update(output)]
+            changes = self._take_steps(work, output, drafted) if drafted else [work.update(output)]
         except RequestError as error:  # Its grammar has failed, and would again.
             self.scheduler.remove(work)
             self._end(work, Ending("failed", str(error), too_large=True))
@@ -210,7 +210,7 @@ class Core:
         elif work.outgrew_cache:
             self._grow_cache(work)
 
-    def _grow_cache(self, work: Work) -> None:
+    def _grow_cache(self, work: DecodingAlgorithm) -> None:
         """Give up the work's range of the cache. It waits for a larger one, and computes its keys there again."""
         self._speculator.end(work)
         self._prefixes.end(work)
@@ -219,29 +219,29 @@ class Core:
         self._without_prefix.add(work)
 
     def _take_steps(
-        self, work: Work, output: StepOutput, guessed: list[tuple[Rider, StepOutput]]
+        self, work: DecodingAlgorithm, output: StepOutput, drafted: list[tuple[Rider, StepOutput]]
     ) -> list[Change | None]:
         """The work's own step, and then that of each guess for as long as they come true."""
         changes, accepted = [work.update(output)], None
-        for rider, own in guessed:
+        for rider, own in drafted:
             edited = bool(changes[-1] and changes[-1].edits)
-            if not (own.finite and rider.guess.came_true(output, edited)):
+            if not (own.finite and rider.draft.came_true(output, edited)):
                 break
             changes.append(work.update(own))
             output, accepted = own, rider
-        work.guesses += len(guessed)
-        work.accepted_guesses += len(changes) - 1
+        work.drafts += len(drafted)
+        work.accepted_drafts += len(changes) - 1
         if accepted:
             self._speculator.adopt(work, accepted)
         return changes
 
-    def _fail(self, work: Work, error: str) -> None:
+    def _fail(self, work: DecodingAlgorithm, error: str) -> None:
         self.scheduler.remove(work)
         self._end(work, Ending("failed", error))
 
-    def _end(self, work: Work, ending: Ending) -> None:
+    def _end(self, work: DecodingAlgorithm, ending: Ending) -> None:
         reporter = self._reporters.pop(work)
-        own_passes = work.passes - work.accepted_guesses + work.prefill_passes
+        own_passes = work.passes - work.accepted_drafts + work.prefill_passes
         reporter.waited_passes = self.passes - self._added_at.pop(work) - own_passes
         self._speculator.end(work)
         self._without_prefix.discard(work)

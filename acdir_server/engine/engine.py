@@ -6,9 +6,9 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.remask import Rule
-from acdir_server.engine.engine_thread import Worker
+from acdir_server.engine.engine_thread import EngineThread
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import GenerationError, RequestError
 from acdir_server.jobs import Event, Job, Likelihood, Result, pick_best
@@ -31,12 +31,12 @@ class Engine:
     """
 
     def __init__(self, ckpt_path: Any = None, *, rules: Mapping[str, Rule] | None = None, **options: Any) -> None:
-        self.setup = Setup(EngineOptions(ckpt_path=ckpt_path, **options))
+        self.config = EngineConfig(EngineOptions(ckpt_path=ckpt_path, **options))
         for name, rule in (rules or {}).items():
-            self.setup.remask_methods.add(canonical_name(name))
-            self.setup.judges.update([canonical_name(name)] if rule and rule.judges_answers else [])
-        self.planner = Planner(self.setup)
-        self.worker = Worker(self.setup, rules)
+            self.config.remask_methods.add(canonical_name(name))
+            self.config.judges.update([canonical_name(name)] if rule and rule.judges_answers else [])
+        self.planner = Planner(self.config)
+        self.worker = EngineThread(self.config, rules)
         weakref.finalize(self, self.worker.close)
 
     @property

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.remask import Rule
-from acdir_server.engine.core import Core
+from acdir_server.engine.core import EngineCore
 from acdir_server.engine.cpu_threads import CpuThreads
 from acdir_server.engine.loading.memory import peak_memory_bytes
 from acdir_server.engine.loading.models import load_models
@@ -29,10 +29,10 @@ _GPU_STALL_S = 300
 _STALL_LOOKS = 10
 
 
-class Worker:
+class EngineThread:
     """Listeners and `on_failure` are called on the worker's threads, and must neither block nor raise."""
 
-    def __init__(self, setup: Setup, rules: Mapping[str, Rule] | None = None) -> None:
+    def __init__(self, config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> None:
         """Returns once the engine is ready."""
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda failure: None
@@ -40,12 +40,14 @@ class Worker:
         self._lock = threading.Lock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped = False
         self._submitted = self._taken = self._steps = 0
-        ready: Future[Core] = Future()
-        self._thread = threading.Thread(target=self._main, args=(setup, rules, ready), name="acdir-engine", daemon=True)
+        ready: Future[EngineCore] = Future()
+        self._thread = threading.Thread(
+            target=self._main, args=(config, rules, ready), name="acdir-engine", daemon=True
+        )
         self._thread.start()
         self.core = ready.result()
         on_gpus = all(device.type == "cuda" for device in self.core.models.devices)
-        patience = setup.options.stall_timeout_s or (_GPU_STALL_S if on_gpus else None)
+        patience = config.options.stall_timeout_s or (_GPU_STALL_S if on_gpus else None)
         self._watcher = threading.Thread(target=self._watch, args=(patience,), name="acdir-watch", daemon=True)
         self._watcher.start()
 
@@ -80,9 +82,9 @@ class Worker:
         if threading.current_thread() not in (self._thread, self._watcher):
             self._watcher.join()
 
-    def _main(self, setup: Setup, rules: Mapping[str, Rule] | None, ready: Future[Core]) -> None:
+    def _main(self, config: EngineConfig, rules: Mapping[str, Rule] | None, ready: Future[EngineCore]) -> None:
         try:
-            core = _start(setup, rules)
+            core = _start(config, rules)
         except PinningError as error:
             ready.set_exception(UsageError(f"{error}. Free some, or use --quantization in place of --offload."))
             return
@@ -112,7 +114,7 @@ class Worker:
         if self._thread.is_alive():
             self._fail(self.core, f"A pass has hung for {patience:g} s (--stall_timeout_s). Start the engine again.")
 
-    def _fail(self, core: Core, failure: str) -> None:
+    def _fail(self, core: EngineCore, failure: str) -> None:
         with self._lock:
             if self.failure:  # A hung step has come back after all.
                 return
@@ -121,7 +123,7 @@ class Worker:
         self._read_inbox(core, wait=False)
         core.abort("failed", failure)
 
-    def _read_inbox(self, core: Core, wait: bool) -> bool:
+    def _read_inbox(self, core: EngineCore, wait: bool) -> bool:
         """Take all that has come. False means that it is time to stop."""
         with suppress(queue.Empty):
             while (message := self._inbox.get(block=wait)) is not None:
@@ -135,13 +137,13 @@ class Worker:
         return True
 
 
-def _start(setup: Setup, rules: Mapping[str, Rule] | None) -> Core:
+def _start(config: EngineConfig, rules: Mapping[str, Rule] | None) -> EngineCore:
     began = time.monotonic()
-    models = load_models(setup, rules)
+    models = load_models(config, rules)
     loaded = time.monotonic()
     try:
         with torch.inference_mode():
-            core = Core(setup, models)
+            core = EngineCore(config, models)
             if models.device.type == "cuda":
                 # A caller's own rule may keep state, so it meets no trial request unless it asks for a graph.
                 given = [rule for rule in (rules or {}).values() if rule and not rule.capturable]

@@ -6,23 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.remask import Rule
-from acdir_server.engine.engine_thread import Worker
-from acdir_server.engine.service import Load, Ticket
+from acdir_server.engine.engine_thread import EngineThread
+from acdir_server.engine.service import Load, OutputStream
 from acdir_server.jobs import Event, Job, Result
 
 
 class LocalService:
-    def __init__(self, setup: Setup, rules: Mapping[str, Rule] | None = None) -> None:
+    def __init__(self, config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> None:
         """Load the models; this blocks. `rules` replace built-in remask methods."""
-        self.worker = Worker(setup, rules)
+        self.worker = EngineThread(config, rules)
         core = self.worker.core
         path = f"{core.models.kernels.name} kernels{' under CUDA graphs' if core.models.uses_graphs else ''}"
-        devices, offload = " + ".join(map(str, core.models.devices)), " and ".join(setup.options.offload)
+        devices, offload = " + ".join(map(str, core.models.devices)), " and ".join(config.options.offload)
         self.description = f"{devices}, {core.facts['dtype']}, {path}" + (f", {offload} offloaded" if offload else "")
         self.failure: str | None = None
-        self._events: deque[tuple[Ticket, Event]] = deque()
+        self._events: deque[tuple[OutputStream, Event]] = deque()
         self._wake_pending = False
 
     async def start(self, on_result: Callable[[Result], None], on_failure: Callable[[str], None]) -> None:
@@ -35,10 +35,10 @@ class LocalService:
 
         self.worker.on_failure = lambda failure: self._call_soon(partial(fail, failure))
 
-    def submit(self, jobs: Sequence[Job]) -> Ticket:
-        ticket = Ticket(len(jobs), lambda: self.worker.cancel(jobs[0].request_id))
-        self.worker.submit(jobs, partial(self._post, ticket))
-        return ticket
+    def submit(self, jobs: Sequence[Job]) -> OutputStream:
+        outputs = OutputStream(len(jobs), lambda: self.worker.cancel(jobs[0].request_id))
+        self.worker.submit(jobs, partial(self._post, outputs))
+        return outputs
 
     def load(self) -> Load:
         return self.worker.load()
@@ -47,9 +47,9 @@ class LocalService:
         await asyncio.to_thread(self.worker.close)
         self._deliver()
 
-    def _post(self, ticket: Ticket, event: Event) -> None:
+    def _post(self, outputs: OutputStream, event: Event) -> None:
         """On the worker's thread. One wake-up serves all events that gather before the loop gets to them."""
-        self._events.append((ticket, event))
+        self._events.append((outputs, event))
         if not self._wake_pending:
             self._wake_pending = True
             self._call_soon(self._deliver)
@@ -61,10 +61,10 @@ class LocalService:
     def _deliver(self) -> None:
         self._wake_pending = False
         while self._events:
-            ticket, event = self._events.popleft()
+            outputs, event = self._events.popleft()
             try:
                 if isinstance(event, Result):
                     self._on_result(event)
             except Exception as error:  # The reply must not be lost over its record.
                 self._loop.call_exception_handler({"message": "A result could not be recorded.", "exception": error})
-            ticket.put(event)
+            outputs.put(event)

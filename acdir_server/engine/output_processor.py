@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from acdir_server.decoding.algorithms.base import Change, Work
+from acdir_server.decoding.algorithms.base import Change, DecodingAlgorithm
 from acdir_server.decoding.algorithms.likelihood import Scorer
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.engine.stats_row import blank_row, text_sha256
 from acdir_server.engine.trace import trace_record
 from acdir_server.jobs import Delta, Event, Job, Result, Status, Step, TokenLogprob
@@ -27,7 +27,7 @@ def empty_result(
 
 
 class WorkReporter(ABC):
-    def __init__(self, work: Work, listener: Listener) -> None:
+    def __init__(self, work: DecodingAlgorithm, listener: Listener) -> None:
         self.job = work.job
         self.listener = listener
         self.started: float | None = None  # When its first pass began.
@@ -45,14 +45,14 @@ class WorkReporter(ABC):
         if self.failure:
             status, error = "failed", self.failure
         work, result = self._work, empty_result(self.job, status, engine_facts, error, too_large)
-        stats, passes = result.stats, work.passes - work.accepted_guesses
+        stats, passes = result.stats, work.passes - work.accepted_drafts
         queued = (
             min(max(self.started - self.job.received, 0.0), stats["elapsed_s"]) if self.started else stats["queue_s"]
         )
         stats |= {
             "cached_tokens": work.cached_tokens,
             "forward_passes": passes,
-            "guesses": work.guesses,
+            "guesses": work.drafts,
             "accepted_length": work.passes / passes if passes else 0.0,
             "prefill_passes": work.prefill_passes,
             "waited_passes": self.waited_passes,
@@ -83,7 +83,7 @@ class ScoreReporter(WorkReporter):
 
 
 class Reporter(WorkReporter):
-    def __init__(self, sequence: Sequence, tokenizer: Tokenizer, listener: Listener) -> None:
+    def __init__(self, sequence: MaskedDiffusion, tokenizer: Tokenizer, listener: Listener) -> None:
         super().__init__(sequence, listener)
         self._sequence = sequence
         self._tokenizer = tokenizer
@@ -100,15 +100,15 @@ class Reporter(WorkReporter):
         final_tokens = sequence.final_tokens
         if final_tokens > self._final_tokens and not sequence.settings.summary_truncate_repetition:
             self._final_tokens = final_tokens
-            text, tokens = sequence.transcript.safe_prefix(final_tokens)
+            text, tokens = sequence.detokenizer.safe_prefix(final_tokens)
             if len(text) > self._sent_chars:
                 self._send(text, tokens)
 
     def _fill(self, result: Result) -> Result:
         sequence, stats = self._sequence, result.stats
-        settings, transcript = sequence.settings, sequence.transcript
-        text = raw = transcript.reply()
-        token_ids = transcript.tokens[: transcript.end.tokens if transcript.end else None]
+        settings, detokenizer = sequence.settings, sequence.detokenizer
+        text = raw = detokenizer.reply()
+        token_ids = detokenizer.tokens[: detokenizer.end.tokens if detokenizer.end else None]
         if settings.summary_truncate_repetition:
             text = truncate_repetition(raw, settings.summary_truncate_max_sentences)
             stats |= {
@@ -116,9 +116,9 @@ class Reporter(WorkReporter):
                 "raw_output_chars": len(raw),
                 "postprocess_removed_chars": len(raw) - len(text),
             }
-        if result.status == "ok" and transcript.end:
+        if result.status == "ok" and detokenizer.end:
             # Clients take an empty "length" for a failure, but under a grammar "stop" promises a whole reply.
-            stats["finish_reason"] = transcript.end.reason if text or self.job.grammar else "stop"
+            stats["finish_reason"] = detokenizer.end.reason if text or self.job.grammar else "stop"
             if len(text) > self._sent_chars or self._logprobs(self._sent_tokens, len(token_ids)):
                 self._send(text, len(token_ids))
         scores, kept = sequence.answer_scores, sequence.kept_try

@@ -21,7 +21,7 @@ class Load:
     peak_memory_bytes: int = 0
 
 
-class Ticket:
+class OutputStream:
     """The events of one request, in order. They queue here, so a slow reader holds nobody up."""
 
     def __init__(self, job_count: int, cancel: Callable[[], None]) -> None:
@@ -58,7 +58,7 @@ class Service(Protocol):
     async def start(self, on_result: Callable[[Result], None], on_failure: Callable[[str], None]) -> None:
         """Begin to take jobs. `on_result` sees every job's result, read or not, before its ticket does."""
 
-    def submit(self, jobs: Sequence[Job]) -> Ticket:
+    def submit(self, jobs: Sequence[Job]) -> OutputStream:
         """Queue the jobs of one request, or raise `EngineStoppedError`."""
 
     def load(self) -> Load:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from acdir_server.decoding.algorithms.base import Change, Commit
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.text.tokenizer import Tokenizer
 
 
-def trace_record(number: int, change: Change, sequence: Sequence, tokenizer: Tokenizer) -> dict[str, Any]:
+def trace_record(number: int, change: Change, sequence: MaskedDiffusion, tokenizer: Tokenizer) -> dict[str, Any]:
     def spelt(token: int, prefix: str = "") -> dict[str, Any]:
         return {f"{prefix}token_id": token, f"{prefix}token": tokenizer.decode([token], skip_special=False)}
 
@@ -38,7 +38,7 @@ def trace_record(number: int, change: Change, sequence: Sequence, tokenizer: Tok
         elif settings.max_tries > 1:
             record["kept_try"] = sequence.kept_try
     if number == 0:
-        ends = sorted(sequence.transcript.end_ids)
+        ends = sorted(sequence.detokenizer.end_ids)
         canvas = {"length": schedule.gen_length, "block_length": schedule.block_length, "end_token_ids": ends}
         record["canvas"] = canvas | ({"block_offset": schedule.lead} if sequence.context.card.block_causal else {})
     return record

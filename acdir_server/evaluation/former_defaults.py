@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.settings import USUAL_GEN_LENGTH
 
 
-def restore_former_defaults(setup: Setup) -> None:
+def restore_former_defaults(config: EngineConfig) -> None:
     """Lay the former defaults below the checkpoint's own and the flags. Call it before building the `Planner`."""
-    card, named = setup.card, {name: value for layer in setup.layers for name, value in layer.items()}
+    card, named = config.card, {name: value for layer in config.layers for name, value in layer.items()}
     former = {"edit_threshold": None, **card.defaults} if card.version_defaults else {}
     if card.block_causal:
         former["gen_length"] = USUAL_GEN_LENGTH
@@ -20,8 +20,8 @@ def restore_former_defaults(setup: Setup) -> None:
             former["block_length"] = 0
     elif card.defaults.keys().isdisjoint(("steps", "block_steps")):
         former["tokens_per_step"] = 2
-    setup.layers.insert(2, former)
-    setup.card = replace(card, steps_per_block=False)
+    config.layers.insert(2, former)
+    config.card = replace(card, steps_per_block=False)
 
 
 def former_fields(about: Mapping[str, Any], fields: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:

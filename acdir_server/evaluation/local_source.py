@@ -14,7 +14,7 @@ from typing import Any
 from acdir_server import decoding
 from acdir_server.client.left_cut import Pair, exceeds_context, score_with_left_cut
 from acdir_server.config import identity
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.service import Service
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError, UsageError
 from acdir_server.evaluation.default_scorer import is_named_base, with_default_scorer
@@ -60,30 +60,40 @@ class Engines:
         self._key: object = None
         self._service: Service | None = None
 
-    async def service(self, setup: Setup, fingerprints: dict[str, str | None]) -> Service:
+    async def service(self, config: EngineConfig, fingerprints: dict[str, str | None]) -> Service:
         """`fingerprints` are those in the run's record. The files are checked against them once they are loaded."""
-        options = setup.options.model_dump(include=set(LOCAL_OPTIONS) - set(_PLANNING))
-        plugins = identity.plugin_fingerprints(setup)
-        key = (options, fingerprints, plugins, setup.critic_path, setup.options.random_weights and setup.options.seed)
+        options = config.options.model_dump(include=set(LOCAL_OPTIONS) - set(_PLANNING))
+        plugins = identity.plugin_fingerprints(config)
+        key = (
+            options,
+            fingerprints,
+            plugins,
+            config.critic_path,
+            config.options.random_weights and config.options.seed,
+        )
         if self._service is None or self._service.failure or key != self._key:
             await self.close()
             from acdir_server.engine.local import LocalService  # It imports torch.
 
-            placed = self._placed(setup)
+            placed = self._placed(config)
             service = LocalService(placed)
             await service.start(lambda result: None, lambda failure: None)
-            log.info("Loaded %s: %s", setup.model_id, service.description)
+            log.info("Loaded %s: %s", config.model_id, service.description)
             self._key, self._service = key, service
-            if identity.fingerprints(setup) != fingerprints or identity.plugin_fingerprints(placed) != plugins:
+            if identity.fingerprints(config) != fingerprints or identity.plugin_fingerprints(placed) != plugins:
                 await self.close()
                 raise UsageError("The model's files have changed since this command began. Run it again.")
         return self._service
 
-    def _placed(self, setup: Setup) -> Setup:
+    def _placed(self, config: EngineConfig) -> EngineConfig:
         from acdir_server.engine.loading.devices import device_of_rank  # It imports torch.
 
-        device = device_of_rank(setup.options.device, self._local_rank, setup.options.devices)
-        return setup if device == setup.options.device else Setup(setup.options.model_copy(update={"device": device}))
+        device = device_of_rank(config.options.device, self._local_rank, config.options.devices)
+        return (
+            config
+            if device == config.options.device
+            else EngineConfig(config.options.model_copy(update={"device": device}))
+        )
 
     async def close(self) -> None:
         if self._service is not None:
@@ -98,33 +108,33 @@ class Engines:
 class LocalSource:
     def __init__(self, plan: Plan, engines: Engines) -> None:
         self._engines = engines
-        self._setup = setup = Setup(plan.engine)
+        self._config = config = EngineConfig(plan.engine)
         if plan.is_version_1:
-            restore_former_defaults(setup)
-        self._planner = Planner(setup)
+            restore_former_defaults(config)
+        self._planner = Planner(config)
         self.plan = plan = with_default_scorer(plan, self._is_chat_model)
         self._request = RequestSettings(**plan.request(), **({"trace": True} if plan.client.trace else {}))
         self._scoring = None
         if plan.task.by_likelihood:
             bos = {"add_special_tokens": self._planner.defaults.add_special_tokens}
             self._scoring = ScoringSettings(**plan.likelihood_request() | bos)
-        self.context = setup.context
-        self.concurrency = plan.client.concurrency or max(1024, 2 * (setup.options.max_batch_size or 0))
-        paths = setup.options.model_dump(include=set(PATH_OPTIONS))
-        self.locations = {"model_id": setup.model_id, "family": setup.family_name, **paths}
-        setup.fetch_weights()
-        self._fingerprints = identity.fingerprints(setup)
+        self.context = config.context
+        self.concurrency = plan.client.concurrency or max(1024, 2 * (config.options.max_batch_size or 0))
+        paths = config.options.model_dump(include=set(PATH_OPTIONS))
+        self.locations = {"model_id": config.model_id, "family": config.family_name, **paths}
+        config.fetch_weights()
+        self._fingerprints = identity.fingerprints(config)
         own = self._scoring_settings(plan) if self._scoring else self._decoding_settings()
         self.settings = own | self._model_settings(own)
 
     def _is_chat_model(self) -> bool:
-        tokenizer, options = self._setup.tokenizer, self._setup.options
+        tokenizer, options = self._config.tokenizer, self._config.options
         is_base = tokenizer.plain_turn_end or is_named_base(os.path.abspath(options.ckpt_path or "demo"))
         is_tuned = options.adapter_path or not is_base
         return bool(self._planner.defaults.use_chat_template and tokenizer.chat_template and is_tuned)
 
     def _scoring_settings(self, plan: Plan) -> dict[str, Any]:
-        blocks = {"block_length": self._planner.defaults.block_length} if self._setup.card.block_causal else {}
+        blocks = {"block_length": self._planner.defaults.block_length} if self._config.card.block_causal else {}
         return plan.likelihood_request() | blocks
 
     def _decoding_settings(self) -> dict[str, Any]:
@@ -135,17 +145,17 @@ class LocalSource:
         )
 
     def _model_settings(self, own: dict[str, Any]) -> dict[str, Any]:
-        setup = self._setup
+        config = self._config
         names = set(LOCAL_OPTIONS) - {*PATH_OPTIONS, *_PLACEMENT, *_PLANNING, "time_embed_dim"}
-        plugins = _source_hashes(setup, own.get("remask_method"), own.get("unmask_policy"))
-        return setup.options.model_dump(mode="json", include=names) | {
-            "max_model_len": setup.context,
+        plugins = _source_hashes(config, own.get("remask_method"), own.get("unmask_policy"))
+        return config.options.model_dump(mode="json", include=names) | {
+            "max_model_len": config.context,
             **self._fingerprints,
             **(
                 {} if may_use_critic({**own, "plugins": plugins}) else {"critic_fingerprint": None, "critic_hash": None}
             ),
             **({"plugins": plugins} if plugins else {}),
-            "tokenizer_path": setup.options.tokenizer_path,
+            "tokenizer_path": config.options.tokenizer_path,
         }
 
     def count_tokens(self, question: str) -> int:
@@ -163,7 +173,7 @@ class LocalSource:
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ask]:
-        service = await self._engines.service(self._setup, self._fingerprints)
+        service = await self._engines.service(self._config, self._fingerprints)
 
         async def ask(item: Item, seed: int) -> Completion:
             try:
@@ -194,7 +204,7 @@ class LocalSource:
 
     async def _score(self, service: Service, item: Item, settings: ScoringSettings) -> Completion:
         async def tokenize(text: str) -> list[int]:
-            return self._setup.tokenizer.encode(text)
+            return self._config.tokenizer.encode(text)
 
         async def score(pairs: Sequence[Pair]) -> list[Result]:
             return await _results(service, self._planner.scoring_jobs(pairs, settings))
@@ -209,9 +219,9 @@ class LocalSource:
         return Completion.of_likelihoods(ordered, [result.stats for result in results], bool(cut))
 
 
-def _source_hashes(setup: Setup, rule: str | None, policy: str | None) -> dict[str, str]:
+def _source_hashes(config: EngineConfig, rule: str | None, policy: str | None) -> dict[str, str]:
     """Of the user's own rule and policy: a plug-in, or a file that was added to the package's folder."""
-    hashes = {name: setup.plugins[name].sha256 for name in (rule, policy) if name and name in setup.plugins}
+    hashes = {name: config.plugins[name].sha256 for name in (rule, policy) if name and name in config.plugins}
     for name, folder in ((rule, "rules"), (policy, "policies")):
         file = Path(decoding.__file__).parent / folder / f"{name}.py"
         if name and name not in SHIPPED and file.is_file():
@@ -221,11 +231,11 @@ def _source_hashes(setup: Setup, rule: str | None, policy: str | None) -> dict[s
 
 async def _results(service: Service, jobs: list[Job]) -> list[Result]:
     """In the order of the jobs. All of them ended well."""
-    ticket = service.submit(jobs)
+    outputs = service.submit(jobs)
     try:
-        results = [event async for event in ticket if isinstance(event, Result)]
+        results = [event async for event in outputs if isinstance(event, Result)]
     finally:
-        ticket.cancel()
+        outputs.cancel()
     if failed := next((result for result in results if result.status != "ok"), None):
         if service.failure:
             raise EngineStoppedError(f"The engine stopped: {service.failure}")

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.plugins import check_options_are_taken
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
@@ -43,17 +43,17 @@ Input = str | Sequence[Mapping[str, str]] | Raw
 
 
 class Planner:
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self._seeds = random.Random(setup.options.named().get("seed"))
-        self.defaults = RequestSettings(**{name: value for layer in setup.layers for name, value in layer.items()})
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self._seeds = random.Random(config.options.named().get("seed"))
+        self.defaults = RequestSettings(**{name: value for layer in config.layers for name, value in layer.items()})
         try:
-            check_settings(self.setup, self.defaults)
-            check_options_are_taken(self.defaults.plugin_options, setup.plugins.values())
+            check_settings(self.config, self.defaults)
+            check_options_are_taken(self.defaults.plugin_options, config.plugins.values())
             self._plugin_options(RequestSettings(), self.defaults)
-            asked = setup.options.named().get("gen_length", 0)
-            if asked >= setup.context:
-                raise RequestError(f"gen_length {asked} leaves no room in a context of {setup.context}. Lower it.")
+            asked = config.options.named().get("gen_length", 0)
+            if asked >= config.context:
+                raise RequestError(f"gen_length {asked} leaves no room in a context of {config.context}. Lower it.")
         except RequestError as error:
             raise UsageError(str(error)) from error
         # Flags whose steps disagree are warned of now, not at the first request.
@@ -67,13 +67,13 @@ class Planner:
         """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
         received = time.time()
         settings = self.merge(request)
-        check_settings(self.setup, settings)
+        check_settings(self.config, settings)
         open_ended = self._is_open_ended(request, settings)
         options = self._plugin_options(request, settings)
         form = settings.structured_outputs
         grammar = Grammar(form) if form else None
         if grammar and compile_grammar:
-            self.setup.grammars.compile(grammar)
+            self.config.grammars.compile(grammar)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
@@ -97,22 +97,22 @@ class Planner:
         block_length, seed = self.defaults.block_length or USUAL_BLOCK_LENGTH, self._seed(request.seed)
         shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
         settings = RequestSettings(block_length=block_length, seed=seed, **shared)
-        return scoring_jobs(self.setup, items, request, settings, retry_count)
+        return scoring_jobs(self.config, items, request, settings, retry_count)
 
     def _seed(self, given: int | None) -> int:
         return self._seeds.getrandbits(31) if given is None else given
 
     def _plugin_options(self, request: RequestSettings, settings: RequestSettings) -> dict[str, Any]:
         """Those of the rule and the policy in use. A request's keys are laid over the flag's."""
-        setup = self.setup
-        chosen = (setup.rule_plugins.get(settings.remask_method), setup.policy_plugins.get(settings.unmask_policy))
+        config = self.config
+        chosen = (config.rule_plugins.get(settings.remask_method), config.policy_plugins.get(settings.unmask_policy))
         in_use = [plugin for plugin in chosen if plugin]
         check_options_are_taken(request.plugin_options, in_use)
         given = self.defaults.plugin_options | request.plugin_options
         return {key: value for plugin in in_use for key, value in plugin.effective_options(given).items()}
 
     def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
-        card, context, block_length = self.setup.card, self.setup.context, settings.block_length or length
+        card, context, block_length = self.config.card, self.config.context, settings.block_length or length
         if card.schedule == "dream":  # Its shares depend on the block's true length.
             block_length = min(block_length, length)
         block_steps = self._block_steps(request, length, block_length)
@@ -135,17 +135,17 @@ class Planner:
         named = request.named(RequestSettings)
         if "chat_template_kwargs" in named:
             named["chat_template_kwargs"] = self.defaults.chat_template_kwargs | request.chat_template_kwargs
-        if not self.setup.options.respect_request_temperature:
+        if not self.config.options.respect_request_temperature:
             named.pop("temperature", None)
-        if not self.setup.options.respect_request_max_tokens:
+        if not self.config.options.respect_request_max_tokens:
             named.pop("max_tokens", None)
         return self.defaults.model_copy(update=named)
 
     def _prompt(self, given: Input, settings: RequestSettings) -> Prompt:
-        tokenizer = self.setup.tokenizer
+        tokenizer = self.config.tokenizer
         if isinstance(given, Raw):
             if not isinstance(given.prompt, str):
-                check_ids(self.setup, given.prompt, "prompt")
+                check_ids(self.config, given.prompt, "prompt")
             return raw_prompt(tokenizer, given.prompt, given.suffix, settings.add_special_tokens)
         return chat_prompt(
             tokenizer, [{"role": "user", "content": given}] if isinstance(given, str) else given, settings
@@ -153,41 +153,41 @@ class Planner:
 
     def _is_open_ended(self, request: RequestSettings, settings: RequestSettings) -> bool:
         """Whether the reply may run to the end of the context: the canvas changes no token, and nothing sizes it."""
-        counts_over_canvas = request.steps and not (request.block_steps or self.setup.card.steps_per_block)
+        counts_over_canvas = request.steps and not (request.block_steps or self.config.card.steps_per_block)
         is_sized = "gen_length" in settings.model_fields_set or settings.max_tokens or counts_over_canvas
-        return self.setup.card.block_causal and not (is_sized or settings.ignore_eos)
+        return self.config.card.block_causal and not (is_sized or settings.ignore_eos)
 
     def _canvas(
         self, prompt: Prompt, has_suffix: bool, open_ended: bool, request: RequestSettings, settings: RequestSettings
     ) -> int:
         """A tokenizer's closing token, such as BERT's [SEP], follows the canvas too, but is no suffix."""
         taken = len(prompt.ids) + len(prompt.suffix_ids)
-        room = self.setup.context - taken
-        if self.setup.card.block_causal:
-            room -= self.setup.context % settings.block_length  # The last block is always whole.
+        room = self.config.context - taken
+        if self.config.card.block_causal:
+            room -= self.config.context % settings.block_length  # The last block is always whole.
             if has_suffix:
                 raise RequestError(
-                    f"{self.setup.family_name} cannot see what follows a block. Leave suffix out.", "suffix"
+                    f"{self.config.family_name} cannot see what follows a block. Leave suffix out.", "suffix"
                 )
         if has_suffix and settings.llada_fast_mode == "truncate_future":
             raise RequestError("truncate_future would hide the suffix. Use another llada_fast_mode.", "suffix")
         if "gen_length" in request.model_fields_set:
             length = settings.gen_length
         elif open_ended:
-            length = min(self.setup.max_gen_length, room)
+            length = min(self.config.max_gen_length, room)
         elif settings.max_tokens and has_suffix:
             length = settings.max_tokens
         elif settings.max_tokens:
             block_length = settings.block_length or USUAL_BLOCK_LENGTH
             whole_blocks = divide_up(settings.max_tokens, block_length) * block_length
-            length = min(whole_blocks, self.setup.max_gen_length, room)
+            length = min(whole_blocks, self.config.max_gen_length, room)
         else:
             length = min(settings.gen_length, room)
-            if 0 < room < settings.gen_length < self.setup.context:
+            if 0 < room < settings.gen_length < self.config.context:
                 _warn_of_short_canvas(settings.gen_length)
         if not 1 <= length <= room:
             raise RequestError(
-                f"This model's maximum context length is {self.setup.context} tokens (--max_model_len). The prompt "
+                f"This model's maximum context length is {self.config.context} tokens (--max_model_len). The prompt "
                 f"takes {taken}, which leaves no room for {max(length, 1)} more. Shorten the prompt or the answer.",
                 "gen_length" if room > 0 and "gen_length" in request.model_fields_set else None,
                 "context_length_exceeded",
@@ -196,8 +196,11 @@ class Planner:
 
     def _block_steps(self, request: RequestSettings, length: int, block_length: int) -> int:
         """The highest source that names a schedule decides. Only a request's `steps` count over the actual canvas."""
-        sources = [(request.named(), length), *((layer, self.defaults.gen_length) for layer in self.setup.layers[::-1])]
-        per_block = self.setup.card.steps_per_block
+        sources = [
+            (request.named(), length),
+            *((layer, self.defaults.gen_length) for layer in self.config.layers[::-1]),
+        ]
+        per_block = self.config.card.steps_per_block
         for source, canvas in sources:
             steps, block_steps, tokens = (source.get(name, 0) for name in SCHEDULE_SETTINGS)
             if block_steps:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Scoring, count_masks
 from acdir_server.settings import RequestSettings, ScoringSettings
@@ -21,23 +21,27 @@ _MASKS = 2**12
 
 
 def scoring_jobs(
-    setup: Setup, items: Sequence[ScoredItem], request: ScoringSettings, settings: RequestSettings, retry_count: int
+    config: EngineConfig,
+    items: Sequence[ScoredItem],
+    request: ScoringSettings,
+    settings: RequestSettings,
+    retry_count: int,
 ) -> list[Job]:
     if isinstance(items, str | Mapping) or not items:
         raise RequestError("Give a list of items, each with a context and a continuation.", "items")
     received, request_id = time.time(), uuid.uuid4().hex
     by_context: dict[tuple[int, ...], list[tuple[int, tuple[int, ...]]]] = defaultdict(list)
     for index, item in enumerate(items):
-        given_context, given_continuation = _parts(item, index, setup)
-        context, continuation = split_ids(setup.tokenizer, given_context, given_continuation)
+        given_context, given_continuation = _parts(item, index, config)
+        context, continuation = split_ids(config.tokenizer, given_context, given_continuation)
         if request.add_special_tokens and isinstance(given_context, str):
-            context = setup.tokenizer.with_raw_bos(context)
+            context = config.tokenizer.with_raw_bos(context)
         by_context[tuple(context)].append((index, tuple(continuation)))
     jobs: list[Job] = []
     for ids, members in by_context.items():
-        prompt = _framed(setup, ids, request.add_special_tokens)
+        prompt = _framed(config, ids, request.add_special_tokens)
         for index, own in members:
-            _check_size(setup, prompt, own, index, request.samples)
+            _check_size(config, prompt, own, index, request.samples)
         for part in _parts_that_fit(members, request.samples):
             indices, continuations = zip(*part, strict=True)
             scoring = Scoring(indices, continuations, request.samples, request.is_greedy)
@@ -45,13 +49,13 @@ def scoring_jobs(
     return jobs
 
 
-def _parts(item: Any, index: int, setup: Setup) -> tuple[TextOrIds, TextOrIds]:
+def _parts(item: Any, index: int, config: EngineConfig) -> tuple[TextOrIds, TextOrIds]:
     match item:
         case {"context": context, "continuation": continuation} | [context, continuation]:
             pass
         case _:
             raise RequestError(f"Item {index} is no context with a continuation. Give both.", "items")
-    size = setup.card.vocab_size
+    size = config.card.vocab_size
     for part in (context, continuation):
         are_ids = isinstance(part, list | tuple) and all(isinstance(each, int) and 0 <= each < size for each in part)
         if not (isinstance(part, str) or are_ids):
@@ -63,25 +67,25 @@ def _parts(item: Any, index: int, setup: Setup) -> tuple[TextOrIds, TextOrIds]:
     return context, continuation
 
 
-def _framed(setup: Setup, context: tuple[int, ...], add_special_tokens: bool) -> Prompt:
+def _framed(config: EngineConfig, context: tuple[int, ...], add_special_tokens: bool) -> Prompt:
     """Without a context, the tokenizer's bos or else its eos stands in, as in lm-eval."""
-    tokenizer, eos = setup.tokenizer, setup.special.eos
+    tokenizer, eos = config.tokenizer, config.special.eos
     if not context:
         bos = tokenizer.token_id(tokenizer.named_tokens.get("bos_token", ""))
         context = tuple(tokenizer.frame[0]) or tuple(token for token in (bos, eos) if token is not None)[:1]
     prompt = raw_prompt(tokenizer, context, None, add_special_tokens)
-    return replace(prompt, suffix_ids=(eos,)) if setup.card.eos_after_continuation and eos is not None else prompt
+    return replace(prompt, suffix_ids=(eos,)) if config.card.eos_after_continuation and eos is not None else prompt
 
 
-def _check_size(setup: Setup, prompt: Prompt, continuation: tuple[int, ...], index: int, samples: int) -> None:
+def _check_size(config: EngineConfig, prompt: Prompt, continuation: tuple[int, ...], index: int, samples: int) -> None:
     if not continuation:
         raise RequestError(f"Item {index} has no token in its continuation. Give at least one to score.", "items")
-    if setup.special.mask in continuation:
+    if config.special.mask in continuation:
         raise RequestError(f"Item {index} has the mask token in its continuation. Take it out.", "items")
     length = len(prompt.ids) + len(continuation) + len(prompt.suffix_ids)
-    if length > setup.context:
+    if length > config.context:
         raise RequestError(
-            f"This model's maximum context length is {setup.context} tokens (--max_model_len), and item {index} takes "
+            f"This model's maximum context length is {config.context} tokens (--max_model_len), and item {index} takes "
             f"{length}. Shorten its context.",
             "items",
             "context_length_exceeded",

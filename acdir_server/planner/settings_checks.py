@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
 from acdir_server.settings import CACHED_MODES, RequestSettings
@@ -12,9 +12,9 @@ _BREAK_A_FORM = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_e
 NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
 
-def check_settings(setup: Setup, settings: RequestSettings) -> None:
-    _check_methods(setup, settings)
-    _check_family(setup, settings)
+def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
+    _check_methods(config, settings)
+    _check_family(config, settings)
     if 1 < settings.best_of < settings.n:
         raise RequestError("best_of is below n, the choices that are picked from it. Raise it.", "best_of")
     for name in _BREAK_A_FORM if settings.structured_outputs else ():
@@ -22,38 +22,38 @@ def check_settings(setup: Setup, settings: RequestSettings) -> None:
             raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
     if settings.max_tokens == 0:
         raise RequestError("max_tokens is 0. Ask for at least one token, or leave it out.", "max_tokens")
-    if setup.card.block_causal and not 1 <= settings.block_length <= MAX_CAUSAL_BLOCK:
+    if config.card.block_causal and not 1 <= settings.block_length <= MAX_CAUSAL_BLOCK:
         raise RequestError(
-            f"block_length must be from 1 to {MAX_CAUSAL_BLOCK} for {setup.family_name}. Correct it.", "block_length"
+            f"block_length must be from 1 to {MAX_CAUSAL_BLOCK} for {config.family_name}. Correct it.", "block_length"
         )
-    for name in ("steps", "block_steps", *(["block_length"] if setup.card.block_causal else [])):
-        if getattr(settings, name) > setup.context:
-            raise RequestError(f"{name} may be at most the context length, {setup.context}. Lower it.", name)
-    check_ids(setup, settings.logit_bias, "logit_bias")
-    check_ids(setup, settings.stop_token_ids, "stop_token_ids")
+    for name in ("steps", "block_steps", *(["block_length"] if config.card.block_causal else [])):
+        if getattr(settings, name) > config.context:
+            raise RequestError(f"{name} may be at most the context length, {config.context}. Lower it.", name)
+    check_ids(config, settings.logit_bias, "logit_bias")
+    check_ids(config, settings.stop_token_ids, "stop_token_ids")
 
 
-def check_ids(setup: Setup, ids: Sequence[int] | Mapping[int, float], field: str) -> None:
-    size = setup.card.vocab_size
+def check_ids(config: EngineConfig, ids: Sequence[int] | Mapping[int, float], field: str) -> None:
+    size = config.card.vocab_size
     if ids and not 0 <= min(ids) <= max(ids) < size:
         raise RequestError(f"{field} holds a token id that the model lacks. Use ids from 0 to {size - 1}.", field)
 
 
-def _check_methods(setup: Setup, settings: RequestSettings) -> None:
-    if settings.remask_method == "count_set" and "count_set" not in setup.remask_methods:
+def _check_methods(config: EngineConfig, settings: RequestSettings) -> None:
+    if settings.remask_method == "count_set" and "count_set" not in config.remask_methods:
         raise RequestError(
             f"remask_method count_set needs a critic. Start with --critic_ckpt_path, or use actor_only. {HOW_TO_TRAIN}",
             "remask_method",
         )
-    for field, known in (("remask_method", setup.remask_methods), ("unmask_policy", setup.unmask_policies)):
+    for field, known in (("remask_method", config.remask_methods), ("unmask_policy", config.unmask_policies)):
         if (name := getattr(settings, field)) not in known:
             raise RequestError(f"{field} {name!r} is unknown. Use {', '.join(sorted(known))}.", field)
-    if settings.needs_judge and setup.judges.isdisjoint((settings.remask_method, "count_set")):
+    if settings.needs_judge and config.judges.isdisjoint((settings.remask_method, "count_set")):
         raise RequestError(NO_JUDGE, "max_tries" if settings.max_tries > 1 else "best_of")
 
 
-def _check_family(setup: Setup, settings: RequestSettings) -> None:
-    card, family, mode = setup.card, setup.family_name, settings.llada_fast_mode
+def _check_family(config: EngineConfig, settings: RequestSettings) -> None:
+    card, family, mode = config.card, config.family_name, settings.llada_fast_mode
     if settings.edit_threshold is not None and not card.edits:
         raise RequestError(
             f"{family} was not trained to edit its tokens, as LLaDA2.1 was. Leave edit_threshold out.", "edit_threshold"

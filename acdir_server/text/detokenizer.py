@@ -23,7 +23,7 @@ class End(NamedTuple):
     chars: int | None = None  # Where a stop string starts.
 
 
-class Transcript:
+class Detokenizer:
     """Tokens are added in order, and a remask takes some back. Without stop strings, decoding waits to be asked."""
 
     def __init__(

@@ -80,7 +80,7 @@ class CriticRun:
         stages = self.stages
         found = collect_rollouts("rollouts", self.recipe.rollouts, stages.roll_out, self.workspace, self.ranks)
         if self.recipe.labels == "auto":
-            stages.labels = choose_labels(found, stages.engine.setup.special.ends)
+            stages.labels = choose_labels(found, stages.engine.config.special.ends)
         self.notes.labels = stages.labels
         self._clock("rollouts")
         return Trajectories.join([found], self.critic.summary.device)

@@ -64,13 +64,13 @@ class Stages:
         judged = [
             (item, one_try, self.sets.is_right(item, one_try))
             for item, result in zip(items, decode(self.engine, jobs), strict=True)
-            for one_try in split_tries(result, self.engine.setup)
+            for one_try in split_tries(result, self.engine.config)
         ]
-        trajectories = Trajectories.of(judged, self.engine.setup, self.seed("references", numbers.start))
+        trajectories = Trajectories.of(judged, self.engine.config, self.seed("references", numbers.start))
         return trajectories, [right for _, _, right in judged]
 
     def batch_cycle(self, steps: int, reuse: int, batch: int) -> BatchCycle[Any]:
-        card, length = self.engine.setup.card, self.engine.planner.defaults.gen_length
+        card, length = self.engine.config.card, self.engine.planner.defaults.gen_length
         return BatchCycle(steps, reuse, batch * length * len(card.hidden_layers) * card.width * torch.bfloat16.itemsize)
 
     def supervised_step(self, step: int, trajectories: Trajectories) -> float:
@@ -127,7 +127,7 @@ class Stages:
         return self.engine.planner.jobs([item.messages], request)[0]
 
     def seed(self, *parts: object) -> int:
-        return random.Random(repr((self.engine.setup.options.seed, *parts))).getrandbits(31)
+        return random.Random(repr((self.engine.config.options.seed, *parts))).getrandbits(31)
 
 
 def rate_share(step: int, steps: int) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import critic_hash, fingerprint, fingerprints
 from acdir_server.decoding.rules.count_set import CountSet
 from acdir_server.engine.engine import Engine
@@ -58,20 +58,20 @@ def train_critic(
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
         placed = ranks.device(options.device, options.devices)
         own = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
-        setup = Setup(EngineOptions(**without_scorer_options(data.scorer, options).named() | own))
-        planner = Planner(setup)
+        config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | own))
+        planner = Planner(config)
         named = {"gen_length": planner.defaults.gen_length}  # Or a block-causal rollout could fill the context.
         stored_as = {"block_length": planner.defaults.block_length}  # Even where Dream decoded one block.
         if has_former_defaults := bool(begun) and "tokens_per_step" not in begun:
-            restore_former_defaults(setup)
-            planner = Planner(setup)
+            restore_former_defaults(config)
+            planner = Planner(config)
         sets = ProblemSets(data, planner, options)
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
-        device = choose_device(setup.options.first_device)
+        device = choose_device(config.options.first_device)
         if device.type == "cpu" and recipe.rollouts >= CriticRecipe().rollouts:
             log.info("On a CPU the whole recipe takes an hour or more. --scale 0.25 is quicker.")
-        critic = _first_critic(setup, recipe, start).to(device)
-        run, finished = {**recipe.model_dump(), **_identity(setup, planner, sets, start), **stored_as}, False
+        critic = _first_critic(config, recipe, start).to(device)
+        run, finished = {**recipe.model_dump(), **_identity(config, planner, sets, start), **stored_as}, False
         try:
             if ranks.leads:
                 workspace.claim(run)
@@ -83,10 +83,10 @@ def train_critic(
                 ALWAYS_RETRY: AlwaysRetry(critic),
                 FINISHED: CountSet(critic),
             }
-            with Engine(rules=rules, **_memory_limit(device) | named | setup.options.named()) as engine:
+            with Engine(rules=rules, **_memory_limit(device) | named | config.options.named()) as engine:
                 if has_former_defaults:
-                    restore_former_defaults(engine.setup)
-                    engine.planner = Planner(engine.setup)
+                    restore_former_defaults(engine.config)
+                    engine.planner = Planner(engine.config)
                 record, report = _train(critic, Stages(engine, explorer, sets, recipe, ranks), workspace, save_seconds)
             ranks.gather([])
             if not ranks.leads:
@@ -141,35 +141,35 @@ def _memory_limit(device: torch.device) -> dict[str, Any]:
     return {"max_memory_gib": _ENGINE_SHARE * torch.cuda.mem_get_info(device)[0] / GIB} if device.type == "cuda" else {}
 
 
-def _first_critic(setup: Setup, recipe: CriticRecipe, start: Path | None) -> Critic:
-    options = setup.options
+def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None) -> Critic:
+    options = config.options
     sizes: dict[str, Any] = {"width": recipe.critic_width, "layers": recipe.critic_layers, "heads": recipe.critic_heads}
     if start is None:
-        config = CriticConfig({}, **sizes, time_embed_dim=options.time_embed_dim or CriticConfig.time_embed_dim)
-        critic = random_critic(dataclasses.replace(config, actor=actor_fit(setup.card)), options.seed)
+        sized = CriticConfig({}, **sizes, time_embed_dim=options.time_embed_dim or CriticConfig.time_embed_dim)
+        critic = random_critic(dataclasses.replace(sized, actor=actor_fit(config.card)), options.seed)
     else:
         critic = load_critic(start)
-        critic.config.check_fits(setup.card, start)
+        critic.config.check_fits(config.card, start)
         asked = {f"critic_{name}": size for name, size in sizes.items() if f"critic_{name}" in recipe.model_fields_set}
         for flag, size in (asked | {"time_embed_dim": options.time_embed_dim}).items():
             if size not in (0, actual := getattr(critic.config, flag.removeprefix("critic_"))):
                 raise UsageError(f"--{flag} is {size}, and that of {start} is {actual}. Leave the flag out.")
-    actor = actor_fit(setup.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
+    actor = actor_fit(config.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
     answer_layers = critic.config.answer_layers or (_ANSWER_LAYERS if recipe.answer_steps else 0)
-    config = dataclasses.replace(
+    grown = dataclasses.replace(
         critic.config, actor=actor, answer_layers=answer_layers, safe_confidence=recipe.safe_confidence
     )
     if recipe.accept_score is not None:
-        config = dataclasses.replace(config, accept_score=recipe.accept_score)
-    whole = random_critic(config, options.seed)
+        grown = dataclasses.replace(grown, accept_score=recipe.accept_score)
+    whole = random_critic(grown, options.seed)
     whole.load_state_dict(critic.state_dict(), strict=False)  # An answer head may be new.
     return whole
 
 
-def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | None) -> dict[str, Any]:
+def _identity(config: EngineConfig, planner: Planner, sets: ProblemSets, start: Path | None) -> dict[str, Any]:
     """What, beside the recipe, must be the same for a run to be resumed. The device and the ranks may change."""
-    options = setup.options
-    setup.fetch_weights()
+    options = config.options
+    config.fetch_weights()
     decoding = planner.defaults.model_dump(mode="json", include=set(DecodingSettings.model_fields) - {"remask_method"})
     return {
         **decoding,
@@ -178,7 +178,7 @@ def _identity(setup: Setup, planner: Planner, sets: ProblemSets, start: Path | N
         "scorer": sets.options.scorer,
         **sets.judge.identity(),
         "problems_fingerprint": sets.fingerprint()[:16],
-        **{name: value for name, value in fingerprints(setup).items() if not name.startswith("critic")},
+        **{name: value for name, value in fingerprints(config).items() if not name.startswith("critic")},
         "first_critic_fingerprint": fingerprint(start),
         "first_critic_hash": critic_hash(start),
     }

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import Query, StepOutput, Work, WorkContext
-from acdir_server.decoding.cache import View
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, LogitsRequest, StepOutput
+from acdir_server.decoding.cache import Segment
 from acdir_server.engine.engine import Engine
 from acdir_server.jobs import Job
 from acdir_server.networks.kernels.sampling import Draw
@@ -25,24 +25,24 @@ class Opinion(NamedTuple):
     hidden: Tensor | None  # [wanted positions, states, actor width], in reading order
 
 
-class _Canvases(Work):
+class _Canvases(DecodingAlgorithm):
     """Whole sequences, and rows to read from them. Their prompts differ, so positions count from the first token."""
 
     cache_slots = 0
 
-    def __init__(self, job: Job, views: list[View], asked: np.ndarray) -> None:
-        super().__init__(job, WorkContext())
-        self.views, self._asked = views, asked
+    def __init__(self, job: Job, segments: list[Segment], asked: np.ndarray) -> None:
+        super().__init__(job, DecodingContext())
+        self.segments, self._asked = segments, asked
 
     @property
     def finished(self) -> bool:
         return self.passes > 0
 
     def _plan(self) -> None:
-        self.views = []
+        self.segments = []
 
-    def _query(self) -> Query:
-        return Query([], [], [], 0, asked=self._asked)
+    def _query(self) -> LogitsRequest:
+        return LogitsRequest([], [], [], 0, asked=self._asked)
 
     def _update(self, output: StepOutput) -> None:
         """Training keeps the output on the device."""
@@ -52,9 +52,9 @@ class Probe:
     """It borrows the engine's runner, so the engine must be idle."""
 
     def __init__(self, engine: Engine) -> None:
-        self.models, self.special = engine.models, engine.setup.special
+        self.models, self.special = engine.models, engine.config.special
         self._runner, capacity = engine.worker.core.runner, engine.worker.core.capacity
-        causal = engine.setup.card.block_causal  # Then memory is set aside for chunks, not for the whole context.
+        causal = engine.config.card.block_causal  # Then memory is set aside for chunks, not for the whole context.
         self.max_tokens = min(capacity.scratch_slots, 2 * capacity.batch_tokens) if causal else capacity.scratch_slots
         job = engine.planner.jobs(["?"], RequestSettings(seed=0, cfg_scale=0))[0]
         # What serving puts after the canvas, such as a masked LM's closing separator.
@@ -102,10 +102,10 @@ class Probe:
             taken = ends[start - 1] if start else 0
             stop = max(int(np.searchsorted(ends, taken + self.max_tokens, side="right")), start + 1)
             sequences = [ids[index, present[index]] for index in range(start, stop)]
-            views = [View(0, len(each), len(each), each, block_length=self._block_length) for each in sequences]
+            segments = [Segment(0, len(each), len(each), each, block_length=self._block_length) for each in sequences]
             owners = picked[start:stop].nonzero()[0]
             rows = (owners, positions[start:stop][picked[start:stop]], np.zeros_like(owners))
-            yield _Canvases(self._job, views, np.stack(rows, axis=1))
+            yield _Canvases(self._job, segments, np.stack(rows, axis=1))
             start = stop
 
     def _choose(self, features: Tensor, asked: Tensor, temperature: Tensor | None) -> Tensor:

@@ -30,9 +30,9 @@ class ProblemSets:
 
     def __init__(self, options: CriticData, planner: Planner, engine: EngineOptions | None = None) -> None:
         """`engine` brings a scorer's plug-in and its options."""
-        self.options, self._planner, self._seed = options, planner, planner.setup.options.seed
+        self.options, self._planner, self._seed = options, planner, planner.config.options.seed
         is_demo = options.data == "demo" or (not options.data and options.task == "demo")
-        is_demo |= not options.data and not options.task and planner.setup.is_demo
+        is_demo |= not options.data and not options.task and planner.config.is_demo
         if not options.data and not is_demo:
             raise UsageError("Give --data FILE: questions with reference answers, such as GSM8K's training set.")
         self._task = _task_options(options, is_demo)
@@ -50,7 +50,7 @@ class ProblemSets:
                 raise UsageError(f"{options.data} has no question left beside those for validation. Add more to it.")
             self.training = self._cycle
         self.validation = held_out[: options.validation_size]
-        self.judge = Judge(self._scorer, self._task, engine or planner.setup.options)
+        self.judge = Judge(self._scorer, self._task, engine or planner.config.options)
 
     def is_right(self, item: Item, result: Result) -> bool:
         return self.judge(result.text, item).correct

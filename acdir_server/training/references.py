@@ -47,8 +47,8 @@ class ReferenceMistakes:
     """Examples are moments in the actor's own answers, as far as those are aligned, or references with its guesses."""
 
     def __init__(self, probe: Probe, engine: Engine, late_share: float) -> None:
-        self.probe, self.planner, self.setup, self.late_share = probe, engine.planner, engine.setup, late_share
-        self.mask, self.ends, self.device = engine.setup.special.mask, engine.setup.special.ends, engine.models.device
+        self.probe, self.planner, self.config, self.late_share = probe, engine.planner, engine.config, late_share
+        self.mask, self.ends, self.device = engine.config.special.mask, engine.config.special.ends, engine.models.device
         self.length = engine.planner.defaults.gen_length
 
     def examples(self, rollouts: Trajectories, items: list[Item], window: int) -> Examples:
@@ -77,8 +77,8 @@ class ReferenceMistakes:
         """References up to a random block, in which some tokens are masked and the bolder guesses at them committed."""
         jobs = self.planner.jobs([item.messages for item in items], RequestSettings(seed=0))
         prompt = padded_prompts([job.prompt.ids for job in jobs]).to(self.device)
-        texts = [self.setup.tokenizer.encode_plain(reference_text(item)) for item in items]
-        reference = padded_canvases(texts, self.length, self.setup).to(self.device)
+        texts = [self.config.tokenizer.encode_plain(reference_text(item)) for item in items]
+        reference = padded_canvases(texts, self.length, self.config).to(self.device)
         is_end = among(reference, self.ends).int()
         written = (is_end.cumsum(1) - is_end == 0) & (reference != self.mask)
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.engine import Engine
 from acdir_server.errors import GenerationError
 from acdir_server.jobs import Job, Result
-from acdir_server.text.detokenizer import Transcript
+from acdir_server.text.detokenizer import Detokenizer
 from acdir_server.training.progress import Progress
 from acdir_server.training.ranks import Ranks
 from acdir_server.training.trajectories import Trajectories
@@ -61,7 +61,7 @@ def collect_rollouts(
     return Trajectories.join([Trajectories(**each[0]) for each in stored if each], torch.device("cpu"))
 
 
-def split_tries(result: Result, setup: Setup) -> list[Result]:
+def split_tries(result: Result, config: EngineConfig) -> list[Result]:
     """A traced result as one result for each try, with that try's trace, tokens and text."""
     traces = [list(records) for _, records in groupby(result.trace, lambda record: record.get("try", 0))]
     if len(traces) == 1:
@@ -70,12 +70,12 @@ def split_tries(result: Result, setup: Setup) -> list[Result]:
     for trace in traces:
         written = [each for record in trace for each in (*record["commits"], *record.get("edits", ()))]
         tokens = {each["position"]: each["token_id"] for each in written}
-        canvas = [tokens.get(position, setup.special.mask) for position in range(settings.gen_length)]
-        transcript = Transcript(setup.tokenizer, setup.special.ends, (), len(canvas), after=result.job.prompt.ids)
-        transcript.extend(canvas)
+        canvas = [tokens.get(position, config.special.mask) for position in range(settings.gen_length)]
+        detokenizer = Detokenizer(config.tokenizer, config.special.ends, (), len(canvas), after=result.job.prompt.ids)
+        detokenizer.extend(canvas)
         own: dict[str, Any] = {
-            "text": transcript.reply(),
-            "token_ids": transcript.tokens,
+            "text": detokenizer.reply(),
+            "token_ids": detokenizer.tokens,
             "canvas_ids": canvas,
             "trace": trace,
         }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.jobs import Result
 from acdir_server.metrics.datafile import Item
 from acdir_server.training.problem_sets import reference_text, written_solution
@@ -64,20 +64,20 @@ class Trajectories:
         return cls(**{name: torch.cat([part[name].to(device) for part in padded]) for name in names})
 
     @classmethod
-    def of(cls, rollouts: Sequence[tuple[Item, Result, bool]], setup: Setup, seed: int) -> "Trajectories":
+    def of(cls, rollouts: Sequence[tuple[Item, Result, bool]], config: EngineConfig, seed: int) -> "Trajectories":
         """From traced rollouts and whether they were right. A wrong one brings its reference solution along."""
         generator = np.random.default_rng(seed)
         wrong = [(item, result) for item, result, right in rollouts if not right]
-        courses = [_traced(result, setup) for _, result, _ in rollouts]
-        courses += [_reference(item, result, setup, generator) for item, result in wrong]
+        courses = [_traced(result, config) for _, result, _ in rollouts]
+        courses += [_reference(item, result, config, generator) for item, result in wrong]
         rows = [(item, result) for item, result, _ in rollouts] + wrong
         verdicts = [int(right) for _, _, right in rollouts] + [UNSCORED] * len(wrong)
         tokens, passes, probabilities, hasty = (torch.from_numpy(np.stack(each)) for each in zip(*courses, strict=True))
-        references = [_reference_tokens(item, result, setup) for item, result in rows]
+        references = [_reference_tokens(item, result, config) for item, result in rows]
         return cls(
             *(padded_prompts([result.job.prompt.ids for _, result in rows]), tokens, passes, probabilities, hasty),
             verdict=torch.tensor(verdicts, dtype=torch.int8),
-            reference=padded_canvases(references, tokens.shape[1], setup),
+            reference=padded_canvases(references, tokens.shape[1], config),
         )
 
 
@@ -90,27 +90,27 @@ def padded_prompts(prompts: Sequence[Sequence[int]]) -> Tensor:
     return torch.tensor([[-1] * (longest - len(ids)) + list(ids) for ids in prompts], dtype=torch.int32)
 
 
-def padded_canvases(replies: Sequence[Sequence[int]], length: int, setup: Setup) -> Tensor:
+def padded_canvases(replies: Sequence[Sequence[int]], length: int, config: EngineConfig) -> Tensor:
     """Each reply as a whole canvas: cut to the length, or followed by end tokens."""
-    ends = setup.special.ends or (setup.special.mask,)
+    ends = config.special.ends or (config.special.mask,)
     return torch.tensor([[*ids, *ends[::-1], *[ends[0]] * length][:length] for ids in replies], dtype=torch.int32)
 
 
-def _reference_tokens(item: Item, result: Result, setup: Setup) -> list[int]:
+def _reference_tokens(item: Item, result: Result, config: EngineConfig) -> list[int]:
     """An answer with the reference's very text also shows how the actor cuts it into tokens."""
     text = reference_text(item)
-    return result.token_ids if result.text.strip() == text.strip() else setup.tokenizer.encode_plain(text)
+    return result.token_ids if result.text.strip() == text.strip() else config.tokenizer.encode_plain(text)
 
 
-def _blank(result: Result, setup: Setup) -> _Course:
-    length, ends = result.job.settings.gen_length, setup.special.ends
-    filler = ends[0] if ends else setup.special.mask
+def _blank(result: Result, config: EngineConfig) -> _Course:
+    length, ends = result.job.settings.gen_length, config.special.ends
+    filler = ends[0] if ends else config.special.mask
     tokens, passes = np.full(length, filler, np.int32), np.full(length, NEVER, np.int32)
     return tokens, passes, np.ones(length, np.float32), np.zeros(length, bool)
 
 
-def _traced(result: Result, setup: Setup) -> _Course:
-    tokens, passes, probabilities, hasty = _blank(result, setup)
+def _traced(result: Result, config: EngineConfig) -> _Course:
+    tokens, passes, probabilities, hasty = _blank(result, config)
     for record in result.trace:
         # A block-causal model finishes its last block, which may end beyond the answer.
         written = [each for each in (*record["commits"], *record.get("edits", ())) if each["position"] < len(tokens)]
@@ -123,11 +123,11 @@ def _traced(result: Result, setup: Setup) -> _Course:
     return tokens, passes, probabilities, hasty
 
 
-def _reference(item: Item, result: Result, setup: Setup, generator: np.random.Generator) -> _Course:
+def _reference(item: Item, result: Result, config: EngineConfig, generator: np.random.Generator) -> _Course:
     """No decoder wrote it, so it gets a plausible course: by blocks, roughly left to right, two tokens a pass."""
-    tokens, passes, probabilities, hasty = _blank(result, setup)
+    tokens, passes, probabilities, hasty = _blank(result, config)
     settings = result.job.settings
-    written = [*setup.tokenizer.encode_plain(written_solution(item)), *setup.special.ends[::-1]][: len(tokens)]
+    written = [*config.tokenizer.encode_plain(written_solution(item)), *config.special.ends[::-1]][: len(tokens)]
     places = np.arange(len(written))
     order = np.lexsort((places + generator.normal(0, 4, len(places)), places // settings.block_length))
     tokens[places], passes[order] = written, places // 2

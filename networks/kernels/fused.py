@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor, nn
 
-from ..forward_batch import TILE_ROWS, Layout, PackedBatch
+from ..forward_batch import TILE_ROWS, AttentionLayout, ForwardBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
 from ..layers.experts import Experts
@@ -83,7 +83,7 @@ class FusedKernels(FusedSampling, PlainKernels):
         return self.as_input(out)
 
     def rotate_and_store(
-        self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
+        self, qkv: Tensor, table: Tensor, batch: ForwardBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
     ) -> Tensor:
         key_heads, slots_per_head, head_size = slots.keys.shape
         heads = qkv.shape[1] // head_size - 2 * key_heads
@@ -101,7 +101,7 @@ class FusedKernels(FusedSampling, PlainKernels):
         )
         return queries
 
-    def attend(self, queries: Tensor, layout: Layout, slots: KVCache, layer: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionLayout, slots: KVCache, layer: int) -> Tensor:
         key_heads, slots_per_head, head_size = slots.keys.shape
         heads, out = queries.shape[1] // head_size, torch.empty_like(queries)
         # For 16-bit types, the best all-rounder on an H200 from one block of queries to thousands.

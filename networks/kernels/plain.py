@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..forward_batch import Layout, PackedBatch
+from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm, rms_norm, split_heads
 from ..layers.experts import Experts
@@ -64,7 +64,7 @@ class PlainKernels(PlainSampling):
         return self.as_input(_swiglu(gate_up))
 
     def rotate_and_store(
-        self, qkv: Tensor, table: Tensor, batch: PackedBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
+        self, qkv: Tensor, table: Tensor, batch: ForwardBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
     ) -> Tensor:
         """Write the tokens' keys and values to their slots, and return the queries, [tokens, heads * head_size]."""
         key_heads, _, head_size = slots.keys.shape
@@ -74,7 +74,7 @@ class PlainKernels(PlainSampling):
         slots.values.index_copy_(1, places, values.transpose(0, 1))
         return queries.flatten(1)
 
-    def attend(self, queries: Tensor, layout: Layout, slots: KVCache, layer: int) -> Tensor:
+    def attend(self, queries: Tensor, layout: AttentionLayout, slots: KVCache, layer: int) -> Tensor:
         """Attention within each span. The spans follow one another and cover all rows."""
         key_heads, _, head_size = slots.keys.shape
         # The query heads that share a key head become rows of it, which every backend can do under a mask.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..kernels.plain import PlainKernels
 from ..layers.block import Block
 from ..layers.rotary import rotary_table
-from ..models.pipeline_stage import Stage
+from ..models.pipeline_stage import PipelineStage
 from ..models.transformer import Transformer
 from ..offload import WeightStream, mapped, move_to_host
 
@@ -63,14 +63,14 @@ class Placement:
             block.to(share.device)
         self._tidy()
 
-    def stages(self, model: Transformer, context: int, rope_scaling: float) -> list[Stage]:
+    def stages(self, model: Transformer, context: int, rope_scaling: float) -> list[PipelineStage]:
         config, stages = model.config, []
         for share in self.shares:
             blocks, weights = [model.blocks[layer] for layer in share.layers], None
             if on_host := [self._on_host[layer] for layer in share.layers if layer in self._on_host]:
                 weights = WeightStream(blocks, on_host, share.device)
             table = rotary_table(context, config.rotary_size, config.rope_theta * rope_scaling, share.device)
-            stages.append(Stage(blocks, share.kernels, table, weights, "cache" in share.offload))
+            stages.append(PipelineStage(blocks, share.kernels, table, weights, "cache" in share.offload))
         return stages
 
     def _tidy(self) -> None:

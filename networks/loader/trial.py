@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ..forward_batch import Layout, PackedBatch, Span, tile_table
+from ..forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
 from ..kernels.plain import PlainKernels
 from ..layers.linear import LinearMethod
 from ..models.transformer_actor import TransformerActor
@@ -34,6 +34,6 @@ def try_kernels(kernels: PlainKernels, config: TransformerConfig, device: torch.
     actor.reserve(_TOKENS, 0)
     rows = torch.arange(_TOKENS, dtype=torch.int32, device=device)
     tiles = torch.tensor(tile_table(spans), dtype=torch.int32, device=device)
-    layout = Layout(spans, tiles, rows + 1 if config.card.block_causal else None)
-    if not actor.read(actor.encode(PackedBatch(rows, rows, rows, layout)), layout, False).features.isfinite().all():
+    layout = AttentionLayout(spans, tiles, rows + 1 if config.card.block_causal else None)
+    if not actor.read(actor.encode(ForwardBatch(rows, rows, rows, layout)), layout, False).features.isfinite().all():
         raise RuntimeError("a trial pass gave NaN")

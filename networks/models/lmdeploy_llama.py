@@ -18,7 +18,7 @@ from lmdeploy.pytorch.models.llama import LlamaForCausalLM
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from ..forward_batch import Layout, PackedBatch, Reading, Span, tile_table
+from ..forward_batch import AttentionLayout, ForwardBatch, Reading, Span, tile_table
 from .transformer_actor import TransformerActor
 
 _BUILDING = threading.Lock()
@@ -50,13 +50,13 @@ class LMDeployActor:
     def copy_cache(self, source: int, target: int, length: int) -> None:
         self._base.copy_cache(source, target, length)
 
-    def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         output = self.llama(batch.ids, batch.positions, [None] * self.card.layers, attn_metadata=batch)
         if isinstance(output, dict):
             return batch.ids, output["aux_hidden_states"], output["hidden_states"]
         return batch.ids, self.llama.get_input_embeddings()(batch.ids), output  # One layer: its input is the middle.
 
-    def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
+    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
         ids, middle, features = states
         return Reading(features, self._base.model.hidden(ids, middle, features) if with_hidden else None)
 
@@ -68,9 +68,9 @@ class LMDeployActor:
         """Kernels that cannot compile fail here. Lengths that 16 does not divide get their own, so this is one."""
         device, spans = self._base.table.device, [Span(0, tokens, 0, tokens)]
         rows = torch.arange(tokens, dtype=torch.int32, device=device)
-        layout = Layout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=device))
+        layout = AttentionLayout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=device))
         self.reserve(tokens, 0)
-        self.logits(self.encode(PackedBatch(rows * 0, rows * 0, rows, layout))[-1]).cpu()
+        self.logits(self.encode(ForwardBatch(rows * 0, rows * 0, rows, layout))[-1]).cpu()
 
 
 class _SelfAttention(nn.Module):
@@ -81,7 +81,7 @@ class _SelfAttention(nn.Module):
         self.qkv_proj, self.o_proj = stock.qkv_proj, stock.o_proj
         self.base, self.layer = base, layer
 
-    def forward(self, hidden_states: Tensor, attn_metadata: PackedBatch, **unused: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, attn_metadata: ForwardBatch, **unused: Any) -> Tensor:
         base, qkv = self.base, self.qkv_proj(hidden_states)
         queries = base.kernels.rotate_and_store(qkv, base.table, attn_metadata, base.kv_cache, self.layer)
         return self.o_proj(base.kernels.attend(queries, attn_metadata.layout, base.kv_cache, self.layer))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from ..card import ActorCard
-from ..forward_batch import Layout, PackedBatch, Reading, Span
+from ..forward_batch import AttentionLayout, ForwardBatch, Reading, Span
 from ..kernels.plain import ATTENTION_BACKENDS
 from ..loader.checkpoint import CheckpointError, first_line
 
@@ -51,7 +51,7 @@ class MaskedLMActor:
     def copy_cache(self, source: int, target: int, length: int) -> None:
         raise NotImplementedError("A masked language model has no cache.")
 
-    def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
         for group in self._groups(batch.layout.spans):
             ids = nn.utils.rnn.pad_sequence([batch.ids.narrow(0, span.first_row, span.rows) for span in group], True)
@@ -63,7 +63,7 @@ class MaskedLMActor:
                     output.narrow(0, span.first_row, span.rows).copy_(own[: span.rows])
         return tuple(outputs)
 
-    def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
+    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
         features, hidden = states
         return Reading(features, hidden if with_hidden else None)
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..forward_batch import Layout, PackedBatch
+from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
 from ..kv_cache import KVCache
 from ..layers.block import Block
@@ -17,7 +17,7 @@ from ..offload import StreamedCache, WeightStream
 PIECE_ROWS = 2048  # Outside CUDA graphs, all but attention takes this many tokens at a time, which bounds its memory.
 
 
-class Stage:
+class PipelineStage:
     """Layers count from the stage's first."""
 
     kv_cache: KVCache
@@ -45,7 +45,7 @@ class Stage:
         sizes = (len(self.blocks), config.n_kv_heads, config.head_size)
         self.kv_cache = self._cache_type(scratch_slots, cache_slots, *sizes, like=like)
 
-    def run(self, batch: PackedBatch, states: dict[str, Tensor], is_last: bool) -> None:
+    def run(self, batch: ForwardBatch, states: dict[str, Tensor], is_last: bool) -> None:
         """Move on the `residual` and the `update` that it still lacks, and note the model's `middle` state.
 
         The last stage stops short of its last attention, and leaves the `queries`. Each state is taken out of `states`
@@ -69,14 +69,14 @@ class Stage:
                 states["residual"], states["update"] = in_pieces(end, states.pop("residual"), states.pop("mixed"))
         self.kv_cache.end(self.depth)
 
-    def finish(self, residual: Tensor, queries: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    def finish(self, residual: Tensor, queries: Tensor, layout: AttentionLayout) -> tuple[Tensor, Tensor]:
         """The rest of the last layer, for some rows: the residual, and the update that it lacks."""
         layer = self.depth - 1
         mixed = self.kernels.attend(queries.to(self.device), layout.to(self.device), self.kv_cache, layer)
         return self.blocks[layer].end(residual.to(self.device), mixed, self.kernels)
 
     def _begin(
-        self, layer: int, batch: PackedBatch, rows: slice, residual: Tensor, update: Tensor | None
+        self, layer: int, batch: ForwardBatch, rows: slice, residual: Tensor, update: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         block, own = self.blocks[layer], replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
         residual, qkv = block.begin(residual, update, self.kernels)

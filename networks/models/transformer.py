@@ -14,7 +14,7 @@ from ..transformer_config import TransformerConfig
 
 
 class Transformer(nn.Module):
-    """A plain pass is `encode`, `finish` and `head`. The engine's passes run the blocks through a `Stage`."""
+    """A plain pass is `encode`, `finish` and `head`. The engine's passes run the blocks through a `PipelineStage`."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from ..forward_batch import Layout, PackedBatch, Reading
+from ..forward_batch import AttentionLayout, ForwardBatch, Reading
 from ..kernels.plain import PlainKernels
 from ..kv_cache import KVCache
 from ..loader.footprint import pass_footprint
@@ -55,7 +55,7 @@ class TransformerActor:
         for stage in self.stages:
             stage.kv_cache.copy(source, target, length)
 
-    def encode(self, batch: PackedBatch) -> tuple[Tensor, ...]:
+    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         states = {"residual": self.model.wte(batch.ids)}
         for stage in self.stages:
             with stage.current():
@@ -63,7 +63,7 @@ class TransformerActor:
         states.setdefault("middle", states["residual"])  # An abridged pass may not get there.
         return batch.ids, *(states[name].to(batch.ids.device) for name in ("residual", "queries", "middle"))
 
-    def read(self, states: Sequence[Tensor], layout: Layout, with_hidden: bool) -> Reading:
+    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
         model, (ids, residual, queries, middle) = self.model, states
         with self.stages[-1].current():
             residual, update = (each.to(ids.device) for each in self.stages[-1].finish(residual, queries, layout))

@@ -35,7 +35,7 @@ def hold_replies():
     ReplyBuilder._choice = held_render
 
 
-def with_faults(service, setup):
+def with_faults(service, config):
     import torch
 
     core = service.worker.core
@@ -43,7 +43,7 @@ def with_faults(service, setup):
     runner = core.runner
     launch = runner.launch
     with torch.inference_mode():
-        runner.models.actor.model.wte.weight[setup.tokenizer.encode(POISON)] = torch.nan
+        runner.models.actor.model.wte.weight[config.tokenizer.encode(POISON)] = torch.nan
 
     def lost_device():
         raise RuntimeError("CUDA error: unspecified launch failure")
@@ -67,6 +67,6 @@ if __name__ == "__main__":
     from acdir_server.commands import main, serve
 
     load_service = serve.load_service
-    serve.load_service = lambda setup: with_faults(load_service(setup), setup)
+    serve.load_service = lambda config: with_faults(load_service(config), config)
     hold_replies()
     sys.exit(main())

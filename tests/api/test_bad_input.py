@@ -16,10 +16,10 @@ from acdir_server.api import bodies
 from acdir_server.api.errors import ApiError
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import estimate_reply_bytes
-from acdir_server.api.request_parser import Intake
+from acdir_server.api.request_parser import RequestParser
 from acdir_server.api.schemas import ChatRequest, CompletionRequest
 from acdir_server.api.wire import encode_in_pieces
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import OverloadedError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
@@ -42,8 +42,8 @@ def request_with(body, more_body=False):
 
 
 @pytest.fixture(scope="module")
-def intake():
-    return Intake(Planner(Setup(EngineOptions())), ServerOptions())
+def parser():
+    return RequestParser(Planner(EngineConfig(EngineOptions())), ServerOptions())
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +89,9 @@ def test_every_list_and_object_is_counted_before_it_is_validated(server, path):
 
 
 @pytest.mark.parametrize("entry", [b'"xy",', b"[],", b'{"a":0},'])
-def test_millions_of_entries_are_refused_before_they_are_built(intake, entry):
+def test_millions_of_entries_are_refused_before_they_are_built(parser, entry):
     async def read():
-        return await intake.read(request_with(b'{"stop_token_ids":[%b0]}' % (entry * 10**6))[0], dict)
+        return await parser.read(request_with(b'{"stop_token_ids":[%b0]}' % (entry * 10**6))[0], dict)
 
     tracemalloc.start()
     with pytest.raises(ApiError, match="entries in all"):
@@ -101,9 +101,9 @@ def test_millions_of_entries_are_refused_before_they_are_built(intake, entry):
     assert peak < 8 * len(entry) * 10**6  # A few copies of the body. Its parsed form takes 12 to 30 times its size.
 
 
-def test_token_ids_and_brackets_in_text_are_not_counted(intake):
+def test_token_ids_and_brackets_in_text_are_not_counted(parser):
     async def read(body):
-        return await intake.read(request_with(json.dumps(body).encode())[0], dict)
+        return await parser.read(request_with(json.dumps(body).encode())[0], dict)
 
     for body in (
         {"prompt": [[5] * 20_000] * 8, "logit_bias": dict.fromkeys(map(str, range(1024)), 1)},
@@ -114,7 +114,7 @@ def test_token_ids_and_brackets_in_text_are_not_counted(intake):
         assert asyncio.run(read(body)) == body
 
 
-def test_waiting_bodies_are_bounded_and_those_of_departed_clients_are_dropped(intake):
+def test_waiting_bodies_are_bounded_and_those_of_departed_clients_are_dropped(parser):
     release, parsed, large = threading.Event(), [], b"{}".ljust(8 * MIB)
 
     def work(data):
@@ -123,23 +123,23 @@ def test_waiting_bodies_are_bounded_and_those_of_departed_clients_are_dropped(in
 
     async def run():
         clients = [request_with(large) for _ in range(20)]
-        reads = [asyncio.ensure_future(intake.read(request, work)) for request, _ in clients]
+        reads = [asyncio.ensure_future(parser.read(request, work)) for request, _ in clients]
         await asyncio.wait(reads[-1:])
-        assert await intake.read(request_with(b'{"a": 1}')[0], dict) == {"a": 1}
+        assert await parser.read(request_with(b'{"a": 1}')[0], dict) == {"a": 1}
         for _, messages in clients:
             messages.put_nowait({"type": "http.disconnect"})
         errors = await asyncio.gather(*reads, return_exceptions=True)
         assert [type(each) for each in errors] == [ClientDisconnect] * 16 + [OverloadedError] * 4
         release.set()
-        assert await intake.read(request_with(large)[0], dict) == {}
+        assert await parser.read(request_with(large)[0], dict) == {}
 
     asyncio.run(run())
     assert len(parsed) <= 1
 
 
-def test_a_body_that_stops_coming_gives_up_its_room(intake, monkeypatch):
+def test_a_body_that_stops_coming_gives_up_its_room(parser, monkeypatch):
     async def read():
-        await intake.read(request_with(b"{", more_body=True)[0], dict)
+        await parser.read(request_with(b"{", more_body=True)[0], dict)
 
     monkeypatch.setattr(bodies, "_SILENCE_S", 0.01)
     with pytest.raises(ApiError, match="No more of the body"):
@@ -205,8 +205,8 @@ def test_a_prompt_must_leave_room_for_one_token(server, context):
 
 @pytest.mark.parametrize("text", ["word 123 ", " " * 9])
 def test_oversized_prompts_are_refused_without_stalling_others(text, monkeypatch):
-    setup = Setup(EngineOptions())
-    intake, encode = Intake(Planner(setup), ServerOptions()), setup.tokenizer.encode
+    config = EngineConfig(EngineOptions())
+    parser, encode = RequestParser(Planner(config), ServerOptions()), config.tokenizer.encode
     huge = chat_body(text * (7 * MIB // 9) + "?", use_chat_template=False)
     small_is_done, tokenised = threading.Event(), []
 
@@ -218,7 +218,7 @@ def test_oversized_prompts_are_refused_without_stalling_others(text, monkeypatch
 
     def plan(body):
         request, _ = request_with(json.dumps(body).encode())
-        return asyncio.ensure_future(intake.plan(request, ChatRequest, 0))
+        return asyncio.ensure_future(parser.plan(request, ChatRequest, 0))
 
     async def run():
         refusals = [plan(huge) for _ in range(4)]
@@ -227,7 +227,7 @@ def test_oversized_prompts_are_refused_without_stalling_others(text, monkeypatch
         small_is_done.set()
         return await asyncio.gather(*refusals, return_exceptions=True)
 
-    monkeypatch.setattr(setup.tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(config.tokenizer, "encode", slow_encode)
     assert {error.code for error in asyncio.run(run())} == {"context_length_exceeded"}
     assert 0 < sum(tokenised) / 4 < MIB / 4
 
@@ -265,7 +265,7 @@ def test_a_product_of_allowed_values_is_refused_before_any_work(server, param, f
 def test_the_estimate_of_a_reply_is_near_its_size(server, fields):
     data = {"prompt": "a", "n": 2, "gen_length": 64, "ignore_eos": True, "remask_method": "actor_only", **fields}
     body = CompletionRequest.model_validate(data)
-    jobs = Planner(Setup(EngineOptions())).jobs(body.inputs(), body.settings())
+    jobs = Planner(EngineConfig(EngineOptions())).jobs(body.inputs(), body.settings())
     assert 0.2 < len(server.post(COMPLETIONS, data).content) / sum(estimate_reply_bytes(body, jobs).values()) < 2
 
 

@@ -75,7 +75,7 @@ def bad_start(monkeypatch, capsys):
     """The one line that a start ends with, before any weights load."""
 
     def start(*flags):
-        monkeypatch.setattr(serve, "load_service", lambda setup: pytest.fail("the weights were loaded"))
+        monkeypatch.setattr(serve, "load_service", lambda config: pytest.fail("the weights were loaded"))
         monkeypatch.setattr("logging.basicConfig", lambda **_: None)
         assert main(["serve", "--port", "0", *map(str, flags)]) == 2
         (line,) = capsys.readouterr().err.splitlines()

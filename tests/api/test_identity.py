@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from acdir_server import Engine
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.config import identity
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
 from tests.api.harness import CHAT, Server, chat_body, error_of, wait_for
 
@@ -44,23 +44,23 @@ def flip_a_bit(file, place):
 
 def test_the_hashes_cover_every_tensor(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint, tmp_path / "copy")
-    setup = Setup(EngineOptions(ckpt_path=folder, critic_ckpt_path=folder / "critic"))
+    config = EngineConfig(EngineOptions(ckpt_path=folder, critic_ckpt_path=folder / "critic"))
     for part, file in (("actor", folder / "model.safetensors"), ("critic", folder / "critic" / "critic.safetensors")):
-        seen = {identity.fingerprints(setup)[f"{part}_hash"]}
+        seen = {identity.fingerprints(config)[f"{part}_hash"]}
         for place in random.Random(0).sample(range(file.stat().st_size), 20):
             flip_a_bit(file, place)
-            seen.add(identity.fingerprints(setup)[f"{part}_hash"])
+            seen.add(identity.fingerprints(config)[f"{part}_hash"])
         assert len(seen) == 21
 
 
 @pytest.mark.parametrize("option", ["ckpt_path", "tokenizer_path"])
 def test_the_hashes_cover_every_tokenizer_file(shared, tmp_path, option):
     folder = shutil.copytree(shared / "dream" / "tiny-dream", tmp_path / "copy", copy_function=shutil.copyfile)
-    setup = Setup(EngineOptions(**{"ckpt_path": shared / "dream" / "tiny-dream", option: folder}))
+    config = EngineConfig(EngineOptions(**{"ckpt_path": shared / "dream" / "tiny-dream", option: folder}))
     for name in ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"):
-        before = identity.fingerprints(setup)
+        before = identity.fingerprints(config)
         flip_a_bit(folder / name, -1)
-        assert identity.fingerprints(setup) != before, name
+        assert identity.fingerprints(config) != before, name
 
 
 def test_a_large_file_is_read_once_until_it_changes(tmp_path, monkeypatch):

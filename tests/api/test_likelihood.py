@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
 from tests.api.harness import LOGLIKELIHOOD, Server, error_of, wait_for
 
@@ -70,7 +70,7 @@ def test_a_hang_up_cancels(server):
         ({"items": [ITEM | {"continuation": [True]}]}, "a list of token ids"),
         ({"items": [ITEM | {"context": [10**30]}]}, "token ids from 0"),
         ({"items": [ITEM | {"context": "a " * 10**6}]}, "maximum context length"),
-        ({"items": [ITEM | {"context": [5] * Setup(EngineOptions()).context}]}, "item 0 takes"),
+        ({"items": [ITEM | {"context": [5] * EngineConfig(EngineOptions()).context}]}, "item 0 takes"),
         ({"samples": 0}, "samples"),
         ({"sample": 8}, "Did you mean 'samples'?"),
         ({"temperature": 1}, "does not apply to scoring"),

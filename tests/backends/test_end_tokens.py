@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from acdir_server import Engine
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
 from tests.tiny import EOS, EOT
@@ -34,10 +34,10 @@ def test_an_end_token_that_only_the_generation_config_lists_ends_a_reply(family_
     [(None, {}, (EOS, EOT)), ([65, 10**6, -1], {}, (EOS, EOT, 65)), ([65], {"eos_id": 7}, (7, EOT))],
 )
 def test_the_listed_ids_join_the_others_unless_the_flag_names_one(checkpoint, tmp_path, ids, options, ends):
-    assert Setup(EngineOptions(ckpt_path=listing(checkpoint, tmp_path, ids), **options)).special.ends == ends
+    assert EngineConfig(EngineOptions(ckpt_path=listing(checkpoint, tmp_path, ids), **options)).special.ends == ends
 
 
 @pytest.mark.parametrize("ids", ["</s>", [1, None], True, 1.5])
 def test_a_value_that_is_no_id_is_named(checkpoint, tmp_path, ids):
     with pytest.raises(UsageError, match=r"generation_config\.json: eos_token_id"):
-        Setup(EngineOptions(ckpt_path=listing(checkpoint, tmp_path, ids)))
+        EngineConfig(EngineOptions(ckpt_path=listing(checkpoint, tmp_path, ids)))

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from acdir_server import Engine
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
 
@@ -18,7 +18,7 @@ def without_lmdeploy(monkeypatch):
 
 
 def test_lmdeploy_says_how_to_install_it_before_it_reads_weights(checkpoint, without_lmdeploy, monkeypatch):
-    monkeypatch.setattr(Setup, "fetch_weights", None)
+    monkeypatch.setattr(EngineConfig, "fetch_weights", None)
     with pytest.raises(UsageError, match=r"does not import .*pip install '\.\[lmdeploy\]'"):
         Engine(checkpoint, actor_forward_backend="lmdeploy", device="cpu")
 
@@ -31,7 +31,7 @@ def test_auto_says_why_and_serves_with_hf(checkpoint, without_lmdeploy, caplog):
 
 def test_fp8_rules_it_out(checkpoint, caplog):
     options = {"ckpt_path": checkpoint, "quantization": "fp8"}
-    assert Setup(EngineOptions(actor_forward_backend="auto", **options)).backend == "hf"
+    assert EngineConfig(EngineOptions(actor_forward_backend="auto", **options)).backend == "hf"
     assert "no --quantization fp8" in caplog.text
     with pytest.raises(UsageError, match="no --quantization fp8"):
-        Setup(EngineOptions(actor_forward_backend="lmdeploy", **options))
+        EngineConfig(EngineOptions(actor_forward_backend="lmdeploy", **options))

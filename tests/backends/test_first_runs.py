@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.devices import choose_device
 from acdir_server.engine.loading.host_memory import free_host_bytes
 from acdir_server.errors import CheckpointError, UsageError
@@ -26,11 +26,11 @@ MIB = 2**20
 
 
 def setup_of(checkpoint, **options):
-    return Setup(EngineOptions(ckpt_path=checkpoint, **options))
+    return EngineConfig(EngineOptions(ckpt_path=checkpoint, **options))
 
 
-def prompt_of(setup):
-    return setup.tokenizer.decode(chat_prompt(setup.tokenizer, CHAT, DecodingSettings()).ids, skip_special=False)
+def prompt_of(config):
+    return config.tokenizer.decode(chat_prompt(config.tokenizer, CHAT, DecodingSettings()).ids, skip_special=False)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from acdir_server.metrics.public_sets import PUBLIC_SETS
 from acdir_server.networks.lora.adapter_files import find_adapter
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
 from tests.backends.adapters import OfficialLLaDA, edit_tensors, write_adapter
 from tests.backends.hub import hub
@@ -27,11 +27,11 @@ def moving_hub(checkpoint, tmp_path):
 
 def test_config_tokenizer_and_weights_are_of_one_commit_also_in_a_replica(checkpoint, moving_hub, tmp_path):
     options = EngineOptions(ckpt_path="owner/model", tokenizer_path="owner/model")
-    setup = Setup(options)
-    assert setup.fetch_weights() == setup.actor_folder == Setup(options, setup.commits).fetch_weights()
-    assert (setup.actor_folder / WEIGHTS).read_bytes() == (checkpoint / WEIGHTS).read_bytes()
+    config = EngineConfig(options)
+    assert config.fetch_weights() == config.actor_folder == EngineConfig(options, config.commits).fetch_weights()
+    assert (config.actor_folder / WEIGHTS).read_bytes() == (checkpoint / WEIGHTS).read_bytes()
     assert len(list((tmp_path / "cache").glob("*/snapshots/*"))) == 1
-    assert Setup(options).actor_folder != setup.actor_folder  # A new engine gets the new commit.
+    assert EngineConfig(options).actor_folder != config.actor_folder  # A new engine gets the new commit.
 
 
 def test_merge_reads_one_commit(checkpoint, moving_hub, tmp_path):

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from acdir_server.networks.families.llada import LLaDAConfig
-from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.loader.transformer_store import random_transformer
 from acdir_server.networks.models.transformer_actor import TransformerActor
@@ -51,8 +51,8 @@ def pair(device, checkpoint):
 def one_pass(actor, ids):
     """The logits and hidden states of one sequence, in float32."""
     spans, rows = [Span(0, len(ids), 0, len(ids))], torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-    layout = Layout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=ids.device))
-    reading = actor.read(actor.encode(PackedBatch(ids.int(), rows, rows, layout)), layout, with_hidden=True)
+    layout = AttentionLayout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=ids.device))
+    reading = actor.read(actor.encode(ForwardBatch(ids.int(), rows, rows, layout)), layout, with_hidden=True)
     return actor.logits(reading.features).float(), reading.hidden.float()
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.commands import main
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import CheckpointError
 from acdir_server.options import EngineOptions
@@ -42,8 +42,8 @@ VARIANTS = {
 
 
 def served_weights(checkpoint, adapter=None, **options):
-    setup = Setup(EngineOptions(ckpt_path=checkpoint, adapter_path=adapter, device="cpu", **options))
-    return load_models(setup).actor.model.disk_tensors()
+    config = EngineConfig(EngineOptions(ckpt_path=checkpoint, adapter_path=adapter, device="cpu", **options))
+    return load_models(config).actor.model.disk_tensors()
 
 
 def assert_same_weights(weights, merged):
@@ -156,7 +156,7 @@ def test_a_config_that_does_not_fit_is_an_error(checkpoint, adapter, changes, me
 def test_wrong_files_are_named_before_any_weights_load(checkpoint, adapter):
     def refusal(**paths):
         with pytest.raises(CheckpointError) as caught:
-            Setup(EngineOptions(**{"ckpt_path": checkpoint, "adapter_path": adapter, **paths}))
+            EngineConfig(EngineOptions(**{"ckpt_path": checkpoint, "adapter_path": adapter, **paths}))
         return str(caught.value)
 
     assert "is an adapter" in refusal(ckpt_path=adapter)

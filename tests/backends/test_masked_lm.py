@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.commands import main
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import CheckpointError, RequestError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
@@ -76,7 +76,7 @@ def bert(tmp_path):
 def engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("modernbert")
     write_model(folder, "modernbert")
-    card = Setup(EngineOptions(ckpt_path=folder)).card
+    card = EngineConfig(EngineOptions(ckpt_path=folder)).card
     save_critic(random_critic(CriticConfig(actor_fit(card), width=16, heads=2)), folder / "critic")
     with Engine(folder, critic_ckpt_path=folder / "critic", device="cpu") as engine:
         yield engine
@@ -143,13 +143,13 @@ def test_a_tokenizer_stored_as_a_word_list_is_read(bert):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (bert / name).unlink()
     with pytest.raises(CheckpointError, match=r"no tokenizer\.json"):
-        Setup(EngineOptions(ckpt_path=bert))
+        EngineConfig(EngineOptions(ckpt_path=bert))
     (bert / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "##s"]))
     with Engine(bert, device="cpu") as engine:
         prompt = engine.generate(Raw("Hello"), max_tokens=1).job.prompt
-        assert (prompt.ids, prompt.suffix_ids, engine.setup.special.mask) == ((2, 5), (3,), 4)
+        assert (prompt.ids, prompt.suffix_ids, engine.config.special.mask) == ((2, 5), (3,), 4)
         clamped = engine.generate(Raw("Hello"), max_tokens=9999, steps=1, llada_fast_mode="truncate_future")
-        assert len(clamped.canvas_ids) == engine.setup.context - 3  # [SEP] is no user's suffix.
+        assert len(clamped.canvas_ids) == engine.config.context - 3  # [SEP] is no user's suffix.
         for token, text in ((5, " hello hello"), (6, "ss")):  # The reply continues the prompt's words.
             *deltas, result = engine.stream(Raw("Hello"), max_tokens=2, logit_bias={token: 100})
             assert result.text == "".join(delta.text for delta in deltas) == text

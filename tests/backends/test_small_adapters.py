@@ -17,7 +17,7 @@ from torch import nn
 from acdir_server import Engine
 from acdir_server.bench.options import SHAPES
 from acdir_server.commands import main
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading import backends, models
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.options import EngineOptions
@@ -76,7 +76,7 @@ def shapes_of(checkpoint):
 
 def loaded(checkpoint, adapter=None, **options):
     options = {"device": None if "devices" in options else "cpu", **BFLOAT16, **options}
-    return models.load_models(Setup(EngineOptions(ckpt_path=checkpoint, adapter_path=adapter, **options)))
+    return models.load_models(EngineConfig(EngineOptions(ckpt_path=checkpoint, adapter_path=adapter, **options)))
 
 
 def is_unmerged(served):
@@ -202,7 +202,7 @@ def test_a_small_update_that_cannot_stay_unmerged_is_refused(family_checkpoint, 
 
 
 def test_lmdeploy_is_refused_or_passed_over(base, small, monkeypatch):
-    monkeypatch.setattr(backends, "_import_lmdeploy", lambda setup: lambda actor: actor)
+    monkeypatch.setattr(backends, "_import_lmdeploy", lambda config: lambda actor: actor)
     assert loaded(base, small[0], actor_forward_backend="auto").backend == "hf"
     with pytest.raises(UsageError, match=r"unmerged\. Use --actor_forward_backend hf"):
         loaded(base, small[0], actor_forward_backend="lmdeploy")

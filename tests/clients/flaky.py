@@ -46,5 +46,5 @@ if __name__ == "__main__":
     from acdir_server.commands import main, serve
 
     load_service = serve.load_service
-    serve.load_service = lambda setup: with_faults(load_service(setup))
+    serve.load_service = lambda config: with_faults(load_service(config))
     sys.exit(main())

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from acdir_server.cluster import deployment
-from acdir_server.engine.service import Ticket
+from acdir_server.engine.service import OutputStream
 from acdir_server.jobs import Result
 from tests.api.harness import CHAT, Server, chat_body, tiny_flags
 
@@ -33,15 +33,15 @@ class ReplayingEngine(deployment.Engine):
         self._events, self._playing = [], set()
 
     def _submit(self, jobs):
-        ticket = Ticket(1, lambda: None)
-        self._playing.add(task := asyncio.create_task(self._play(jobs[0], ticket)))
+        outputs = OutputStream(1, lambda: None)
+        self._playing.add(task := asyncio.create_task(self._play(jobs[0], outputs)))
         task.add_done_callback(self._playing.discard)
-        return ticket
+        return outputs
 
-    async def _play(self, job, ticket):
+    async def _play(self, job, outputs):
         self._events = self._events or [event async for event in self._decode([job])]
         for event in self._events if job.streamed else self._events[-1:]:
-            ticket.put(replace(event, job=job))
+            outputs.put(replace(event, job=job))
             if not isinstance(event, Result):
                 await asyncio.sleep(PASS_S)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from acdir_server.cluster.messages import Cancel, Run, key_of
 from acdir_server.cluster.replica import Replica
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.local import LocalService
 from acdir_server.jobs import Result
 from acdir_server.options import EngineOptions
@@ -16,14 +16,14 @@ from acdir_server.text.grammar.compiler import Grammar
 
 
 def test_a_grammar_that_fails_in_a_replica_fails_only_its_job(checkpoint):
-    setup = Setup(EngineOptions(ckpt_path=checkpoint, device="cpu"))
+    config = EngineConfig(EngineOptions(ckpt_path=checkpoint, device="cpu"))
 
     def job(regex):
-        [plain] = Planner(setup).jobs(["a"], RequestSettings(gen_length=256))
+        [plain] = Planner(config).jobs(["a"], RequestSettings(gen_length=256))
         return replace(plain, grammar=Grammar(StructuredOutputs(regex=regex)))
 
     async def main():
-        replica = Replica(service := LocalService(setup))
+        replica = Replica(service := LocalService(config))
         jobs, results = [job("yes"), job("(a"), job("[ab]{250}")], {}
         try:
             await replica.open("session")

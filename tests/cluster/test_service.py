@@ -14,7 +14,7 @@ from acdir_server.cluster import link
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.cluster.replica import Replica
 from acdir_server.cluster.service import MAX_RETRIES, ClusterService
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.local import LocalService
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Delta, Result
@@ -27,8 +27,8 @@ ENDLESS = {"gen_length": 2048, "block_steps": 32, "llada_fast_mode": "dual_cache
 
 
 class Wire:
-    def __init__(self, setup):
-        self.service = LocalService(setup)
+    def __init__(self, config):
+        self.service = LocalService(config)
         self.replica = Replica(self.service)
         self.fails = lambda method: False
 
@@ -41,10 +41,10 @@ class Wire:
 
 
 @pytest.fixture(scope="module")
-def setup(tmp_path_factory):
+def config(tmp_path_factory):
     *_, actor, _, critic = tiny_flags(tmp_path_factory.mktemp("tiny"))
     options = {"ckpt_path": actor, "critic_ckpt_path": critic, "random_weights": True, "max_batch_size": 2}
-    return Setup(EngineOptions(device="cpu", **options))
+    return EngineConfig(EngineOptions(device="cpu", **options))
 
 
 @pytest.fixture(autouse=True)
@@ -53,10 +53,10 @@ def quick_reconnects(monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def cluster_of(setup, count, **options):
-    wires = [Wire(setup) for _ in range(count)]
+async def cluster_of(config, count, **options):
+    wires = [Wire(config) for _ in range(count)]
     replicas = [(wire, await wire("open", "")) for wire in wires]
-    service = ClusterService(setup, replicas, ClusterOptions(replicas=count, **options))
+    service = ClusterService(config, replicas, ClusterOptions(replicas=count, **options))
     service.recorded, service.failures = [], []
     await service.start(service.recorded.append, service.failures.append)
     await asyncio.sleep(0.01)
@@ -69,29 +69,29 @@ async def cluster_of(setup, count, **options):
             await wire.service.close()
 
 
-def jobs_of(setup, streamed=False, **settings):
+def jobs_of(config, streamed=False, **settings):
     request = RequestSettings(**{"gen_length": 8, "block_length": 4, "ignore_eos": True, "seed": 1, **settings})
-    return [replace(job, streamed=streamed) for job in Planner(setup).jobs(["Tom has"], request)]
+    return [replace(job, streamed=streamed) for job in Planner(config).jobs(["Tom has"], request)]
 
 
-async def results_of(ticket):
-    return [event async for event in ticket if isinstance(event, Result)]
+async def results_of(outputs):
+    return [event async for event in outputs if isinstance(event, Result)]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_whatever_calls_are_lost_each_job_ends_once_and_a_good_answer_is_the_usual_one(setup, seed):
+def test_whatever_calls_are_lost_each_job_ends_once_and_a_good_answer_is_the_usual_one(config, seed):
     async def main():
         chance = random.Random(seed)
-        async with cluster_of(setup, 2) as (service, wires):
-            [usual] = await results_of(service.submit(jobs_of(setup)))
+        async with cluster_of(config, 2) as (service, wires):
+            [usual] = await results_of(service.submit(jobs_of(config)))
             for wire in wires:
                 wire.fails = lambda method: chance.random() < 0.12
-            requests = [jobs_of(setup, chance.random() < 0.5, n=chance.randint(1, 3)) for _ in range(16)]
-            tickets = [service.submit(jobs) for jobs in requests]
-            for ticket in (cancelled := chance.sample(tickets, 3)):
-                ticket.cancel()
-            for jobs, ticket in zip(requests, tickets, strict=True):
-                events = [event async for event in ticket]
+            requests = [jobs_of(config, chance.random() < 0.5, n=chance.randint(1, 3)) for _ in range(16)]
+            streams = [service.submit(jobs) for jobs in requests]
+            for outputs in (cancelled := chance.sample(streams, 3)):
+                outputs.cancel()
+            for jobs, outputs in zip(requests, streams, strict=True):
+                events = [event async for event in outputs]
                 for job in jobs:
                     *deltas, result = [event for event in events if event.job is job]
                     assert all(isinstance(each, Delta) for each in deltas) and (job.streamed or not deltas)
@@ -99,7 +99,7 @@ def test_whatever_calls_are_lost_each_job_ends_once_and_a_good_answer_is_the_usu
                         assert result.canvas_ids == usual.canvas_ids
                         assert not job.streamed or "".join(each.text for each in deltas) == usual.text
                     else:
-                        assert ticket in cancelled or deltas or result.stats["replica_retries"] == MAX_RETRIES
+                        assert outputs in cancelled or deltas or result.stats["replica_retries"] == MAX_RETRIES
                     assert result.stats.keys() - {"error"} == usual.stats.keys()
             assert len(service.recorded) == 1 + sum(map(len, requests))
             assert (service.load().running, service.load().waiting) == (0, 0)
@@ -133,23 +133,23 @@ def test_a_link_that_is_cancelled_just_as_a_call_fails_ends(method, turns):
     asyncio.run(main())
 
 
-def test_a_job_that_takes_every_replica_down_is_given_up(setup):
+def test_a_job_that_takes_every_replica_down_is_given_up(config):
     async def main():
-        async with cluster_of(setup, 1) as (service, [wire]):
+        async with cluster_of(config, 1) as (service, [wire]):
             wire.fails = lambda method: method == "send"
-            [result] = await results_of(service.submit(jobs_of(setup, **ENDLESS)))
+            [result] = await results_of(service.submit(jobs_of(config, **ENDLESS)))
             assert (result.status, result.stats["replica_retries"]) == ("failed", MAX_RETRIES)
             wire.fails = lambda method: False
-            assert (await results_of(service.submit(jobs_of(setup))))[0].status == "ok"
+            assert (await results_of(service.submit(jobs_of(config))))[0].status == "ok"
 
     asyncio.run(main())
 
 
-def test_a_small_request_does_not_wait_for_all_of_a_large_one(setup):
+def test_a_small_request_does_not_wait_for_all_of_a_large_one(config):
     async def main():
-        async with cluster_of(setup, 1) as (service, _):
-            large = service.submit(jobs_of(setup, n=64))
-            await results_of(service.submit(jobs_of(setup)))
+        async with cluster_of(config, 1) as (service, _):
+            large = service.submit(jobs_of(config, n=64))
+            await results_of(service.submit(jobs_of(config)))
             assert len(service.recorded) < 16
         assert {result.status for result in await results_of(large)} == {"ok", "cancelled"}
         assert len(service.recorded) == 65
@@ -157,23 +157,23 @@ def test_a_small_request_does_not_wait_for_all_of_a_large_one(setup):
     asyncio.run(main())
 
 
-def test_a_long_outage_fails_what_waits_and_the_server(setup):
+def test_a_long_outage_fails_what_waits_and_the_server(config):
     async def main():
-        async with cluster_of(setup, 1, outage_timeout_s=0.1) as (service, [wire]):
+        async with cluster_of(config, 1, outage_timeout_s=0.1) as (service, [wire]):
             wire.fails = lambda method: True
-            [result] = await results_of(service.submit(jobs_of(setup, **ENDLESS)))
+            [result] = await results_of(service.submit(jobs_of(config, **ENDLESS)))
             assert result.status == "failed" and service.failures == [result.error]
             with pytest.raises(EngineStoppedError, match="--outage_timeout_s"):
-                service.submit(jobs_of(setup))
+                service.submit(jobs_of(config))
 
     asyncio.run(main())
 
 
-def test_a_fault_in_the_front_end_fails_the_server_instead_of_hanging(setup):
+def test_a_fault_in_the_front_end_fails_the_server_instead_of_hanging(config):
     async def main():
-        async with cluster_of(setup, 2) as (service, [wire, _]):
+        async with cluster_of(config, 2) as (service, [wire, _]):
             wire.fails, service.on_down = lambda method: True, None
-            service.submit(jobs_of(setup))
+            service.submit(jobs_of(config))
             while not service.failures:
                 await asyncio.sleep(0.005)
             del service.on_down

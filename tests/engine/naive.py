@@ -73,7 +73,7 @@ def naive_canvas(model, prompt, settings, suffix=()):
 
 def uncached_logits(engine, ids, block_length):
     """Row p predicts position p, in any family, from one plain forward pass over all the ids."""
-    card, model = engine.setup.card, engine.models.actor.model
+    card, model = engine.config.card, engine.models.actor.model
     with torch.inference_mode():
         reading = padded_forward(model, torch.tensor([ids]), block_length=block_length if card.block_causal else None)
         return model.head(reading.features)[0].roll(card.logit_shift, 0)

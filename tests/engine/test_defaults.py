@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from acdir_server import Engine
 from acdir_server.commands import main
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
@@ -21,7 +21,7 @@ NO_END = {"logit_bias": {EOS: -100, EOT: -100}}
 
 
 def planner_of(path, **flags):
-    return Planner(Setup(EngineOptions(ckpt_path=path, **flags)))
+    return Planner(EngineConfig(EngineOptions(ckpt_path=path, **flags)))
 
 
 def job_of(path, flags=(), prompt="hi", **request):
@@ -123,7 +123,7 @@ def test_a_long_continuation_is_scored_in_passes_of_the_planned_size(long_sdar, 
     monkeypatch.setattr(runner, "launch", lambda works, *more: costs.append(works[0].cost) or launch(works, *more))
     [chunked] = long_sdar.loglikelihood([item], samples=2, seed=1)
     assert max(costs) <= 128
-    with Engine(**long_sdar.setup.options.named() | {"max_batch_tokens": 4096}) as roomy:
+    with Engine(**long_sdar.config.options.named() | {"max_batch_tokens": 4096}) as roomy:
         assert chunked.loglikelihood == pytest.approx(roomy.loglikelihood([item], samples=2, seed=1)[0].loglikelihood)
 
 
@@ -137,7 +137,7 @@ def test_only_requests_with_the_same_salt_share_a_prefix(long_sdar):
 
 def test_dreams_raw_text_begins_with_its_bos(shared):
     planner = planner_of(shared / "dream" / "tiny-dream")
-    bos = planner.setup.tokenizer.token_id("<|beginoftext|>")
+    bos = planner.config.tokenizer.token_id("<|beginoftext|>")
 
     def count(prompt, **request):
         return planner.jobs([prompt], RequestSettings(**request))[0].prompt.ids.count(bos)
@@ -155,8 +155,8 @@ def test_seeds_are_fresh_at_each_start_unless_the_flag_is_given(checkpoint):
 
 
 def test_the_model_id_names_the_actor(checkpoint):
-    assert Setup(EngineOptions(ckpt_path=f"{checkpoint}/")).model_id == f"acdir:{checkpoint.name}"
-    assert Setup(EngineOptions(critic_ckpt_path="")).model_id == "acdir:demo"
+    assert EngineConfig(EngineOptions(ckpt_path=f"{checkpoint}/")).model_id == f"acdir:{checkpoint.name}"
+    assert EngineConfig(EngineOptions(critic_ckpt_path="")).model_id == "acdir:demo"
 
 
 @pytest.mark.parametrize("flag", ["ckpt_path", "adapter_path", "tokenizer_path", "url"])

@@ -4,7 +4,7 @@ import queue
 
 import pytest
 
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.engine.output_processor import Reporter
 from acdir_server.errors import GenerationError
 from acdir_server.jobs import Result
@@ -15,7 +15,8 @@ CANVAS = {"gen_length": 8, "block_length": 4, "ignore_eos": True, "seed": 0}
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(Reporter, "progress"), (Reporter, "finish"), (Sequence, "update"), (Sequence, "__init__")]
+    ("owner", "method"),
+    [(Reporter, "progress"), (Reporter, "finish"), (MaskedDiffusion, "update"), (MaskedDiffusion, "__init__")],
 )
 def test_a_job_that_raises_outside_a_pass_fails_alone(engine, monkeypatch, owner, method):
     prompts = [Raw([1]), Raw([2]), Raw([3])]

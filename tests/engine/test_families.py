@@ -148,5 +148,5 @@ def test_the_architecture_pages_family_works_from_its_one_file(tmp_path, monkeyp
     (tmp_path / "masked_llama.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
     with Engine(write_family(tmp_path / "model", "dream", architectures=["MaskedLlamaModel"]), device="cpu") as engine:
-        assert engine.setup.family_name == "MaskedLlama"
+        assert engine.config.family_name == "MaskedLlama"
         assert_uncached_loop_agrees(engine, engine.generate(Raw(PROMPT), **CANVAS, trace=True))

@@ -7,7 +7,7 @@ import torch
 from acdir_server.networks.families import read_family_config
 
 from acdir_server.bench.options import SHAPES
-from acdir_server.config.engine_config import DEMO_ACTOR, Setup
+from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.fit import fit, merging_device
 from acdir_server.errors import UsageError
@@ -29,9 +29,9 @@ def fit_on(monkeypatch):
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
         monkeypatch.setattr("acdir_server.engine.loading.budget.free_host_bytes", lambda: host * GIB)
         model = {"ckpt_path": SHAPES / shape, "tokenizer_path": DEMO_ACTOR, "random_weights": True}
-        setup = Setup(EngineOptions(**model, **options))
-        devices = setup.options.devices or ["cuda:0" if gpus else "cpu"]
-        return fit(setup, setup.actor_config, [torch.device(name) for name in devices])
+        config = EngineConfig(EngineOptions(**model, **options))
+        devices = config.options.devices or ["cuda:0" if gpus else "cpu"]
+        return fit(config, config.actor_config, [torch.device(name) for name in devices])
 
     return run
 

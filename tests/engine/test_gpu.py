@@ -75,7 +75,7 @@ def test_usual_requests_run_wholly_from_graphs(engine, tuned, method, monkeypatc
 
 def test_every_policy_and_a_capturable_plug_in_run_wholly_from_graphs(checkpoint, tuned, monkeypatch):
     request = {"gen_length": 24, "remask_method": "second_thoughts", "max_total_remask_per_sample": 9, "seed": 1}
-    requests = [request | {"unmask_policy": name, "entropy_bound": 4} for name in sorted(tuned.setup.unmask_policies)]
+    requests = [request | {"unmask_policy": name, "entropy_bound": 4} for name in sorted(tuned.config.unmask_policies)]
     with Engine(checkpoint, plugins=EXAMPLES, device="cpu") as plain:
         expected = [plain.generate("hello", **each).canvas_ids for each in requests]
     monkeypatch.setattr("acdir_server.engine.model_runner.runner.upload", None)

@@ -76,7 +76,7 @@ def test_a_grammar_has_a_limit_of_memory_and_results_hold_no_process(engine):
 def test_beyond_the_memory_for_all_grammars_quick_ones_compile_again_and_slow_ones_wait(engine, monkeypatch):
     monkeypatch.setattr(limits, "ALL_MEMORY_BYTES", 0)
     assert engine.generate("a", guided_choice=["yes"], gen_length=4).text == "yes"
-    monkeypatch.setattr(engine.setup.grammars, "compile_quickly", lambda grammar: False)
+    monkeypatch.setattr(engine.config.grammars, "compile_quickly", lambda grammar: False)
     with pytest.raises(OverloadedError):
         engine.generate("a", guided_choice=["yes"])
 

@@ -11,7 +11,7 @@ from acdir_server.networks.critic.config import CriticConfig, actor_fit
 
 from acdir_server import Engine
 from acdir_server.bench.options import SHAPES
-from acdir_server.config.engine_config import DEMO_ACTOR, Setup
+from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.options import EngineOptions
 from tests.engine.strategies import job_of
 
@@ -27,7 +27,7 @@ def random_engine(folder, shape, layers, **options):
     config["n_layers" if "n_layers" in config else "num_hidden_layers"] = layers
     (folder / "config.json").write_text(json.dumps(config))
     options |= {"ckpt_path": folder, "tokenizer_path": DEMO_ACTOR, "random_weights": True, "max_model_len": 1024}
-    critic = CriticConfig(actor_fit(Setup(EngineOptions(**options)).card), width=256, answer_layers=1)
+    critic = CriticConfig(actor_fit(EngineConfig(EngineOptions(**options)).card), width=256, answer_layers=1)
     (folder / "critic").mkdir()
     (folder / "critic" / "config.json").write_text(json.dumps(critic.as_json()))
     return Engine(critic_ckpt_path=folder / "critic", **options)

@@ -23,13 +23,13 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def blocks_of(engine, continuation):
-    size = engine.planner.defaults.block_length if engine.setup.card.block_causal else 10**6
+    size = engine.planner.defaults.block_length if engine.config.card.block_causal else 10**6
     return [list(own) for _, own in groupby(range(len(continuation)), lambda at: (len(CONTEXT) + at) // size)]
 
 
 def logprobs(engine, continuation, block, masked, cfg_scale=0):
     shown = [MASK if at in masked else token for at, token in enumerate(continuation[: block[-1] + 1])]
-    shown += [EOS] * engine.setup.card.eos_after_continuation
+    shown += [EOS] * engine.config.card.eos_after_continuation
     size = engine.planner.defaults.block_length
     own, unguided = (uncached_logits(engine, each + shown, size) for each in (CONTEXT, [MASK] * len(CONTEXT)))
     return (own + cfg_scale * (own - unguided))[len(CONTEXT) :].log_softmax(-1)

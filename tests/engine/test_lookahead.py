@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.decoding.outputs import PendingOutputs
-from acdir_server.engine.core import Core
+from acdir_server.engine.core import EngineCore
 from acdir_server.jobs import Delta, Result
 from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
@@ -44,7 +44,7 @@ def job_of(engine, length, request):
 @torch.inference_mode()
 def run(engine, arrivals, looks_ahead, cancelled_at=None):
     """`arrivals` are pairs of a step and a job. Returns the events by request."""
-    core, events, step = Core(engine.setup, engine.models), {job.request_id: [] for _, job in arrivals}, 0
+    core, events, step = EngineCore(engine.config, engine.models), {job.request_id: [] for _, job in arrivals}, 0
     core.runner.looks_ahead = looks_ahead
     while core.busy or step <= max(at for at, _ in arrivals):
         for job in (job for at, job in arrivals if at == step):
@@ -69,9 +69,9 @@ def test_answers_are_the_same_whoever_comes_ends_or_is_cancelled(engine, batch, 
 
 
 def test_each_pass_is_encoded_once_and_before_the_last_ones_update(engine, monkeypatch):
-    encode, update, order = engine.models.actor.encode, Core._update, []
+    encode, update, order = engine.models.actor.encode, EngineCore._update, []
     monkeypatch.setattr(engine.models.actor, "encode", lambda batch: order.append("E") or encode(batch))
-    monkeypatch.setattr(Core, "_update", lambda *given: order.append("u") or update(*given))
+    monkeypatch.setattr(EngineCore, "_update", lambda *given: order.append("u") or update(*given))
     run(engine, [(0, job_of(engine, 6, FIXED | {"gen_length": 6, "ignore_eos": True}))], looks_ahead=True)
     assert "".join(order) == "E" + "Eu" * 5 + "u"
 

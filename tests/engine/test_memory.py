@@ -13,7 +13,7 @@ def cache_of(checkpoint, monkeypatch):
     """Start an engine whose memory holds a cache of so many tokens."""
 
     def start(tokens, **options):
-        def spare(setup, models, device):
+        def spare(config, models, device):
             own = models.footprints[device]
             return 2**29 + 2048 * (own.work_per_token + own.state_per_token) + tokens * own.cache_per_token
 

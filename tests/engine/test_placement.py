@@ -82,7 +82,7 @@ def test_the_device_holds_two_layers_and_the_row_says_where_it_ran(checkpoint):
 @pytest.mark.parametrize("guidance", [0, 1])
 def test_prompt_and_canvas_may_fill_the_context_exactly(engine, placed, guidance):
     request = {"gen_length": 8, "fast_mode": "dual_cache", "cfg_scale": guidance, "ignore_eos": True}
-    prompt = Raw([token % 250 for token in range(engine.setup.context - 8)])
+    prompt = Raw([token % 250 for token in range(engine.config.context - 8)])
     assert placed.generate(prompt, **request).canvas_ids == engine.generate(prompt, **request).canvas_ids
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.options import EngineOptions
@@ -16,7 +16,7 @@ from acdir_server.settings import RequestSettings
 def settle(checkpoint):
     def settle(flags, request):
         options = {"critic_ckpt_path": checkpoint / "critic", "max_model_len": 1010, "rope_scaling": 2, **flags}
-        planner = Planner(Setup(EngineOptions(ckpt_path=checkpoint, **options)))
+        planner = Planner(EngineConfig(EngineOptions(ckpt_path=checkpoint, **options)))
         return planner.jobs([Raw([1] * 10)], RequestSettings(**request))[0].settings
 
     return settle

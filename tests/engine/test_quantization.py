@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.models import load_models
 from acdir_server.options import EngineOptions
 
@@ -54,10 +54,10 @@ def test_zeros_stay_zeros_and_nan_stays_nan(bits):
 @FORMATS
 @pytest.mark.parametrize("family", ["llada", "dream", "llada2"])
 def test_the_layers_take_what_their_config_says(family_checkpoint, family, quantization):
-    setup = Setup(EngineOptions(ckpt_path=family_checkpoint(family), device="cpu", quantization=quantization))
-    models = load_models(setup)
+    config = EngineConfig(EngineOptions(ckpt_path=family_checkpoint(family), device="cpu", quantization=quantization))
+    models = load_models(config)
     held = [sum(each.nbytes for each in block.state_dict().values()) for block in models.actor.model.blocks]
-    assert held == layer_bytes(setup.actor_config, models.kernels.linear_method, torch.float32)
+    assert held == layer_bytes(config.actor_config, models.kernels.linear_method, torch.float32)
 
 
 def test_only_one_layer_at_a_time_has_its_full_weights(checkpoint, monkeypatch):
@@ -69,7 +69,7 @@ def test_only_one_layer_at_a_time_has_its_full_weights(checkpoint, monkeypatch):
         return to_empty(module, **arguments)
 
     monkeypatch.setattr(torch.nn.Module, "to_empty", noting)
-    load_models(Setup(EngineOptions(ckpt_path=checkpoint, device="cpu", quantization="int8")))
+    load_models(EngineConfig(EngineOptions(ckpt_path=checkpoint, device="cpu", quantization="int8")))
     assert most == [0, 1, 1, 1]
 
 

@@ -60,10 +60,10 @@ def record(names):
 
 def admits(engine, schema, *values):
     """For each value, whether the schema's grammar takes its JSON."""
-    grammar = engine.setup.grammars.compile(Grammar(StructuredOutputs(json=schema)))
-    ends = engine.setup.special.ends
+    grammar = engine.config.grammars.compile(Grammar(StructuredOutputs(json=schema)))
+    ends = engine.config.special.ends
     cursor = GrammarCursor(grammar, ends)
-    texts = [[*engine.setup.tokenizer.encode(json.dumps(each)), ends[0]] for each in values]
+    texts = [[*engine.config.tokenizer.encode(json.dumps(each)), ends[0]] for each in values]
     return [cursor.take(0, each) == len(each) for each in texts]
 
 
@@ -113,7 +113,7 @@ def test_a_schema_admits_its_values_and_no_others(engine, schema, right, wrong):
 @pytest.mark.slow
 @pytest.mark.parametrize("schema", [each[0] for each in CASES.values()], ids=CASES)
 def test_sampled_replies_are_valid(engine, schema):
-    closers = {engine.setup.tokenizer.encode(each)[0]: 3 for each in '"}]@.'}
+    closers = {engine.config.tokenizer.encode(each)[0]: 3 for each in '"}]@.'}
     results = engine.generate_many(
         ["a"], guided_json=schema, n=8, temperature=2, seed=0, gen_length=96, logit_bias=closers
     )

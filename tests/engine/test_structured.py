@@ -44,7 +44,7 @@ def test_a_bounded_schema_always_finishes_valid(family_engine, family, schema, p
     engine, request = family_engine(family), schedule | remasks | policy | FITS | {"guided_json": schema}
     request |= {"block_steps": schedule["block_steps"] + 1, "max_total_remask_per_sample": 6}
     request |= {"sdar": {}, "llada2": {"edit_threshold": 0.3}}.get(family, {})
-    if engine.setup.card.block_causal:
+    if engine.config.card.block_causal:
         del request["llada_fast_mode"]
     *events, result = engine.events([job_of(engine, prompt, request)])
     assert result.finish_reason == "stop"
@@ -121,7 +121,7 @@ def test_a_job_travels_without_its_compiled_grammar(engine):
     job = pickle.loads(
         pickle.dumps(job_of(engine, [1], {"guided_regex": "a+b", "gen_length": 4, "logit_bias": {65: 50}}))
     )
-    engine.setup.grammars.compile(job.grammar)
+    engine.config.grammars.compile(job.grammar)
     assert engine.run([job])[0].text == "ab"
 
 

@@ -54,7 +54,7 @@ def run(engine, **settings):
 
 
 def test_judging_changes_no_token_and_sees_the_exact_probabilities(judged, judge):
-    for mode in judged.setup.card.fast_modes:
+    for mode in judged.config.card.fast_modes:
         judge.begin(0.25)
         result, plain = run(judged, fast_mode=mode), run(judged, fast_mode=mode, remask_method="actor_only")
         assert result.canvas_ids == plain.canvas_ids
@@ -86,7 +86,7 @@ def test_tries_go_on_until_one_is_accepted_and_the_best_is_returned(judged, judg
 
 @pytest.mark.parametrize("masked_share", [0.01, 0.5])
 def test_a_partial_retry_keeps_what_the_judge_trusts(judged, judge, masked_share):
-    for mode in judged.setup.card.fast_modes:
+    for mode in judged.config.card.fast_modes:
         judge.begin(0.1, 0.9, retry=Retry(masked_share=masked_share))
         result, kept = run(judged, max_tries=2, fast_mode=mode), 11 if masked_share < 0.1 else 6
         (first, _), (second, probabilities) = judge.answers

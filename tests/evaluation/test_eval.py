@@ -10,7 +10,7 @@ import pytest
 from acdir_server.metrics.demo_task.splits import split_of
 
 from acdir_server import Engine
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.local_source import Engines
 from acdir_server.evaluation.options import Shard
@@ -159,7 +159,9 @@ def test_torchruns_ranks_share_the_work(whole_run, tmp_path):
 def test_ranks_take_the_gpus_in_turn_unless_one_device_is_named(checkpoint, monkeypatch, asked, rank, placed):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
-    assert Engines(rank)._placed(Setup(EngineOptions(ckpt_path=checkpoint, device=asked))).options.device == placed
+    assert (
+        Engines(rank)._placed(EngineConfig(EngineOptions(ckpt_path=checkpoint, device=asked))).options.device == placed
+    )
 
 
 def test_a_job_schedulers_ranks_split_neither_an_evaluation_nor_a_training(acdir, endpoint, monkeypatch):

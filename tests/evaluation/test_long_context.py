@@ -45,7 +45,7 @@ def prompt_of(length):
 
 @pytest.mark.parametrize("mode", FAST_MODES)
 def test_up_to_the_limit_the_answer_is_right_and_one_above_is_refused(engine, short, mode):
-    limit, scaling = engine.setup.context, engine.setup.options.rope_scaling
+    limit, scaling = engine.config.context, engine.config.options.rope_scaling
     model = load_transformer(short, torch.device("cpu"), torch.float32).requires_grad_(False)
     model.config = dataclasses.replace(model.config, rope_theta=model.config.rope_theta * scaling)
     settings = {"llada_fast_mode": mode, "gen_length": CANVAS, "ignore_eos": True, "remask_method": "actor_only"}
@@ -61,7 +61,7 @@ def test_up_to_the_limit_the_answer_is_right_and_one_above_is_refused(engine, sh
 
 @pytest.mark.parametrize("mode", FAST_MODES)
 def test_the_limit_does_not_change_what_the_critic_does(engine, short, mode):
-    limit, scaling = engine.setup.context, engine.setup.options.rope_scaling
+    limit, scaling = engine.config.context, engine.config.options.rope_scaling
     settings = {"llada_fast_mode": mode, "count_logit_bias": "0,30,30", "force_remask_window": 3, "ignore_eos": True}
     prompt = Raw(prompt_of(limit - CANVAS))
     roomy = {"max_model_len": 2 * limit, "rope_scaling": scaling + 1e-9, "block_length": 5}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from acdir_server.networks.forward_batch import Layout, PackedBatch, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kv_cache import KVCache
@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.bench.baselines import Baselines
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks import families
 from acdir_server.options import EngineOptions
@@ -66,8 +66,8 @@ def test_packed_passes_over_a_copied_cache_equal_one_padded_pass(family_checkpoi
 
     def features(start, stop, first_slot):
         positions, spans = torch.arange(start, stop, dtype=torch.int32), [Span(0, stop - start, first_slot, stop)]
-        layout = Layout(spans, torch.tensor(tile_table(spans)), (positions // 4 + 1) * 4)
-        states = actor.encode(PackedBatch(IDS[0, start:stop], positions, positions + first_slot, layout))
+        layout = AttentionLayout(spans, torch.tensor(tile_table(spans)), (positions // 4 + 1) * 4)
+        states = actor.encode(ForwardBatch(IDS[0, start:stop], positions, positions + first_slot, layout))
         return actor.read(states, layout, with_hidden=False).features
 
     first = features(0, 24, 64)
@@ -154,7 +154,7 @@ def test_what_a_family_cannot_do_is_refused_with_the_reason(
     folder = shutil.copytree(family_checkpoint(family), tmp_path / "copy")
     edit_json(folder / "config.json", **changes)
     with pytest.raises((UsageError, CheckpointError), match=message):
-        Setup(EngineOptions(ckpt_path=folder, **options))
+        EngineConfig(EngineOptions(ckpt_path=folder, **options))
 
 
 def test_a_fine_tune_as_trainers_save_it_loads(tmp_path):
@@ -166,18 +166,18 @@ def test_a_fine_tune_as_trainers_save_it_loads(tmp_path):
         folder / "config.json", architectures=["Mine"], model_type="sdar", eos_token_id=[7, 9], block_size=32, **rope
     )
     edit_tensors(folder / "model.safetensors", {"lm_head.weight": expected["model.embed_tokens.weight"]})
-    setup = Setup(EngineOptions(ckpt_path=folder))
-    assert (setup.actor_config.rope_theta, setup.card.defaults["block_length"]) == (100, 32)
-    assert set(setup.special.ends) == {7, 9, tiny.EOS, tiny.EOT}
+    config = EngineConfig(EngineOptions(ckpt_path=folder))
+    assert (config.actor_config.rope_theta, config.card.defaults["block_length"]) == (100, 32)
+    assert set(config.special.ends) == {7, 9, tiny.EOS, tiny.EOT}
     torch.testing.assert_close(served_weights(folder), expected)
 
 
 def test_dream_reserves_its_long_context_only_when_asked(tmp_path):
     folder = tiny.write_family(tmp_path, "dream", max_position_embeddings=131072)
     with Engine(folder, device="cpu", max_batch_size=2) as engine:
-        assert len(engine.models.actor.table) == engine.setup.context == 2048
+        assert len(engine.models.actor.table) == engine.config.context == 2048
         assert engine.models.actor.kv_cache.keys.shape[1] < 32768
-    assert Setup(EngineOptions(ckpt_path=folder, max_model_len=131072)).context == 131072
+    assert EngineConfig(EngineOptions(ckpt_path=folder, max_model_len=131072)).context == 131072
 
 
 def test_the_manuals_family_works_from_its_one_file(tmp_path, monkeypatch):
@@ -194,12 +194,12 @@ def test_the_manuals_family_works_from_its_one_file(tmp_path, monkeypatch):
         qwen(folder, 2)(ids, attention_mask=mask).logits[0, 8:].index_fill(1, torch.tensor([tiny.MASK]), -torch.inf)
     )
     assert result.canvas_ids == logits.argmax(-1).tolist()
-    assert (engine.setup.family_name, result.job.settings.block_length) == ("BlockQwen", 8)
+    assert (engine.config.family_name, result.job.settings.block_length) == ("BlockQwen", 8)
 
 
 @pytest.mark.parametrize(("spare_tokens", "starts"), [(9000, True), (8192, False)])
 def test_a_block_causal_context_sets_aside_no_pass_of_its_length(tmp_path, monkeypatch, spare_tokens, starts):
-    def spare(setup, models, device):
+    def spare(config, models, device):
         own = models.footprints[device]
         return 2**29 + 2048 * own.work_per_token + (spare_tokens - 2048) * own.state_per_token + 57344 * 512
 
@@ -215,7 +215,7 @@ def test_a_chat_stops_at_an_end_marker_that_is_plain_text(checkpoint, tmp_path):
     folder, text = shutil.copytree(checkpoint, tmp_path / "copy"), "ok<|eot_id|>more"
     (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|eot_id|>", "<|spare|>"))
     with Engine(folder, device="cpu", kernels="torch") as engine:
-        spelt = torch.nn.functional.one_hot(torch.tensor(engine.setup.tokenizer.encode(text)), 264) * 9.0
+        spelt = torch.nn.functional.one_hot(torch.tensor(engine.config.tokenizer.encode(text)), 264) * 9.0
         engine.models.actor.logits = lambda features: spelt.clone()
         replies = [engine.generate(each, gen_length=16, steps=1) for each in ("hi", Raw("hi"))]
     assert [(each.text, each.finish_reason) for each in replies] == [("ok", "stop"), (text, "length")]

@@ -112,7 +112,7 @@ def test_the_full_checkpoints_give_the_official_prompts_and_texts(shared, family
             answer = case["output_ids"][: case["settings"]["gen_length"]][: case["stop_index"]]
             assert checkpoints.expected_reply(family, case) == (answer, case["finish_reason"]), case["name"]
             assert list(job_of(engine, family, case).prompt.ids) == case["prompt_ids"], case["name"]
-            assert engine.setup.tokenizer.decode(answer) == case["text"], case["name"]
+            assert engine.config.tokenizer.decode(answer) == case["text"], case["name"]
         case = next(case for case in cases if case["finish_reason"] == "stop")
         (result,) = engine.run([job_of(engine, family, case)])
     assert (result.token_ids, result.finish_reason) == checkpoints.expected_reply(family, case)

@@ -12,7 +12,7 @@ from acdir_server.networks.loader.transformer_store import load_transformer
 from acdir_server.networks.models.padded import padded_forward
 from acdir_server.networks.models.transformer import Transformer
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
 from acdir_server.text.prompts import chat_prompt, raw_prompt
@@ -50,18 +50,18 @@ def test_logits_and_routing(shared, family, monkeypatch):
     ("family", "ends"), [("dream", {600, 602}), ("sdar", {580, 582}), ("llada2", {591, 599})], ids=FAMILIES
 )
 def test_special_ids_prompts_and_texts(shared, family, ends):
-    golden, setup = read(shared / family / "golden.json"), Setup(EngineOptions(ckpt_path=tiny(shared, family)))
-    assert (setup.special.mask, set(setup.special.ends)) == (golden["special_ids"]["mask"], ends)
-    assert {setup.special.mask, *ends} <= setup.tokenizer.special_ids
+    golden, config = read(shared / family / "golden.json"), EngineConfig(EngineOptions(ckpt_path=tiny(shared, family)))
+    assert (config.special.mask, set(config.special.ends)) == (golden["special_ids"]["mask"], ends)
+    assert {config.special.mask, *ends} <= config.tokenizer.special_ids
     for case in golden["cases"]:
         if case["messages"]:
-            prompt = chat_prompt(setup.tokenizer, case["messages"], DecodingSettings())
+            prompt = chat_prompt(config.tokenizer, case["messages"], DecodingSettings())
         else:
-            prompt = raw_prompt(setup.tokenizer, case["prompt_text"])
+            prompt = raw_prompt(config.tokenizer, case["prompt_text"])
         assert list(prompt.ids) == case["prompt_ids"], case["name"]
         answer = case["output_ids"][: case["settings"]["gen_length"]][: case["stop_index"]]
-        assert setup.tokenizer.decode(answer) == case["text"], case["name"]
-    check_texts(setup.tokenizer, golden.get("tokenizer", ()))
+        assert config.tokenizer.decode(answer) == case["text"], case["name"]
+    check_texts(config.tokenizer, golden.get("tokenizer", ()))
 
 
 def check_texts(tokenizer, texts):
@@ -79,12 +79,14 @@ def test_the_real_tokenizer_from_its_merges(shared, tmp_path, name):
     alphabet = map(chr, (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)))
     tokens = [*alphabet, *(line.replace(" ", "") for line in merges.read_text().splitlines()[1:])]
     (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
-    setup, check = Setup(EngineOptions(ckpt_path=folder)), read(folder / "tokenizer_check.json")
-    assert set(setup.special.ends) == {151643, 151645}
-    assert (setup.special.mask, setup.context) == {"Dream": (151666, 2048), "SDAR": (151669, 32768)}[setup.family_name]
+    config, check = EngineConfig(EngineOptions(ckpt_path=folder)), read(folder / "tokenizer_check.json")
+    assert set(config.special.ends) == {151643, 151645}
+    assert (config.special.mask, config.context) == {"Dream": (151666, 2048), "SDAR": (151669, 32768)}[
+        config.family_name
+    ]
     for chat in check.get("chats", [check]):
-        assert list(chat_prompt(setup.tokenizer, chat["messages"], DecodingSettings()).ids) == chat["prompt_ids"]
-    check_texts(setup.tokenizer, check["texts"] if "chats" in check else ())
+        assert list(chat_prompt(config.tokenizer, chat["messages"], DecodingSettings()).ids) == chat["prompt_ids"]
+    check_texts(config.tokenizer, check["texts"] if "chats" in check else ())
 
 
 @pytest.mark.parametrize(

@@ -44,5 +44,5 @@ def test_training_cuts_a_canvas_into_the_blocks_that_serving_does(family_checkpo
         probe, jobs = Probe(engine), [engine.generate(text, steps=3).job for text in ("a", "abcdef")]
     blocks = probe.blocks(padded_prompts([job.prompt.ids for job in jobs]), 70, probe.block_length)
     for job, own in zip(jobs, blocks, strict=True):
-        schedule = schedule_of(job.settings, engine.setup.card, len(job.prompt.ids))
+        schedule = schedule_of(job.settings, engine.config.card, len(job.prompt.ids))
         assert own.tolist() == schedule.block_of(torch.arange(70).numpy()).tolist()

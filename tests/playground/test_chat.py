@@ -124,7 +124,7 @@ def test_the_terminals_canvas_ends_on_the_try_that_was_kept_and_follows_edits(fa
         for step in result.trace:
             canvas.apply(step)
         drawn = [text for text, _ in canvas._cells[: len(result.token_ids)]]
-        assert drawn == [harmless(engine.setup.tokenizer.decode([token], False)) for token in result.token_ids]
+        assert drawn == [harmless(engine.config.tokenizer.decode([token], False)) for token in result.token_ids]
 
     _, _, actor, _, critic = tiny_flags(tmp_path, answer_layers=1)
     with Engine(actor, critic_ckpt_path=critic, random_weights=True, device="cpu") as engine:

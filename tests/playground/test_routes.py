@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from acdir_server.api.playground import EXAMPLES, FILES, offered_examples
-from acdir_server.config.engine_config import DEMO_ACTOR, Setup
+from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.options import EngineOptions
 
 
@@ -33,7 +33,7 @@ def test_an_example_comes_out_as_it_says(server, example):
 
 def test_a_rescue_is_offered_but_only_with_the_bundled_critic():
     def outcomes(**options):
-        return {example.get("outcome") for example in offered_examples(Setup(EngineOptions(**options)))}
+        return {example.get("outcome") for example in offered_examples(EngineConfig(EngineOptions(**options)))}
 
     assert "rescued" in outcomes()
     assert outcomes(critic_ckpt_path="") == outcomes(ckpt_path=DEMO_ACTOR) == outcomes(preset="fast") == {None}

@@ -35,8 +35,8 @@ def test_training_shows_the_head_each_try_as_serving_does():
     critic = random_critic(dataclasses.replace(CriticConfig.read(DEMO_CRITIC), answer_layers=1))
     with Engine(rules={"again": AlwaysRetry(critic)}, device="cpu", gen_length=32) as engine:
         result = engine.generate(QUESTION, remask_method="again", max_tries=3, trace=True, seed=1)
-        tries = split_tries(result, engine.setup)
-        answers = Trajectories.of([(Item("0", ask(QUESTION), ["19"]), each, True) for each in tries], engine.setup, 0)
+        tries = split_tries(result, engine.config)
+        answers = Trajectories.of([(Item("0", ask(QUESTION), ["19"]), each, True) for each in tries], engine.config, 0)
         scores = critic.answer_head(answer_examples(Probe(engine), answers, False).seen).logit
     assert len({each.text for each in tries}) > 1 and tries[result.stats["kept_try"]].text == result.text
     served = torch.tensor([each.trace[-1]["answer_score"] for each in tries], dtype=torch.float64).logit()

@@ -32,20 +32,20 @@ def problem(solution):
 def test_labels_follow_the_verdicts_on_answers_that_depart_from_the_reference(demo, result, right, wrong, labels):
     same, other = problem(result.text), problem("Twelve and seven are 19.")
     rollouts = [(same, result, True)] * 30 + [(other, result, True)] * right + [(other, result, False)] * wrong
-    assert choose_labels(Trajectories.of(rollouts, demo.setup, 0), demo.setup.special.ends) == labels
+    assert choose_labels(Trajectories.of(rollouts, demo.config, 0), demo.config.special.ends) == labels
 
 
 def test_without_a_solution_the_reference_is_the_bare_answer(demo, result):
     bare = dataclasses.replace(result, text="something else")
-    course = Trajectories.of([(problem(None), bare, True)], demo.setup, 0)
-    assert demo.setup.tokenizer.decode(course.reference[0].tolist()) == "19"
+    course = Trajectories.of([(problem(None), bare, True)], demo.config, 0)
+    assert demo.config.tokenizer.decode(course.reference[0].tolist()) == "19"
 
 
 def test_reference_labels_mark_only_the_tokens_that_differ(demo, result):
     item = problem(result.text.replace("19", "18"))
-    rollouts = Trajectories.of([(item, result, False)], demo.setup, 0)
-    differing = rollouts.scored().differs(demo.setup.special.ends)[0] & rollouts.in_reply(demo.setup.special.ends)[0]
-    assert [demo.setup.tokenizer.decode([token]) for token in rollouts.tokens[0, differing].tolist()] == ["9", "9"]
+    rollouts = Trajectories.of([(item, result, False)], demo.config, 0)
+    differing = rollouts.scored().differs(demo.config.special.ends)[0] & rollouts.in_reply(demo.config.special.ends)[0]
+    assert [demo.config.tokenizer.decode([token]) for token in rollouts.tokens[0, differing].tolist()] == ["9", "9"]
 
     torch.manual_seed(0)
     seen, labels = ReferenceMistakes(Probe(demo), demo, 0).examples(rollouts, [item] * 16, 1)

@@ -8,7 +8,7 @@ from acdir_server.metrics.datafile import Item, ask
 from acdir_server.networks.critic.store import load_critic
 
 from acdir_server import Engine
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.evaluation.options import TaskOptions
 from acdir_server.evaluation.tasks import build_task
 from acdir_server.options import EngineOptions
@@ -30,9 +30,9 @@ QUESTION = "Tom has 12 apples. He buys 7 more. How many apples does he have now?
 
 def test_the_probe_sees_what_serving_saw(demo):
     result = demo.generate(QUESTION, gen_length=32, remask_method="actor_only", trace=True)
-    course = Trajectories.of([(Item("0", ask(QUESTION), ["19"]), result, True)], demo.setup, 0)
+    course = Trajectories.of([(Item("0", ask(QUESTION), ["19"]), result, True)], demo.config, 0)
     now = course.commit_pass == 3
-    canvas = course.tokens.masked_fill(course.commit_pass >= 3, demo.setup.special.mask)
+    canvas = course.tokens.masked_fill(course.commit_pass >= 3, demo.config.special.mask)
     opinion = Probe(demo)(course.prompt, canvas, now, course.tokens)
     assert now.sum() == 2 and torch.equal(opinion.choice[now], course.tokens[now])
     torch.testing.assert_close(opinion.asked_probability[now], course.probability[now], atol=1e-4, rtol=0)
@@ -42,9 +42,9 @@ def test_a_wrong_sum_is_labelled_and_another_phrasing_is_not(demo):
     """The reference of a wrong rollout is a course too, so it can carry both into the labels."""
     result = demo.generate(QUESTION, gen_length=32, remask_method="actor_only", trace=True)
     item = Item("0", ask(QUESTION), ["19"], "Adding up, we get 12 + 7 = 14. The answer is 19.")
-    course = Trajectories.of([(item, result, False)], demo.setup, 0)[torch.tensor([1])]
-    canvas = course.tokens.masked_fill(course.commit_pass == NEVER, demo.setup.special.mask)
-    texts = [demo.setup.tokenizer.decode([token]) for token in canvas[0].tolist()]
+    course = Trajectories.of([(item, result, False)], demo.config, 0)[torch.tensor([1])]
+    canvas = course.tokens.masked_fill(course.commit_pass == NEVER, demo.config.special.mask)
+    texts = [demo.config.tokenizer.decode([token]) for token in canvas[0].tolist()]
     suspects = torch.tensor([[text in ("Adding", "4") for text in texts]])
     labels = MistakeMaker(Probe(demo), 32, 0)._rejection(course.prompt, canvas, suspects, torch.ones(1, 32))
     assert labels[0, texts.index("4")] > 0.9 and labels.sum() < 1.05
@@ -110,7 +110,7 @@ def test_no_validation_question_is_trained_on(actor, data):
 )
 def test_training_puts_and_scores_a_problem_as_eval_does(actor, data, wording):
     given = {"data": str(data), **wording, **({"fewshot_data": str(data)} if "num_fewshot" in wording else {})}
-    sets = ProblemSets(CriticData(**given), Planner(Setup(EngineOptions(ckpt_path=actor, gen_length=8))))
+    sets = ProblemSets(CriticData(**given), Planner(EngineConfig(EngineOptions(ckpt_path=actor, gen_length=8))))
     task = build_task(TaskOptions(**given), seed=0)
     assert sorted([*sets.validation, *sets.training(0, 27)], key=lambda item: int(item.id)) == task.items
     assert sets.judge.name == task.scorer

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from acdir_server.api.context import Context
 from acdir_server.api.schemas import ChatRequest
 from acdir_server.api.wire import json_response
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.settings import STEPLESS_POLICIES, DecodingSettings
 
 _FOLDER = Path(__file__).parent
@@ -43,20 +43,20 @@ for _path in FILES:
 @router.get("/playground/about")
 async def about(request: Request) -> Response:
     context = Context.of(request)
-    setup = context.setup
+    config = context.config
     return json_response(
         {
-            "model": setup.model_id,
-            "family": setup.family_name,
-            "checkpoint": setup.options.ckpt_path,
-            "is_demo": setup.is_demo,
-            "remask_methods": sorted(setup.remask_methods),
-            "unmask_policies": sorted(setup.unmask_policies),
-            "policies_without_steps": ["entropy_bounded"] if setup.card.block_causal else STEPLESS_POLICIES,
-            "fast_modes": setup.card.fast_modes if setup.card.supports_cache else _UNCACHED_MODES,
-            "unavailable": unavailable_settings(setup),
+            "model": config.model_id,
+            "family": config.family_name,
+            "checkpoint": config.options.ckpt_path,
+            "is_demo": config.is_demo,
+            "remask_methods": sorted(config.remask_methods),
+            "unmask_policies": sorted(config.unmask_policies),
+            "policies_without_steps": ["entropy_bounded"] if config.card.block_causal else STEPLESS_POLICIES,
+            "fast_modes": config.card.fast_modes if config.card.supports_cache else _UNCACHED_MODES,
+            "unavailable": unavailable_settings(config),
             "defaults": context.planner.defaults.model_dump(mode="json"),
-            "examples": offered_examples(setup),
+            "examples": offered_examples(config),
         }
     )
 
@@ -64,25 +64,26 @@ async def about(request: Request) -> Response:
 @router.post("/playground/plan")
 async def plan(request: Request) -> Response:
     """Return the settings that a chat request would be decoded with, without decoding it."""
-    _, jobs = await Context.of(request).intake.plan(request, ChatRequest, waiting=0)
+    _, jobs = await Context.of(request).parser.plan(request, ChatRequest, waiting=0)
     return json_response(jobs[0].settings.model_dump(mode="json", include=set(DecodingSettings.model_fields)))
 
 
-def unavailable_settings(setup: Setup) -> dict[str, str]:
+def unavailable_settings(config: EngineConfig) -> dict[str, str]:
     """The page's fields that have no effect on this server, and why."""
     reasons = {
-        "temperature": not setup.options.respect_request_temperature and "This server ignores a request's temperature.",
-        "max_tries": not setup.judges and "This server has no critic that judges whole answers.",
-        "edit_threshold": not setup.card.edits and "Only LLaDA2.1 edits its tokens.",
+        "temperature": not config.options.respect_request_temperature
+        and "This server ignores a request's temperature.",
+        "max_tries": not config.judges and "This server has no critic that judges whole answers.",
+        "edit_threshold": not config.card.edits and "Only LLaDA2.1 edits its tokens.",
     }
     return {name: reason for name, reason in reasons.items() if reason}
 
 
-def offered_examples(setup: Setup) -> list[dict[str, Any]]:
+def offered_examples(config: EngineConfig) -> list[dict[str, Any]]:
     """An example that says what the critic will do needs the weights and settings of which that is true."""
-    if not setup.is_demo:
+    if not config.is_demo:
         return EXAMPLES["any"]
-    options = setup.options
+    options = config.options
     other_weights = options.critic_ckpt_path is not None or options.adapter_path or options.random_weights
-    as_bundled = not (other_weights or any(setup.layers[-2:]))  # Those of the environment and the flags.
+    as_bundled = not (other_weights or any(config.layers[-2:]))  # Those of the environment and the flags.
     return [example for example in EXAMPLES["demo"] if as_bundled or "outcome" not in example]

@@ -1,6 +1,6 @@
 """What the scheduler and the runner know of a job, whether it generates or scores. Nothing here needs torch.
 
-For each pass a `Work` offers *views*, the tokens to compute, and a *query*, the positions that need logits. It gets a
+For each pass an algorithm offers *segments*, the tokens to compute, and a *logits request*. It gets a
 `StepOutput` back, and only then changes. Positions count from the first token after the prompt, except in a view.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from acdir_server.decoding.cache import CachePolicy, View
+from acdir_server.decoding.cache import CachePolicy, Segment
 from acdir_server.decoding.retry import Retry
 from acdir_server.jobs import Job
 from acdir_server.networks.card import ActorCard
@@ -20,7 +20,7 @@ _NO_ROWS = np.empty((0, 3), np.int64)
 _PLAIN_CARD = ActorCard("", 0, 0, 0, 0, None, None, True, ())
 
 
-class Query(NamedTuple):
+class LogitsRequest(NamedTuple):
     """The positions that get logits in one pass. Their rows come in the order of these fields."""
 
     open: list[int]  # The block's masks, which compete for the step's share.
@@ -102,7 +102,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class WorkContext:
+class DecodingContext:
     """What the engine adds to a job's own settings. The defaults suit LLaDA with built-in methods and no judge."""
 
     card: ActorCard = _PLAIN_CARD
@@ -115,13 +115,13 @@ class WorkContext:
     cache_slots: int = 2**31  # The size of the whole cache.
 
 
-class Work(ABC):
+class DecodingAlgorithm(ABC):
     needs_distribution: ClassVar[bool] = False
     cache: CachePolicy
     cache_slots: int
-    views: list[View]  # Those of the next pass.
+    segments: list[Segment]  # Those of the next pass.
 
-    def __init__(self, job: Job, context: WorkContext) -> None:
+    def __init__(self, job: Job, context: DecodingContext) -> None:
         self.job = job
         self.settings = job.settings
         self.context = context
@@ -131,7 +131,7 @@ class Work(ABC):
         self.copies = 2 if job.settings.cfg_scale else 1  # Guidance gives each view a twin with the prompt masked.
         # Noise and a token's age follow `passes`. It leaves prefills out, since their number depends on the load.
         self.passes = self.prefill_passes = 0
-        self.guesses = self.accepted_guesses = 0  # An accepted one counts in `passes`, yet took none.
+        self.drafts = self.accepted_drafts = 0  # An accepted one counts in `passes`, yet took none.
         self.speculates = False
         self.cached_tokens = 0  # Of the prompt, taken over from another request.
 
@@ -139,13 +139,13 @@ class Work(ABC):
     def cost(self) -> int:
         """The tokens that the next pass computes."""
         tokens = 0
-        for view in self.views:
-            tokens += view.stop - view.start
+        for segment in self.segments:
+            tokens += segment.stop - segment.start
         return tokens
 
     @property
     def relies_on_cache(self) -> bool:
-        return self.cache_slots > 0 and self.views[0].stop - self.views[0].start < self.views[0].seen
+        return self.cache_slots > 0 and self.segments[0].stop - self.segments[0].start < self.segments[0].seen
 
     @property
     def most_cache_slots(self) -> int:
@@ -169,18 +169,18 @@ class Work(ABC):
     @abstractmethod
     def finished(self) -> bool: ...
 
-    def query(self) -> Query:
-        view = self.views[0]
-        if not view.is_prefill:
+    def query(self) -> LogitsRequest:
+        segment = self.segments[0]
+        if not segment.is_prefill:
             return self._query()
         # A prefill decides nothing. One row shows whether its states are finite.
-        return Query([], [], [], 0, asked=np.array([(0, view.stop - 1 - self.offset, 0)]))
+        return LogitsRequest([], [], [], 0, asked=np.array([(0, segment.stop - 1 - self.offset, 0)]))
 
     def update(self, outcome: StepOutput) -> Change | None:
         """Take the output of the pass, and plan the next. There is a change wherever the trace gets a record."""
-        view, change = self.views[0], None
-        self.cache.store(view)
-        if view.is_prefill:
+        segment, change = self.segments[0], None
+        self.cache.store(segment)
+        if segment.is_prefill:
             self.prefill_passes += 1
         else:
             change = self._update(outcome)
@@ -188,7 +188,7 @@ class Work(ABC):
         self._plan()
         return change
 
-    def view_after_next(self, share: int) -> View | None:
+    def predict_next_segment(self, share: int) -> Segment | None:
         """Its only view once the next pass has committed `share` tokens, if that pass can change nothing else."""
         return None
 
@@ -196,22 +196,22 @@ class Work(ABC):
         """Note that the empty cache has been given this many tokens of the prompt."""
         if not self.passes:
             self.cached_tokens = tokens
-        self.cache.store(View(0, tokens, tokens))
+        self.cache.store(Segment(0, tokens, tokens))
         self._plan()
 
-    def _with_twins(self, views: list[View], prompt_masked: Sequence[np.ndarray]) -> list[View]:
+    def _with_twins(self, segments: list[Segment], prompt_masked: Sequence[np.ndarray]) -> list[Segment]:
         cache_offset = self.cache_slots // 2 if self.cache_slots else None
-        return views + [
-            view._replace(tokens=tokens, cache_offset=cache_offset, twin_of=index)
-            for index, (view, tokens) in enumerate(zip(views, prompt_masked, strict=True))
+        return segments + [
+            segment._replace(tokens=tokens, cache_offset=cache_offset, twin_of=index)
+            for index, (segment, tokens) in enumerate(zip(segments, prompt_masked, strict=True))
         ]
 
     @abstractmethod
     def _plan(self) -> None:
-        """Set `views`."""
+        """Set `segments`."""
 
     @abstractmethod
-    def _query(self) -> Query: ...
+    def _query(self) -> LogitsRequest: ...
 
     @abstractmethod
     def _update(self, output: StepOutput) -> Change | None: ...

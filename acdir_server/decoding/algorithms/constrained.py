@@ -14,8 +14,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Change, Commit, Judgement, Query, StepOutput, WorkContext
-from acdir_server.decoding.algorithms.masked_diffusion import Sequence
+from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, Judgement, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.text.grammar.compiler import Grammar, refusal
@@ -27,7 +27,7 @@ from acdir_server.text.tokenizer import Tokenizer
 _FREE_SHARE = 0.9
 
 
-class ConstrainedSequence(Sequence):
+class ConstrainedDiffusion(MaskedDiffusion):
     def __init__(
         self,
         job: Job,
@@ -35,7 +35,7 @@ class ConstrainedSequence(Sequence):
         special: SpecialIds,
         tokenizer: Tokenizer,
         safe_confidence: float | None,
-        context: WorkContext,
+        context: DecodingContext,
     ) -> None:
         self._cursor = GrammarCursor(grammar, special.ends)
         self._rejected: set[int] = set()  # In the present step.
@@ -51,12 +51,12 @@ class ConstrainedSequence(Sequence):
 
     @property
     def is_dictated(self) -> bool:
-        tokens = self.transcript.end.reach if self.transcript.end else len(self.canvas)
+        tokens = self.detokenizer.end.reach if self.detokenizer.end else len(self.canvas)
         return any(id(commit) in self._dictated for at, commit in self.last_commits.items() if at < tokens)
 
     @property
     def reads_proposals(self) -> bool:
-        return self.block == self._block_in_order and not self.transcript.end
+        return self.block == self._block_in_order and not self.detokenizer.end
 
     @property
     def _editing(self) -> bool:
@@ -74,10 +74,10 @@ class ConstrainedSequence(Sequence):
         self._try_was_dictated = self.is_dictated
         return super()._end_try(judgement)
 
-    def _query(self) -> Query:
+    def _query(self) -> LogitsRequest:
         query, first = super()._query(), self._first_mask()
         self._compares = False
-        if self.transcript.end or not (query.open or query.refills):
+        if self.detokenizer.end or not (query.open or query.refills):
             return query
         if self.reads_proposals:
             query = query._replace(open=self.schedule.competing(self.open, self._step))
@@ -103,8 +103,8 @@ class ConstrainedSequence(Sequence):
             change = change._replace(dictated=self._try_was_dictated)
         if change.remasks:
             self._passes_since_remask = 0
-        if self.finished and (end := self.transcript.end):
-            self._cursor.finish(self.transcript.tokens[: end.tokens] if end.reason == "stop" else None)
+        if self.finished and (end := self.detokenizer.end):
+            self._cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
@@ -127,7 +127,7 @@ class ConstrainedSequence(Sequence):
 
     def _write_forced_tokens(self) -> list[Commit]:
         written: list[Commit] = []
-        while self.open and not (self.transcript.end or self._refills):
+        while self.open and not (self.detokenizer.end or self._refills):
             first = self.open[0]
             pairs = zip(self.open, self._cursor.forced(first), strict=False)
             forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
@@ -135,24 +135,24 @@ class ConstrainedSequence(Sequence):
                 break
             self._dictated |= {id(each): each for each in forced}
             self._commit(forced)
-            self._extend_transcript()
+            self._extend_text()
             self._move_on()
             written += forced
             if first not in self.last_commits:
                 break
         return written
 
-    def _extend_transcript(self) -> None:
-        transcript, known = self.transcript, len(self.transcript.tokens)
-        tokens = [] if transcript.end else self.canvas[known : min(self._first_mask(), transcript.limit)].tolist()
+    def _extend_text(self) -> None:
+        detokenizer, known = self.detokenizer, len(self.detokenizer.tokens)
+        tokens = [] if detokenizer.end else self.canvas[known : min(self._first_mask(), detokenizer.limit)].tolist()
         if not tokens:
             return
         fitting = self._cursor.take(known, tokens)
-        transcript.extend(tokens[:fitting])
+        detokenizer.extend(tokens[:fitting])
         if fitting < len(tokens):
             self._reject(known + fitting)
-        elif transcript.end and self._cursor.is_complete(len(transcript.tokens)):
-            transcript.end = transcript.end._replace(reason="stop")  # It needs no room for an end token.
+        elif detokenizer.end and self._cursor.is_complete(len(detokenizer.tokens)):
+            detokenizer.end = detokenizer.end._replace(reason="stop")  # It needs no room for an end token.
 
     def _reject(self, position: int) -> None:
         self._rejected.update(each for each in self.last_commits if each >= position)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Commit, Query, StepOutput, Work, WorkContext
-from acdir_server.decoding.cache import Focus, View, cache_policy
+from acdir_server.decoding.algorithms.base import Commit, DecodingAlgorithm, DecodingContext, LogitsRequest, StepOutput
+from acdir_server.decoding.cache import Focus, Segment, cache_policy
 from acdir_server.decoding.likelihood_masks import Stratum, draw_strata, estimate
 from acdir_server.jobs import Job, Likelihood, Scoring
 from acdir_server.text.special_ids import SpecialIds
@@ -26,10 +26,10 @@ class _Draw(NamedTuple):
     result: np.ndarray | None  # One element, for s(M). None marks a step of the greedy run.
 
 
-class Scorer(Work):
+class Scorer(DecodingAlgorithm):
     needs_distribution = True
 
-    def __init__(self, job: Job, scoring: Scoring, special: SpecialIds, context: WorkContext) -> None:
+    def __init__(self, job: Job, scoring: Scoring, special: SpecialIds, context: DecodingContext) -> None:
         super().__init__(job, context)
         self.scoring = scoring
         self.masked_views = 0  # Computed so far. The official estimators take one forward pass for each.
@@ -59,7 +59,7 @@ class Scorer(Work):
         return super().cost
 
     def update(self, outcome: StepOutput) -> None:
-        self._cached = self.views[0].tokens
+        self._cached = self.segments[0].tokens
         super().update(outcome)
 
     def likelihoods(self) -> list[Likelihood]:
@@ -70,16 +70,18 @@ class Scorer(Work):
         ]
 
     @cached_property
-    def views(self) -> list[View]:  # type: ignore[override]
+    def segments(self) -> list[Segment]:  # type: ignore[override]
         """Planned only when asked for, so that a queue of jobs costs the engine neither time nor memory."""
         if not self._strata:
             self._draw_masks()
-        views: list[View] = []
+        segments: list[Segment] = []
         self._taken, rows = [], 0
         for key, draws in self._pending.items():
-            view, own = self._view(draws[0]), []
+            segment, own = self._segment(draws[0]), []
             # Views with a cache would overwrite one another's keys.
-            if views and (self.cache_slots or (len(views) + 1) * self.copies * view.stop > self.context.chunk_tokens):
+            if segments and (
+                self.cache_slots or (len(segments) + 1) * self.copies * segment.stop > self.context.chunk_tokens
+            ):
                 break
             for draw in draws:
                 if rows >= self.context.chunk_tokens:
@@ -88,23 +90,25 @@ class Scorer(Work):
                 rows += draw.mask.sum()
             if not own:
                 break
-            views.append(view)
+            segments.append(segment)
             self._taken.append((key, own))
         if self.copies == 1:
-            return views
+            return segments
         blank = np.full_like(self._prompt, self._mask)
-        return self._with_twins(views, [np.concatenate((blank, view.tokens[self.offset :])) for view in views])
+        return self._with_twins(
+            segments, [np.concatenate((blank, segment.tokens[self.offset :])) for segment in segments]
+        )
 
     def _plan(self) -> None:
         vars(self).pop("views", None)
 
-    def _query(self) -> Query:
+    def _query(self) -> LogitsRequest:
         asked = []
-        for view, (_, draws) in enumerate(self._taken):
+        for segment, (_, draws) in enumerate(self._taken):
             for draw in draws:
                 positions = draw.start + np.flatnonzero(draw.mask)
-                asked.append((np.full_like(positions, view), positions, self._continuations[draw.item][positions]))
-        return Query([], [], [], 0, asked=np.concatenate(asked, axis=1).T)
+                asked.append((np.full_like(positions, segment), positions, self._continuations[draw.item][positions]))
+        return LogitsRequest([], [], [], 0, asked=np.concatenate(asked, axis=1).T)
 
     def _update(self, output: StepOutput) -> None:
         self.masked_views += len(self._taken)
@@ -165,11 +169,11 @@ class Scorer(Work):
         tokens[draw.start :][draw.mask] = self._mask
         return tokens
 
-    def _view(self, draw: _Draw) -> View:
+    def _segment(self, draw: _Draw) -> Segment:
         tokens = np.concatenate((self._prompt, self._masked(draw), self._suffix))
         start = self.offset + draw.start
         if self.cache_slots and not self._taken:
             shared = min(len(tokens), len(self._cached))
             differing = np.flatnonzero(tokens[:shared] != self._cached[:shared])
             self.cache.invalidate(differing[0].item() if len(differing) else shared)
-        return self.cache.view(tokens, Focus(start, start + len(draw.mask), start))
+        return self.cache.segment(tokens, Focus(start, start + len(draw.mask), start))

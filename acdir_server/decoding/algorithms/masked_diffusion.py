@@ -16,14 +16,14 @@ from acdir_server.decoding.algorithms.base import (
     Change,
     Check,
     Commit,
+    DecodingAlgorithm,
+    DecodingContext,
     Judgement,
-    Query,
+    LogitsRequest,
     Remask,
     StepOutput,
-    Work,
-    WorkContext,
 )
-from acdir_server.decoding.cache import Focus, View, cache_policy
+from acdir_server.decoding.cache import Focus, Segment, cache_policy
 from acdir_server.decoding.editing import BlockEditor
 from acdir_server.decoding.endings import all_tokens_but, endings
 from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
@@ -31,7 +31,7 @@ from acdir_server.decoding.schedule import schedule_of
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
-from acdir_server.text.detokenizer import Transcript
+from acdir_server.text.detokenizer import Detokenizer
 from acdir_server.text.special_ids import SpecialIds
 from acdir_server.text.tokenizer import Tokenizer
 
@@ -41,12 +41,12 @@ _FIXED_SHARE_POLICIES = ("confidence", "entropy", "margin", "random", "sequentia
 class _Try(NamedTuple):
     canvas: np.ndarray
     last_commits: dict[int, Commit]
-    transcript: Transcript
+    detokenizer: Detokenizer
 
 
-class Sequence(Work):
+class MaskedDiffusion(DecodingAlgorithm):
     # The state of the present try:
-    transcript: Transcript
+    detokenizer: Detokenizer
     times_remasked: np.ndarray
     block: int
     _block_start: int
@@ -64,9 +64,9 @@ class Sequence(Work):
         special: SpecialIds,
         tokenizer: Tokenizer,
         safe_confidence: float | None,
-        context: WorkContext | None = None,
+        context: DecodingContext | None = None,
     ) -> None:
-        super().__init__(job, context or WorkContext())
+        super().__init__(job, context or DecodingContext())
         self.schedule = schedule_of(job.settings, self.context.card, self.offset)
         if job.open_ended:  # It ends where the cache does, if that comes before the end of the context.
             slots = self.context.cache_slots // self.copies
@@ -91,7 +91,7 @@ class Sequence(Work):
         self.speculates = job.settings.speculate > 0 and self.cache.keeps_cache
         self.proposals: Iterable[Commit] = ()  # What the last step would have committed, in that order.
         # Of a guess: for each assumed token, the sequence whose pass would commit it.
-        self.guessed: dict[int, Sequence] = {}
+        self.drafted: dict[int, MaskedDiffusion] = {}
 
         self.checking = job.settings.remask_method != "actor_only"
         self._fixed_course = (
@@ -113,9 +113,9 @@ class Sequence(Work):
         self._plan()
 
     @property
-    def view(self) -> View:
+    def segment(self) -> Segment:
         """The canvas's own view in the next pass."""
-        return self.views[0]
+        return self.segments[0]
 
     @property
     def finished(self) -> bool:
@@ -174,19 +174,19 @@ class Sequence(Work):
         fork.cache, fork._editor, fork._unchecked = copy(self.cache), copy(self._editor), set(self._unchecked)
         if self.checking or self._refills:
             fork.counters = replace(self.counters, decisions=list(self.counters.decisions))
-        fork.transcript = self.transcript.copy()
+        fork.detokenizer = self.detokenizer.copy()
         return fork
 
-    def view_after_next(self, share: int) -> View | None:
-        view, schedule = self.views[0], self.schedule
-        if not self._fixed_course or self.checking or self._refills or view.is_prefill:
+    def predict_next_segment(self, share: int) -> Segment | None:
+        segment, schedule = self.segments[0], self.schedule
+        if not self._fixed_course or self.checking or self._refills or segment.is_prefill:
             return None
-        start, stop = view.stop - view.block_length, view.stop
+        start, stop = segment.stop - segment.block_length, segment.stop
         if share >= len(self.open):  # The block's final tokens are stored by the next one's first pass.
-            if self.block + 1 == schedule.blocks or stop + view.block_length > self.cache_slots:
+            if self.block + 1 == schedule.blocks or stop + segment.block_length > self.cache_slots:
                 return None
-            stop += view.block_length
-        return View(start, stop, stop, self.tokens, 0, view.block_length)
+            stop += segment.block_length
+        return Segment(start, stop, stop, self.tokens, 0, segment.block_length)
 
     @property
     def _editing(self) -> bool:
@@ -195,7 +195,7 @@ class Sequence(Work):
     @property
     def _reply_written(self) -> bool:
         """Only a check can still change it. A block-causal model always finishes the block in which the reply ends."""
-        end = self.transcript.end
+        end = self.detokenizer.end
         if end is None or self._refills:
             return False
         in_open_block = (self.open or self._editing) and end.reach > self._block_start
@@ -203,7 +203,7 @@ class Sequence(Work):
 
     @property
     def _try_finished(self) -> bool:
-        end = self.transcript.end
+        end = self.detokenizer.end
         if end is None or not self._reply_written:
             return False
         return not self.checking or all(position >= end.reach for position in self._unchecked)
@@ -213,18 +213,20 @@ class Sequence(Work):
         # The judge shares a closing check's pass where that is exact, and else gets one of its own.
         self.judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
         if self.judging:
-            view = self.cache.exact_view(self.tokens, Focus(offset, stop, offset))
+            segment = self.cache.exact_segment(self.tokens, Focus(offset, stop, offset))
         else:
             start, first_read = self._window_start() if self.checking else self._block_start, self._first_mask()
             if self.checking or self._editing:
                 first_read = min(start, first_read)
-            view = self.cache.view(self.tokens, Focus(offset + start, stop, offset + first_read))
-        self.views = self._with_twins([view], [self._mask_prompt(view.tokens)]) if self.copies > 1 else [view]
+            segment = self.cache.segment(self.tokens, Focus(offset + start, stop, offset + first_read))
+        self.segments = (
+            self._with_twins([segment], [self._mask_prompt(segment.tokens)]) if self.copies > 1 else [segment]
+        )
 
-    def _query(self) -> Query:
-        judged = range(self.transcript.end.reach) if self.judging and self.transcript.end else ()
+    def _query(self) -> LogitsRequest:
+        judged = range(self.detokenizer.end.reach) if self.judging and self.detokenizer.end else ()
         if judged and self._try_finished:
-            return Query([], [], [], 0, judged)
+            return LogitsRequest([], [], [], 0, judged)
         visible = []
         if self.checking and not (self._refills and self.settings.reforward_after_remask):
             visible = self._committed(self._window_start(), self.schedule.stop(self.checked_block)).tolist()
@@ -232,12 +234,12 @@ class Sequence(Work):
         if self._postponed:
             competing = [position for position in competing if position not in self._postponed] or competing
         share = min(self.share_after(0), len(competing))
-        query = Query(competing, list(self._refills), visible, share, judged)
+        query = LogitsRequest(competing, list(self._refills), visible, share, judged)
         if self._editing:
             editable = self._committed(self._block_start, self._block_stop)
             query = query._replace(asked=np.stack((np.zeros_like(editable), editable, self.canvas[editable]), axis=1))
-        if self.settings.min_tokens and self.transcript.end_ids:
-            allowed = all_tokens_but(tuple(self.transcript.end_ids), self.context.card.vocab_size)
+        if self.settings.min_tokens and self.detokenizer.end_ids:
+            allowed = all_tokens_but(tuple(self.detokenizer.end_ids), self.context.card.vocab_size)
             query = query._replace(restricted=range(self.settings.min_tokens), allowed=allowed)
         return query
 
@@ -266,7 +268,7 @@ class Sequence(Work):
         self._remask(remasks)
         if self._editor:
             self._editor.note_pass(was_full, not (self.open or self._refills), bool(edits))
-        self._extend_transcript()
+        self._extend_text()
         self._move_on()
         return Change(block, commits, replaced, remasks, edits, check.scores if check else (), len(self.answer_scores))
 
@@ -296,7 +298,7 @@ class Sequence(Work):
         replaced = {edit.position: int(self.canvas[edit.position]) for edit in edits}
         for edit in edits:
             self._write(edit)
-            self.transcript.take_back(edit.position)
+            self.detokenizer.take_back(edit.position)
         self.edit_count += len(edits)
         return replaced
 
@@ -317,14 +319,14 @@ class Sequence(Work):
             self.times_remasked[position] += 1
             self._refills[position] = token
             self.cache.invalidate(self.offset + position)
-            self.transcript.take_back(position)
+            self.detokenizer.take_back(position)
 
     def _move_on(self) -> None:
         if not self.checking:
             self.checked_block = self.block
         # The last block, once full, always establishes an end.
         if (
-            not (self.open or self._refills or self._editing or self.transcript.end)
+            not (self.open or self._refills or self._editing or self.detokenizer.end)
             and self.checked_block == self.block
         ):
             self._open_block(self.block + 1)
@@ -335,8 +337,8 @@ class Sequence(Work):
             start, stop = self.schedule.start(block), self.schedule.stop(block)
             self.block, self._block_start, self._block_stop, self._step = block, start, stop, 0
             self.open = [position for position in range(start, stop) if position not in self.last_commits]
-            self._extend_transcript()
-            if self.open or self.transcript.end:
+            self._extend_text()
+            if self.open or self.detokenizer.end:
                 break
             block += 1
         threshold = self.settings.edit_threshold
@@ -346,7 +348,7 @@ class Sequence(Work):
         settings = self.settings
         limit = min(settings.max_tokens or settings.gen_length, settings.gen_length, len(self.canvas))
         ends, stops = endings(self.job, self._special, self._tokenizer)
-        self.transcript = Transcript(self._tokenizer, ends, stops, limit, self.job.prompt.ids, settings.min_tokens)
+        self.detokenizer = Detokenizer(self._tokenizer, ends, stops, limit, self.job.prompt.ids, settings.min_tokens)
         self.times_remasked = np.zeros(len(self.canvas), np.int8)
         self._refills, self._unchecked, self.proposals = {}, set(), ()
         self._open_block(0)
@@ -355,10 +357,10 @@ class Sequence(Work):
     def _end_try(self, judgement: Judgement) -> list[int]:
         """Keep the best try if this is the last. Else begin another, and return the positions that it reopens."""
         if self._best is None or judgement.score > max(self.answer_scores):
-            self._best = _Try(self.canvas.copy(), self.last_commits, self.transcript)
+            self._best = _Try(self.canvas.copy(), self.last_commits, self.detokenizer)
         scores = self.answer_scores = [*self.answer_scores, judgement.score]
         if judgement.score >= self.context.accept_score or len(scores) == self.settings.max_tries:
-            self.canvas[:], self.last_commits, self.transcript = self._best
+            self.canvas[:], self.last_commits, self.detokenizer = self._best
             self.kept_try = scores.index(max(scores))
             return []
         reach = len(judgement.token_scores)
@@ -378,10 +380,10 @@ class Sequence(Work):
         noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.POSTPONE)
         self._postponed = self.context.retry.postponed(noise)
 
-    def _extend_transcript(self) -> None:
-        known, first_mask = len(self.transcript.tokens), self._first_mask()
+    def _extend_text(self) -> None:
+        known, first_mask = len(self.detokenizer.tokens), self._first_mask()
         if known < first_mask:
-            self.transcript.extend(self.canvas[known:first_mask].tolist())
+            self.detokenizer.extend(self.canvas[known:first_mask].tolist())
 
     def _mask_prompt(self, tokens: np.ndarray) -> np.ndarray:
         masked = np.full_like(tokens, self._mask)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Work
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm
 from acdir_server.decoding.cache import CausalCache
 
 _REMEMBERED = 64  # Prompts of requests that have ended. Every new request is compared with them all.
@@ -17,7 +17,7 @@ class _Entry:
     salt: str | None
     first_slot: int
     cache: CausalCache  # It says how many have been computed so far.
-    owner: Work | None  # None once the slots are free, though nothing has overwritten them yet.
+    owner: DecodingAlgorithm | None  # None once the slots are free, though nothing has overwritten them yet.
 
 
 class PrefixCache:
@@ -28,7 +28,7 @@ class PrefixCache:
         self._copy = copy
         self._entries: list[_Entry] = []
 
-    def begin(self, work: Work, first_slot: int, running: Container[Work]) -> bool:
+    def begin(self, work: DecodingAlgorithm, first_slot: int, running: Container[DecodingAlgorithm]) -> bool:
         """Before the first pass into a work's empty cache, give it the longest prefix that is there.
 
         False means that it should wait, because a running work is about to compute more of its prompt.
@@ -56,7 +56,7 @@ class PrefixCache:
             self._entries.append(_Entry(tokens, work.job.settings.cache_salt, first_slot, cache, work))
         return True
 
-    def end(self, work: Work) -> None:
+    def end(self, work: DecodingAlgorithm) -> None:
         for entry in self._entries:
             if entry.owner is work:
                 entry.owner = None

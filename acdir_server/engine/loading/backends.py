@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import UsageError
 from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
@@ -26,35 +26,41 @@ log = logging.getLogger(__name__)
 
 
 def load_actor(
-    setup: Setup, kernels: PlainKernels, device: torch.device, dtype: torch.dtype, placement: Placement | None = None
+    config: EngineConfig,
+    kernels: PlainKernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement | None = None,
 ) -> tuple[Actor, str]:
     """The actor, and the name of the backend that runs it. Without `placement`, all of it lies on `device`."""
-    config = setup.actor_config
-    if isinstance(config, MaskedLMConfig):
-        return _masked_lm(setup, config, device, dtype), "hf"
-    on_lmdeploy = _import_lmdeploy(setup) if setup.backend != "hf" else None  # Before the weights, which take long.
-    actor = _transformer(setup, config, placement or Placement([Share(device, kernels, range(config.n_layers))]), dtype)
+    model_config = config.actor_config
+    if isinstance(model_config, MaskedLMConfig):
+        return _masked_lm(config, model_config, device, dtype), "hf"
+    on_lmdeploy = _import_lmdeploy(config) if config.backend != "hf" else None  # Before the weights, which take long.
+    actor = _transformer(
+        config, model_config, placement or Placement([Share(device, kernels, range(model_config.n_layers))]), dtype
+    )
     if on_lmdeploy and any(isinstance(layer, LoraLinear) for layer in actor.model.modules()):
         reason = "the adapter is too small to merge into 16-bit weights, and LMDeploy's layers cannot run it unmerged"
-        if setup.backend == "lmdeploy":
+        if config.backend == "lmdeploy":
             raise UsageError(f"The lmdeploy backend cannot run: {reason}. Use --actor_forward_backend hf.")
         log.warning("Using the hf backend instead of LMDeploy: %s.", reason)
     elif on_lmdeploy:
         try:
             return on_lmdeploy(actor), "lmdeploy"
         except Exception as error:  # Its internals, a compiler or the driver.
-            _give_up(setup, f"its trial pass failed ({first_line(error)})", error)
+            _give_up(config, f"its trial pass failed ({first_line(error)})", error)
         gc.collect()  # Only here has the traceback let go of what the trial allocated.
         torch.cuda.empty_cache()
     return actor, "hf"
 
 
-def _import_lmdeploy(setup: Setup) -> Callable[[TransformerActor], Actor] | None:
+def _import_lmdeploy(config: EngineConfig) -> Callable[[TransformerActor], Actor] | None:
     try:
         with _logging_kept():
             return importlib.import_module("acdir_server.networks.models.lmdeploy_llama").LMDeployActor
     except Exception as error:  # Not installed, another version, or a library that does not fit this torch.
-        _give_up(setup, f"it does not import ({first_line(error)})", error)
+        _give_up(config, f"it does not import ({first_line(error)})", error)
         return None
 
 
@@ -70,9 +76,9 @@ def _logging_kept() -> Iterator[None]:
         logging.getLogger("lmdeploy").setLevel(logging.WARNING)
 
 
-def _give_up(setup: Setup, reason: str, error: Exception) -> None:
+def _give_up(config: EngineConfig, reason: str, error: Exception) -> None:
     log.debug("LMDeploy failed: %s", reason, exc_info=error)
-    if setup.backend == "lmdeploy":
+    if config.backend == "lmdeploy":
         raise UsageError(
             f"The lmdeploy backend cannot run: {reason}. In ACDiR's folder, `pip install '.[lmdeploy]'` installs the "
             "release that it needs. Or use --actor_forward_backend hf."
@@ -80,34 +86,38 @@ def _give_up(setup: Setup, reason: str, error: Exception) -> None:
     log.warning("Using the hf backend instead of LMDeploy: %s.", reason)
 
 
-def _transformer(setup: Setup, config: TransformerConfig, placement: Placement, dtype: torch.dtype) -> TransformerActor:
+def _transformer(
+    config: EngineConfig, model_config: TransformerConfig, placement: Placement, dtype: torch.dtype
+) -> TransformerActor:
     """PEFT needs the whole model as it was trained, so the layers are placed only after an adapter is applied."""
-    device, at_once = (placement.merging_device, None) if setup.adapter_folder else (placement.home, placement)
-    if setup.options.random_weights:
-        model = random_transformer(config, device, dtype, placement=at_once)
+    device, at_once = (placement.merging_device, None) if config.adapter_folder else (placement.home, placement)
+    if config.options.random_weights:
+        model = random_transformer(model_config, device, dtype, placement=at_once)
     else:
-        model = load_transformer(setup.fetch_weights(), device, dtype, config.embedding_size, at_once)
-    if setup.adapter_folder:
+        model = load_transformer(config.fetch_weights(), device, dtype, model_config.embedding_size, at_once)
+    if config.adapter_folder:
         from acdir_server.networks.lora.serving import adapt_transformer
 
-        adapt_transformer(model, setup.adapter_folder, setup.adapter_table_rows, placement.home)
+        adapt_transformer(model, config.adapter_folder, config.adapter_table_rows, placement.home)
         placement.place_tables(model)
         for block in model.blocks:
             placement.place_block(block)
     kernels = placement.shares[0].kernels
-    return TransformerActor(model.requires_grad_(False), kernels, setup.context, setup.options.rope_scaling, placement)
+    return TransformerActor(
+        model.requires_grad_(False), kernels, config.context, config.options.rope_scaling, placement
+    )
 
 
-def _masked_lm(setup: Setup, config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:
+def _masked_lm(config: EngineConfig, model_config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:
     from acdir_server.networks.loader.masked_lm_store import load_masked_lm, random_masked_lm
     from acdir_server.networks.models.masked_lm import MaskedLMActor
 
-    if setup.options.random_weights:
-        model = random_masked_lm(config, device, dtype)
+    if config.options.random_weights:
+        model = random_masked_lm(model_config, device, dtype)
     else:
-        model = load_masked_lm(setup.fetch_weights(), device, dtype)
-    if setup.adapter_folder:
+        model = load_masked_lm(config.fetch_weights(), device, dtype)
+    if config.adapter_folder:
         from acdir_server.networks.lora.serving import adapt_masked_lm
 
-        adapt_masked_lm(model, setup.adapter_folder)
-    return MaskedLMActor(model, config.card)
+        adapt_masked_lm(model, config.adapter_folder)
+    return MaskedLMActor(model, model_config.card)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, LOGITS_AND_CRITIC, Room, pass_bytes, room_on
 from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_dtype
 from acdir_server.errors import UsageError
@@ -34,10 +34,12 @@ class Split(NamedTuple):
     footprints: dict[torch.device, Footprint]
 
 
-def fit(setup: Setup, config: TransformerConfig, devices: Sequence[torch.device]) -> Split:
-    options, fitter = setup.options, _Fitter(setup, config, devices[0])
-    if len(devices) > config.n_layers:
-        raise UsageError(f"--devices names {len(devices)}, and the model has {config.n_layers} layers. Name fewer.")
+def fit(config: EngineConfig, model_config: TransformerConfig, devices: Sequence[torch.device]) -> Split:
+    options, fitter = config.options, _Fitter(config, model_config, devices[0])
+    if len(devices) > model_config.n_layers:
+        raise UsageError(
+            f"--devices names {len(devices)}, and the model has {model_config.n_layers} layers. Name fewer."
+        )
     split = fitter.split(options, devices)
     no_gpu = ""
     if devices[0] == HOST and not (options.device == "cpu" or options.devices):
@@ -66,10 +68,10 @@ def fit(setup: Setup, config: TransformerConfig, devices: Sequence[torch.device]
 
 
 def merging_device(
-    config: TransformerConfig, dtype: torch.dtype, home: torch.device, limit_gib: float | None
+    model_config: TransformerConfig, dtype: torch.dtype, home: torch.device, limit_gib: float | None
 ) -> torch.device:
     """Where the whole model can lie as it was trained, to take an adapter before its layers are converted or moved."""
-    needed = sum(map(math.prod, config.tensor_shapes().values())) * dtype.itemsize
+    needed = sum(map(math.prod, model_config.tensor_shapes().values())) * dtype.itemsize
     if home != HOST and needed + GIB < room_on(home, home, limit_gib).most:
         return home
     if needed > (room := room_on(HOST, home, None).most):
@@ -83,14 +85,14 @@ def merging_device(
 class _Fitter:
     """What any options would need, against the memory that is free now."""
 
-    def __init__(self, setup: Setup, config: TransformerConfig, home: torch.device) -> None:
-        self._setup, self._config, self._home = setup, config, home
+    def __init__(self, config: EngineConfig, model_config: TransformerConfig, home: torch.device) -> None:
+        self._config, self._model_config, self._home = config, model_config, home
         self.room = functools.cache(self._room)
-        self._layers = functools.cache(lambda name, dtype: layer_bytes(config, LINEAR_METHODS[name], dtype))
+        self._layers = functools.cache(lambda name, dtype: layer_bytes(model_config, LINEAR_METHODS[name], dtype))
 
     def split(self, options: EngineOptions, devices: Sequence[torch.device]) -> Split:
         """Each device has a layer. The others go one by one to the emptiest, but to a CPU only once GPUs are full."""
-        config, dtype = self._config, choose_dtype(options.actor_forward_dtype, self._home)
+        model_config, dtype = self._model_config, choose_dtype(options.actor_forward_dtype, self._home)
         layers, kernels = self._layers(options.quantization, dtype), PlainKernels(LINEAR_METHODS[options.quantization])
 
         def of(counts: Sequence[int]) -> Split:
@@ -99,7 +101,7 @@ class _Fitter:
                 Share(device, kernels, range(stop - count, stop), options.offload * (device.type == self._home.type))
                 for device, count, stop in zip(devices, counts, stops, strict=True)
             ]
-            return Split(shares, footprints(config, dtype, shares, layers))
+            return Split(shares, footprints(model_config, dtype, shares, layers))
 
         def rank(index: int) -> tuple[int, float, int]:
             device, split = devices[index], of([count + (own == index) for own, count in enumerate(counts)])
@@ -109,14 +111,14 @@ class _Fitter:
             return 2 if fill > 1 else int(device.type != self._home.type), fill, counts[index]
 
         counts = [1] * len(devices)
-        while sum(counts) < config.n_layers:
+        while sum(counts) < model_config.n_layers:
             counts[min(range(len(devices)), key=rank) if len(devices) > 1 else 0] += 1
         return of(counts)
 
     def least_pass_and_room(self, options: EngineOptions, split: Split, device: torch.device) -> tuple[int, int]:
         """What the start insists on beside the weights, and the room for both."""
         room, context = self.room(device, options.max_memory_gib), self._context(options)
-        if self._setup.card.block_causal and device != HOST:  # It serves nothing without a cache.
+        if self._config.card.block_causal and device != HOST:  # It serves nothing without a cache.
             return self._need(options, split, device, _LEAST_CACHE) - split.footprints[device].weights, room.planned
         if options.max_memory_gib:
             return self._pass(options, split, device, context), room.most
@@ -141,11 +143,11 @@ class _Fitter:
         choices: list[list[dict[str, Any]]] = []
         if (options.max_batch_tokens or 0) > BATCH_TOKENS[-1]:
             choices.append([{"max_batch_tokens": BATCH_TOKENS[-1]}])
-        if self._setup.context > _SHORTER_CONTEXT:
+        if self._config.context > _SHORTER_CONTEXT:
             choices.append([{"max_model_len": _SHORTER_CONTEXT}])
         if choose_dtype(options.actor_forward_dtype, self._home) == torch.float32:
             choices.append([{"actor_forward_dtype": "bfloat16"}])
-        if self._setup.backend != "lmdeploy":
+        if self._config.backend != "lmdeploy":
             smaller = {"none": ("int8", "int4"), "int4": ()}.get(options.quantization, ("int4",))
             choices += [[{"quantization": name} for name in smaller], list(self._places(options, devices))]
         unchanged: dict[str, Any] = {}
@@ -159,13 +161,13 @@ class _Fitter:
         named = tuple(str(device) for device in devices if device != HOST)
         others = tuple(name for index in range(torch.cuda.device_count()) if (name := f"cuda:{index}") not in named)
         if others and not options.device:
-            yield {"devices": (named + others)[: self._config.n_layers]}
+            yield {"devices": (named + others)[: self._model_config.n_layers]}
         yield from ({"offload": each} for each in (["cache"], ["weights"], ["weights", "cache"]))
         if not (options.device or HOST in devices or options.quantization == "fp8"):
             yield {"devices": (*named, "cpu")}
 
     def _fits(self, options: EngineOptions, devices: Sequence[torch.device]) -> bool:
-        if options.devices != self._setup.options.devices:
+        if options.devices != self._config.options.devices:
             devices = [torch.device(name) for name in options.devices]
         split, cached = self.split(options, devices), min(_USEFUL_CACHE, self._context(options))
         for device in split.footprints:
@@ -181,10 +183,10 @@ class _Fitter:
     def _pass(self, options: EngineOptions, split: Split, device: torch.device, context: int) -> int:
         graphs = self._home != HOST and len(split.shares) == 1 and not options.offload and options.kernels != "torch"
         tokens = options.max_batch_tokens or BATCH_TOKENS[-1 if graphs else 0]
-        return pass_bytes(split.footprints[device], self._setup.card, context, tokens, graphs)
+        return pass_bytes(split.footprints[device], self._config.card, context, tokens, graphs)
 
     def _context(self, options: EngineOptions) -> int:
-        return options.max_model_len or self._setup.context
+        return options.max_model_len or self._config.context
 
     def _room(self, device: torch.device, limit_gib: float | None) -> Room:
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, pass_bytes, room_on, scratch_slots
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import UsageError
@@ -31,20 +31,20 @@ class Capacity:
     cache_slots: int
 
 
-def plan_capacity(setup: Setup, models: Models) -> Capacity:
+def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
     """Set aside what the largest pass needs, and give the cache what is left, as far as a full batch could use it."""
-    options, card, footprints = setup.options, models.actor.card, _footprints(models)
-    spare = {device: _spare_bytes(setup, models, device) for device in footprints}
-    for batch_tokens in _batch_sizes(setup, models):
+    options, card, footprints = config.options, models.actor.card, _footprints(models)
+    spare = {device: _spare_bytes(config, models, device) for device in footprints}
+    for batch_tokens in _batch_sizes(config, models):
         left = {
-            device: spare[device] - pass_bytes(own, card, setup.context, batch_tokens, models.uses_graphs)
+            device: spare[device] - pass_bytes(own, card, config.context, batch_tokens, models.uses_graphs)
             for device, own in footprints.items()
         }
         affordable = min(
             (max(left[device], 0) // own.cache_per_token for device, own in footprints.items() if own.cache_per_token),
             default=0,
         )
-        if min(left.values()) >= 0 and affordable >= min(setup.context, _ENOUGH_CACHE) * card.supports_cache:
+        if min(left.values()) >= 0 and affordable >= min(config.context, _ENOUGH_CACHE) * card.supports_cache:
             break
     if options.max_memory_gib and (short := -min(left.values())) > 0:
         raise UsageError(
@@ -52,23 +52,23 @@ def plan_capacity(setup: Setup, models: Models) -> Capacity:
             f"{options.max_memory_gib:g} and the free memory allow. Raise it, or lower --max_model_len and "
             "--max_batch_tokens."
         )
-    if card.supports_cache and affordable < setup.context:
-        _note_small_cache(setup, affordable)
+    if card.supports_cache and affordable < config.context:
+        _note_small_cache(config, affordable)
     if "cache" in options.offload:
-        affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * setup.context))
+        affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * config.context))
     largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
-    cache_slots = min(affordable, (batch_size + 1) * setup.context)
+    cache_slots = min(affordable, (batch_size + 1) * config.context)
     if "weights" in options.offload and not options.max_batch_size:  # Requests without a cache must fill its passes.
         batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
-    return Capacity(batch_size, batch_tokens, scratch_slots(setup.context, batch_tokens), cache_slots)
+    return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots)
 
 
-def _batch_sizes(setup: Setup, models: Models) -> tuple[int, ...]:
+def _batch_sizes(config: EngineConfig, models: Models) -> tuple[int, ...]:
     """The budgets of a pass to try, in tokens. Without graphs, a smaller one than the default saves next to nothing."""
-    if setup.options.max_batch_tokens:
-        return (setup.options.max_batch_tokens,)
-    streamed = _STREAMED_BATCH_TOKENS if "weights" in setup.options.offload else ()
+    if config.options.max_batch_tokens:
+        return (config.options.max_batch_tokens,)
+    streamed = _STREAMED_BATCH_TOKENS if "weights" in config.options.offload else ()
     return (*streamed, *(BATCH_TOKENS if models.uses_graphs else BATCH_TOKENS[:1]))
 
 
@@ -78,9 +78,9 @@ def _footprints(models: Models) -> dict[torch.device, Footprint]:
     return dict(models.footprints) or {models.device: Footprint(0, cache, work, work, cache // actor.card.layers)}
 
 
-def _note_small_cache(setup: Setup, tokens: int) -> None:
-    defaults = Planner(setup).defaults
-    if setup.card.block_causal:
+def _note_small_cache(config: EngineConfig, tokens: int) -> None:
+    defaults = Planner(config).defaults
+    if config.card.block_causal:
         refusing, remedy, always_cached = "the server refuses", "lower --max_batch_tokens", True
     else:
         refusing, remedy = "block_cache and dual_cache refuse", "use --llada_fast_mode full_window"
@@ -96,5 +96,5 @@ def peak_memory_bytes(device: torch.device) -> int:
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
-def _spare_bytes(setup: Setup, models: Models, device: torch.device) -> int:
-    return room_on(device, models.device, setup.options.max_memory_gib).planned
+def _spare_bytes(config: EngineConfig, models: Models, device: torch.device) -> int:
+    return room_on(device, models.device, config.options.max_memory_gib).planned

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from acdir_server.config.engine_config import Setup
-from acdir_server.decoding.algorithms.base import Method, WorkContext
+from acdir_server.config.engine_config import EngineConfig
+from acdir_server.decoding.algorithms.base import DecodingContext, Method
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.remask import Rule
@@ -20,12 +20,14 @@ from acdir_server.planner.settings_checks import NO_JUDGE
 from acdir_server.settings import canonical_name
 
 
-def build_rules(setup: Setup, critic: Critic | None, given: Mapping[str, Rule] | None = None) -> dict[str, Rule]:
+def build_rules(
+    config: EngineConfig, critic: Critic | None, given: Mapping[str, Rule] | None = None
+) -> dict[str, Rule]:
     """`given` ones replace others of their name. A `build` that returns None offers no rule with this critic."""
     rules = {
         name: importlib.import_module(f"acdir_server.decoding.rules.{name}").build(critic) for name in rule_names()
     }
-    for name, plugin in setup.rule_plugins.items():
+    for name, plugin in config.rule_plugins.items():
         try:
             rules[name] = plugin.module.build(critic)
         except Exception as error:  # It is the user's code, and can raise anything.
@@ -38,29 +40,29 @@ def build_rules(setup: Setup, critic: Critic | None, given: Mapping[str, Rule] |
     return {name: rule for name, rule in rules.items() if rule}
 
 
-def build_policies(setup: Setup) -> dict[str, Policy]:
+def build_policies(config: EngineConfig) -> dict[str, Policy]:
     policies = {name: built_in_policy(name) for name in policy_names()}
-    for name, plugin in setup.policy_plugins.items():
+    for name, plugin in config.policy_plugins.items():
         policies[name] = plugin.module.policy
         if not isinstance(policies[name], Policy):
             raise UsageError(f"`policy` in the plug-in {name} is no policy. Set it to an instance of a Policy.")
     return policies
 
 
-def default_methods(setup: Setup, names: Iterable[str]) -> list[Method]:
+def default_methods(config: EngineConfig, names: Iterable[str]) -> list[Method]:
     """Each with the options of the flags. One that needs more options than those is left out."""
     methods = []
     for name in names:
         with suppress(RequestError):
-            methods.append(_method(setup, name, setup.options.plugin_options))
+            methods.append(_method(config, name, config.options.plugin_options))
     return methods
 
 
-def work_context(setup: Setup, rules: Mapping[str, Rule], job: Job, chunk_tokens: int) -> WorkContext:
+def decoding_context(config: EngineConfig, rules: Mapping[str, Rule], job: Job, chunk_tokens: int) -> DecodingContext:
     """A method without a judge of its own borrows the critic's, where the request needs one."""
     settings = job.settings
     rule, policy = (
-        _method(setup, name, settings.plugin_options) for name in (settings.remask_method, settings.unmask_policy)
+        _method(config, name, settings.plugin_options) for name in (settings.remask_method, settings.unmask_policy)
     )
     if rule.name not in ("actor_only", *rules):
         raise RequestError(f"The plug-in {rule.name} builds no rule on this server. Start it with the critic it needs.")
@@ -69,14 +71,14 @@ def work_context(setup: Setup, rules: Mapping[str, Rule], job: Job, chunk_tokens
     if judge is None:
         if settings.needs_judge:
             raise RequestError(NO_JUDGE)
-        return WorkContext(setup.card, chunk_tokens, rule, policy)
-    return WorkContext(
-        setup.card, chunk_tokens, rule, policy, judge, rules[judge.name].accept_score, rules[judge.name].retry
+        return DecodingContext(config.card, chunk_tokens, rule, policy)
+    return DecodingContext(
+        config.card, chunk_tokens, rule, policy, judge, rules[judge.name].accept_score, rules[judge.name].retry
     )
 
 
-def _method(setup: Setup, name: str, plugin_options: Mapping[str, Any]) -> Method:
-    plugin = setup.rule_plugins.get(name) or setup.policy_plugins.get(name)
+def _method(config: EngineConfig, name: str, plugin_options: Mapping[str, Any]) -> Method:
+    plugin = config.rule_plugins.get(name) or config.policy_plugins.get(name)
     if plugin is None or (options := plugin.options(plugin_options)) is None:
         return Method(name)
     return Method(name, json.dumps(plugin.effective_options(plugin_options), sort_keys=True), options)

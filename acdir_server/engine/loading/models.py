@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from acdir_server.config.engine_config import Setup
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.policy import Policy
 from acdir_server.decoding.remask import Rule
 from acdir_server.engine.loading.backends import load_actor
@@ -54,26 +54,26 @@ class Models:
         return self.device.type == "cuda" and self.actor.capturable
 
 
-def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models:
+def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> Models:
     """The actor comes last: it takes longest, and everything else can fail before it. `rules` replace built-in ones."""
-    options, devices = setup.options, choose_devices(setup.options)
+    options, devices = config.options, choose_devices(config.options)
     device, dtype = devices[0], choose_dtype(options.actor_forward_dtype, devices[0])
     if not options.actor_forward_dtype and dtype != torch.float32:
-        _refuse_to_round_merged_adapter(setup)
+        _refuse_to_round_merged_adapter(config)
     placement, footprints = None, dict[torch.device, Footprint]()
-    if isinstance(config := setup.actor_config, TransformerConfig):
-        shares, footprints = fit(setup, config, devices)
-        tried = {each: choose_kernels(options, each, dtype, config.head_size, config) for each in devices}
+    if isinstance(model_config := config.actor_config, TransformerConfig):
+        shares, footprints = fit(config, model_config, devices)
+        tried = {each: choose_kernels(options, each, dtype, model_config.head_size, model_config) for each in devices}
         kernels, placement = tried[device], Placement([replace(each, kernels=tried[each.device]) for each in shares])
-        if setup.adapter_folder and not placement.keeps_all_home:
-            placement.merging_device = merging_device(config, dtype, device, options.max_memory_gib)
+        if config.adapter_folder and not placement.keeps_all_home:
+            placement.merging_device = merging_device(model_config, dtype, device, options.max_memory_gib)
     else:
         kernels = choose_kernels(options, device, dtype, None)
-    if (critic := _critic(setup, device)) and dtype != torch.float32:
+    if (critic := _critic(config, device)) and dtype != torch.float32:
         kernels.prepare_critic(critic)
-    all_rules, policies = build_rules(setup, critic, rules), build_policies(setup)
+    all_rules, policies = build_rules(config, critic, rules), build_policies(config)
     try:
-        actor, backend = load_actor(setup, kernels, device, dtype, placement)
+        actor, backend = load_actor(config, kernels, device, dtype, placement)
     except torch.OutOfMemoryError as error:
         raise UsageError(
             f"The weights do not fit in the free memory of {' and '.join(map(str, devices))}. Stop what else runs "
@@ -84,23 +84,25 @@ def load_models(setup: Setup, rules: Mapping[str, Rule] | None = None) -> Models
     return Models(actor, all_rules, kernels, device, dtype, backend, policies, footprints, tuple(devices[1:]))
 
 
-def _refuse_to_round_merged_adapter(setup: Setup) -> None:
-    if read_json(setup.actor_folder / "config.json").get(NEEDS_FLOAT32):
+def _refuse_to_round_merged_adapter(config: EngineConfig) -> None:
+    if read_json(config.actor_folder / "config.json").get(NEEDS_FLOAT32):
         raise UsageError(
-            f"{setup.options.ckpt_path} holds a merged adapter that rounding to bfloat16 would spoil. Give "
+            f"{config.options.ckpt_path} holds a merged adapter that rounding to bfloat16 would spoil. Give "
             "--actor_forward_dtype float32, or serve the base model with --adapter_path."
         )
 
 
-def _critic(setup: Setup, device: torch.device) -> Critic | None:
-    if setup.critic_path is None or setup.critic_config is None:
+def _critic(config: EngineConfig, device: torch.device) -> Critic | None:
+    if config.critic_path is None or config.critic_config is None:
         return None
     try:
-        critic = random_critic(setup.critic_config) if setup.options.random_weights else load_critic(setup.critic_path)
+        critic = (
+            random_critic(config.critic_config) if config.options.random_weights else load_critic(config.critic_path)
+        )
     except CheckpointError as error:
-        if not setup.critic_is_optional:
+        if not config.critic_is_optional:
             raise
         log.warning("Serving without a critic. %s", error)
-        setup.remask_methods.discard("count_set")
+        config.remask_methods.discard("count_set")
         return None
     return critic.to(device)

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from typing import Any
 
-from acdir_server.engine.core import Core
+from acdir_server.engine.core import EngineCore
 from acdir_server.engine.loading.methods import default_methods
 from acdir_server.engine.model_runner.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
@@ -21,7 +21,7 @@ _VARIANTS: list[dict[str, Any]] = [
 ]
 
 
-def warm_up(core: Core, remask_methods: list[str]) -> None:
+def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
     """Capture what follows `encode`. Then run each variant, and crowds, since libraries pick their kernels by size."""
     actor = core.models.actor
     core.runner.graphs.capturing = True
@@ -31,8 +31,8 @@ def warm_up(core: Core, remask_methods: list[str]) -> None:
     core.passes = core.graph_passes = 0
 
 
-def _try_methods(core: Core, remask_methods: list[str]) -> None:
-    for method in (each.name for each in default_methods(core.setup, ["actor_only", *remask_methods])):
+def _try_methods(core: EngineCore, remask_methods: list[str]) -> None:
+    for method in (each.name for each in default_methods(core.config, ["actor_only", *remask_methods])):
         # One step fills the first block, and the next pass checks all of it. The widest is too wide for a graph.
         for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
             _try(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method)
@@ -42,12 +42,12 @@ def _try_methods(core: Core, remask_methods: list[str]) -> None:
         core.runner.release_idle_memory()
 
 
-def _try(core: Core, crowd: int, length: int, **given: Any) -> None:
-    setup = core.setup
-    block_length = min(given.pop("block_length", 32), setup.context)
-    room = setup.context - 1 - (setup.context % block_length if setup.card.block_causal else 0)
+def _try(core: EngineCore, crowd: int, length: int, **given: Any) -> None:
+    config = core.config
+    block_length = min(given.pop("block_length", 32), config.context)
+    room = config.context - 1 - (config.context % block_length if config.card.block_causal else 0)
     given |= {"gen_length": min(length, room), "block_length": block_length, "max_total_remask_per_sample": 1}
-    settings = RequestSettings(**given, ignore_eos=True, seed=0, plugin_options=setup.options.plugin_options)
+    settings = RequestSettings(**given, ignore_eos=True, seed=0, plugin_options=config.options.plugin_options)
     prompt = Prompt(ids=(0,), suffix_ids=(), chars=0, sha256="")
     events: list[Event] = []
     for index in range(crowd):

@@ -12,7 +12,7 @@ from acdir_server.engine.model_runner.upload import StagingBuffer
 
 Result = TypeVar("Result")
 Arrays = Mapping[str, np.ndarray]
-Work = Callable[[dict[str, Tensor]], Result]
+DeviceWork = Callable[[dict[str, Tensor]], Result]
 
 
 class GraphCache:
@@ -28,7 +28,7 @@ class GraphCache:
         self._device = device
         self._graphs: dict[Hashable, list[tuple[int, StagingBuffer, torch.cuda.CUDAGraph, Any]]] = {}
 
-    def run(self, key: Hashable, sizes: Sequence[int], work: Work[Result], arrays: Arrays) -> Result | None:
+    def run(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Result], arrays: Arrays) -> Result | None:
         """None if no graph fits."""
         if self.capturing and key not in self._graphs:
             self._capture(key, sizes, work, arrays)
@@ -40,7 +40,7 @@ class GraphCache:
                 return result
         return None
 
-    def _capture(self, key: Hashable, sizes: Sequence[int], work: Work[Any], arrays: Arrays) -> None:
+    def _capture(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Any], arrays: Arrays) -> None:
         stream, pool = side_stream(self._device), torch.cuda.graph_pool_handle()
         graphs = []
         for size in sorted(sizes, reverse=True):  # They share their memory, so the largest goes first.

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from acdir_server.engine.model_runner.batch_builder import Packing
+from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 from acdir_server.engine.model_runner.cuda_graphs import capture
-from acdir_server.networks.forward_batch import Actor, Layout, PackedBatch, Span
+from acdir_server.networks.forward_batch import Actor, AttentionLayout, ForwardBatch, Span
 
 
 class Encoder:
@@ -38,39 +38,39 @@ class Encoder:
         stream.synchronize()
         self._sizes = sorted(sizes)
 
-    def encode(self, packing: Packing, edit_ids: Callable[[Tensor], None] = lambda ids: None) -> Sequence[Tensor]:
+    def encode(self, builder: BatchBuilder, edit_ids: Callable[[Tensor], None] = lambda ids: None) -> Sequence[Tensor]:
         """The states, which may have more rows than the pass has tokens. `edit_ids` gets the ids on the device."""
-        fitting = bisect_left(self._sizes, packing.tokens)
+        fitting = bisect_left(self._sizes, builder.tokens)
         self.replayed = fitting < len(self._sizes)
         if self.replayed:
             size = self._sizes[fitting]
-            self._send(packing, size)
+            self._send(builder, size)
             edit_ids(self._inputs[3 * size :])
             self._graphs[size].replay()
             return self.outputs
-        size = packing.tokens + -packing.tokens % 4  # Keeps every input aligned as it was when the kernels compiled.
-        self._send(packing, size)
+        size = builder.tokens + -builder.tokens % 4  # Keeps every input aligned as it was when the kernels compiled.
+        self._send(builder, size)
         edit_ids(self._inputs[3 * size :])
-        return self._actor.encode(self._batch(size, packing.spans, packing.tokens))
+        return self._actor.encode(self._batch(size, builder.spans, builder.tokens))
 
-    def _encode_into_outputs(self, batch: PackedBatch) -> None:
+    def _encode_into_outputs(self, batch: ForwardBatch) -> None:
         states = self._actor.encode(batch)
         self.outputs = self.outputs or [torch.empty_like(state) for state in states]
         for output, state in zip(self.outputs, states, strict=True):
             output[: len(state)].copy_(state)
 
-    def _send(self, packing: Packing, size: int) -> None:
+    def _send(self, builder: BatchBuilder, size: int) -> None:
         if self._sent and not self._sent.query():
             self._sent.synchronize()  # The last pass's inputs must have left the host.
         host = self._host.numpy()
-        packing.write_originals(host[: 3 * size].reshape(size, 3))
-        used = 3 * size + packing.write(host[3 * size :], size)
+        builder.write_originals(host[: 3 * size].reshape(size, 3))
+        used = 3 * size + builder.write(host[3 * size :], size)
         if self._sent:
             self._inputs[:used].copy_(self._host[:used], non_blocking=True)
             self._sent.record()
 
-    def _batch(self, size: int, spans: list[Span], tokens: int | None = None) -> PackedBatch:
+    def _batch(self, size: int, spans: list[Span], tokens: int | None = None) -> ForwardBatch:
         originals, fields, tiles = self._inputs.tensor_split([3 * size, (3 + self._fields) * size])
         ids, positions, slots, *key_limits = fields.view(-1, size)[:, :tokens]
-        layout = Layout(spans, tiles, key_limits[0] if key_limits else None, originals.view(size, 3)[:tokens])
-        return PackedBatch(ids, positions, slots, layout)
+        layout = AttentionLayout(spans, tiles, key_limits[0] if key_limits else None, originals.view(size, 3)[:tokens])
+        return ForwardBatch(ids, positions, slots, layout)

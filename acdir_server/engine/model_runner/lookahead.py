@@ -10,21 +10,23 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import Work
-from acdir_server.decoding.cache import View
-from acdir_server.engine.model_runner.batch_builder import Packing
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm
+from acdir_server.decoding.cache import Segment
+from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 
 
 @dataclass(frozen=True)
 class Lookahead:
-    packing: Packing
+    builder: BatchBuilder
     states: Sequence[Tensor]
-    guesses: dict[Work, tuple[int, int, View]]  # Each work's place in the packing, its first cache slot, and its view.
+    drafts: dict[
+        DecodingAlgorithm, tuple[int, int, Segment]
+    ]  # Each work's place in the packing, its first cache slot, and its view.
 
-    def holds(self, work: Work, cache_start: int) -> bool:
+    def holds(self, work: DecodingAlgorithm, cache_start: int) -> bool:
         """Whether the work's next pass is the one that was encoded."""
-        guess = self.guesses.get(work)
-        return guess is not None and guess[1] == cache_start and guess[2][:3] == work.views[0][:3]
+        draft = self.drafts.get(work)
+        return draft is not None and draft[1] == cache_start and draft[2][:3] == work.segments[0][:3]
 
-    def packing_of(self, works: Sequence[Work]) -> Packing:
-        return self.packing.only([self.guesses[work][0] for work in works])
+    def packing_of(self, works: Sequence[DecodingAlgorithm]) -> BatchBuilder:
+        return self.builder.only([self.drafts[work][0] for work in works])

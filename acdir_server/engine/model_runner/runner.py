@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import Method, Work
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm, Method
 from acdir_server.decoding.checks import CheckGroup, group_checks
-from acdir_server.decoding.drafts import Guess
+from acdir_server.decoding.drafts import Draft
 from acdir_server.decoding.outputs import PendingOutputs
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, row_settings
@@ -20,13 +20,13 @@ from acdir_server.decoding.window import WindowInputs
 from acdir_server.engine.loading.budget import graph_sizes
 from acdir_server.engine.loading.memory import Capacity
 from acdir_server.engine.loading.models import Models
-from acdir_server.engine.model_runner.batch_builder import Packing
+from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 from acdir_server.engine.model_runner.cuda_graphs import GraphCache
 from acdir_server.engine.model_runner.encoder import Encoder
 from acdir_server.engine.model_runner.lookahead import Lookahead
 from acdir_server.engine.model_runner.token_masks import TokenMasks
 from acdir_server.engine.model_runner.upload import upload
-from acdir_server.networks.forward_batch import Layout, Reading, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, Reading, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
 from acdir_server.text.special_ids import SpecialIds
 
@@ -35,19 +35,19 @@ _UNMASKED_ROWS = (32, 64, 128, 256)
 _MORE_UNMASKED_ROWS = (384, 512, 768, 1024)  # A block-causal pass has few tokens besides, and so is too short.
 _CHECKED_ROWS = 768
 CHECK_WIDTHS = (32, 64, 96)
-_MOST_GUESSES = 160  # In one pass.
+_MOST_DRAFTS = 160  # In one pass.
 _CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
 
 
 class Locations(TypedDict, Generic[Array]):
-    """What `Packing.locate` gives, with the spans as a table of tiles."""
+    """What `BatchBuilder.locate` gives, with the spans as a table of tiles."""
 
     picked: Array
     tiles: Array
     key_limits: NotRequired[Array]
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self, models: Models, capacity: Capacity, special: SpecialIds, policies: Sequence[Method] = ()
     ) -> None:
@@ -64,7 +64,7 @@ class Runner:
         models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
         self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
         self.graphs = GraphCache(models.device)
-        self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_GUESSES)
+        self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_DRAFTS)
         self._captured_plans = _plans_to_capture(models, policies)
         if models.uses_graphs:
             self.encoder.capture(graph_sizes(capacity.batch_tokens))
@@ -76,50 +76,52 @@ class Runner:
                 _CHECKED_ROWS, len(card.hidden_layers), card.width, dtype=models.dtype
             )
 
-    def already_encoded(self, sequences: Sequence[Work], cache_starts: list[int]) -> list[Work]:
+    def already_encoded(
+        self, sequences: Sequence[DecodingAlgorithm], cache_starts: list[int]
+    ) -> list[DecodingAlgorithm]:
         """Those whose next pass the device has begun. It is lost unless they alone are launched next."""
         ahead = self._lookahead
         return [each for each, start in zip(sequences, cache_starts, strict=True) if ahead and ahead.holds(each, start)]
 
     def launch(
         self,
-        sequences: Sequence[Work],
+        sequences: Sequence[DecodingAlgorithm],
         cache_starts: list[int],
         look_ahead: bool = False,
-        guesses: Sequence[Guess] = (),
+        drafts: Sequence[Draft] = (),
     ) -> PendingOutputs:
         """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that.
 
         `look_ahead` says that the same sequences will probably make up the next pass too. The cache starts of the
-        `guesses` follow the sequences', and so do the outputs of those that turn out to have a sequence.
+        `drafts` follow the sequences', and so do the outputs of those that turn out to have a sequence.
         """
         models, ahead, self._lookahead = self.models, self._lookahead, None
         if ahead and all(map(ahead.holds, sequences, cache_starts)):
-            packing, states = ahead.packing_of(sequences), ahead.states
+            builder, states = ahead.packing_of(sequences), ahead.states
         else:
-            packing = Packing.of(sequences, [self._scratch_slots + start for start in cache_starts], guesses)
-            states = self.encoder.encode(packing)
-        if guesses:
-            kept = {index: each.sequence for index, each in enumerate(guesses, len(sequences)) if each.sequence}
-            packing, sequences = packing.only([*range(len(sequences)), *kept]), [*sequences, *kept.values()]
+            builder = BatchBuilder.of(sequences, [self._scratch_slots + start for start in cache_starts], drafts)
+            states = self.encoder.encode(builder)
+        if drafts:
+            kept = {index: each.sequence for index, each in enumerate(drafts, len(sequences)) if each.sequence}
+            builder, sequences = builder.only([*range(len(sequences)), *kept]), [*sequences, *kept.values()]
         self.replayed = self.encoder.replayed
         rows = LogitRows(sequences)
         groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else ())
         plan = SamplingPlan.of(rows, models.policies)
         if any(group.rule.needs_distribution for group in groups):
             plan = replace(plan, distribution=True)
-        choices, hidden = self._unmask(states, packing, rows, plan, any(group.rule.needs_hidden for group in groups))
+        choices, hidden = self._unmask(states, builder, rows, plan, any(group.rule.needs_hidden for group in groups))
         pending = PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
         if look_ahead and self.looks_ahead:
             self._lookahead = self._encode_next(rows, choices, cache_starts)
         return pending
 
-    def read(self, sequences: Sequence[Work], with_hidden: bool) -> Reading:
+    def read(self, sequences: Sequence[DecodingAlgorithm], with_hidden: bool) -> Reading:
         """A pass without a cache that stops before the logits, for training. Its result stays on the device."""
         self._lookahead = None
-        models, packing = self.models, Packing.of(sequences, [0] * len(sequences))
-        states = self.encoder.encode(packing)
-        picked, spans, key_limits = packing.locate(LogitRows(sequences), models.actor.card.logit_shift)
+        models, builder = self.models, BatchBuilder.of(sequences, [0] * len(sequences))
+        states = self.encoder.encode(builder)
+        picked, spans, key_limits = builder.locate(LogitRows(sequences), models.actor.card.logit_shift)
         given = upload(models.device, **cast(Mapping[str, np.ndarray], _locations(picked, spans, key_limits)))
         reading = self._read(states, cast(Locations[Tensor], given), spans, with_hidden)
         if models.device.type == "cuda":  # The next pass overwrites this one's inputs.
@@ -144,28 +146,30 @@ class Runner:
     def _encode_next(self, rows: LogitRows, choices: Tensor, cache_starts: list[int]) -> Lookahead | None:
         views = []
         for sequence, query in zip(rows.sequences, rows.queries, strict=True):
-            if (view := sequence.view_after_next(query.share)) is None:
+            if (view := sequence.predict_next_segment(query.share)) is None:
                 return None
             views.append(view)
-        packing = Packing.of_views([[view] for view in views], [self._scratch_slots + start for start in cache_starts])
-        if packing.tokens > self._batch_tokens:
+        builder = BatchBuilder.of_segments(
+            [[view] for view in views], [self._scratch_slots + start for start in cache_starts]
+        )
+        if builder.tokens > self._batch_tokens:
             return None
-        places = upload(self.models.device, places=packing.rows_of(rows))["places"]
+        places = upload(self.models.device, places=builder.rows_of(rows))["places"]
 
         def commit(ids: Tensor) -> None:
             """Every row is a mask. One with NaN logits fails later, and must not index beyond the embedding first."""
             tokens = torch.where(choices[:, COMMITTED] > 0, choices[:, TOKEN], self._special.mask)
             ids.index_copy_(0, places, tokens.int().clamp_(0, self.models.actor.card.vocab_size - 1))
 
-        guesses = dict(zip(rows.sequences, zip(range(len(views)), cache_starts, views, strict=True), strict=True))
-        return Lookahead(packing, self.encoder.encode(packing, commit), guesses)
+        drafts = dict(zip(rows.sequences, zip(range(len(views)), cache_starts, views, strict=True), strict=True))
+        return Lookahead(builder, self.encoder.encode(builder, commit), drafts)
 
     def _unmask(
-        self, states: Sequence[Tensor], packing: Packing, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
+        self, states: Sequence[Tensor], builder: BatchBuilder, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
     ) -> tuple[Tensor, Tensor | None]:
         """What `unmask` returns, and the hidden states of the same rows."""
         models, count = self.models, len(rows.owner)
-        picked, read_spans, key_limits = packing.locate(rows, models.actor.card.logit_shift)
+        picked, read_spans, key_limits = builder.locate(rows, models.actor.card.logit_shift)
         guided = len(picked) > count
         fits_graph = self.encoder.replayed and not guided and count <= self._unmasked_rows[-1]
         captured = next((each for each in self._captured_plans if each.covers(plan)), None) if fits_graph else None
@@ -192,7 +196,7 @@ class Runner:
         self, states: Sequence[Tensor], given: Locations[Tensor], spans: list[Span], with_hidden: bool
     ) -> Reading:
         own_states = [state.index_select(0, given["picked"]) for state in states]
-        layout = Layout(spans, given["tiles"].view(-1), given.get("key_limits"))
+        layout = AttentionLayout(spans, given["tiles"].view(-1), given.get("key_limits"))
         return self.models.actor.read(own_states, layout, with_hidden)
 
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
