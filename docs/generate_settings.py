@@ -1,4 +1,4 @@
-"""Writes settings.md from the models that define the flags and request fields: python docs/generate_settings.py"""
+"""Write reference/settings.md from the models of the flags and request fields: python docs/generate_settings.py"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -9,38 +9,34 @@ from acdir_server.api.likelihood import LoglikelihoodRequest
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
 from acdir_server.cluster.options import ClusterOptions
+from acdir_server.engine.stats_row import settings_row
 from acdir_server.options import PRESETS, EngineOptions
-from acdir_server.settings import DecodingSettings
+from acdir_server.settings import DecodingSettings, RequestSettings
 from acdir_server.settings.introspection import choices, field_names, shown_default
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
+SET_BY_FAMILIES = ("block_length", "block_steps", "unmask_policy", "confidence_threshold")
 TEXT = """\
 <!-- Written by `python docs/generate_settings.py`. Edit that script or the fields' descriptions. -->
 # Settings
 
-Every flag of `acdir serve` takes underscores or dashes, and every switch has a `--no-` form. The first source that
-names a setting decides: the request, a flag, the preset, the checkpoint's own defaults (the object `acdir` in its
-`generation_config.json`; the demo has some), the default in these tables.
+Flags take underscores or dashes, and every switch has a `--no-` form. The first source that names a setting decides:
+the request, a flag, the preset, `$LLADA_LMDEPLOY_FAST_MODE`, the checkpoint (the object `acdir` in its
+`generation_config.json`), the family, these tables.
 
 ## Decoding
 
-Each flag here is also a request field of the same name, at the top level of the body: the SDK's `extra_body`.
+Each flag here is also a top-level request field. Defaults marked † are LLaDA's, and
+[depend on the family](models.md#diffusion-families).
 
 {decoding}
 
-Other spellings:
-
-| value | also |
-|---|---|
-| `full_window` | `full`, `exact` |
-| `block_cache` | `prefix_cache`, `lmdeploy_cache` |
-| `actor_only` | `none`, `baseline`, `noop`, `no_op`, the empty string |
-
-These values take dashes too. [decoding.md](decoding.md#length-and-steps) says how the lengths and the steps combine.
+Other spellings: `full` and `exact` for `full_window`; `prefix_cache` and `lmdeploy_cache` for `block_cache`; `none`,
+`baseline`, `noop`, `no_op` and the empty string for `actor_only`.
 
 ## Request fields
 
-Null is valid for every optional field. [api.md](api.md) describes the routes and their replies.
+Null is valid for every optional field.
 
 {request}
 
@@ -55,6 +51,11 @@ Completions only:
 A likelihood request has only these:
 
 {likelihood}
+
+### In the stats row
+
+A row holds every decoding setting but {unrecorded}, and these request fields:
+{recorded}.
 
 ## Model and device
 
@@ -86,7 +87,7 @@ A preset fills in the flags that were not given.
 | `ACDIR_SERVER_LOG_LEVEL` | `debug`, `info` (the default), `warning`, `error` or `critical`. |
 | `ACDIR_SERVER_REQUEST_LOG` | A log line for each request. On when unset, empty, `1`, `true`, `yes`, `y` or `on`. |
 | `ACDIR_SERVER_PROMPT_PREVIEW_CHARS` | Characters of the prompt in that line. Default: 0, so prompts are not logged. |
-| `OMP_NUM_THREADS` | A fixed number of CPU threads. Unset, it [follows the free cores](performance.md#on-a-cpu). |
+| `OMP_NUM_THREADS` | A fixed number of CPU threads. Unset, float32 uses the free cores, since sharing one is slow. |
 """
 
 
@@ -99,6 +100,8 @@ def table(model: type[BaseModel], prefix: str, skip: Collection[str] = ()) -> st
             if not all(f"`{value}`" in meaning for value in choices(field)):
                 meaning += f" One of {', '.join(f'`{value}`' for value in choices(field))}."
             default = "required" if field.is_required() else shown_default(field)
+            if name in SET_BY_FAMILIES:
+                default += "†"
             lines.append(f"| {names} | {default} | {meaning.replace('|', '&#124;')} |")
     return "\n".join(lines)
 
@@ -107,7 +110,10 @@ def render() -> str:
     presets = {
         name: ", ".join(f"`{key}` {_shown(value)}" for key, value in sets.items()) for name, sets in PRESETS.items()
     }
+    recorded = settings_row(RequestSettings())
     return TEXT.format(
+        recorded=", ".join(f"`{name}`" for name in recorded if name not in DecodingSettings.model_fields),
+        unrecorded=", ".join(f"`{name}`" for name in DecodingSettings.model_fields if name not in recorded),
         decoding=table(DecodingSettings, "--"),
         request=table(GenerationRequest, "", DecodingSettings.model_fields),
         chat=table(ChatRequest, "", GenerationRequest.model_fields),

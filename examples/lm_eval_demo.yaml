@@ -1,4 +1,5 @@
-# The demo's problems as a task for lm-eval. docs/clients.md has the command; run it from the repository's root.
+# The demo's problems as a task for lm-eval. docs/guides/evaluation.md has the command.
+# Run it from the repository's root.
 task: acdir_demo
 dataset_path: json
 dataset_kwargs:

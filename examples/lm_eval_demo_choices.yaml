@@ -1,4 +1,5 @@
-# Multiple choice by likelihood, for acdir-lm-eval. docs/clients.md has the command; run it from the repository's root.
+# Multiple choice by likelihood, for acdir-lm-eval. docs/guides/evaluation.md has the command.
+# Run it from the repository's root.
 task: acdir_demo_choices
 dataset_path: json
 dataset_kwargs:
