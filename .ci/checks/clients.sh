@@ -26,7 +26,7 @@ provide langchain langchain-openai
 provide opencompass torch opencompass==0.5.4 'pyarrow<21' tenacity
 [[ ${1:-} == --install ]] && exit
 
-# Our model classes, without the server's dependencies, as docs/clients.md installs them.
+# Our model classes, without the server's dependencies, as docs/guides/evaluation.md installs them.
 for client in lm-eval opencompass; do
   "$ACDIR_CLIENTS/uv/bin/uv" pip install --quiet --python "$ACDIR_CLIENTS/$client/bin/python" --no-deps --reinstall .
 done

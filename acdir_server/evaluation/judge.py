@@ -89,7 +89,7 @@ def _code_guards(options: TaskOptions) -> sandbox.Guards:
     if not options.allow_code_execution:
         raise UsageError(
             "This task is scored by running the code that the model writes. Add --allow_code_execution, "
-            "after reading in docs/code.md what the sandbox does not protect against."
+            "after reading in docs/reference/tasks.md what the sandbox does not protect against."
         )
     try:
         return sandbox.choose_guards(options.allow_unconfined_code)

@@ -1,4 +1,4 @@
-"""The model families: one file each, with a subclass of `TransformerConfig`. docs/families.md shows how."""
+"""The model families: one file each, with a subclass of `TransformerConfig`. See docs/guides/plugins.md."""
 
 import importlib
 import pkgutil

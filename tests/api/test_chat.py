@@ -281,5 +281,5 @@ def test_metrics_count_what_the_rows_say(server):
 
 def test_the_docs_name_every_metric(server):
     metrics = re.findall(r"# TYPE (acdir_\w+)", server.http.get("/metrics").text)
-    page = (ROOT / "docs" / "serving.md").read_text()
+    page = (ROOT / "docs" / "guides" / "serving.md").read_text()
     assert len(metrics) > 15 and [name for name in metrics if f"`{name}`" not in page and "_created" not in name] == []

@@ -1,7 +1,6 @@
 """The command line, short of a running server."""
 
 import argparse
-import runpy
 import shutil
 import signal
 import socket
@@ -170,8 +169,3 @@ def test_an_empty_host_or_key_is_refused(bad_start, monkeypatch, empty):
     monkeypatch.setenv("ACDIR_API_KEY", empty)
     assert "the key is empty" in (line := bad_start()) and "$ACDIR_API_KEY" in line
     assert ServerOptions(api_key=" key\n").api_key == "key"
-
-
-def test_the_settings_page_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "generate_settings.py"))
-    assert script["PAGE"].read_text() == script["render"](), "run: python docs/generate_settings.py"

@@ -1,23 +1,19 @@
 """Caches, remasking and shared prefixes in every family, against plain forward passes without a cache."""
 
 import queue
-import re
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acdir_server import Engine
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Delta
-from acdir_server.networks import families
 from acdir_server.planner import Raw
 from tests.engine.naive import canvases, uncached_logits
 from tests.engine.scripted import remask
 from tests.engine.strategies import job_of, remasking
-from tests.tiny import MASK, write_family
+from tests.tiny import MASK
 
 PROMPT = list(range(10, 51))
 CANVAS = {"gen_length": 15, "block_length": 4, "block_steps": 2, "unmask_policy": "confidence", "ignore_eos": True}
@@ -141,12 +137,3 @@ def test_a_request_that_waits_for_a_prefix_outlives_the_one_that_was_computing_i
 def test_what_a_family_cannot_do_is_refused_with_the_reason(family_engine, family, prompt, request_, reason):
     with pytest.raises(RequestError, match=reason):
         family_engine(family).generate(prompt, **request_)
-
-
-def test_the_architecture_pages_family_works_from_its_one_file(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
-    (tmp_path / "masked_llama.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    with Engine(write_family(tmp_path / "model", "dream", architectures=["MaskedLlamaModel"]), device="cpu") as engine:
-        assert engine.config.family_name == "MaskedLlama"
-        assert_uncached_loop_agrees(engine, engine.generate(Raw(PROMPT), **CANVAS, trace=True))

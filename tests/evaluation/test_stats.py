@@ -57,7 +57,7 @@ def test_the_engines_rows_are_summarised_beside_the_originals(acdir, whole_run):
 
 def test_the_docs_name_every_key_of_a_row(whole_run):
     documented = re.findall(
-        r"`(?:--)?(\w+)`", "".join((ROOT / "docs" / n).read_text() for n in ("stats.md", "settings.md"))
+        r"`(?:--)?(\w+)`", "".join((ROOT / "docs" / "reference" / n).read_text() for n in ("stats.md", "settings.md"))
     )
     assert set(predictions_of(whole_run.folder)[0]["stats"]) - set(documented) == set()
     assert set(ORIGINAL) - set(documented) == set()

@@ -13,7 +13,7 @@ MODELS = {
     "tiny-sdar": "sdar",
     "tiny-llada2": "llada2",
 }
-# docs/families.md names these as not implemented.
+# docs/reference/models.md names these as not implemented.
 LEFT_OUT = {
     "dream": {"origin-one-step", "origin-replay", "threshold", "threshold-quota"},
     "llada2": {"2.0-steps-cut-to-gen-length"},

@@ -34,7 +34,7 @@ def proxy(tmp_path_factory):
         port = free.getsockname()[1]
     origin = f"http://127.0.0.1:{port}"
     with Server(folder, "--root_path", "/llm", "--allowed_origins", origin, "--api_key", KEY, key=KEY) as server:
-        location = re.search(r"```nginx(.*?)```", (ROOT / "docs" / "serving.md").read_text(), re.DOTALL)[1]
+        location = re.search(r"```nginx(.*?)```", (ROOT / "docs" / "guides" / "serving.md").read_text(), re.DOTALL)[1]
         (folder / "conf").write_text(CONFIG.format(port=port, location=location.replace("23333", str(server.port))))
         nginx = subprocess.Popen([os.environ["NGINX"], "-p", folder, "-c", "conf", "-e", "stderr"])
         try:
