@@ -26,9 +26,9 @@ class OverloadedError(RuntimeError):
 
 
 class GenerationError(RuntimeError):
-    """One accepted request failed. The engine goes on.
+    """One accepted request failed. The engine keeps running.
 
-    Where several jobs ran together, `results` has the `Result` of each in order, and its `status` tells which failed.
+    If several jobs ran together, `results` has each job's `Result` in order, and `status` shows which jobs failed.
     """
 
     def __init__(self, *message: object, results: Sequence[Any] = ()) -> None:

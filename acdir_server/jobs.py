@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out of it: plain, picklable data."""
+"""An engine's inputs and outputs, as plain picklable data."""
 
 import time
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ Status = Literal["ok", "cancelled", "failed"]
 class Scoring:
     """Continuations of a job's prompt, to be scored."""
 
-    indices: tuple[int, ...]  # Of their items in the request.
+    indices: tuple[int, ...]  # Each continuation's item index in the request.
     continuations: tuple[tuple[int, ...], ...]
     samples: int
     is_greedy: bool
 
     @property
     def masks(self) -> list[int]:
-        return [count_masks(each, self.samples) for each in self.continuations]
+        return [count_masks(continuation, self.samples) for continuation in self.continuations]
 
 
 def count_masks(continuation: Sequence[int], samples: int) -> int:
-    """Return how many masks score a continuation: all that it has, up to `samples`."""
+    """Return how many masks score a continuation: every possible mask, up to `samples`."""
     return min(2 ** len(continuation) - 1, samples)
 
 
@@ -35,31 +35,31 @@ def count_masks(continuation: Sequence[int], samples: int) -> int:
 class Likelihood:
     index: int
     loglikelihood: float  # The diffusion bound, in nats, summed over the tokens.
-    std_error: float | None  # 0 if it is exact, and None if a single sample cannot tell.
+    std_error: float | None  # 0 if the bound is exact; None if there was only one sample.
     is_greedy: bool | None  # None unless asked for.
     tokens: int
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """One choice of one request. Its settings are the effective ones: canvas, steps and seed are settled."""
+    """One choice of one request. `settings` holds the effective values, with canvas, steps and seed resolved."""
 
     request_id: str
-    item_index: int  # Among all choices of the request, prompt by prompt.
+    item_index: int  # The index among all choices of the request, ordered by prompt.
     prompt: Prompt
     settings: RequestSettings
     retry_count: int = 0
     received: float = field(default_factory=time.time)
     streamed: bool = True  # False if only the result will be read. A service may then leave the other events out.
-    candidate: int = 0  # Under `best_of`, its number among its prompt's candidates.
-    scoring: Scoring | None = None  # With this, the job scores and generates nothing.
-    open_ended: bool = False  # The canvas is all the room that there is, since nothing gave it a length.
-    grammar: Grammar | None = None  # That of `structured_outputs`.
+    candidate: int = 0  # Under `best_of`, the index among the prompt's candidates.
+    scoring: Scoring | None = None  # If set, the job scores continuations instead of generating.
+    open_ended: bool = False  # No length was given, so the canvas takes all the available room.
+    grammar: Grammar | None = None  # From `structured_outputs`.
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """A token's log-probability as of its last commit, and the likeliest (token id, log-probability) pairs then."""
+    """A token's log-probability at its last commit, with that pass's top (token id, log-probability) pairs."""
 
     token_id: int
     logprob: float
@@ -79,10 +79,10 @@ class Delta:
 class Step:
     """What one pass did, for a job that asked for a trace. `record` is ready for JSON.
 
-    It holds `pass` (from 0), `block`, `commits` (position, token_id, token, confidence, and for a refill
-    previous_token_id and previous_token) and `remasks` (position, token_id, token, confidence, score). The first
+    The record holds `pass` (from 0), `block`, `commits` (position, token_id, token, confidence, and for a refill
+    previous_token_id and previous_token) and `remasks` (position, token_id, token, confidence, score). The first record
     also holds `canvas` (length, block_length, end_token_ids, and for a block-causal model block_offset, the prompt's
-    tokens in the first block), which is all that it takes to draw the rest. Some settings add keys:
+    tokens in the first block), which is enough to draw the later records. Some settings add keys:
 
     - `edit_threshold`: `edits`, shaped like refills.
     - `trace_scores`: `scores` (position, score) of the check, and beside `answer_score` the `answer_token_scores`.
@@ -111,23 +111,23 @@ class Result:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     trace: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
-    too_large: bool = False  # It failed for its size, so sending it again is of no use.
-    likelihoods: list[Likelihood] = field(default_factory=list)  # Of a job that scores.
-    rank_score: float = 0.0  # The judge's score, also where a grammar makes it no probability. It orders `best_of`.
+    too_large: bool = False  # The job failed because of its size, so a retry would fail too.
+    likelihoods: list[Likelihood] = field(default_factory=list)  # Set for a scoring job.
+    rank_score: float = 0.0  # The judge's score, which ranks `best_of`. Under a grammar it is no probability.
 
 
 Event = Delta | Step | Result
 
 
 def pick_best(results: Sequence[Result]) -> list[Result]:
-    """Of one request's results in order, each prompt's `n` candidates that were judged best, the best first."""
+    """Return each prompt's `n` best-scoring candidates, best first, given one request's results in order."""
     settings = results[0].job.settings if results else RequestSettings()
     if settings.candidates == settings.n:
         return list(results)
     groups = (results[start : start + settings.candidates] for start in range(0, len(results), settings.candidates))
-    return [each for group in groups for each in sorted(group, key=_doubt)[: settings.n]]
+    return [result for group in groups for result in sorted(group, key=_best_first)[: settings.n]]
 
 
-def _doubt(result: Result) -> tuple[bool, float]:
+def _best_first(result: Result) -> tuple[bool, float]:
     score = result.stats["answer_score"]
     return score is None, -(result.rank_score if score is None else score)

@@ -1,4 +1,4 @@
-"""Everything that starts an engine: the model, the device, and the defaults of its requests."""
+"""Engine options: the model, the device, and the default settings of requests."""
 
 from typing import Any, Literal, Self
 
@@ -6,8 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from acdir_server.settings import Count, DecodingSettings, Length
 
-# The schedule of `original` ranks with the flags, as it did on the research server: `--steps` alone does not undo its
-# `block_steps`. No other preset names a schedule, so every preset can simply fill in the flags that were not given.
+# The schedule of `original` has the same precedence as flags, as on the research server: `--steps` alone does not
+# override its `block_steps`. No other preset sets a schedule, so a preset simply fills in the flags not given.
 PRESETS: dict[str, dict[str, Any]] = {
     "original": {
         "flatten_messages": True,
@@ -27,7 +27,7 @@ _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "f
 
 
 def _words(value: Any) -> list[str]:
-    """Of a text or a list of them, with commas or spaces between."""
+    """Split a string, or a list of strings, at commas and spaces."""
     parts = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return [word for part in parts for word in str(part).replace(",", " ").split()]
 
@@ -138,7 +138,7 @@ class EngineOptions(DecodingSettings):
     @field_validator("plugins", mode="before")
     @classmethod
     def _list_plugins(cls, value: Any) -> Any:
-        return [cls._path_as_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+        return [cls._path_as_text(plugin) for plugin in (value if isinstance(value, list | tuple) else [value])]
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -167,7 +167,7 @@ class EngineOptions(DecodingSettings):
 
     @property
     def first_device(self) -> str | None:
-        """That of the head and the critic: a pipeline's first GPU."""
+        """The device of the head and the critic: under `devices`, the first GPU."""
         return min(self.devices, key=lambda name: name == "cpu") if self.devices else self.device
 
     @field_validator("actor_forward_dtype", mode="before")
@@ -176,5 +176,5 @@ class EngineOptions(DecodingSettings):
         return _DTYPE_SPELLINGS.get(value, value) if isinstance(value, str) else value
 
     def with_preset(self) -> "EngineOptions":
-        """These options, with the preset's values wherever none was given."""
+        """Return these options with the preset's values filled in wherever no value was given."""
         return EngineOptions(**{**PRESETS.get(self.preset or "", {}), **self.named(EngineOptions)})

@@ -1,4 +1,4 @@
-"""Two settings or two servers, run in alternation, so that drift in the machine falls on both alike."""
+"""A/B comparison of two settings or servers. Runs alternate, so that machine drift affects both equally."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -15,15 +15,15 @@ Side = str | dict[str, Any]  # A URL, or options.
 
 
 def compare(common: EngineOptions, sides: list[Side], bench: BenchOptions) -> tuple[list[list[float]], Interval]:
-    """Each side's tokens/s in each pair, and B's over A's. Sides that differ only in decoding share a server."""
+    """Return each side's tokens/s per pair, and the B/A ratio. Sides that differ only in decoding share a server."""
     named = [common.named() | (side if isinstance(side, dict) else {}) for side in sides]
-    decoding = [{name: each[name] for name in each if name in DecodingSettings.model_fields} for each in named]
-    models = [{name: each[name] for name in each if name not in DecodingSettings.model_fields} for each in named]
+    decoding = [{name: side[name] for name in side if name in DecodingSettings.model_fields} for side in named]
+    models = [{name: side[name] for name in side if name not in DecodingSettings.model_fields} for side in named]
     local = [model for model, side in zip(models, sides, strict=True) if isinstance(side, dict)]
     distinct = [model for index, model in enumerate(local) if model not in local[:index]]
-    canvas = {"gen_length": common.gen_length, "ignore_eos": True}  # All else is each server's own default.
+    canvas = {"gen_length": common.gen_length, "ignore_eos": True}  # Other settings use each server's defaults.
     with ExitStack() as stack:
-        children = [stack.enter_context(serving(options)) for options in _sharing_a_machine(distinct, bench.shape)]
+        children = [stack.enter_context(serving(options)) for options in _server_options(distinct, bench.shape)]
         runs = [
             (
                 side if isinstance(side, str) else children[distinct.index(model)].url,
@@ -33,25 +33,25 @@ def compare(common: EngineOptions, sides: list[Side], bench: BenchOptions) -> tu
         ]
         rates: list[list[float]] = [[], []]
         for pair in range(-1, bench.pairs):  # The first pair only warms up.
-            for index, (own, (url, settings)) in enumerate(zip(rates, runs, strict=True)):
+            for index, (side_rates, (url, settings)) in enumerate(zip(rates, runs, strict=True)):
                 calls = random_prompts(bench.clients, bench.prompt_tokens, settings, seed=2 * pair + index)
                 run = send(url, calls, bench.clients)
-                own += [run.tokens / run.seconds] * (pair >= 0)
+                side_rates += [run.tokens / run.seconds] * (pair >= 0)
     return rates, paired_ratio(rates[1], rates[0])
 
 
-def _sharing_a_machine(models: list[dict[str, Any]], shape: str | None) -> list[EngineOptions]:
+def _server_options(models: list[dict[str, Any]], shape: str | None) -> list[EngineOptions]:
     if not models:
         return []
-    import torch  # Comparing two URLs needs none.
+    import torch  # Comparing two URLs does not need torch.
 
     from acdir_server.bench.suite import with_default_model
     from acdir_server.engine.loading.budget import GIB
     from acdir_server.engine.loading.devices import choose_device
 
-    settled = []
+    options = []
     for model in models:
         device = choose_device(EngineOptions(**model).first_device)
         half = {"max_memory_gib": 0.45 * torch.cuda.mem_get_info()[0] / GIB} if device.type == "cuda" else {}
-        settled.append(with_default_model(EngineOptions(**(half if len(models) > 1 else {}) | model), device, shape))
-    return settled
+        options.append(with_default_model(EngineOptions(**(half if len(models) > 1 else {}) | model), device, shape))
+    return options

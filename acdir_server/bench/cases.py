@@ -18,7 +18,7 @@ DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
 _CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
 _FP8 = {"quantization": "fp8"}
-_INTEGERS = {"int8": 12, "int4": 8}  # Each format, and the GiB in which it is to hold an 8B model.
+_INTEGERS = {"int8": 12, "int4": 8}  # Each format's memory budget for an 8B model, in GiB.
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Case:
     name: str
     clients: int
     calls: Callable[[], list[Call]]
-    server: dict[str, Any] | None = field(default_factory=dict)  # Its options; None is the plain loop instead.
+    server: dict[str, Any] | None = field(default_factory=dict)  # Server options; None runs the plain loop.
     floor: Literal["in_step", "saturated"] | None = None
-    series: str | None = None  # Its line in the plot.
-    peer: bool = False  # Whether LMDeploy's own engine runs it instead.
+    series: str | None = None  # The plot series that the case belongs to.
+    peer: bool = False  # Run on LMDeploy's engine instead of ACDiR's.
 
 
 def standard_calls(bench: BenchOptions, gen_length: int, count: int, settings: dict[str, Any]) -> list[Call]:
@@ -37,7 +37,7 @@ def standard_calls(bench: BenchOptions, gen_length: int, count: int, settings: d
 
 
 def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: ActorCard | None = None) -> list[Case]:
-    """Without a card, LLaDA's."""
+    """Return every benchmark case for the model's card, or for LLaDA if there is no card."""
 
     def standard(name: str, settings: dict[str, Any], clients: int, server: dict[str, Any], series: str = "") -> Case:
         count = 2 if clients == 1 else clients
@@ -54,7 +54,7 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
             replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), floor=None, peer=True)
             for case in ours
         ]
-        # With a cache, the plain loop's rate hardly depends on the canvas, and a whole one would take a minute.
+        # With a KV cache, the plain loop's rate hardly depends on canvas length, and a full canvas takes a minute.
         plain = partial(standard_calls, bench, min(gen_length, 64), 1, {})
         return [
             Case("plain_loop", 1, plain, None, series="plain loop"),
@@ -69,7 +69,7 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
     one_block = {**FIXED, **_DUAL, "gen_length": 32}
     long_context = {"max_model_len": 32768, "rope_scaling": 55, "max_memory_gib": 46}
     long_request = partial(workloads.random_prompts, 1, 32768 - 128, short | _DUAL)
-    # Passes of the standard size, but a sixteenth as many: 32 such clients would take minutes.
+    # Standard-size passes, but a sixteenth as many: the full schedule would take minutes with 32 clients.
     few_steps = _FULL | {"block_steps": 1}
     offloaded = {"offload": ["weights"], "max_memory_gib": 12}
     return [

@@ -1,4 +1,4 @@
-"""`acdir serve` in a process of its own, so that the clients' Python does not slow it."""
+"""Runs `acdir serve` in a subprocess, so that the benchmark's clients do not slow the server."""
 
 import json
 import os

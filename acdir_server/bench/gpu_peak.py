@@ -1,4 +1,4 @@
-"""The most memory that a server has had on a GPU, as the driver counts it: with the CUDA context and the load."""
+"""A server's peak GPU memory as the driver reports it, including the CUDA context and model loading."""
 
 import threading
 from typing import Self
@@ -9,7 +9,7 @@ _PERIOD_S = 0.02
 
 
 class GpuPeak:
-    """It counts all that any process takes after `__enter__`. On a CPU it stays 0."""
+    """Tracks the peak GPU memory that any process allocates after `__enter__`. `bytes` stays 0 on a CPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.bytes = 0

@@ -49,13 +49,13 @@ class Run:
 
 
 def send(url: str, calls: list[Call], clients: int) -> Run:
-    """Each call waits for its arrival time and for a free client."""
+    """Send and time the calls. Each call waits for its arrival time and for a free client."""
     return asyncio.run(_send_all(Client(f"{url.rstrip('/').removesuffix('/v1')}/v1", use_proxy=False), calls, clients))
 
 
 async def _send_all(client: Client, calls: list[Call], clients: int) -> Run:
     free = asyncio.Semaphore(clients)
-    async with client.connect(0) as server:  # httpx's time for idle connections grows with the cube of their number.
+    async with client.connect(0) as server:  # No keep-alive: httpx's cost is cubic in the idle connections.
 
         async def when_due(call: Call) -> Timing:
             await asyncio.sleep(call.arrival_s)
@@ -72,7 +72,7 @@ async def _time(server: AsyncClient, url: str, call: Call) -> Timing:
         began = time.perf_counter()
         scores = await server.loglikelihood(call.items, **call.settings)
         latency = time.perf_counter() - began
-        return Timing(latency, latency, len(call.prompt), sum(each["tokens"] for each in scores))
+        return Timing(latency, latency, len(call.prompt), sum(score["tokens"] for score in scores))
     route, field = ("chat/completions", "messages") if call.is_chat else ("completions", "prompt")
     body = {"model": "bench", field: call.prompt, "stream_options": {"include_usage": True}, **call.settings}
     began, first_text, usage = time.perf_counter(), None, None

@@ -10,7 +10,7 @@ from acdir_server.networks.card import ActorCard
 
 
 class Step(NamedTuple):
-    """The block counts from the prompt's first token, and a block-causal one may begin in the prompt."""
+    """One step of a block. Positions count from the prompt's start; a block-causal block may begin in the prompt."""
 
     start: int
     stop: int
@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 
 def steps_of(job: Job, card: ActorCard | None = None) -> Iterator[Step]:
-    """Without a card, LLaDA's."""
+    """Yield the steps of the job's fixed schedule for the model's card, or for LLaDA if there is no card."""
     settings, offset = job.settings, len(job.prompt.ids)
     even = Schedule(settings.gen_length, settings.block_length, settings.block_steps)
     schedule = schedule_of(settings, card, offset) if card else even
@@ -36,7 +36,7 @@ def passes_of(job: Job, card: ActorCard | None = None) -> Iterator[Pass]:
     mode, whole, stored = job.settings.llada_fast_mode, len(job.prompt.ids) + job.settings.gen_length, 0
     offset, length = len(job.prompt.ids), job.settings.block_length
     for start, stop, is_first, _ in steps_of(job, card):
-        if card and card.block_causal:  # The prompt, and then each finished block, is stored by the next first step.
+        if card and card.block_causal:  # A block's first step also caches the prompt or the previous block.
             yield Pass(stop - stored, stop, stop - start)
             stored = start
         else:

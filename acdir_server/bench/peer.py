@@ -1,6 +1,6 @@
-"""LMDeploy's own engine on SDAR, as a peer. It runs in a process of its own, which gives all its memory back.
+"""LMDeploy's engine on SDAR, for comparison. The engine runs in a subprocess, whose exit frees all its memory.
 
-It gets token ids and returns token ids, without HTTP or a tokenizer, so the comparison leans its way.
+LMDeploy takes and returns token ids, without HTTP or a tokenizer, so the comparison favours LMDeploy.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
 
-_CACHE_PAGE = 64  # Tokens, as LMDeploy counts its cache.
+_CACHE_PAGE = 64  # Tokens per block of LMDeploy's KV cache.
 
 
 class _Workload(NamedTuple):
@@ -51,26 +51,26 @@ def run_peer(config: EngineConfig, cases: list[Case]) -> list[Run]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         try:
             return process.submit(_run, folder, config.options.random_weights, options, workloads).result()
-        except (Exception, SystemExit) as error:  # Not installed, no GPU, or its internals.
+        except (Exception, SystemExit) as error:  # LMDeploy is missing, has no GPU, or failed internally.
             raise UsageError(
                 f"LMDeploy's engine did not run ({first_line(error)}). It needs a GPU and `pip install '.[lmdeploy]'`."
             ) from error
 
 
 def _run(folder: Path, random_weights: bool, options: dict[str, Any], workloads: list[_Workload]) -> list[Run]:
-    os.environ["LMDEPLOY_ENABLE_CHECK_ENV"] = "0"  # The check's own process would not know the config class below.
+    os.environ["LMDEPLOY_ENABLE_CHECK_ENV"] = "0"  # The check's subprocess would lack the config class below.
     from lmdeploy import PytorchEngineConfig
     from lmdeploy.pytorch.engine import Engine
     from lmdeploy.pytorch.engine.model_agent import agent
     from transformers import AutoConfig, Qwen3Config
 
-    class SDARConfig(Qwen3Config):  # In place of the checkpoint's own code, which is never run.
+    class SDARConfig(Qwen3Config):  # Replaces the checkpoint's remote code, which is never run.
         model_type = "sdar"
 
     AutoConfig.register("sdar", SDARConfig)
     loading = mock.patch.object(agent, "load_model_weights", _fill_randomly) if random_weights else nullcontext()
     with tempfile.TemporaryDirectory() as scratch, loading:
-        if random_weights:  # A shape has only its sizes.
+        if random_weights:  # A shape's folder has only the model's sizes, and no tokenizer.
             config = json.loads((folder / "config.json").read_text()) | {"model_type": "sdar", "eos_token_id": 0}
             folder = Path(scratch)
             (folder / "config.json").write_text(json.dumps(config))
@@ -109,7 +109,7 @@ async def _measure(engine: Any, workloads: list[_Workload]) -> list[Run]:
     runs = []
     for calls, clients in workloads:
         free = asyncio.Semaphore(clients)
-        await asyncio.gather(*(send(call, 16, free) for call in calls))  # It compiles for the sizes that it meets.
+        await asyncio.gather(*(send(call, 16, free) for call in calls))  # Warm up: kernels compile per size.
         began = time.perf_counter()
         timings = await asyncio.gather(*(send(call, call.settings["gen_length"], free) for call in calls))
         runs.append(Run(time.perf_counter() - began, timings))

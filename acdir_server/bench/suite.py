@@ -30,7 +30,7 @@ _FIXED_BY_CASES = DecodingSettings.model_fields.keys() - {"gen_length", "block_l
 
 
 def with_default_model(options: EngineOptions, device: torch.device, shape: str | None = None) -> EngineOptions:
-    """On a GPU, LLaDA-8B's shape with random weights, unless another shape or a checkpoint is named."""
+    """Return options that name a model. The GPU default is LLaDA-8B's shape with random weights."""
     if options.ckpt_path and shape:
         raise UsageError("--shape and --ckpt_path both name the model. Leave one out.")
     if not shape and (options.ckpt_path or device.type != "cuda"):
@@ -43,7 +43,7 @@ def with_default_model(options: EngineOptions, device: torch.device, shape: str 
 
 
 def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOptions:
-    """Name the standard workload's schedule: two tokens a step, or one in SDAR's blocks of 4."""
+    """Add the standard schedule unless one is set: two tokens per step, or one in SDAR's blocks of 4."""
     named = options.named()
     if named.keys().isdisjoint(SCHEDULE_SETTINGS):
         named["tokens_per_step"] = 1 if named.get("block_length", card.defaults.get("block_length", 32)) <= 4 else 2
@@ -68,7 +68,7 @@ class Suite:
         if not bench.cases and self.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             log.warning("This card has no FP8, so those cases are left out.")
             self.cases = [case for case in self.cases if self._quantization(case) != "fp8"]
-        for case in self.cases:  # Missing data or a missing critic should show now, not in minutes.
+        for case in self.cases:  # Report missing data or a missing critic now, not minutes into the run.
             if {call.settings.get("remask_method", "actor_only") for call in case.calls()} - config.remask_methods:
                 raise UsageError(f"The case {case.name} needs a critic. Give --critic_ckpt_path, or leave it out.")
         weights = "demo" if config.is_demo else "the checkpoint's"
@@ -86,7 +86,7 @@ class Suite:
         }
 
     def run(self) -> None:
-        """Fills `report` as it goes, and a server that fails costs no other its cases."""
+        """Run the cases, filling `report`. If one server fails, the other servers' cases still run."""
         floors = self._baselines()
         served = [case for case in self.cases if case.server is not None and not case.peer]
         servers = [case.server or {} for case in served]
@@ -107,12 +107,12 @@ class Suite:
             raise UsageError(f"Not measured: {', '.join(missing)}. The cause is logged above.")
 
     def _baselines(self) -> dict[str, float]:
-        """The plain loops, each format's logit error, and the floors. The integer formats have none."""
+        """Measure the plain loops and logit errors; return the hardware floors. Integer formats have no floor."""
         floors: dict[str, float] = {}
         for quantization in dict.fromkeys(["none", *map(self._quantization, self.cases)]):
             try:
                 floors |= self._baselines_of(quantization)
-            except UsageError as error:  # Such as a card that holds the model only when it is quantised.
+            except UsageError as error:  # For example, the GPU holds the model only when quantised.
                 log.error("No floors, plain loops or logit errors, which need the whole model on one device. %s", error)
             gc.collect()
             torch.cuda.empty_cache()
@@ -120,10 +120,10 @@ class Suite:
 
     @torch.no_grad()
     def _baselines_of(self, quantization: str) -> dict[str, float]:
-        own = [case for case in self.cases if self._quantization(case) == quantization]
-        plain = [case for case in own if case.server is None]
+        cases = [case for case in self.cases if self._quantization(case) == quantization]
+        plain = [case for case in cases if case.server is None]
         has_floor = self.device.type == "cuda" and quantization in ("none", "fp8")
-        floored = [case for case in own if case.floor and has_floor]
+        floored = [case for case in cases if case.floor and has_floor]
         if quantization == "none" and not plain and not floored:
             return {}
         baselines = Baselines(self.options)

@@ -1,4 +1,4 @@
-"""The requests that the cases send. All but the demo's have a fixed schedule, so no weights change their work."""
+"""The cases' requests. All but the demo's use a fixed schedule, so the work does not depend on the weights."""
 
 import functools
 import random
@@ -12,7 +12,7 @@ from acdir_server.metrics.demo_task import problems
 from acdir_server.metrics.public_sets import PUBLIC_SETS
 
 FIXED: dict[str, Any] = {"ignore_eos": True, "unmask_policy": "confidence", "remask_method": "actor_only"}
-# The critic runs at every step but never remasks: how often it would depends on the weights.
+# The critic runs at every step but never remasks, because the remask rate would depend on the weights.
 QUIET_CRITIC: dict[str, Any] = {"remask_method": "count_set", "count_logit_bias": "1000,0,0", "force_remask_window": 1}
 
 
@@ -21,7 +21,7 @@ class Call:
     prompt: list[int] | list[dict[str, str]]
     settings: dict[str, Any]
     arrival_s: float = 0.0
-    options: tuple[int, ...] = ()  # With these, the call scores each token after the prompt, and generates nothing.
+    options: tuple[int, ...] = ()  # If set, the call scores these tokens after the prompt instead of generating.
 
     @property
     def items(self) -> list[dict[str, Any]]:
@@ -33,13 +33,13 @@ class Call:
 
 
 def random_prompts(count: int, tokens: int, settings: dict[str, Any], seed: int = 0) -> list[Call]:
-    """No two workloads share a prompt, which a prefix cache would remember."""
+    """Return calls with random prompts. Prompts differ between workloads, to avoid prefix cache hits."""
     draw = random.Random(f"{count} {tokens} {seed}")
     return [Call(draw.choices(range(32, 127), k=tokens), settings) for _ in range(count)]
 
 
 def multiple_choice(count: int, mean_tokens: int = 700) -> list[Call]:
-    """Sized like 5-shot MMLU: four options of one token. Each eight prompts have the same range of lengths."""
+    """Return calls sized like 5-shot MMLU: four one-token options. Prompt lengths repeat every eight calls."""
     draw, lengths = random.Random(0), [mean_tokens * (9 + 2 * (index % 8)) // 16 for index in range(count)]
     return [Call(draw.choices(range(32, 127), k=length), {}, options=(65, 66, 67, 68)) for length in lengths]
 
@@ -53,7 +53,7 @@ def questions(data: Path | None, count: int, settings: dict[str, Any]) -> list[C
 
 
 def traffic(data: Path | None, count: int, seconds: float, with_critic: bool) -> list[Call]:
-    """Zero-shot and four-shot questions with mixed settings, which arrive at random within `seconds`."""
+    """Return zero-shot and four-shot questions with mixed settings, arriving at random within `seconds`."""
     draw = random.Random(0)
     items = _items(data, count + 4)
     shots = [

@@ -1,4 +1,4 @@
-"""A trace, drawn for a terminal."""
+"""Renders a decoding trace in a terminal."""
 
 import itertools
 import re
@@ -10,24 +10,24 @@ from rich.text import Text
 
 MASK, END = "░", "∎"
 REMASKED, CHANGED, KEPT, FRESH = "red strike", "bold green underline", "underline", "bold cyan"
-_LONGEST_DRAWN_WHOLE = 1024  # A longer canvas is drawn only as far as decoding has come.
-_PART = 256  # Drawing starts and stops at multiples of this many positions, so that lines keep their breaks.
+_LONGEST_DRAWN_WHOLE = 1024  # A longer canvas is drawn only up to the current block.
+_ALIGNMENT = 256  # Drawing starts and stops at multiples of this many positions, to keep line breaks stable.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def harmless(text: str) -> str:
-    """The text with its lines and tabs, but without other control characters."""
+    """Return the text with control characters replaced, except for newlines and tabs."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
 
 
 class Canvas:
-    """A rich renderable. One that is taller than the terminal shows the lines around the block being filled."""
+    """A rich renderable. A canvas taller than the terminal shows the lines around the current block."""
 
     def __init__(self) -> None:
         self.passes = 0
         self.changes: list[tuple[str, str]] = []
         self._cells: list[tuple[str, str]] = []  # Text and style.
-        self._tries: list[tuple[list[tuple[str, str]], list[tuple[str, str]]]] = []  # Their cells and changes.
+        self._tries: list[tuple[list[tuple[str, str]], list[tuple[str, str]]]] = []  # (cells, changes) per try.
         self._first_ids: dict[int, int] = {}
         self._fresh: set[int] = set()
         self._ends: list[int] = []
@@ -64,7 +64,7 @@ class Canvas:
             self._first_ids.pop(position, None)
 
     def marked(self, answer: str) -> Text:
-        """The final answer, styled as on the canvas up to the first token that is only part of a character."""
+        """Return the final answer with the canvas's styles, up to the first token that is a partial character."""
         text, start = Text(harmless(answer)), 0
         for token, style in self._cells:
             if not text.plain.startswith(token, start):
@@ -77,16 +77,16 @@ class Canvas:
         room, length = max(console.height - 2, 1), len(self._cells)
         bounds = (block * self._block_length - self._block_offset for block in (self._block, self._block + 1))
         block_start, block_stop = (min(max(bound, 0), length) for bound in bounds)
-        reach = length if length <= _LONGEST_DRAWN_WHOLE else min(block_stop + -block_stop % _PART, length)
+        reach = length if length <= _LONGEST_DRAWN_WHOLE else min(block_stop + -block_stop % _ALIGNMENT, length)
         # Only a screenful on either side of the block's start is laid out, however long the canvas is.
         screenful = room * options.max_width
-        start = self._position_after(range(block_start, -1, -1), screenful) // _PART * _PART
+        start = self._position_after(range(block_start, -1, -1), screenful) // _ALIGNMENT * _ALIGNMENT
         stop = self._position_after(range(block_start, reach + 1), screenful)
 
         def lines(end: int) -> list[list[Segment]]:
             return console.render_lines(self._text(start, min(end, stop)), options.update(height=None), pad=False)
 
-        # The block's end is on the last line but one, since its last word may wrap. Its start stays on the screen.
+        # Show the block's end on the second-last line, since its last word may wrap. Keep the block's start visible.
         first = max(min(len(lines(block_stop)) + 1 - room, len(lines(block_start)) - 1), 0)
         yield SegmentLines(lines(stop)[first : first + room], new_lines=True)
         legend = (
@@ -95,7 +95,7 @@ class Canvas:
         yield Text(no_wrap=True, overflow="crop").append(Text.from_markup(legend))
 
     def _position_after(self, positions: range, characters: int) -> int:
-        """Return the one of `positions` at which their cells add up to so many characters, or else the last."""
+        """Return the first of `positions` at which the cells passed total `characters`, or else the last."""
         for position in positions[:-1]:
             if characters <= 0:
                 return position

@@ -34,33 +34,33 @@ class Session:
             self._turns += [question, {"role": "assistant", "content": text}]
 
     def converse(self) -> None:
-        """Read prompts from the terminal until its end. No failure of one answer ends the conversation."""
+        """Read and answer prompts until end of input. A failed answer does not end the conversation."""
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # It gives `input` line editing.
-        aside = Console(stderr=True, highlight=False, markup=False, emoji=False, style="dim")
+            import readline  # noqa: F401  # Gives `input` line editing.
+        stderr = Console(stderr=True, highlight=False, markup=False, emoji=False, style="dim")
         kind = ", a small demo model for arithmetic word problems" if self._source.is_demo else ""
-        aside.print(
+        stderr.print(
             f"{harmless(self._source.model)}{kind}. /clear starts afresh, Ctrl-C stops an answer, Ctrl-D leaves."
         )
         while True:
             try:
-                prompt = self._read(aside)
+                prompt = self._read(stderr)
                 if prompt == "/clear":
                     self._turns.clear()
                 elif prompt:
                     self.answer(prompt)
             except EOFError:
-                return aside.print()
+                return stderr.print()
             except KeyboardInterrupt:
-                aside.print("\nStopped. Ctrl-D leaves.")
+                stderr.print("\nStopped. Ctrl-D leaves.")
             except (GenerationError, RequestError) as error:
                 hint = " /clear forgets the earlier turns." if self._turns and isinstance(error, RequestError) else ""
-                aside.print(harmless(f"{error}{hint}"), style="not dim red")
+                stderr.print(harmless(f"{error}{hint}"), style="not dim red")
 
-    def _read(self, aside: Console) -> str:
+    def _read(self, stderr: Console) -> str:
         if self._console.file.isatty():
             return input("> ").strip()
-        aside.print("> ", end="")  # `input` would write it into the pipe.
+        stderr.print("> ", end="")  # `input` would write the prompt to the redirected stdout.
         return input().strip()
 
     def _print(self, messages: Messages) -> str:
@@ -81,7 +81,7 @@ class Session:
                 if update.step:
                     time.sleep(max(drawn + self._pace_s - time.monotonic(), 0))
                     canvas.apply(update.step)
-                    # Unpaced, a GPU makes passes faster than a terminal can draw them.
+                    # Limit the frame rate: without pacing, a GPU runs passes faster than a terminal can draw.
                     if self._pace_s or time.monotonic() > drawn + _FRAME_S:
                         live.refresh()
                         drawn = time.monotonic()

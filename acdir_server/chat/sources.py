@@ -16,7 +16,7 @@ Messages = Sequence[dict[str, str]]
 
 
 class Update(NamedTuple):
-    text: str = ""  # More of the final text.
+    text: str = ""  # The next piece of the final text.
     step: dict[str, Any] | None = None
     stats: dict[str, Any] | None = None  # In the last update.
 
@@ -26,7 +26,7 @@ class Source(Protocol):
     is_demo: bool
 
     def ask(self, messages: Messages, trace: bool) -> Generator[Update, None, None]:
-        """Closing the generator cancels the answer."""
+        """Stream the answer's updates. Closing the generator cancels the request."""
 
     def close(self) -> None: ...
 
@@ -83,7 +83,7 @@ class ServerSource:
             raise
 
     def close(self) -> None:
-        """Each answer has a connection of its own, so none is left open."""
+        """Do nothing: each answer opens and closes its own connection."""
 
 
 def _updates(chunk: dict[str, Any]) -> list[Update]:

@@ -1,7 +1,7 @@
-"""Replicas on Ray Serve, which places them, checks their health and starts them again.
+"""Replicas on Ray Serve, which places, health-checks and restarts them.
 
-Each is an application of its own. Serve would otherwise choose the replica for each call, and the front end has to
-reach a particular one: to cancel a job, and to have one call carry many.
+Each replica is a separate Serve application. Serve would otherwise route each call, and the front end must address
+a specific replica, both to cancel a job and to batch many jobs into one call.
 """
 
 import asyncio
@@ -37,11 +37,11 @@ _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 class Lease:
-    """An actor that dies with the front end. Replicas watch it and delete themselves, or Serve would keep them."""
+    """A Ray actor that dies with the front end. Replicas then delete themselves, since Serve would keep them."""
 
 
 class Engine:
-    """The deployment. The engine's modules are imported here, because the front end needs no torch."""
+    """The Serve deployment. Engine modules are imported lazily, so that the front end does not import torch."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ def check_can_deploy(options: EngineOptions) -> None:
 
 @contextlib.contextmanager
 def deployed(config: EngineConfig, options: ClusterOptions) -> Iterator[ClusterService]:
-    """A service whose replicas have all loaded. They are removed at the end."""
+    """Deploy the replicas, yield a service once all have loaded, and remove the replicas on exit."""
     count, name = options.replicas or 1, f"acdir-{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as stack:
         _connect(options.ray_address, count)
@@ -113,13 +113,13 @@ def deployed(config: EngineConfig, options: ClusterOptions) -> Iterator[ClusterS
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             lease = ray.remote(Lease).options(name=name, namespace=_NAMESPACE, num_cpus=0, scheduling_strategy=here)
             stack.callback(ray.kill, lease.remote())
-            for each in names:
-                stack.callback(serve.delete, each, _blocking=False)
+            for app_name in names:
+                stack.callback(serve.delete, app_name, _blocking=False)
         application = serve.deployment(
             Engine,
             ray_actor_options=resources,
             max_ongoing_requests=16,
-            max_constructor_retry_count=1,  # At the first start only. Later, Serve keeps trying.
+            max_constructor_retry_count=1,  # Applies to the first start only; Serve retries later starts forever.
             health_check_period_s=2,
             graceful_shutdown_timeout_s=5,
             graceful_shutdown_wait_loop_s=0.5,
@@ -132,9 +132,9 @@ def deployed(config: EngineConfig, options: ClusterOptions) -> Iterator[ClusterS
         )
         log.info("Starting %d replicas, %s-0 and on.", count, name)
         try:
-            handles = serve.run_many([serve.RunTarget(application, each, route_prefix=None) for each in names])
+            handles = serve.run_many([serve.RunTarget(application, app, route_prefix=None) for app in names])
         except RuntimeError as error:
-            found = (status for each, status in serve.status().applications.items() if each in names)
+            found = (status for app, status in serve.status().applications.items() if app in names)
             parts = [part for status in found for part in status.deployments.values() if part.status == "DEPLOY_FAILED"]
             cause = _last_cause(parts[0].message if parts else str(error))
             raise UsageError(f"A replica did not start: {cause}{_hint(options)}") from error
@@ -145,7 +145,7 @@ def _connect(address: str | None, count: int) -> None:
     if not address:
         start_private_ray(cpus=count)
         return
-    os.environ.pop("RAY_ADDRESS", None)  # It would win over `auto`, and may tell Ray to start a cluster.
+    os.environ.pop("RAY_ADDRESS", None)  # The variable overrides `auto`, and may tell Ray to start a cluster.
     import_ray(private=False)
     import ray
 
@@ -164,10 +164,10 @@ def _resources(engine: EngineOptions, options: ClusterOptions) -> dict[str, Any]
     count, present = options.replicas or 1, ray.cluster_resources()
     on_gpus = engine.device == "cuda" or (engine.device != "cpu" and present.get("GPU", 0) > 0)
     kind = "GPU" if on_gpus else "CPU"
-    if (there := int(present.get(kind, 0))) < count:
+    if (available := int(present.get(kind, 0))) < count:
         if not options.ray_address:
-            raise UsageError(f"--replicas {count} needs as many GPUs, and Ray sees {there}. Lower it.")
-        log.warning("The cluster has %d %ss for %d replicas. Waiting for more.", there, kind, count)
+            raise UsageError(f"--replicas {count} needs as many GPUs, and Ray sees {available}. Lower it.")
+        log.warning("The cluster has %d %ss for %d replicas. Waiting for more.", available, kind, count)
     resources: dict[str, Any] = {"num_cpus": 1, **({"num_gpus": 1} if on_gpus else {})}
     if not options.ray_address and "OMP_NUM_THREADS" not in os.environ:  # Ray would allow each replica one thread.
         import psutil
@@ -178,7 +178,7 @@ def _resources(engine: EngineOptions, options: ClusterOptions) -> dict[str, Any]
 
 
 def _for_replicas(options: EngineOptions, on_gpus: bool) -> EngineOptions:
-    """A replica has another working directory."""
+    """Return the options with an explicit device and absolute paths, since a replica's working directory differs."""
     given = {name: os.path.expanduser(getattr(options, name) or "") for name in PATH_OPTIONS}
     paths = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
     return options.model_copy(update={**paths, "device": "cuda" if on_gpus else "cpu"})
@@ -204,7 +204,7 @@ async def _call(handle: Any, method: str, *arguments: Any) -> Any:
 
 
 def _last_cause(message: str) -> str:
-    """Ray's messages end with the remote traceback."""
+    """Return the last exception's text from a Ray message, which ends with the remote traceback."""
     return re.sub(r"^[\w.]+Error: ", "", message.strip().rpartition("\n")[2].strip())
 
 

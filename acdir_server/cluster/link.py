@@ -1,4 +1,4 @@
-"""The front end's connection to one replica. It reconnects when Ray Serve restarts that replica."""
+"""The front end's connection to one replica, which reconnects when Ray Serve restarts the replica."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from acdir_server.jobs import Job
 
 log = logging.getLogger(__name__)
 
-# Calls a method of a `Replica`, by its name.
+# Calls a `Replica` method by name.
 Remote = Callable[..., Awaitable[Any]]
 _PAUSE_S = 1.0
 
@@ -26,7 +26,7 @@ class PendingJob:
     job: Job
     outputs: OutputStream
     cancelled: bool = False
-    heard: bool = False  # Part of it was streamed, so it cannot be retried.
+    heard: bool = False  # Output was already streamed, so the job cannot be retried.
     retries: int = 0
 
     @property
@@ -58,7 +58,7 @@ class Link:
 
     @property
     def has_room(self) -> bool:
-        """A replica gets a full batch and a quarter more. Other jobs wait for whichever replica is free first."""
+        """Whether the replica takes another job. Beyond 1.25 batches, jobs wait for the first replica with room."""
         return self.is_up and len(self.tasks) <= self.greeting.batch_size * 5 // 4
 
     def give(self, task: PendingJob) -> None:
@@ -87,7 +87,7 @@ class Link:
         )
 
     async def attend(self, owner: Owner) -> None:
-        """Send orders and receive events, reconnecting after each failure, until this is cancelled."""
+        """Send orders and receive events until cancelled, reconnecting after each failure."""
         while True:
             session = uuid.uuid4().hex
             try:
@@ -96,7 +96,7 @@ class Link:
                 owner.on_up(self)
                 await self._exchange(session, owner)
             except Exception as cause:
-                if (task := asyncio.current_task()) and task.cancelling():  # The cancelled call failed in its own way.
+                if (task := asyncio.current_task()) and task.cancelling():  # Cancellation surfaced as another error.
                     raise asyncio.CancelledError from cause
                 log.debug("Replica %d does not answer.", self.index, exc_info=cause)
                 if self.is_up:
@@ -118,7 +118,7 @@ class Link:
         Before Python 3.13, a `TaskGroup` drops a cancellation that arrives just as one of its tasks fails.
         """
         loops = [
-            asyncio.create_task(each) for each in (self._keep_sending(session), self._keep_receiving(session, owner))
+            asyncio.create_task(loop) for loop in (self._keep_sending(session), self._keep_receiving(session, owner))
         ]
         try:
             failed, _ = await asyncio.wait(loops, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""What passes between the front end and a replica. Messages are batched into one call."""
+"""Messages between the front end and a replica. Several messages are batched into one call."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ Key = tuple[str, int]
 
 
 def key_of(job: Job) -> Key:
-    """Identifies a job across processes. `Job` itself compares by identity, which pickling loses."""
+    """Return a key that identifies the job across processes. `Job` compares by identity, which pickling loses."""
     return job.request_id, job.item_index
 
 
@@ -22,7 +22,7 @@ class Greeting(NamedTuple):
 
 class Run(NamedTuple):
     job: Job
-    age_s: float  # Machines' clocks differ, so the job's own time of arrival means nothing to the replica.
+    age_s: float  # Sent instead of the job's arrival time, because machines' clocks differ.
 
 
 class Cancel(NamedTuple):
@@ -30,7 +30,7 @@ class Cancel(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """An event without its job, which the front end still has."""
+    """An event without its `Job`, which the front end already holds."""
 
     key: Key
     kind: type[Event]
@@ -38,7 +38,7 @@ class Notice(NamedTuple):
 
     @staticmethod
     def of(event: Event) -> "Notice":
-        return Notice(key_of(event.job), type(event), {name: it for name, it in vars(event).items() if name != "job"})
+        return Notice(key_of(event.job), type(event), {k: v for k, v in vars(event).items() if k != "job"})
 
     def event(self, job: Job) -> Event:
         return self.kind(job=job, **self.fields)

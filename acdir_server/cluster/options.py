@@ -1,4 +1,4 @@
-"""The flags of scale-out."""
+"""The flags for serving with several replicas."""
 
 import re
 from typing import Self

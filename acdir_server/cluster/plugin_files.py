@@ -1,4 +1,4 @@
-"""Taking `--plugins` to a replica, which has another working directory and may be on another machine."""
+"""Ships `--plugins` to a replica, which has another working directory and may be on another machine."""
 
 import atexit
 import shutil
@@ -13,11 +13,11 @@ from acdir_server.config.plugins import is_file_name
 
 class PluginFiles(NamedTuple):
     source: str  # A file's name in `folder`, or a module's name.
-    folder: Path  # Where the front end imported it from.
-    files: dict[Path, bytes]  # Its own file and the modules that it has imported from there, by relative path.
+    folder: Path  # The folder that the front end imported the plug-in from.
+    files: dict[Path, bytes]  # The plug-in's file and the modules imported from `folder`, by relative path.
 
     def unpack(self, scratch: Path) -> str:
-        """What to give as `--plugins` here. The original folder is used if it is the same, since it may hold data."""
+        """Return this replica's `--plugins` entry. An identical original folder is preferred, as it may hold data."""
         is_here = all(
             (self.folder / name).is_file() and (self.folder / name).read_bytes() == content
             for name, content in self.files.items()
@@ -34,13 +34,13 @@ class PluginFiles(NamedTuple):
 
 
 def pack_plugins(sources: Sequence[str]) -> list[PluginFiles]:
-    """Call this once the plug-ins have loaded."""
+    """Collect the plug-ins' source files. Call this after the plug-ins have loaded."""
     packed = []
     for source in dict.fromkeys(sources):
         if is_file_name(source):
             path = Path(source).expanduser().resolve()
-            own = {Path(Path(source).stem + ".py"): path.read_bytes()}
-            packed.append(PluginFiles(str(*own), path.parent, _imported_from(path.parent) | own))
+            main_file = {Path(Path(source).stem + ".py"): path.read_bytes()}
+            packed.append(PluginFiles(str(*main_file), path.parent, _imported_from(path.parent) | main_file))
         else:
             packed.append(PluginFiles(source, Path.cwd(), _imported_from(Path.cwd())))
     return packed
@@ -49,7 +49,7 @@ def pack_plugins(sources: Sequence[str]) -> list[PluginFiles]:
 def unpack_plugins(packed: Sequence[PluginFiles]) -> list[str]:
     scratch = tempfile.mkdtemp(prefix="acdir-plugins-")
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    return [each.unpack(Path(scratch, str(index))) for index, each in enumerate(packed)]
+    return [plugin.unpack(Path(scratch, str(index))) for index, plugin in enumerate(packed)]
 
 
 def _imported_from(folder: Path) -> dict[Path, bytes]:

@@ -1,4 +1,4 @@
-"""One engine, as the front end calls it."""
+"""One replica's engine, behind the methods that the front end calls."""
 
 import asyncio
 import contextlib
@@ -19,28 +19,28 @@ _HEARTBEAT_S = 1.0
 
 
 class Replica:
-    """Each call carries a session id. A restarted replica rejects the old one, so the front end retries its jobs."""
+    """Serves one front-end session. After a restart the old session id is rejected, and the front end retries."""
 
     def __init__(self, service: LocalService) -> None:
         self._service = service
         self._session: str | None = None
-        self._tickets: dict[Key, OutputStream] = {}
-        self._cancelled_early: dict[Key, bool] = {}  # For each job whose grammar is compiling.
+        self._streams: dict[Key, OutputStream] = {}
+        self._cancelled_early: dict[Key, bool] = {}  # Has an entry for each job whose grammar is compiling.
         self._forwarding: set[asyncio.Task[None]] = set()
         self._notices: list[Notice] = []
         self._has_news = asyncio.Event()
 
     async def open(self, session: str) -> Greeting:
-        """Begin a session. The last session's jobs are cancelled, since the front end has retried them elsewhere."""
+        """Begin a session, and cancel the previous session's jobs, which the front end has retried elsewhere."""
         if self._session is None:
             await self._service.start(lambda result: None, lambda failure: self._has_news.set())
         self._session = session
         self.check_engine()
-        for outputs in self._tickets.values():
+        for outputs in self._streams.values():
             outputs.cancel()
         for task in self._forwarding:
             task.cancel()
-        self._tickets, self._cancelled_early, self._notices = {}, {}, []
+        self._streams, self._cancelled_early, self._notices = {}, {}, []
         core = self._service.worker.core
         return Greeting(self._service.description, core.facts, core.capacity.batch_size, __version__)
 
@@ -57,8 +57,8 @@ class Replica:
                     compiling[job.grammar] = self._start(asyncio.to_thread(self._compile, job.grammar))
                 self._cancelled_early[key_of(job)] = False
                 self._start(self._submit_when_compiled(job, compiling[job.grammar]))
-            elif order.key in self._tickets:
-                self._tickets[order.key].cancel()
+            elif order.key in self._streams:
+                self._streams[order.key].cancel()
             elif order.key in self._cancelled_early:
                 self._cancelled_early[order.key] = True
 
@@ -69,7 +69,7 @@ class Replica:
         return task
 
     def _submit(self, job: Job) -> OutputStream:
-        self._tickets[key_of(job)] = outputs = self._service.submit([job])
+        self._streams[key_of(job)] = outputs = self._service.submit([job])
         return outputs
 
     def _compile(self, grammar: Grammar) -> None:
@@ -77,20 +77,20 @@ class Replica:
             self._service.worker.core.config.grammars.compile(grammar)
 
     async def _submit_when_compiled(self, job: Job, compiled: asyncio.Task[None]) -> None:
-        """Other jobs and cancellations do not wait for a grammar."""
+        """Submit the job once its grammar has compiled, without blocking other jobs or cancellations."""
         await compiled
-        with contextlib.suppress(EngineStoppedError):  # `receive` reports it.
+        with contextlib.suppress(EngineStoppedError):  # `receive` reports the failure.
             outputs = self._submit(job)
             if self._cancelled_early.pop(key_of(job)):
                 outputs.cancel()
             await self._forward(outputs)
 
     async def receive(self, session: str) -> News:
-        """The events since the last call. A long poll: without events it returns after a second, as a heartbeat."""
+        """Return the events since the last call. This long poll returns after a second at most, as a heartbeat."""
         self._check(session)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), _HEARTBEAT_S)
-        # A dying engine fails all its jobs. Those results stay here, so that the jobs run again elsewhere.
+        # A dying engine fails all its jobs. Withhold those results, so that the front end retries the jobs elsewhere.
         self._check(session)
         self._has_news.clear()
         notices, self._notices = self._notices, []
@@ -108,7 +108,7 @@ class Replica:
     async def _forward(self, outputs: OutputStream) -> None:
         async for event in outputs:
             if isinstance(event, Result):
-                del self._tickets[key_of(event.job)]
+                del self._streams[key_of(event.job)]
             elif not event.job.streamed:
                 continue
             self._notices.append(Notice.of(event))

@@ -18,7 +18,7 @@ from acdir_server.jobs import Job, Result, Status
 
 log = logging.getLogger(__name__)
 
-MAX_RETRIES = 3  # A job that crashes its replica must not go on to crash them all.
+MAX_RETRIES = 3  # A job that crashes its replica must not crash every replica in turn.
 _LAST_RESULTS_S = 10
 
 
@@ -34,7 +34,7 @@ class ClusterService:
         self._queue: OrderedDict[str, deque[PendingJob]] = OrderedDict()  # By request, served round-robin.
         self._queued = 0
         self._closed = False
-        self._attending: list[asyncio.Task[None]] = []
+        self._link_loops: list[asyncio.Task[None]] = []
         self._outage: asyncio.TimerHandle | None = None
         self._missing: set[Link] = set()
         self._describe()
@@ -42,9 +42,9 @@ class ClusterService:
     async def start(self, on_result: Callable[[Result], None], on_failure: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_result, self._on_failure = on_result, on_failure
-        self._attending = [asyncio.create_task(link.attend(self)) for link in self._links]
-        for attending in self._attending:
-            attending.add_done_callback(self._on_unattended)
+        self._link_loops = [asyncio.create_task(link.attend(self)) for link in self._links]
+        for link_loop in self._link_loops:
+            link_loop.add_done_callback(self._on_link_loop_done)
         self._watch_for_outage()
 
     def submit(self, jobs: Sequence[Job]) -> OutputStream:
@@ -70,9 +70,9 @@ class ClusterService:
         deadline = time.monotonic() + _LAST_RESULTS_S
         while any(link.tasks for link in self._links) and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        for attending in self._attending:
-            attending.cancel()
-        await asyncio.gather(*self._attending, return_exceptions=True)
+        for link_loop in self._link_loops:
+            link_loop.cancel()
+        await asyncio.gather(*self._link_loops, return_exceptions=True)
         for link in self._links:
             self.on_down(link, link.drop())
         if self._outage:
@@ -142,7 +142,7 @@ class ClusterService:
             self._end(task, status, None, error)
 
     def _end(self, task: PendingJob, status: Status, link: Link | None, error: str | None = None) -> None:
-        """Make the result of a job that is queued or whose replica is lost. Its stats row shows no work."""
+        """Finish a job that is queued or whose replica is lost, with an empty result."""
         facts = (link or self._links[0]).greeting.facts
         self._finish(task, empty_result(task.job, status, facts, error), link.index if link else None)
 
@@ -162,17 +162,17 @@ class ClusterService:
 
     def _watch_for_outage(self) -> None:
         if not any(link.is_up for link in self._links):
-            patience = self._options.outage_timeout_s
-            failure = f"No replica has answered for {patience:g} s (--outage_timeout_s). See Ray's logs."
-            self._outage = self._outage or self._loop.call_later(patience, self._give_up, failure)
+            timeout_s = self._options.outage_timeout_s
+            failure = f"No replica has answered for {timeout_s:g} s (--outage_timeout_s). See Ray's logs."
+            self._outage = self._outage or self._loop.call_later(timeout_s, self._give_up, failure)
         elif self._outage:
             self._outage.cancel()
             self._outage = None
 
-    def _on_unattended(self, attending: asyncio.Task[None]) -> None:
-        """A link's loop ends only through a bug. Its requests would wait for ever, so the server exits."""
-        if not attending.cancelled():
-            log.error("A replica's link has failed.", exc_info=attending.exception())
+    def _on_link_loop_done(self, link_loop: asyncio.Task[None]) -> None:
+        """Stop the server if a link's loop crashed, because the link's requests would otherwise wait for ever."""
+        if not link_loop.cancelled():
+            log.error("A replica's link has failed.", exc_info=link_loop.exception())
             self._give_up("The front end has failed. See the log, and start it again.")
 
     def _give_up(self, failure: str) -> None:

@@ -1,6 +1,6 @@
 """The `acdir` command. A subcommand is a module here with `add_arguments(parser)` and `run(args) -> int`.
 
-Only the chosen module is imported. It leaves heavy imports, torch above all, to its `run`, so that `--help` is quick.
+Only the chosen module is imported, and heavy imports such as torch go inside `run`, so that `--help` is quick.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from types import ModuleType
 
 from acdir_server.version import __version__
 
-# A name's module is the name with underscores for dashes.
+# A command's module has the command's name, with underscores for dashes.
 COMMANDS = {
     "serve": "Serve a model behind the OpenAI API.",
     "chat": "Talk to a model in the terminal, and watch its canvas fill.",
@@ -68,7 +68,7 @@ def _run(name: str, parser: argparse.ArgumentParser, args: argparse.Namespace, u
         if unknown:
             raise UsageError(explain_unknown(parser, unknown))
         set_up_logging()
-        if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot spell must not cost the result.
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Do not lose the output to a name that the locale cannot encode.
             sys.stdout.reconfigure(errors="backslashreplace")
         return _module(name).run(args)
     except (UsageError, CheckpointError, RequestError, DataError) as error:
@@ -77,7 +77,7 @@ def _run(name: str, parser: argparse.ArgumentParser, args: argparse.Namespace, u
         message, status = explain(error), 2
     except (EngineStoppedError, GenerationError) as error:
         message, status = str(error), 1
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+    except BrokenPipeError:  # As under `| head`. Redirect stdout, or the flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     print(f"acdir {name}: error: {message}", file=sys.stderr)

@@ -65,7 +65,8 @@ def _compare(options: EngineOptions, bench: BenchOptions, names: list[str]) -> N
     from acdir_server.bench.ab import compare
 
     rates, ratio = compare(options, [_side(name) for name in names], bench)
-    rows = [(label, name, median(own), min(own), max(own)) for label, name, own in zip("AB", names, rates, strict=True)]
+    sides = zip("AB", names, rates, strict=True)
+    rows = [(label, name, median(runs), min(runs), max(runs)) for label, name, runs in sides]
     print(markdown_table(("side", "what", "tokens/s, median", "least", "most"), rows))
     print(f"\nB over A, with its 95% interval from {bench.pairs} pairs: {ratio.text('.3f')}")
     if bench.output:
@@ -73,7 +74,7 @@ def _compare(options: EngineOptions, bench: BenchOptions, names: list[str]) -> N
 
 
 def _side(text: str) -> str | dict[str, Any]:
-    """A URL, flags, or pairs of name=value."""
+    """Parse one side of `--ab`: a URL, flags, or name=value pairs."""
     if text.startswith(("http://", "https://")):
         return text
     try:

@@ -68,7 +68,7 @@ def _merge(args: argparse.Namespace, output: Path) -> dict[str, Any]:
     if given:
         raise UsageError(f"--merge takes the settings from the folders. Leave --{given[0]} out.")
     folder, shards = RunFolder(output), [RunFolder(Path(path).expanduser()) for path in args.merge]
-    shards.sort(key=lambda shard: shard.run()["format_version"])  # The whole has the oldest part's version.
+    shards.sort(key=lambda shard: shard.run()["format_version"])  # The merged run takes the oldest shard's version.
     for shard in shards:
         shard.check(shards[0].run(), across_shards=True)
     with explain_disk_errors(output):

@@ -13,18 +13,18 @@ from acdir_server.errors import UsageError
 from acdir_server.settings.introspection import admitted_types, field_names, shown_default
 
 Model = TypeVar("Model", bound=BaseModel)
-# Taking an empty one for "none" would silently run another model or task.
+# Treating an empty value as "none" would silently run another model or task.
 _NEVER_EMPTY = ("adapter_path", "tokenizer_path", "revision", "url", "data", "fewshot_data")
 
 
 def add_model_flags(
     parser: argparse.ArgumentParser, model: type[BaseModel], title: str | None = None, skip: Collection[str] = ()
 ) -> None:
-    """A flag for each field not in `skip`, with underscores or dashes. A switch also gets its `--no-` form.
+    """Add a flag for each field not in `skip`, with underscores or dashes. A boolean also gets a `--no-` form.
 
     A `list` field takes several values. A flag that is not given leaves no attribute on the namespace.
     """
-    # Before Python 3.14, argparse takes a value such as -1,0,1 or -1e3 for a flag.
+    # Before Python 3.14, argparse mistakes a value such as -1,0,1 or -1e3 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     group = parser.add_argument_group(title) if title else parser
     for name, field in model.model_fields.items():
@@ -35,22 +35,22 @@ def add_model_flags(
         shared: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}
         forms: list[tuple[dict[str, Any], list[str]]]
         if kinds == [bool]:
-            forms = [({"action": "store_true"}, [f"--{each}" for each in names])]
-            forms.append(({"action": "store_false"}, [f"--no-{each}" for each in names]))
+            forms = [({"action": "store_true"}, [f"--{alias}" for alias in names])]
+            forms.append(({"action": "store_false"}, [f"--no-{alias}" for alias in names]))
         else:
             is_list = any(get_origin(kind) is list for kind in kinds)
             takes = {"metavar": _metavar(kinds), "nargs": "+" if is_list else None}
-            forms = [(takes, [f"--{each}" for each in names])]
-        # The help shows one spelling; the others work all the same.
+            forms = [(takes, [f"--{alias}" for alias in names])]
+        # The help shows only the first spelling.
         shown = _help(name, field)
         for options, flags in forms:
-            for flag in dict.fromkeys(each for one in flags for each in (one, one.replace("_", "-"))):
+            for flag in dict.fromkeys(spelling for base in flags for spelling in (base, base.replace("_", "-"))):
                 group.add_argument(flag, help=shown, **shared, **options)
                 shown = argparse.SUPPRESS
 
 
 def read_flags(args: argparse.Namespace, model: type[Model]) -> Model:
-    """The model of the flags that were given. Only those are in its `model_fields_set`."""
+    """Validate the parsed flags as `model`. `model_fields_set` holds only the flags that were given."""
     given = {name: value for name, value in vars(args).items() if name in model.model_fields and value is not None}
     for name in _NEVER_EMPTY:
         if given.get(name) == "":
@@ -62,7 +62,7 @@ def read_flags(args: argparse.Namespace, model: type[Model]) -> Model:
 
 
 def explain_unknown(parser: argparse.ArgumentParser, unknown: Sequence[str]) -> str:
-    word = next((each for each in unknown if each.startswith("-")), unknown[0]).partition("=")[0]
+    word = next((argument for argument in unknown if argument.startswith("-")), unknown[0]).partition("=")[0]
     close = difflib.get_close_matches(word, parser._option_string_actions, n=1, cutoff=0.75)
     return f"{word} is not an option. " + (f"Did you mean {close[0]}?" if close else f"See `{parser.prog} --help`.")
 

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         whole = read_matrix(args.file, flags)
         cells = (whole.select(args.only) if args.only else whole.cells)[shard.index :: shard.count]
-    except UsageError as error:  # It quotes the file's names and keys.
+    except UsageError as error:  # The message quotes names and keys from the file.
         raise UsageError(printable(str(error))) from error
     if args.list:
         print("\n".join(f"{printable(cell.task)}\t{printable(cell.name)}" for cell in cells))
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     running = MatrixRun(matrix, shard.local_rank)
     asyncio.run(running.run())
     if matrix.output.is_dir():
-        # Under the lock, the last of several processes to write the report is also the last to read the folders.
+        # The lock makes the last process to write the report also the last to read the results.
         with explain_disk_errors(matrix.output), RunFolder(matrix.output).lock("report"):
             if results := running.results():
                 print(tables(matrix, results), end="\n\n")

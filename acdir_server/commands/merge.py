@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# A local checkpoint's own code and licence come along, so that other tools load the result as they did the base.
+# Copy a local checkpoint's code and licence too, so that other tools load the result like the base model.
 _COPIED = (*TEXT_FILES, *VOCABULARY_FILES, "*.py", "LICENSE*")
 
 
@@ -76,7 +76,7 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> set[Path]:
 
 
 def _point_at_hub_code(path: Path, hub_id: str) -> None:
-    """A hub model's code is never downloaded, so tell transformers where it stays."""
+    """Point `auto_map` at the hub repository, because a hub model's code is never downloaded."""
     config = read_json(path)
     if isinstance(classes := config.get("auto_map"), dict):
         config["auto_map"] = {key: name if "--" in name else f"{hub_id}--{name}" for key, name in classes.items()}
@@ -84,14 +84,14 @@ def _point_at_hub_code(path: Path, hub_id: str) -> None:
 
 
 def _merge_transformer(config: TransformerConfig, base: Path, adapter: Path, folder: Path, dtype: str | None) -> None:
-    """Write each tensor to the shard that it came from."""
+    """Merge the adapter, writing each tensor to its original shard."""
     import torch
     from safetensors.torch import load_file, save_file
 
     from acdir_server.networks.loader.transformer_store import with_rows
     from acdir_server.networks.lora.merge import AdapterOnWeights
 
-    shards = {file.name: load_file(file) for file in weight_files(base)}  # Private mappings: the files never change.
+    shards = {file.name: load_file(file) for file in weight_files(base)}  # Copy-on-write: the files never change.
     rows, stored = table_rows(config, adapter), read_json(folder / "config.json")
     changes: dict[str, Any] = {}
     if (vocab_size := max(rows.values())) > config.embedding_size:
@@ -111,7 +111,7 @@ def _merge_transformer(config: TransformerConfig, base: Path, adapter: Path, fol
         save_file(shard, folder / name, metadata={"format": "pt"})
     if (base / INDEX_FILE).exists():
         index = read_json(base / INDEX_FILE) | {
-            "metadata": {"total_size": sum(each.nbytes for each in weights.values())}
+            "metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())}
         }
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
@@ -128,7 +128,7 @@ def _merge_masked_lm(base: Path, adapter: Path, folder: Path, dtype: str | None)
 
 
 def _merge_checked(adapter: "LoadedAdapter", dtype: str | None) -> dict[str, bool]:
-    """Merge the adapter, unless the default dtype would spoil it. Return what config.json must record."""
+    """Merge the adapter and return keys for config.json. Refuse if the default dtype's rounding error is too large."""
     import torch
 
     from acdir_server.networks.lora.merge import MAX_ROUNDING_ERROR

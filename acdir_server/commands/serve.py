@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         stats = StatsFile(options.stats_jsonl) if options.stats_jsonl else None
         if stats:
             stack.callback(stats.close)
-        if config.is_local or cluster.replicas:  # An engine downloads only once it knows that its device will do.
+        if config.is_local or cluster.replicas:  # A local engine checks its device first, then downloads.
             config.fetch_weights()
         service = stack.enter_context(deployed(config, cluster)) if cluster.replicas else load_service(config)
         app = create_app(planner, service, options, stats)
@@ -84,13 +84,13 @@ def _ready_line(config: "EngineConfig", service: "Service", url: str) -> str:
 
 
 def _tune_process() -> None:
-    # The event loop and the engine's thread share the GIL; by default either could keep the other waiting for 5 ms.
+    # The event loop and the engine thread share the GIL; by default either could block the other for 5 ms.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     tune_heap()
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
-        # Each waiting request holds a socket, and the usual allowance of 1,024 is below the limit on waiting ones.
-        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 65536 if most == resource.RLIM_INFINITY else min(most, 65536)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))
+        # Each waiting request holds a socket, and the usual 1,024 open files are fewer than the queue allows.
+        soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard_limit == resource.RLIM_INFINITY else min(hard_limit, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft_limit, wanted), hard_limit))

@@ -21,7 +21,7 @@ _ALWAYS_SHOWN = (
     *("confidence_threshold", "entropy_bound", "remask_threshold", "remask_rate", "plugins", "backend"),
 )
 _OFF_IF_NULL = ("adapter_fingerprint", "critic_fingerprint", "tokenizer_hash", "edit_threshold")
-_LABEL_KEYS = ("actor", "adapter", "critic", "tokenizer")  # Paths, which tell a reader more than the hashes do.
+_LABEL_KEYS = ("actor", "adapter", "critic", "tokenizer")  # Paths, which are more readable than hashes.
 _NAMED_LINES = 20
 _SECONDS_BETWEEN_UPDATES = 1
 
@@ -96,7 +96,7 @@ def _follow(file: str, log: _Log, redraw: bool) -> None:
         with _open(file) as stream:
             reader, is_stale = RowReader(stream, log.on_damage), False
             while not is_stale:
-                is_stale = reader.is_stale(path)  # Asked first, so that the old file is still read to its end.
+                is_stale = reader.is_stale(path)  # Check before reading, so that the old file is read to its end.
                 for row in reader.rows(to_end=is_stale):
                     log.add(row)
                 if (text := log.text()) != shown:
@@ -118,7 +118,7 @@ def _open(file: str) -> Iterator[BinaryIO]:
 
 
 def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
-    """Groups are numbered in the tables, and told apart below by the settings in which they differ."""
+    """Yield tables of numbered groups, then a legend of the settings in which the groups differ."""
     groups = figures["groups"]
     if not groups:
         return
@@ -130,16 +130,16 @@ def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
         if len(shown) > 1:
             yield markdown_table(shown, [[row[name] for name in shown] for row in rows])
     settings = [group["settings"] for group in groups if group["settings"] is not None]
-    # Null is no difference: the setting was idle, or the row is of the original server. No adapter is one, though.
-    values = {key: {each[key] for each in settings} for key in settings[0]}
+    # Ignore null (an inactive setting, or a row of the original server), except where null means "off".
+    values = {key: {row[key] for row in settings} for key in settings[0]}
     differing = [key for key, found in values.items() if len(found if key in _OFF_IF_NULL else found - {None}) > 1]
     keys = [key for key in settings[0] if keep_common or key in differing or key in _ALWAYS_SHOWN]
     labels = [key for key in _LABEL_KEYS if f"{key}_fingerprint" in differing or f"{key}_hash" in differing]
     lines = []
     for name, group in named[: len(groups)]:
-        own = group["settings"]
-        told = own and _settings_text(own | group["labels"], [*keys, *labels])
-        lines.append(f"{name}: {told or f'all settings after the first {MOST_GROUPS}'}")
+        group_settings = group["settings"]
+        text = group_settings and _settings_text(group_settings | group["labels"], [*keys, *labels])
+        lines.append(f"{name}: {text or f'all settings after the first {MOST_GROUPS}'}")
     yield "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Naming the rule or policy whose code raised, so that the request's error can say so."""
+"""Tags an exception with the rule or policy that raised it, so that the request's error can name the source."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

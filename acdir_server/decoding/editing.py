@@ -8,7 +8,7 @@ from acdir_server.decoding.algorithms.base import Commit
 
 
 class BlockEditor:
-    """One for each block. Once that is full it gets up to `max_passes` more, until one of them edits nothing."""
+    """Edits one block. A full block gets up to `max_passes` more passes, stopping at the first without an edit."""
 
     def __init__(self, threshold: float, max_passes: int) -> None:
         self.done = False
@@ -17,7 +17,7 @@ class BlockEditor:
 
     def select(self, candidates: Sequence[Commit], canvas: np.ndarray) -> list[Commit]:
         return [
-            each for each in candidates if each.confidence > self._threshold and each.token != canvas[each.position]
+            edit for edit in candidates if edit.confidence > self._threshold and edit.token != canvas[edit.position]
         ]
 
     def note_pass(self, was_full: bool, is_full: bool, edited: bool) -> None:

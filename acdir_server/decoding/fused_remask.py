@@ -1,4 +1,4 @@
-"""`remask.answer` as one Triton kernel in place of some sixty, for captured checks."""
+"""`remask.answer` as one Triton kernel instead of about sixty, for checks captured in CUDA graphs."""
 
 import triton
 import triton.language as tl
@@ -41,13 +41,13 @@ def _at(values, places, place):
 
 @triton.jit
 def _load(rows, places, SIZE: tl.constexpr, beyond):
-    """This program's row."""
+    """Load this program's row."""
     return tl.load(rows + tl.program_id(0) * SIZE + places, mask=places < SIZE, other=beyond)
 
 
 @triton.jit
 def _best(values):
-    """Among NaN, the threads of an argmax would disagree."""
+    """Return the argmax with NaN treated as -inf, because threads would disagree on the argmax of NaN."""
     return tl.argmax(tl.where(values == values, values, float("-inf")), axis=0)
 
 

@@ -1,7 +1,7 @@
 """The masks from which a continuation's likelihood bound is computed.
 
-For n tokens, let s(M) be the sum of their log-probabilities over a masked set M. The bound is the mean over the counts
-c = 1..n of (n / c) times the mean of s(M) over all sets of that count. A block-causal model sums it over its blocks.
+For n tokens, let s(M) be the sum of log-probabilities over a masked set M. The bound is the mean over the counts
+c = 1..n of (n / c) times the mean of s(M) over all sets of size c. A block-causal model sums the bound over blocks.
 """
 
 import math
@@ -13,31 +13,31 @@ import numpy as np
 
 
 class Stratum(NamedTuple):
-    """Masks of one block that stand for one count, or for a run of counts."""
+    """Masks sampled from one block for one mask count, or for a range of counts."""
 
-    start: int  # Of the block, within the continuation.
+    start: int  # The block's offset in the continuation.
     masks: np.ndarray  # [draws, tokens of the block] of booleans.
-    weight: float  # Its share of the counts.
-    unseen: float  # The share of its possible masks that were not drawn.
+    weight: float  # The fraction of the block's counts that this stratum covers.
+    unseen: float  # The fraction of possible masks not drawn: the finite population correction.
 
 
 def draw_strata(blocks: Sequence[range], samples: int, seed: int) -> list[Stratum]:
-    """Every mask, if there are at most `samples`. Else that many in all, but two for each of several blocks."""
+    """Return all masks if at most `samples` exist. Otherwise draw `samples`, or two per block if several need more."""
     generator, strata = np.random.default_rng(seed % 2**64), []
     for done, block in enumerate(sorted(blocks, key=len)):
         budget = max(samples // (len(blocks) - done), min(len(blocks), 2))
         by_count = budget >= min(2 * len(block), 2 ** len(block) - 1)
-        own = list((_by_count if by_count else _by_runs_of_counts)(block, budget, generator))
-        samples -= sum(len(stratum.masks) for stratum in own)
-        strata += own
+        block_strata = list((_by_count if by_count else _by_runs_of_counts)(block, budget, generator))
+        samples -= sum(len(stratum.masks) for stratum in block_strata)
+        strata += block_strata
     return strata
 
 
 def estimate(strata: Sequence[Stratum], sums: Sequence[np.ndarray]) -> tuple[float, float | None]:
-    """The bound and its standard error, from s(M) of every mask. One draw alone gives no error."""
+    """Return the bound and its standard error, given s(M) for every mask. A single draw has no standard error."""
     bound, variance = 0.0, 0.0
-    for stratum, own in zip(strata, sums, strict=True):
-        values = stratum.weight * own * stratum.masks.shape[1] / stratum.masks.sum(axis=1)
+    for stratum, mask_sums in zip(strata, sums, strict=True):
+        values = stratum.weight * mask_sums * stratum.masks.shape[1] / stratum.masks.sum(axis=1)
         bound += values.mean()
         if stratum.unseen:
             variance += stratum.unseen * values.var(ddof=1) / len(values) if len(values) > 1 else math.nan
@@ -45,7 +45,7 @@ def estimate(strata: Sequence[Stratum], sums: Sequence[np.ndarray]) -> tuple[flo
 
 
 def _by_count(block: range, budget: int, generator: np.random.Generator) -> Iterator[Stratum]:
-    """The counts share the budget evenly. One that has few sets takes them all, and leaves the rest to the others."""
+    """Yield a stratum per count, splitting the budget evenly. A count with few sets passes on its unused draws."""
     size = len(block)
     for done, count in enumerate(sorted(range(1, size + 1), key=lambda count: min(count, size - count))):
         possible = math.comb(size, count)
@@ -65,7 +65,7 @@ def _by_count(block: range, budget: int, generator: np.random.Generator) -> Iter
 
 
 def _by_runs_of_counts(block: range, budget: int, generator: np.random.Generator) -> Iterator[Stratum]:
-    """Too few draws for two of each count. So each run of counts gets two, and each draw picks a count in it."""
+    """Yield a stratum per range of counts, with two draws at random counts. Used when two per count is too many."""
     size = len(block)
     for counts in np.array_split(np.arange(1, size + 1), max(budget // 2, 1)):
         masks = np.array([generator.permutation(size) < count for count in generator.choice(counts, min(budget, 2))])

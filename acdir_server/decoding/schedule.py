@@ -1,4 +1,4 @@
-"""The arithmetic of blocks and steps. Each family of models counts in its own way."""
+"""Block and step schedules, which differ between model families."""
 
 import functools
 from dataclasses import dataclass
@@ -16,16 +16,16 @@ def divide_up(count: int, size: int) -> int:
 
 
 def steps_per_block(steps: int, gen_length: int, block_length: int) -> int:
-    """The steps of a whole block, when `steps` count over a canvas of `gen_length`."""
+    """Return the steps per full block, given `steps` for a whole canvas of `gen_length`."""
     if gen_length < block_length:
-        # The only block is a short one, and takes its share of the result: make that share come out as `steps`.
+        # The only block is short and gets a proportional part of the result, so scale up to make that part `steps`.
         return min(steps, gen_length) * block_length // gen_length
     return divide_up(steps, divide_up(gen_length, block_length))
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A canvas cut into blocks, with LLaDA's even shares. Positions count from the canvas's start."""
+    """A canvas cut into blocks, with LLaDA's even split of tokens over steps. Positions are canvas-relative."""
 
     gen_length: int
     block_length: int
@@ -41,7 +41,7 @@ class Schedule:
         return (self.blocks - 1) * self.block_steps + self.steps_in(self.blocks - 1)
 
     def start(self, block: int) -> int:
-        """Where a block starts; blocks before the first and after the last are empty."""
+        """Return the block's start. Blocks before the first and after the last are empty."""
         return min(max(block * self.block_length - self.lead, 0), self.gen_length)
 
     def stop(self, block: int) -> int:
@@ -51,21 +51,21 @@ class Schedule:
         return (positions + self.lead) // self.block_length
 
     def steps_in(self, block: int) -> int:
-        """A short last block takes its share of the steps, rounded up."""
+        """Return the block's number of steps. A short last block gets proportionally fewer, rounded up."""
         return divide_up(self.block_steps * (self.stop(block) - self.start(block)), self.block_length)
 
     def share(self, block: int, step: int) -> int:
-        """The tokens that a step commits. Earlier steps take the remainder."""
+        """Return the number of tokens that a step commits. Earlier steps take the remainder."""
         even, remainder = divmod(self.stop(block) - self.start(block), self.steps_in(block))
         return even + (step < remainder)
 
     def competing(self, masks: list[int], step: int) -> list[int]:
-        """Those of the block's masks that a step may commit."""
+        """Return the block's masks that this step may commit."""
         return masks
 
 
 class CausalSchedule(Schedule):
-    """SDAR's and LLaDA2's: blocks count from the prompt's first token, and the first has a whole block's shares."""
+    """SDAR's and LLaDA2's schedule: blocks align to the prompt's start, and the first steps like a full block."""
 
     def steps_in(self, block: int) -> int:
         return self.block_steps
@@ -76,7 +76,7 @@ class CausalSchedule(Schedule):
 
 
 class DreamSchedule(Schedule):
-    """The masks fall in proportion to a time that runs from 1 to nearly 0. Steps with a share of 0 are skipped."""
+    """Dream's schedule: masks shrink in proportion to a time going from 1 to nearly 0. Empty steps are skipped."""
 
     def share(self, block: int, step: int) -> int:
         shares = self._shares(self.stop(block) - self.start(block), self.steps_in(block))
@@ -87,7 +87,7 @@ class DreamSchedule(Schedule):
 
 
 class CachedDreamSchedule(DreamSchedule):
-    """Fast-dLLM's: a block's first step commits its first position alone, whose logits lie before the block."""
+    """Fast-dLLM's schedule: a block's first step commits only its first position, whose logits precede the block."""
 
     def competing(self, masks: list[int], step: int) -> list[int]:
         return masks if step else masks[:1]
@@ -98,7 +98,7 @@ class CachedDreamSchedule(DreamSchedule):
 
 @functools.lru_cache(maxsize=256)
 def dream_shares(masks: int, steps: int, first_step: int = 0) -> tuple[int, ...]:
-    """The shares that are not 0. They depend on the rounding of `torch.linspace` in float32, which this repeats."""
+    """Return the nonzero commit counts per step, reproducing the float32 rounding of `torch.linspace`."""
     first, last = np.float32(1), np.float32(_DREAM_LAST_TIME)
     stride, index = np.float64((last - first) / np.float32(steps)), np.arange(steps + 1)
     times = np.where(index < (steps + 1) // 2, first + stride * index, last - stride * (steps - index))
@@ -111,7 +111,7 @@ def dream_shares(masks: int, steps: int, first_step: int = 0) -> tuple[int, ...]
 
 
 def schedule_of(settings: DecodingSettings, card: ActorCard, prompt_length: int) -> Schedule:
-    """A block-causal canvas is longer than `gen_length` where that ends inside a block."""
+    """Return a request's schedule. A block-causal canvas is padded beyond `gen_length` to the end of a block."""
     length, block_length, block_steps = settings.gen_length, settings.block_length, settings.block_steps
     if card.block_causal:
         lead = prompt_length % block_length

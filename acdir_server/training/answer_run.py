@@ -1,4 +1,4 @@
-"""Training the answer head: first tries and retries under the finished token network, steps, and a calibration."""
+"""Trains the answer head: collects first tries and retries with the trained token network, fits, and calibrates."""
 
 import statistics
 import time
@@ -30,7 +30,7 @@ _CHECKPOINT = "answer-checkpoint"
 
 
 class AlwaysRetry(CountSet):
-    """The critic, but it accepts no answer."""
+    """The critic's rule, modified to accept no answer."""
 
     def __init__(self, critic: Critic) -> None:
         super().__init__(critic)
@@ -42,7 +42,7 @@ class AnswerFacts(NamedTuple):
 
     tries: int
     wrong: int
-    agreed: int  # With the scorer, at a score of 0.5.
+    agreed: int  # Tries on which the head agreed with the scorer, at a cut-off of 0.5.
     accept_score: float
     wrong_retried: int
     right_retried: int
@@ -59,7 +59,7 @@ class AnswerRun:
     def __init__(self, stages: Stages, head: AnswerHead, workspace: Workspace, save_seconds: float) -> None:
         self.stages, self.head, self.workspace, self.save_seconds = stages, head, workspace, save_seconds
         self.recipe, self.ranks, self.device = stages.recipe, stages.ranks, head.calibration.device
-        matrices = [head.from_hidden.weight, *(each for each in head.layers.parameters() if each.dim() == 2)]
+        matrices = [head.from_hidden.weight, *(weight for weight in head.layers.parameters() if weight.dim() == 2)]
         self.optimizer = Optimizer(head, matrices)
         self.steps = 0
         head.calibration.copy_(torch.tensor([1.0, 0.0]))
@@ -69,7 +69,7 @@ class AnswerRun:
                 tensor.copy_(stored[0][name])
 
     def train(self, first_rollouts: Trajectories) -> AnswerFacts:
-        """Do whatever is left."""
+        """Run or resume the rollouts, the training steps and the calibration."""
         parts = [first_rollouts]
         if total := self.recipe.answer_rollouts:
             parts.append(collect_rollouts("retries", total, self._training_tries, self.workspace, self.ranks))
@@ -79,8 +79,8 @@ class AnswerRun:
     def _training_tries(self, numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
         recipe = self.recipe
         first = recipe.rollouts + recipe.reward_steps * recipe.reward_batch + numbers.start
-        items, own = self.stages.sets.training(first, len(numbers)), range(first, first + len(numbers))
-        return self.stages.answer(items, own, decode, remask_method=ALWAYS_RETRY, max_tries=2)
+        items, offset_numbers = self.stages.sets.training(first, len(numbers)), range(first, first + len(numbers))
+        return self.stages.answer(items, offset_numbers, decode, remask_method=ALWAYS_RETRY, max_tries=2)
 
     def _validation_tries(self, numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
         items = self.stages.sets.validation[numbers.start : numbers.stop]
@@ -88,16 +88,16 @@ class AnswerRun:
 
     def _fit(self, answers: Trajectories) -> None:
         total, size = self.recipe.answer_steps, self.recipe.answer_batch
-        own = torch.tensor(self.ranks.share(size), dtype=torch.long)
+        rank_rows = torch.tensor(self.ranks.share(size), dtype=torch.long)
         order = torch.randperm(len(answers), generator=torch.Generator().manual_seed(self.stages.seed("answers")))
         cycle = self.stages.batch_cycle(total, max(total * size // len(answers), 1), size)
 
         def examples(number: int) -> AnswerExamples:
-            return self._examples(answers[order[(number * size + own) % len(order)].to(self.device)])
+            return self._examples(answers[order[(number * size + rank_rows) % len(order)].to(self.device)])
 
         progress, losses, saved = Progress("answer head", self.steps, total), [], time.monotonic()
         for step in range(self.steps, total):
-            losses.append(self.step(step, cycle.batch(step, examples) if len(own) else None))
+            losses.append(self.step(step, cycle.batch(step, examples) if len(rank_rows) else None))
             self.steps = step + 1
             if self.steps == total or time.monotonic() - saved >= self.save_seconds:
                 self._save()
@@ -107,7 +107,7 @@ class AnswerRun:
                 losses.clear()
 
     def step(self, step: int, examples: AnswerExamples | None) -> float:
-        """Returns the loss of an answer. A rank may have no share of the batch."""
+        """Take an optimizer step and return the mean loss per answer. `examples` is None if this rank has none."""
         recipe, loss = self.recipe, torch.zeros(())
         if examples is not None:
             loss = answer_loss(self.head(examples.seen), examples)
@@ -123,10 +123,10 @@ class AnswerRun:
         tries = collect_rollouts("validation", total, self._validation_tries, self.workspace, self.ranks)
         answers = Trajectories.join([tries], self.device).scored()
         assert answers.verdict is not None
-        own = torch.tensor(self.ranks.share(len(answers)), dtype=torch.long, device=self.device)
-        batches = (self._examples(answers[rows]) for rows in own.split(self.recipe.answer_batch) if len(rows))
+        rank_rows = torch.tensor(self.ranks.share(len(answers)), dtype=torch.long, device=self.device)
+        batches = (self._examples(answers[rows]) for rows in rank_rows.split(self.recipe.answer_batch) if len(rows))
         logits = np.array(
-            self.ranks.gather([each for batch in batches for each in self.head(batch.seen).logit.tolist()])
+            self.ranks.gather([logit for batch in batches for logit in self.head(batch.seen).logit.tolist()])
         )
         right = (answers.verdict == 1).cpu().numpy()
         slope, offset = fit_calibration(logits, right)
@@ -150,7 +150,7 @@ class AnswerRun:
         return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def _save(self) -> None:
-        if not all(torch.isfinite(each).all() for each in self.head.parameters()):
+        if not all(torch.isfinite(weight).all() for weight in self.head.parameters()):
             raise GenerationError("The critic's weights are no longer finite. Start anew with a lower learning rate.")
         if self.ranks.leads:
             self.workspace.write(_CHECKPOINT, self._tensors(), {"steps": self.steps})

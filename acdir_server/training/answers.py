@@ -1,4 +1,4 @@
-"""What the answer head learns from: finished answers with the scorer's verdicts, and how its score is calibrated."""
+"""The answer head's examples (finished answers with the scorer's verdicts), loss and calibration."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,10 @@ from acdir_server.training.probe import Probe
 from acdir_server.training.references import aligned
 from acdir_server.training.trajectories import NEVER, Trajectories
 
-_TOKEN_WEIGHT = 4.0  # Of the mean loss of an answer's tokens, beside the loss of its verdict.
-_SURE_ENOUGH = 0.9
-_CAUGHT_SHARE = 0.99  # Of wrong answers.
-_DOUBTED_SHARE = 0.25  # Of right answers, at most.
+_TOKEN_WEIGHT = 4.0  # The weight of an answer's mean token loss, relative to the verdict loss.
+_MIN_ACCEPT = 0.9  # The lowest cut-off, unless `_DOUBTED_SHARE` requires less.
+_CAUGHT_SHARE = 0.99  # The target fraction of wrong answers to retry.
+_DOUBTED_SHARE = 0.25  # The largest fraction of right answers to retry.
 _LEAST_SLOPE = 0.01  # Calibration never reverses or erases the order of scores.
 
 
@@ -28,7 +28,7 @@ class AnswerExamples(NamedTuple):
 
 
 def answer_examples(probe: Probe, answers: Trajectories, by_reference: bool) -> AnswerExamples:
-    """What the engine's judging pass would show of these scored answers."""
+    """Return examples of scored answers, with the inputs that the engine's judging pass would give the head."""
     assert answers.verdict is not None
     ends, right = probe.special.ends, answers.verdict == 1
     shown, visible = answers.in_reply(ends), answers.commit_pass != NEVER
@@ -40,7 +40,7 @@ def answer_examples(probe: Probe, answers: Trajectories, by_reference: bool) -> 
 
 
 def answer_loss(verdict: AnswerVerdict, examples: AnswerExamples) -> Tensor:
-    """Summed over the answers. Where it is known which tokens are wrong, they show the head where to look."""
+    """Return the verdict loss summed over answers, plus an auxiliary token loss where token labels are known."""
     present = examples.seen.present
     weights = present * examples.labelled[:, None] * _TOKEN_WEIGHT / present.sum(1, keepdim=True)
     loss = functional.binary_cross_entropy_with_logits
@@ -49,7 +49,7 @@ def answer_loss(verdict: AnswerVerdict, examples: AnswerExamples) -> Tensor:
 
 
 def fit_calibration(logits: np.ndarray, right: np.ndarray) -> tuple[float, float]:
-    """Platt scaling: the slope and offset of the likeliest log-odds. Soft targets suit few or one-sided verdicts."""
+    """Return Platt scaling's maximum-likelihood slope and offset. Soft targets handle few or one-sided verdicts."""
     from scipy.optimize import minimize
 
     rights, wrongs = right.sum(), (~right).sum()
@@ -64,6 +64,6 @@ def fit_calibration(logits: np.ndarray, right: np.ndarray) -> tuple[float, float
 
 
 def choose_accept_score(scores: np.ndarray, right: np.ndarray) -> float:
-    """High enough to retry nearly all wrong answers, unless that would retry many right ones too."""
-    catching = max(np.quantile(scores[~right], _CAUGHT_SHARE), _SURE_ENOUGH) if not right.all() else _SURE_ENOUGH
+    """Return a cut-off that retries nearly all wrong answers, lowered if many right answers would be retried too."""
+    catching = max(np.quantile(scores[~right], _CAUGHT_SHARE), _MIN_ACCEPT) if not right.all() else _MIN_ACCEPT
     return float(min(catching, np.quantile(scores[right], _DOUBTED_SHARE)) if right.any() else catching)

@@ -1,4 +1,4 @@
-"""Reusing examples. Making one takes passes of the actor, which cost far more than training the critic on it."""
+"""Reuses batches, because building one takes actor passes that cost far more than the critic's training step."""
 
 import random
 from collections.abc import Callable
@@ -11,9 +11,9 @@ _KEPT_BYTES = 2**31
 
 
 class BatchCycle(Generic[Batch]):
-    """Steps go in rounds. A round keeps as many batches as memory allows, and goes through them `reuse` times.
+    """Serves batches in rounds. A round caches as many batches as memory allows, and uses each `reuse` times.
 
-    Which batch a step gets depends on its number alone, so a resumed run makes the same ones again.
+    A step's batch depends only on the step number, so a resumed run rebuilds the same batches.
     """
 
     def __init__(self, steps: int, reuse: int, batch_bytes: int) -> None:
@@ -23,11 +23,11 @@ class BatchCycle(Generic[Batch]):
         self._kept: dict[int, Batch] = {}
 
     def batch(self, step: int, make: Callable[[int], Batch]) -> Batch:
-        """`make` builds the batch with a given number."""
+        """Return the step's batch. `make(number)` builds a batch that is not cached."""
         epoch, place = divmod(step, self._size)
         first = epoch // self._reuse * self._size
         number = first + random.Random(epoch).sample(range(self._size), self._size)[place]
-        self._kept = {each: batch for each, batch in self._kept.items() if each >= first}
+        self._kept = {key: batch for key, batch in self._kept.items() if key >= first}
         if number not in self._kept:
             self._kept[number] = make(number)
         batch = self._kept[number]

@@ -1,4 +1,4 @@
-"""The closing comparison: the critic's operating points against the actor's whole threshold sweep."""
+"""The final comparison: the critic's operating points against the actor's whole threshold sweep."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,14 +9,14 @@ from acdir_server.training.critic_stages import Stages
 from acdir_server.training.validation import Trial, run_trials
 from acdir_server.training.workspace import Workspace
 
-FINISHED = "finished_critic"  # The remask method that stands for `count_set` with the critic that will be stored.
+FINISHED = "finished_critic"  # The remask method for `count_set` with the critic that will be saved.
 _TRIES = 6
 _MANY_REMASKS = 8
 Settings = dict[str, Any]
 
 
 class Point(NamedTuple):
-    """Settings on top of the served ones, and what they gave."""
+    """Overrides of the served settings, and the trial that measured them."""
 
     settings: Settings
     trial: Trial
@@ -36,44 +36,44 @@ class Point(NamedTuple):
 
 
 def compare(stages: Stages, workspace: Workspace, with_tries: bool) -> list[Point]:
-    """The actor at every threshold. The critic under its training schedules and under the actor's best."""
+    """Measure the actor at every threshold, and the critic at its training schedules and the actor's best one."""
     defaults, recipe = stages.engine.planner.defaults, stages.recipe
 
     def at(threshold: float) -> Settings:
         return {"unmask_policy": "threshold", "confidence_threshold": threshold}
 
-    def measure(name: str, method: str, each_settings: list[Settings]) -> list[Point]:
-        distinct = [each for index, each in enumerate(each_settings) if each not in each_settings[:index]]
-        settings = [{"remask_method": method, **each} for each in distinct]
+    def measure(name: str, method: str, overrides: list[Settings]) -> list[Point]:
+        distinct = [entry for index, entry in enumerate(overrides) if entry not in overrides[:index]]
+        settings = [{"remask_method": method, **entry} for entry in distinct]
         stored = workspace.read(name)
-        stages.ranks.gather([])  # No rank writes before all have looked.
+        stages.ranks.gather([])  # A barrier: every rank reads before any rank writes.
         if stored:
-            trials = [Trial(*each) for each in stored[1]["trials"]]
+            trials = [Trial(*fields) for fields in stored[1]["trials"]]
         else:
             trials = run_trials(stages.engine, stages.sets, stages.ranks, settings, stage=name)
             if stages.ranks.leads:
                 workspace.write(name, {}, {"trials": trials})
-        return [Point(*each) for each in zip(settings, trials, strict=True)]
+        return [Point(*pair) for pair in zip(settings, trials, strict=True)]
 
     served = at(defaults.confidence_threshold) if defaults.unmask_policy == "threshold" else {}
     actor = measure("sweep", "actor_only", [served, *map(at, recipe.sweep_thresholds)])
     best = {name: value for name, value in _best(actor).settings.items() if name != "remask_method"}
     schedules = [served, *map(at, recipe.thresholds), best]
-    variants = [*schedules, *(each | {"max_remasks_per_step": _MANY_REMASKS} for each in map(at, recipe.thresholds))]
-    variants += [each | {"max_tries": _TRIES} for each in schedules if with_tries]
+    variants = [*schedules, *(at(value) | {"max_remasks_per_step": _MANY_REMASKS} for value in recipe.thresholds)]
+    variants += [schedule | {"max_tries": _TRIES} for schedule in schedules if with_tries]
     return actor + measure("comparison", FINISHED, variants)
 
 
 def rival(point: Point, actor: Sequence[Point]) -> Point:
-    """The actor's best point up to the first that takes as many passes, so a gap in the sweep favours the actor."""
-    dearer = [each.trial.mean_passes for each in actor if each.trial.mean_passes >= point.trial.mean_passes]
-    return _best([each for each in actor if not dearer or each.trial.mean_passes <= min(dearer)])
+    """Return the actor's best point up to the first with at least `point`'s passes, so gaps favour the actor."""
+    slower = [other.trial.mean_passes for other in actor if other.trial.mean_passes >= point.trial.mean_passes]
+    return _best([other for other in actor if not slower or other.trial.mean_passes <= min(slower)])
 
 
 def comparison_report(points: Sequence[Point]) -> str:
-    actor = [each for each in points if not each.has_critic]
+    actor = [point for point in points if not point.has_critic]
     rows, clear_gains = [], []
-    for point in sorted(points, key=lambda each: each.trial.mean_passes):
+    for point in sorted(points, key=lambda point: point.trial.mean_passes):
         right, lead = point.trial.right, None
         if point.has_critic:
             change = paired_difference(rival(point, actor).trial.right, right)
@@ -84,10 +84,10 @@ def comparison_report(points: Sequence[Point]) -> str:
     table = markdown_table(["", "decoding", "accuracy %", "passes", "over the actor at as many passes"], rows)
 
     alone = _best(actor)
-    as_accurate = [each for each in points if each.trial.accuracy >= alone.trial.accuracy]
+    as_accurate = [point for point in points if point.trial.accuracy >= alone.trial.accuracy]
     chosen = {
         "Most accurate": _best(points),
-        "Fastest at the actor's best accuracy": min(as_accurate, key=lambda each: each.trial.mean_passes),
+        "Fastest at the actor's best accuracy": min(as_accurate, key=lambda point: point.trial.mean_passes),
         "Best without the critic": alone,
     }
     lines = [
@@ -104,8 +104,8 @@ def comparison_report(points: Sequence[Point]) -> str:
 
 
 def _best(points: Sequence[Point]) -> Point:
-    """The most accurate; of equals, the fastest."""
-    return max(points, key=lambda each: (each.trial.accuracy, -each.trial.mean_passes))
+    """Return the most accurate point, breaking ties by fewest passes."""
+    return max(points, key=lambda point: (point.trial.accuracy, -point.trial.mean_passes))
 
 
 def _described(settings: Settings) -> str:

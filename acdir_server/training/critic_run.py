@@ -1,4 +1,4 @@
-"""Training the token network: rollouts, the supervised stage, the reward stage, and a calibration after each."""
+"""Trains the token network: rollouts, then the supervised and reward stages, each followed by a calibration."""
 
 import copy
 import dataclasses
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Notes:
-    """How far a run has come. It is stored with the weights that it describes."""
+class RunState:
+    """A run's progress, saved in the same checkpoint as the weights."""
 
     steps: dict[str, int] = field(default_factory=lambda: {"supervised": 0, "reward": 0})
     trials: dict[str, Any] = field(default_factory=dict)  # `actor_only`, and each calibrated stage.
@@ -42,16 +42,16 @@ class CriticRun:
     def __init__(self, stages: Stages, workspace: Workspace, save_seconds: float) -> None:
         self.stages, self.workspace, self.save_seconds = stages, workspace, save_seconds
         self.recipe, self.ranks, self.critic = stages.recipe, stages.ranks, stages.critic
-        self.best, self.notes = copy.deepcopy(stages.critic), Notes()
-        self._saved = self._clocked = time.monotonic()
+        self.best, self.state = copy.deepcopy(stages.critic), RunState()
+        self._saved = self._timed_until = time.monotonic()
         if stored := workspace.read("checkpoint"):
-            self.notes = Notes(**stored[1])
+            self.state = RunState(**stored[1])
             for name, tensor in self._tensors().items():
                 tensor.copy_(stored[0][name])
 
     def train(self) -> Critic:
-        """Do whatever is left. Returns the better of the two stages' critics, calibrated."""
-        if self.notes.steps["supervised"] < self.recipe.supervised_steps:
+        """Run or resume the stages, and return the better of the two stages' critics, calibrated."""
+        if self.state.steps["supervised"] < self.recipe.supervised_steps:
             self._supervise(self.trajectories)
         self._calibrate("supervised")
         if self.recipe.reward_steps:
@@ -60,33 +60,33 @@ class CriticRun:
         return self.best
 
     def record(self) -> dict[str, Any]:
-        notes = self.notes
+        state = self.state
         return {
-            "chosen_labels": notes.labels,
-            "kept_stage": notes.kept,
-            "calibration": notes.offsets,
-            "validation": summary(self._trial("actor_only"), self._trial(notes.kept)),
-            "seconds": {stage: round(seconds, 1) for stage, seconds in notes.seconds.items()},
+            "chosen_labels": state.labels,
+            "kept_stage": state.kept,
+            "calibration": state.offsets,
+            "validation": summary(self._trial("actor_only"), self._trial(state.kept)),
+            "seconds": {stage: round(seconds, 1) for stage, seconds in state.seconds.items()},
         }
 
     def report(self) -> str:
-        trials = {stage: self._trial(stage) for stage in self.notes.offsets}
-        text = report(self._trial("actor_only"), trials, self.notes.kept)
-        return text + " Calibration has turned that off." * (self.notes.offsets[self.notes.kept] <= NEVER_REMASK)
+        trials = {stage: self._trial(stage) for stage in self.state.offsets}
+        text = report(self._trial("actor_only"), trials, self.state.kept)
+        return text + " Calibration has turned that off." * (self.state.offsets[self.state.kept] <= NEVER_REMASK)
 
     @cached_property
     def trajectories(self) -> Trajectories:
-        """The rollouts. They also choose the labels."""
+        """The rollouts. Collecting them also chooses the kind of labels."""
         stages = self.stages
         found = collect_rollouts("rollouts", self.recipe.rollouts, stages.roll_out, self.workspace, self.ranks)
         if self.recipe.labels == "auto":
             stages.labels = choose_labels(found, stages.engine.config.special.ends)
-        self.notes.labels = stages.labels
-        self._clock("rollouts")
+        self.state.labels = stages.labels
+        self._add_elapsed("rollouts")
         return Trajectories.join([found], self.critic.summary.device)
 
     def _supervise(self, trajectories: Trajectories) -> None:
-        first, total = self.notes.steps["supervised"], self.recipe.supervised_steps
+        first, total = self.state.steps["supervised"], self.recipe.supervised_steps
         progress, losses = Progress("supervised", first, total), []
         for step in range(first, total):
             losses.append(self.stages.supervised_step(step, trajectories))
@@ -96,7 +96,7 @@ class CriticRun:
                 losses.clear()
 
     def _reinforce(self) -> None:
-        first, total = self.notes.steps["reward"], self.recipe.reward_steps
+        first, total = self.state.steps["reward"], self.recipe.reward_steps
         progress, figures = Progress("reward", first, total), []
         for step in range(first, total):
             figures.append(self.stages.reward_step(step))
@@ -107,23 +107,23 @@ class CriticRun:
                 figures.clear()
 
     def _count_step(self, stage: str, total: int) -> None:
-        self.notes.steps[stage] += 1
-        self._clock(stage)
-        if self.notes.steps[stage] == total or time.monotonic() - self._saved >= self.save_seconds:
+        self.state.steps[stage] += 1
+        self._add_elapsed(stage)
+        if self.state.steps[stage] == total or time.monotonic() - self._saved >= self.save_seconds:
             self._save()
 
     def _calibrate(self, stage: str) -> None:
-        """Build the best offset into the count head, and keep the critic if it is the best so far."""
-        notes, offsets = self.notes, self.recipe.calibration_offsets
-        if stage in notes.offsets:
+        """Add the best offset to the count head's bias, and keep the critic if it is the best so far."""
+        state, offsets = self.state, self.recipe.calibration_offsets
+        if stage in state.offsets:
             return
         settings: list[dict[str, Any]] = [
             {"remask_method": "count_set", "count_logit_bias": [count * offset for count in range(COUNTS)]}
             for offset in offsets
         ]
-        settings += [] if notes.trials else [{"remask_method": "actor_only"}]
+        settings += [] if state.trials else [{"remask_method": "actor_only"}]
         trials = run_trials(self.stages.engine, self.stages.sets, self.ranks, settings)
-        baseline = Trial(*notes.trials.setdefault("actor_only", trials[-1]))
+        baseline = Trial(*state.trials.setdefault("actor_only", trials[-1]))
         by_offset = dict(zip(offsets, trials, strict=False))
         for name, trial in {"actor_only": baseline, **{f"offset {o:+g}": t for o, t in by_offset.items()}}.items():
             log.info("calibration: %s: %s", name, trial)
@@ -131,22 +131,22 @@ class CriticRun:
         def merit(trial: Trial) -> float:
             return trial.merit(baseline, self.recipe.pass_cost)
 
-        offset = max(offsets, key=lambda each: (merit(by_offset[each]), -abs(each)))
+        offset = max(offsets, key=lambda value: (merit(by_offset[value]), -abs(value)))
         self.critic.shift_counts(offset)
-        notes.offsets[stage], notes.trials[stage] = offset, by_offset[offset]
-        if not notes.kept or merit(by_offset[offset]) >= merit(self._trial(notes.kept)):
-            notes.kept = stage
+        state.offsets[stage], state.trials[stage] = offset, by_offset[offset]
+        if not state.kept or merit(by_offset[offset]) >= merit(self._trial(state.kept)):
+            state.kept = stage
             self.best.load_state_dict(self.critic.state_dict())
-        self._clock("calibration")
+        self._add_elapsed("calibration")
         self._save()
 
     def _trial(self, name: str) -> Trial:
-        return Trial(*self.notes.trials[name])
+        return Trial(*self.state.trials[name])
 
-    def _clock(self, stage: str) -> None:
+    def _add_elapsed(self, stage: str) -> None:
         now = time.monotonic()
-        self.notes.seconds[stage] = self.notes.seconds.get(stage, 0) + now - self._clocked
-        self._clocked = now
+        self.state.seconds[stage] = self.state.seconds.get(stage, 0) + now - self._timed_until
+        self._timed_until = now
 
     def _tensors(self) -> dict[str, Tensor]:
         parts = {"critic": self.critic.state_dict(), "best": self.best.state_dict()}
@@ -154,8 +154,8 @@ class CriticRun:
         return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def _save(self) -> None:
-        if not all(torch.isfinite(each).all() for each in self.critic.parameters()):
+        if not all(torch.isfinite(weight).all() for weight in self.critic.parameters()):
             raise GenerationError("The critic's weights are no longer finite. Start anew with a lower learning rate.")
         if self.ranks.leads:
-            self.workspace.write("checkpoint", self._tensors(), dataclasses.asdict(self.notes))
+            self.workspace.write("checkpoint", self._tensors(), dataclasses.asdict(self.state))
         self._saved = time.monotonic()

@@ -1,4 +1,4 @@
-"""Setting up a run of `acdir train-critic`. All that can be refused is refused before the actor loads."""
+"""Sets up a run of `acdir train-critic`, checking all input before the actor loads."""
 
 import dataclasses
 import logging
@@ -39,14 +39,14 @@ from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
 
-_ENGINE_SHARE = 0.8  # Of a GPU's free memory.
+_ENGINE_SHARE = 0.8  # The engine's fraction of a GPU's free memory.
 _ANSWER_LAYERS = 2
 
 
 def train_critic(
     options: EngineOptions, data: CriticData, recipe: CriticRecipe, output: Path, save_seconds: float = 60
 ) -> str | None:
-    """Train a critic into `output`, or finish the run that was begun there. The leading rank returns the report."""
+    """Train a critic into `output`, or resume the run there. Return the report on rank 0, and None elsewhere."""
     workspace = Workspace(output)
     begun = workspace.begun()
     recipe = _as_version_1(recipe, output) if begun.get("format_version") == 1 else recipe.scaled()
@@ -57,11 +57,11 @@ def train_critic(
         if not ranks.leads:
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
         placed = ranks.device(options.device, options.devices)
-        own = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
-        config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | own))
+        overrides = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
+        config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | overrides))
         planner = Planner(config)
-        named = {"gen_length": planner.defaults.gen_length}  # Or a block-causal rollout could fill the context.
-        stored_as = {"block_length": planner.defaults.block_length}  # Even where Dream decoded one block.
+        named = {"gen_length": planner.defaults.gen_length}  # Otherwise block-causal rollouts may fill the context.
+        stored_as = {"block_length": planner.defaults.block_length}  # Stored even if Dream decoded a single block.
         if has_former_defaults := bool(begun) and "tokens_per_step" not in begun:
             restore_former_defaults(config)
             planner = Planner(config)
@@ -103,7 +103,7 @@ def train_critic(
 
 
 def _as_version_1(recipe: CriticRecipe, output: Path) -> CriticRecipe:
-    """Its rollouts hold no verdicts, so such a run ends as it would have."""
+    """Return the recipe to resume a version 1 run. Its rollouts have no verdicts, so the newer stages stay off."""
     recipe = CriticRecipe(**VERSION_1_DEFAULTS | recipe.model_dump(exclude_unset=True))
     if recipe.answer_steps or recipe.labels != "rejection" or recipe.scale != 1:
         raise UsageError(
@@ -114,7 +114,7 @@ def _as_version_1(recipe: CriticRecipe, output: Path) -> CriticRecipe:
 
 
 def _train(critic: Critic, stages: Stages, workspace: Workspace, save_seconds: float) -> tuple[dict[str, Any], str]:
-    """Train the token network, then the answer head, and compare. Returns the critic's record and the report."""
+    """Train the token network and the answer head, then compare. Return the training record and the report."""
     tokens = CriticRun(stages, workspace, save_seconds)
     critic.load_state_dict(tokens.train().state_dict(), strict=False)
     record, reports = {}, [tokens.report()]
@@ -130,14 +130,14 @@ def _train(critic: Critic, stages: Stages, workspace: Workspace, save_seconds: f
 
 
 def _token_network(critic: Critic) -> Critic:
-    """A copy without the answer head, for the stages that come before that."""
+    """Return a copy of the critic without the answer head, for the stages that precede the head's training."""
     network = random_critic(dataclasses.replace(critic.config, answer_layers=0))
     network.load_state_dict(critic.state_dict(), strict=False)
     return network
 
 
 def _memory_limit(device: torch.device) -> dict[str, Any]:
-    """Left alone, the engine's cache would take the room that training needs."""
+    """Return a memory limit for the engine, whose KV cache would otherwise take the memory that training needs."""
     return {"max_memory_gib": _ENGINE_SHARE * torch.cuda.mem_get_info(device)[0] / GIB} if device.type == "cuda" else {}
 
 
@@ -156,18 +156,18 @@ def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None
                 raise UsageError(f"--{flag} is {size}, and that of {start} is {actual}. Leave the flag out.")
     actor = actor_fit(config.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
     answer_layers = critic.config.answer_layers or (_ANSWER_LAYERS if recipe.answer_steps else 0)
-    grown = dataclasses.replace(
+    new_config = dataclasses.replace(
         critic.config, actor=actor, answer_layers=answer_layers, safe_confidence=recipe.safe_confidence
     )
     if recipe.accept_score is not None:
-        grown = dataclasses.replace(grown, accept_score=recipe.accept_score)
-    whole = random_critic(grown, options.seed)
-    whole.load_state_dict(critic.state_dict(), strict=False)  # An answer head may be new.
-    return whole
+        new_config = dataclasses.replace(new_config, accept_score=recipe.accept_score)
+    extended = random_critic(new_config, options.seed)
+    extended.load_state_dict(critic.state_dict(), strict=False)  # The answer head may be new.
+    return extended
 
 
 def _identity(config: EngineConfig, planner: Planner, sets: ProblemSets, start: Path | None) -> dict[str, Any]:
-    """What, beside the recipe, must be the same for a run to be resumed. The device and the ranks may change."""
+    """Return the values besides the recipe that must match to resume a run. The device and ranks may change."""
     options = config.options
     config.fetch_weights()
     decoding = planner.defaults.model_dump(mode="json", include=set(DecodingSettings.model_fields) - {"remask_method"})

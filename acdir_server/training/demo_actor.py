@@ -1,4 +1,4 @@
-"""The recipe of the demo's actor: a tokenizer and a five-million-parameter LLaDA, trained from nothing."""
+"""Trains the demo's actor from scratch: a tokenizer and a five-million-parameter LLaDA."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ HEAD_SIZE = 32
 DECODING_DEFAULTS = {"gen_length": 96, "block_length": 32, "max_gen_length": 96, "tokens_per_step": 2}
 _WARMUP_STEPS = 200
 _DECAY_SHARE = 0.6
-_STEPS_AHEAD = 32
+_STEPS_BETWEEN_SYNCS = 32
 
 
 def _before_attention(block: Block, residual: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,9 +52,9 @@ def _weighted_loss(model: Transformer, residual: Tensor, targets: Tensor, weight
 
 
 class Learner:
-    """One optimiser step on the cross-entropy of masked tokens.
+    """Takes one optimiser step per call, on the cross-entropy of masked tokens.
 
-    All but attention works on flat rows of tokens, so that three compiled functions serve every layer and length.
+    Everything except attention runs on flat token rows, so that three compiled functions serve every layer and length.
     """
 
     def __init__(self, model: Transformer, masking: Masking) -> None:
@@ -68,7 +68,7 @@ class Learner:
         groups: list[dict[str, Any]] = [
             {"params": [model.wte.weight], "lr": self.embedding_rate, "weight_decay": 0.003},
             {"params": [model.head.weight], "lr": self.rate, "weight_decay": 0.05},
-            {"params": [each for each in model.parameters() if each.dim() == 1], "lr": self.rate, "weight_decay": 0.0},
+            {"params": [p for p in model.parameters() if p.dim() == 1], "lr": self.rate, "weight_decay": 0.0},
         ]
         self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=self.on_gpu, capturable=self.on_gpu)
 
@@ -90,7 +90,7 @@ class Learner:
         residual, table = self.model.wte(tokens.flatten()), self.table[:length].repeat(rows, 1)
         for block in self.model.blocks:
             by_head = [
-                each.unflatten(0, (rows, length)).transpose(1, 2) for each in self.before(block, residual, table)
+                part.unflatten(0, (rows, length)).transpose(1, 2) for part in self.before(block, residual, table)
             ]
             mixed = functional.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2])
             residual = self.after(block, residual, mixed.transpose(1, 2).reshape(rows * length, -1))
@@ -119,7 +119,7 @@ def build_actor(recipe: DemoRecipe, tokenizer: Tokenizer) -> Transformer:
 
 
 def _run_schedule(recipe: DemoRecipe, learner: Learner, batches: BatchQueue) -> dict[str, Any]:
-    """Returns the figures of the run."""
+    """Run the training loop, and return its statistics."""
     learn = Replay(learner) if learner.on_gpu else learner
     started = reported = time.monotonic()
     step, reported_step, progress, compiling = 0, 0, 0.0, 0.0
@@ -127,8 +127,8 @@ def _run_schedule(recipe: DemoRecipe, learner: Learner, batches: BatchQueue) -> 
         step += 1
         learner.rate.fill_(recipe.learning_rate * min(1, step / _WARMUP_STEPS, (1 - progress) / _DECAY_SHARE))
         learn(next(batches))
-        if step % _STEPS_AHEAD == 0:
-            learner.loss_sum.item()  # Waits for the device, so that the clock below is its own.
+        if step % _STEPS_BETWEEN_SYNCS == 0:
+            learner.loss_sum.item()  # Synchronise, so that the clock below measures the device's progress.
         seconds = time.monotonic() - started
         compiling = compiling or seconds
         by_clock = (seconds - compiling) / max(recipe.max_seconds - compiling, 1e-3) if recipe.max_seconds else 0
@@ -146,7 +146,7 @@ def train_demo_actor(recipe: DemoRecipe, device: torch.device, folder: Path) -> 
     """Train, and write a whole checkpoint into `folder`."""
     torch.manual_seed(recipe.seed)
     tokenizer = build_tokenizer(recipe)
-    # The workers start here, and write batches while the layer compiles.
+    # The data workers start here, and produce batches while the layer compiles.
     batches = BatchQueue(Batches(tokenizer, recipe.batch_tokens, recipe.seed), recipe.workers, device)
     model = build_actor(recipe, tokenizer).to(device)
     record = recipe.model_dump() | _run_schedule(recipe, Learner(model, Masking(tokenizer)), batches)

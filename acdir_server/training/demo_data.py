@@ -1,4 +1,4 @@
-"""The demo actor's training data: conversations on the train split, laid on canvases and masked."""
+"""The demo actor's training data: conversations from the train split, placed on canvases and masked."""
 
 import queue
 import random
@@ -18,8 +18,8 @@ from acdir_server.metrics.demo_task.grammar import Narrator
 from acdir_server.training.demo_tokenizer import EOS, EOT, MASK, SPECIAL_TOKENS, render_chat
 
 OPERATIONS = (1, 6)
-# Prompt plus canvas -> share of batches. The canvas takes whatever the prompt leaves, so a batch needs no padding,
-# and the actor meets every canvas length, including those that cut its solution off. All divide the default batch.
+# Prompt plus canvas -> share of batches. The canvas fills the rest of the row, so a batch needs no padding, and
+# the actor sees every canvas length, even ones that truncate the solution. All lengths divide the default batch.
 LENGTHS = {64: 2, 96: 10, 128: 29, 168: 29, 192: 16, 256: 8, 384: 2, 672: 4}
 OFF_TOPIC_REPLY = "I am a small demonstration model. I can only solve short arithmetic word problems."
 _DRILL_SHARE = 0.12
@@ -48,7 +48,7 @@ class Conversations:
             self.narrator.slots["question"] = question
             question = say("instructed")
             if examples and chance() < 0.5:  # Worked examples inside the one message, as lm-eval sends them.
-                worked = "".join(f"Question: {each.question}\nAnswer: {each.solution}\n\n" for each in examples)
+                worked = "".join(f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in examples)
                 question, examples = f"{worked}Question: {problem.question}\nAnswer:", []
         if "boxed" in question and reply != OFF_TOPIC_REPLY:
             reply = reply.removesuffix(f"{problem.answer}.") + f"\\boxed{{{problem.answer}}}."
@@ -61,13 +61,13 @@ class Conversations:
 
 
 class Batches(IterableDataset[np.ndarray]):
-    """Endless batches of about `batch_tokens` tokens, as arrays: tensors travel slowly between processes.
+    """Endless batches of about `batch_tokens` tokens, as NumPy arrays, which cross processes faster than tensors.
 
     A row is the prompt, the reply, eot and eos to the end. Two numbers follow: where the canvas begins (0 in a drill),
     and one past the eot.
 
     Some rows are drills: unrelated solution steps, whose results can all be masked at once. In a solution each result
-    is the next step's operand, so it teaches only one sum at a time.
+    is the next step's operand, so a solution teaches only one sum at a time.
     """
 
     def __init__(self, tokenizer: Tokenizer, batch_tokens: int, seed: int) -> None:
@@ -99,7 +99,7 @@ class Batches(IterableDataset[np.ndarray]):
         while True:
             shots = generator.randint(0, (length - 40) // 110) if length > 200 else 0
             prompt, reply = (self.tokenizer.encode(text).ids for text in conversations.draw(shots))
-            # Stray tokens stand in for words that the grammar lacks. None may split a number or the chat's frame.
+            # Random tokens simulate words that the grammar lacks. They must not split a number or the chat template.
             for _ in range(generator.choice((0, 0, 0, 0, 0, 1, 2, 4)) if len(prompt) > 20 else 0):
                 if prompt[place := generator.randrange(5, len(prompt) - 6)] not in self.digits:
                     prompt.insert(place, generator.choice(self.filler))
@@ -109,7 +109,7 @@ class Batches(IterableDataset[np.ndarray]):
 
 
 class BatchQueue:
-    """Batches for the training loop. Where the workers cannot keep up, it repeats recent ones rather than wait."""
+    """Batches for the training loop. If the workers fall behind, recent batches are repeated instead of waiting."""
 
     def __init__(self, batches: Batches, workers: int, device: torch.device) -> None:
         self.device, self.workers, self.generator = device, workers, random.Random(batches.seed)
@@ -142,25 +142,25 @@ class BatchQueue:
 
 
 class Masking:
-    """Hides canvas tokens as the decoders will meet them, and weighs each hidden token's loss."""
+    """Masks canvas tokens in the patterns that decoding produces, and weights each masked token's loss."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.mask_id = tokenizer.token_to_id(MASK)
         self.equals_id = tokenizer.encode(" =").ids[-1]
 
     def __call__(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The masked tokens, the true ones and the loss weights, all [rows, length]."""
+        """Return the masked tokens, the true tokens and the loss weights, all [rows, length]."""
         tokens, starts, ends = batch.split((batch.shape[1] - 2, 1, 1), dim=1)
         kind, rate, place, size, drop = torch.rand(5, len(tokens), 1, device=tokens.device)
         noise = torch.rand(tokens.shape, device=tokens.device)
         position = torch.arange(tokens.shape[1], device=tokens.device) - starts  # From the canvas's start.
         canvas, point = position >= 0, (place * (ends - starts)).floor()
 
-        # Block decoding: earlier blocks are written, later ones masked, and the present one is partly done.
+        # Block decoding: earlier blocks are committed, later ones masked, and the current one is partly masked.
         block_length = torch.where(size < 0.7, 32, torch.where(size < 0.85, 8, 64))
         ahead = position // block_length - point // block_length
         by_block = torch.where(ahead == 0, rate, (ahead > 0).float())
-        # Confidence order moves roughly left to right, behind a ragged front. Often the front waits at an equals sign.
+        # Confidence order commits roughly left to right, up to a noisy boundary (`front`), often at an equals sign.
         signs = ((tokens == self.equals_id) & canvas) * noise
         at_sign = (kind > 0.8) & signs.any(1, keepdim=True)
         front = torch.where(at_sign, signs.argmax(1, keepdim=True) - starts + 0.5, point - 0.5)

@@ -1,4 +1,4 @@
-"""The demo's tokenizer: byte-level BPE with one token a digit, and LLaDA's special tokens and chat format."""
+"""The demo's tokenizer: byte-level BPE with one token per digit, and LLaDA's special tokens and chat format."""
 
 import json
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ BOS, EOS, MASK = "<|startoftext|>", "<|endoftext|>", "<|mdm_mask|>"
 HEADER_START, HEADER_END, EOT = "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"
 SPECIAL_TOKENS = [BOS, EOS, MASK, HEADER_START, HEADER_END, EOT]
 
-# A space joins the digit, word or sign after it, so a number's first digit is another token than its later ones.
+# A space attaches to the next digit, word or sign, so a number's first digit has different tokens from later digits.
 _PIECE = r" ?\p{N}| ?\p{L}+| ?[^\s\p{L}\p{N}]|\s+(?!\S)|\s+"
 
 
@@ -29,7 +29,7 @@ CHAT_TEMPLATE = (
 
 
 def render_chat(turns: list[tuple[str, str]]) -> str:
-    """What CHAT_TEMPLATE gives for these (role, content) turns, at the speed that training needs."""
+    """Return what CHAT_TEMPLATE renders for (role, content) turns, without Jinja, which is too slow for training."""
     return BOS + "".join(_header(role) + content.strip() + EOT for role, content in turns) + _header("assistant")
 
 

@@ -1,4 +1,4 @@
-"""Writing results so that a kill leaves the old state or the new one, never half of either."""
+"""Atomic output folders: a killed process leaves the old state or the new one, never a partial one."""
 
 import glob
 import os
@@ -19,7 +19,7 @@ _LOCK = ".acdir-lock"
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `folder` if the block succeeds. A bad place is refused before any work is done."""
+    """Yield a scratch folder that is renamed to `folder` on success. A bad destination is refused first."""
     folder = folder.resolve()
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -30,11 +30,11 @@ def new_folder(folder: Path) -> Iterator[Path]:
         (lock := FileLock(scratch / _LOCK)).acquire()
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}. Give another --output.") from error
-    on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the scratch folder goes.
+    on_term = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that SIGTERM also runs the cleanup.
     try:
-        (staged := scratch / folder.name).mkdir()  # With the usual permissions, which mkdtemp does not give.
+        (staged := scratch / folder.name).mkdir()  # mkdtemp's own folder is owner-only.
         yield staged
-        for file in staged.glob("*.safetensors"):  # That library lets only the owner read them.
+        for file in staged.glob("*.safetensors"):  # safetensors writes owner-only files.
             file.chmod(staged.stat().st_mode & 0o666)
         os.replace(staged, folder)
     except (OSError, SafetensorError) as error:
@@ -46,7 +46,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """The scratch folders of earlier runs that were killed: nobody holds their lock."""
+    """Remove the scratch folders of killed runs, recognised by a lock that no process holds."""
     for lock in folder.parent.glob(f".{glob.escape(folder.name)}.*/{_LOCK}"):
         with suppress(Timeout, OSError):
             FileLock(lock).acquire(timeout=0).lock.release()

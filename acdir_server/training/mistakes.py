@@ -1,8 +1,8 @@
-"""Rejection labels, for tasks with many right texts: they teach the critic to find the actor's premature guesses.
+"""Rejection labels, for tasks with many right texts. They teach the critic to find the actor's premature guesses.
 
-An example is a moment in a trajectory. Its suspects are tokens that the decoder committed hastily, tokens that the
-actor now doubts, and planted guesses that the decoder had waited with. A suspect may still be a fine way to go on, so
-that alone is no label. The label is how firmly the actor rejects it when it is masked again, as a refill would.
+An example is a trajectory's canvas at one pass. Suspects are tokens committed hastily, tokens that the actor now gives
+a low probability, and guesses planted before the decoder would commit. A suspect may still be a valid continuation,
+so its label is how strongly the actor rejects the token when its position is masked again, as in a refill.
 """
 
 from typing import NamedTuple
@@ -15,15 +15,15 @@ from acdir_server.networks.critic.network import COUNTS, WINDOWS, Verdict, Visib
 from acdir_server.training.probe import Opinion, Probe
 from acdir_server.training.trajectories import NEVER, Trajectories
 
-_SAMPLED_SHARE = 0.2  # The others guess greedily.
-_DOUBTED = 0.7  # A visible token is a suspect below this probability.
-_PROBES = 3  # The most passes that labelling an example takes.
-_WIDE_WINDOW_WEIGHT = 20.0  # A window that is too narrow hides a mistake; one that is too wide costs nothing.
+_SAMPLED_SHARE = 0.2  # The fraction of examples whose guesses are sampled; the rest are greedy.
+_SUSPECT_BELOW = 0.7  # A visible token is a suspect below this probability.
+_PROBES = 3  # The maximum number of actor passes to label an example.
+_WIDE_WINDOW_WEIGHT = 20.0  # A window that is too narrow misses a mistake; one that is too wide costs nothing.
 
 
 class Examples(NamedTuple):
     seen: VisibleSet
-    labels: Tensor  # [examples, width]; from 0 for a token that should stay to 1 for one that should go
+    labels: Tensor  # [examples, width]; from 0 (keep the token) to 1 (remask it)
 
 
 class MistakeMaker:
@@ -32,7 +32,7 @@ class MistakeMaker:
         self.mask = probe.special.mask
 
     def examples(self, batch: Trajectories, window: int) -> Examples:
-        """One example from each trajectory, with a window of that many blocks. It draws on torch's global generator."""
+        """Return one example per trajectory, with a window of `window` blocks. Uses torch's global generator."""
         passes, device = batch.commit_pass, batch.tokens.device
         blocks = self.probe.blocks(batch.prompt, passes.shape[1], self.block_length)
         when, late, delay = torch.rand(3, len(batch), 1, device=device)
@@ -52,32 +52,32 @@ class MistakeMaker:
         shown = visible & (distance >= 0) & (distance < window)
         opinion = self.probe(batch.prompt, canvas, shown, tokens, with_hidden=True)
         confidence = torch.where(planted, confidence, batch.probability)
-        astray = tokens != batch.tokens
-        suspects = shown & (astray | batch.hasty | (opinion.asked_probability < _DOUBTED))
-        standing = confidence * opinion.asked_probability - astray.float()
-        labels = self._rejection(batch.prompt, canvas, suspects, standing)
+        differs = tokens != batch.tokens
+        suspects = shown & (differs | batch.hasty | (opinion.asked_probability < _SUSPECT_BELOW))
+        trust = confidence * opinion.asked_probability - differs.float()
+        labels = self._rejection(batch.prompt, canvas, suspects, trust)
         return gather_examples(opinion, shown, tokens, confidence, judged_at - passes, distance, visible, labels)
 
     def _guess(self, batch: Trajectories, at: Tensor, in_block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Where a bolder decoder would have committed at pass `at`, what, and how confidently."""
-        heat, boldness, extra = torch.rand(3, len(batch), 1, device=at.device)
+        """Return the positions, tokens and confidences that a lower threshold would have committed at pass `at`."""
+        sample_draw, threshold_draw, extra = torch.rand(3, len(batch), 1, device=at.device)
         canvas = batch.tokens.masked_fill(batch.commit_pass >= at, self.mask)
         waiting = in_block & (batch.commit_pass > at)
-        temperature = (heat[:, 0] < _SAMPLED_SHARE).float()
+        temperature = (sample_draw[:, 0] < _SAMPLED_SHARE).float()
         guesses, confidence, _, _ = self.probe(batch.prompt, canvas, waiting, batch.tokens, temperature=temperature)
-        planted = waiting & (confidence > 0.45 + 0.7 * boldness)
-        # Mistakes are rare among confident guesses, so up to two are added, the more confident the likelier.
-        astray = waiting & (guesses != batch.tokens)
-        priority = (astray * confidence**4 / torch.empty_like(confidence).exponential_()).argsort(1, descending=True)
+        planted = waiting & (confidence > 0.45 + 0.7 * threshold_draw)
+        # Confident guesses are rarely mistakes, so plant up to two more that differ, weighted by confidence.
+        differs = waiting & (guesses != batch.tokens)
+        priority = (differs * confidence**4 / torch.empty_like(confidence).exponential_()).argsort(1, descending=True)
         count = (extra < 0.6).int() + (extra < 0.15).int()
-        return planted | (astray & (priority.argsort(1) < count)), guesses, confidence
+        return planted | (differs & (priority.argsort(1) < count)), guesses, confidence
 
-    def _rejection(self, prompt: Tensor, canvas: Tensor, suspects: Tensor, standing: Tensor) -> Tensor:
-        """Mask the suspect of lowest standing, then the lowest two, and so on; the last probe masks them all.
+    def _rejection(self, prompt: Tensor, canvas: Tensor, suspects: Tensor, trust: Tensor) -> Tensor:
+        """Return rejection labels. The probes mask the least trusted suspect, then the two least, and finally all.
 
-        So of two that clash only the weaker is blamed, and two that are wrong alike cannot vouch for each other.
+        Of two conflicting tokens only the weaker is labelled, and two matching mistakes cannot support each other.
         """
-        rank = standing.masked_fill(~suspects, torch.inf).argsort(1).argsort(1)
+        rank = trust.masked_fill(~suspects, torch.inf).argsort(1).argsort(1)
         probe = torch.arange(_PROBES, device=canvas.device)[:, None, None]
         needed = probe < suspects.sum(1, keepdim=True)
         masked = (suspects & needed & (rank.clamp(max=_PROBES - 1) <= probe)).flatten(0, 1)
@@ -97,12 +97,12 @@ def gather_examples(
     visible: Tensor,
     labels: Tensor,
 ) -> Examples:
-    """From tensors by canvas position to the engine's layout: each example's shown tokens first, then padding."""
+    """Convert tensors indexed by canvas position to the engine's layout: shown tokens first, then padding."""
     order = (~shown).to(torch.int8).argsort(dim=1, stable=True)[:, : max(2, int(shown.sum(1).max()))]
     present = shown.gather(1, order)
-    assert opinion.hidden is not None  # Every moment follows a commit.
+    assert opinion.hidden is not None  # Every example has at least one committed token.
     hidden = opinion.hidden.new_zeros((*present.shape, *opinion.hidden.shape[1:]), dtype=torch.bfloat16)
-    hidden[present] = opinion.hidden.bfloat16()  # Examples are kept for reuse.
+    hidden[present] = opinion.hidden.bfloat16()  # Halves the memory of examples that are cached for reuse.
     by_position = {
         "probability": opinion.asked_probability,
         "commit_probability": confidence,
@@ -120,12 +120,12 @@ def gather_examples(
 
 
 def block_at(moment: Tensor, passes: Tensor, blocks: Tensor) -> Tensor:
-    """[examples, 1]: the block of the latest commit up to that pass."""
+    """Return [examples, 1]: the block of the latest commit up to pass `moment`."""
     return (blocks * (passes <= moment)).amax(1, keepdim=True)
 
 
 def supervised_loss(verdict: Verdict, examples: Examples) -> Tensor:
-    """Summed over the examples: token scores against the labels, and the two other heads against a draw from them."""
+    """Return the loss summed over examples. The count and window heads' targets are sampled from the labels."""
     seen, labels = examples
     tokens = functional.binary_cross_entropy_with_logits(verdict.token_scores, labels, seen.present, reduction="sum")
     wrong = torch.rand_like(labels) < labels

@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024): momentum, with each matrix's update made nearly orthogonal.
 
-torch.optim.Muon is newer than the PyTorch that we support, and it loops over matrices, which at the demo's size takes
-longer than the backward pass. Here all matrices of one shape are treated in one batch.
+torch.optim.Muon is newer than the oldest supported PyTorch, and its loop over matrices takes longer than the backward
+pass at the demo's size. This version batches all matrices of the same shape.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Moves the singular values of each of [count, rows, columns] close to 1, by a Newton-Schulz iteration."""
+    """Return [count, rows, columns] matrices with singular values near 1, by Newton-Schulz iteration."""
     tall = matrices.shape[1] > matrices.shape[2]
     wide = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
     wide = wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-7)
@@ -32,11 +32,11 @@ class Muon:
 
     @torch.no_grad()
     def step(self, learning_rate: float | Tensor) -> None:
-        """A CUDA graph needs the rate as a tensor."""
+        """Update the matrices. Under a CUDA graph, `learning_rate` must be a tensor."""
         for group, velocity in self.groups:
             gradient = torch.stack([matrix.grad for matrix in group if matrix.grad is not None])
             velocity.lerp_(gradient, 1 - self.momentum)
             update = orthogonalize(gradient.lerp_(velocity, self.momentum))
-            scale = 0.2 * max(group[0].shape) ** 0.5  # Gives updates AdamW's size, so that the two share a rate.
+            scale = 0.2 * max(group[0].shape) ** 0.5  # Matches AdamW's update size, so both share a learning rate.
             change = torch.stack(group).mul_(self.weight_decay).add_(update, alpha=scale).mul_(learning_rate)
             torch._foreach_sub_(group, change.unbind())

@@ -1,4 +1,4 @@
-"""The critic's optimiser, with a state that is plain tensors."""
+"""The critic's optimiser, whose state is plain tensors."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,9 @@ class Optimizer:
 
     def __init__(self, module: nn.Module, matrices: Sequence[Tensor] = ()) -> None:
         self.module, self.muon = module, Muon(matrices, momentum=0.9)
-        self.rest = [each for each in module.parameters() if not any(each is matrix for matrix in matrices)]
+        self.rest = [param for param in module.parameters() if not any(param is matrix for matrix in matrices)]
         self.adam = torch.optim.Adam(self.rest, betas=(0.9, 0.98), fused=self.rest[0].is_cuda)
-        for parameter in self.rest:  # Adam would make these at its first step, too late to load a state into.
+        for parameter in self.rest:  # Adam creates its state at the first step, too late to load a checkpoint into.
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self.adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
@@ -28,7 +28,7 @@ class Optimizer:
         self.module.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live state: copying into these restores it."""
+        """Return the live state tensors. Copying a checkpoint into them restores the optimiser."""
         state = {f"velocity.{index}": velocity for index, (_, velocity) in enumerate(self.muon.groups)}
         for index, parameter in enumerate(self.rest):
             state |= {f"{name}.{index}": tensor for name, tensor in self.adam.state[parameter].items()}

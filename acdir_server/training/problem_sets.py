@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 
 
 class ProblemSets:
-    """`training(start, count)` is a stretch of an endless, seeded sequence that holds no validation question."""
+    """`training(start, count)` returns a slice of an endless, seeded sequence without validation questions."""
 
     training: Callable[[int, int], list[Item]]
 
     def __init__(self, options: CriticData, planner: Planner, engine: EngineOptions | None = None) -> None:
-        """`engine` brings a scorer's plug-in and its options."""
+        """Load the problems. `engine` supplies a scorer's plug-in and its options."""
         self.options, self._planner, self._seed = options, planner, planner.config.options.seed
         is_demo = options.data == "demo" or (not options.data and options.task == "demo")
         is_demo |= not options.data and not options.task and planner.config.is_demo
@@ -39,8 +39,8 @@ class ProblemSets:
         held_out = self._read(options.validation_data) if options.validation_data else []
         if is_demo:
             self._items: list[Item] = []
-            self.training = lambda start, count: self._posed(_demo_items(count, self._seed * 2**32 + start, "train"))
-            held_out = held_out or self._posed(_demo_items(options.validation_size, 0, "validation"))
+            self.training = lambda start, count: self._prompted(_demo_items(count, self._seed * 2**32 + start, "train"))
+            held_out = held_out or self._prompted(_demo_items(options.validation_size, 0, "validation"))
         else:
             items = self._read(str(options.data))
             held_out = held_out or _hold_out(items, options.validation_size)
@@ -64,8 +64,8 @@ class ProblemSets:
         orders = {epoch: random.Random(f"{self._seed}:{epoch}").sample(self._items, size) for epoch in epochs}
         return [orders[index // size][index % size] for index in range(start, start + count)]
 
-    def _posed(self, items: list[Item]) -> list[Item]:
-        """The problems as `acdir eval` would put them."""
+    def _prompted(self, items: list[Item]) -> list[Item]:
+        """Return the problems with the prompts that `acdir eval` would use."""
         defaults = self._planner.defaults
         task = build_task(self._task, self._seed, defaults.prompt_style, defaults.use_chat_template, items)
         self._scorer = task.scorer
@@ -73,9 +73,9 @@ class ProblemSets:
 
     def _read(self, path: str) -> list[Item]:
         usable, refusals = [], []
-        # Naming the canvas makes the planner refuse a prompt that would leave less room than that.
+        # An explicit `gen_length` makes the planner refuse a prompt that leaves too little room for the canvas.
         request = RequestSettings(gen_length=self._planner.defaults.gen_length, seed=0, remask_method="actor_only")
-        for item in self._posed(read_problems(self._task, path)):
+        for item in self._prompted(read_problems(self._task, path)):
             try:
                 self._planner.jobs([item.messages], request)
                 usable.append(item)
@@ -102,18 +102,18 @@ def _task_options(options: CriticData, is_demo: bool) -> TaskOptions:
 
 
 def written_solution(item: Item) -> str:
-    """The reference as a reply would put it: GSM8K's calculator notes and answer mark are not the actor's style."""
+    """Return the reference solution in a reply's style, without GSM8K's calculator notes and `####` mark."""
     solution = item.solution or f"The answer is {item.answer}."
     return re.sub(r"^#### *(.+)$", r"The answer is \1.", re.sub(r"<<[^<>]*>>", "", solution), flags=re.MULTILINE)
 
 
 def reference_text(item: Item) -> str:
-    """The reply that the data gives: its worked solution, else its bare answer."""
+    """Return the reference reply: the worked solution if there is one, else the bare answer."""
     return written_solution(item) if item.solution else item.answer
 
 
 def _hold_out(items: list[Item], most: int) -> list[Item]:
-    """A tenth of the distinct questions. Their hashes choose them, so the file's order does not matter."""
+    """Return a tenth of the distinct questions, up to `most`, chosen by hash so that file order does not matter."""
     distinct = {item.question: item for item in items}
     ranked = sorted(distinct, key=lambda question: hashlib.sha256(question.encode()).digest())
     return [distinct[question] for question in ranked[: min(most, max(1, len(ranked) // 10))]]
@@ -121,4 +121,4 @@ def _hold_out(items: list[Item], most: int) -> list[Item]:
 
 def _demo_items(count: int, seed: int, split: str) -> list[Item]:
     found = demo_task.problems(count, seed, split)
-    return [Item(str(index), ask(each.question), [each.answer], each.solution) for index, each in enumerate(found)]
+    return [Item(str(index), ask(item.question), [item.answer], item.solution) for index, item in enumerate(found)]

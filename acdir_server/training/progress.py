@@ -1,4 +1,4 @@
-"""A stage's progress, as a log line now and then."""
+"""Logs a training stage's progress at intervals."""
 
 import logging
 import time
@@ -31,7 +31,7 @@ class Progress:
         log.info("%s: %d/%d, %s", self.stage, done, self.total, f"{figures}, {timing}" if figures else timing)
 
     def decode(self, engine: Engine, jobs: Sequence[Job], done: int = 0, ranks: int = 1) -> list[Result]:
-        """`Engine.run`, showing progress beyond `done`. Other ranks are taken to keep pace with this one."""
+        """Run the jobs like `Engine.run`, logging progress from `done`. Other ranks are assumed to keep pace."""
         results: dict[Job, Result] = {}
         for event in engine.events(jobs):
             if isinstance(event, Result):

@@ -1,4 +1,4 @@
-"""The processes of a run under torchrun. Each holds a whole actor; only the small critic's gradients travel."""
+"""Data parallelism under torchrun. Each rank holds a whole actor; only the critic's gradients are all-reduced."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,13 +14,13 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Without torchrun there is one rank, and nothing is sent. Gloo is fast enough, and lets ranks share a GPU."""
+    """The process group; a single rank without torchrun. Gloo is fast enough, and lets ranks share a GPU."""
 
     def __init__(self) -> None:
         rank = Shard.choose(None)
         self.count, self.index, self._local_rank = rank.count, rank.index, rank.local_rank
         if self.count > 1:
-            distributed.init_process_group("gloo", timeout=timedelta(hours=6))  # A rank may be on a slow rollout.
+            distributed.init_process_group("gloo", timeout=timedelta(hours=6))  # Another rank's rollout may be slow.
 
     @property
     def leads(self) -> bool:
@@ -30,25 +30,25 @@ class Ranks:
         return device_of_rank(asked, self._local_rank if self.count > 1 else None, devices)
 
     def share(self, total: int) -> range:
-        """This rank's part of `range(total)`."""
+        """Return this rank's slice of `range(total)`."""
         return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
-    def gather(self, own: Sequence[T]) -> list[T]:
-        """Every rank's items, in the ranks' order. It is also a barrier."""
+    def gather(self, items: Sequence[T]) -> list[T]:
+        """Return every rank's items, in rank order. Also acts as a barrier."""
         if self.count == 1:
-            return list(own)
+            return list(items)
         parts: list[Any] = [None] * self.count
-        distributed.all_gather_object(parts, list(own))
+        distributed.all_gather_object(parts, list(items))
         return [item for part in parts for item in part]
 
     def sum_gradients(self, module: nn.Module) -> None:
-        """Afterwards every parameter has a gradient, even where this rank had nothing to learn from."""
+        """All-reduce the gradients. A parameter without a gradient on this rank contributes zeros."""
         parameters = list(module.parameters())
-        gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+        gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in parameters]
         if self.count > 1:
             flat = torch.cat([gradient.flatten() for gradient in gradients]).cpu()
             distributed.all_reduce(flat)
-            gradients = list(flat.to(parameters[0].device).split([each.numel() for each in parameters]))
+            gradients = list(flat.to(parameters[0].device).split([param.numel() for param in parameters]))
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
 

@@ -1,4 +1,4 @@
-"""The options of the training commands. They import no torch, so that `--help` is quick."""
+"""The options of the training commands. This module imports no torch, so that `--help` is quick."""
 
 import copy
 import math
@@ -63,17 +63,17 @@ class CriticData(BaseModel):
     code_memory_gib: float = _as_in_eval("code_memory_gib")
 
     def scaled(self, scale: float) -> "CriticData":
-        """A smaller run also validates on fewer problems, unless their number was given."""
+        """Return the options with `validation_size` reduced by a `scale` below 1, unless the size was given."""
         if "validation_size" in self.model_fields_set or scale >= 1:
             return self
-        return self.model_copy(update={"validation_size": max(round(self.validation_size * scale), _FEWEST_VALIDATED)})
+        return self.model_copy(update={"validation_size": max(round(self.validation_size * scale), _MIN_VALIDATION)})
 
 
-NEVER_REMASK = -20  # A calibration offset that outweighs any doubt.
-_FEWEST_VALIDATED = 50
-# What `scale` multiplies.
+NEVER_REMASK = -20  # A calibration offset low enough to turn remasking off.
+_MIN_VALIDATION = 50
+# The fields that `scale` multiplies.
 _SIZES = ("rollouts", "supervised_steps", "reward_steps", "answer_rollouts", "answer_steps")
-# A run that was begun with version 1 of the training state goes on with the recipe of that version.
+# A run with version 1 training state resumes with that version's defaults.
 VERSION_1_DEFAULTS: dict[str, Any] = {
     "labels": "rejection",
     "example_reuse": 1,
@@ -136,7 +136,7 @@ class CriticRecipe(BaseModel):
     critic_heads: int = Field(4, ge=1, description="The critic's attention heads.")
 
     def scaled(self) -> "CriticRecipe":
-        """With `scale` applied to the sizes that were not given. A short run stays short for the answer head too."""
+        """Return the recipe with default sizes scaled. Explicit token-network sizes cap the answer head's defaults."""
         given = self.model_fields_set
         sizes = {name: math.ceil(getattr(self, name) * self.scale) for name in _SIZES if name not in given}
         for name, bound in (("answer_rollouts", "rollouts"), ("answer_steps", "supervised_steps")):

@@ -1,7 +1,7 @@
-"""Reference labels: a token is a mistake if the reference has another in its place.
+"""Reference labels: a token is a mistake if the reference has a different token at that position.
 
-They suit a task with one right text, where an actor stands by a mistake once it has built on it. They also suit an
-actor that cannot do the task, whose own opinion is no guide. In both cases other texts are nearly always scored wrong.
+These labels suit a task with one right text, where the actor does not reject a mistake that later tokens build on,
+and an actor too weak at the task to judge tokens. In both cases other texts are nearly always scored wrong.
 """
 
 import logging
@@ -21,12 +21,12 @@ from acdir_server.training.trajectories import NEVER, Trajectories, among, padde
 log = logging.getLogger(__name__)
 
 _NEARLY_ALWAYS = 0.9
-_ROLLOUT_SHARE = 0.75  # Of a batch, at most. Planted guesses supply mistakes where the decoder makes few.
-_PLANTED_PASSES = 16  # A planted canvas is dated as if it had taken this many passes.
+_ROLLOUT_SHARE = 0.75  # The largest fraction of a batch from rollouts. Planted guesses supply further mistakes.
+_PLANTED_PASSES = 16  # A planted canvas's token ages assume this many passes.
 
 
 def choose_labels(trajectories: Trajectories, ends: Sequence[int]) -> str:
-    """`reference` if the answers that depart from the reference are nearly all wrong, else `rejection`."""
+    """Return `reference` if nearly all answers that differ from the reference are wrong, else `rejection`."""
     answers = trajectories.scored()
     if answers.verdict is None:
         return "rejection"
@@ -38,13 +38,13 @@ def choose_labels(trajectories: Trajectories, ends: Sequence[int]) -> str:
 
 
 def aligned(answers: Trajectories, ends: Sequence[int]) -> Tensor:
-    """[answers]: whether most of a reply is the reference's, so that comparing them place by place means something."""
+    """Return [answers]: whether at least half of a reply matches the reference, so positions can be compared."""
     reply = answers.in_reply(ends)
     return 2 * (answers.differs(ends) & reply).sum(1) <= reply.sum(1)
 
 
 class ReferenceMistakes:
-    """Examples are moments in the actor's own answers, as far as those are aligned, or references with its guesses."""
+    """Builds examples from the actor's aligned answers at a random pass, and from references with planted guesses."""
 
     def __init__(self, probe: Probe, engine: Engine, late_share: float) -> None:
         self.probe, self.planner, self.config, self.late_share = probe, engine.planner, engine.config, late_share
@@ -52,17 +52,17 @@ class ReferenceMistakes:
         self.length = engine.planner.defaults.gen_length
 
     def examples(self, rollouts: Trajectories, items: list[Item], window: int) -> Examples:
-        """As many examples as items, with a window of that many blocks. It draws on torch's global generator."""
+        """Return one example per item, with a window of `window` blocks. Uses torch's global generator."""
         answers = rollouts.scored()
         usable = aligned(answers, self.ends).nonzero()[:, 0]
         count = int(len(items) * _ROLLOUT_SHARE * len(usable) / len(answers))
         batch = self._planted(items[count:])
         judged_at = torch.full((len(batch), 1), _PLANTED_PASSES, device=self.device)
         if count:
-            own = answers[usable[torch.randint(len(usable), (count,), device=self.device)]]
-            last = own.commit_pass.masked_fill(own.commit_pass == NEVER, -1).amax(1, keepdim=True)
+            sampled = answers[usable[torch.randint(len(usable), (count,), device=self.device)]]
+            last = sampled.commit_pass.masked_fill(sampled.commit_pass == NEVER, -1).amax(1, keepdim=True)
             moments = 1 + (torch.rand(count, 1, device=self.device) * (last + 1)).long()
-            batch, judged_at = Trajectories.join([own, batch], self.device), torch.cat((moments, judged_at))
+            batch, judged_at = Trajectories.join([sampled, batch], self.device), torch.cat((moments, judged_at))
 
         visible = batch.commit_pass < judged_at
         blocks = self.probe.blocks(batch.prompt, self.length, self.probe.block_length)
@@ -74,7 +74,7 @@ class ReferenceMistakes:
         return gather_examples(opinion, shown, batch.tokens, batch.probability, age, distance, visible, wrong)
 
     def _planted(self, items: list[Item]) -> Trajectories:
-        """References up to a random block, in which some tokens are masked and the bolder guesses at them committed."""
+        """Return references cut at a random block, with some tokens masked and the actor's surer guesses committed."""
         jobs = self.planner.jobs([item.messages for item in items], RequestSettings(seed=0))
         prompt = padded_prompts([job.prompt.ids for job in jobs]).to(self.device)
         texts = [self.config.tokenizer.encode_plain(reference_text(item)) for item in items]
@@ -82,14 +82,14 @@ class ReferenceMistakes:
         is_end = among(reference, self.ends).int()
         written = (is_end.cumsum(1) - is_end == 0) & (reference != self.mask)
 
-        place, rate, boldness, spread, late, delay = torch.rand(6, len(items), 1, device=self.device)
+        place, rate, threshold_draw, spread, late, delay = torch.rand(6, len(items), 1, device=self.device)
         hole_noise, age_noise, doubt = torch.rand(3, *reference.shape, device=self.device)
         anchor = (place * written.sum(1, keepdim=True)).long()
         blocks = self.probe.blocks(prompt, self.length, self.probe.block_length)
         known = written & (blocks <= blocks.gather(1, anchor))
         holes = (known & (blocks == blocks.gather(1, anchor)) & (hole_noise < rate**2)).scatter(1, anchor, True)
         guesses, confidence, *_ = self.probe(prompt, reference.masked_fill(holes | ~known, self.mask), holes, reference)
-        guessed = holes & (confidence >= torch.minimum(2 * boldness - 1, confidence.amax(1, keepdim=True)))
+        guessed = holes & (confidence >= torch.minimum(2 * threshold_draw - 1, confidence.amax(1, keepdim=True)))
 
         longest = _PLANTED_PASSES - 2
         guess_age = 1 + ((late < self.late_share) * delay**2 * longest).int()

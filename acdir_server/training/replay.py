@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Replay:
-    """Calls `step`, from one graph for each shape of its input. The step must leave its results in lasting tensors."""
+    """Replays `step` from one CUDA graph per input shape. The step must write its results to persistent tensors."""
 
     def __init__(self, step: Callable[[Tensor], None]) -> None:
         self.step = step
@@ -16,13 +16,13 @@ class Replay:
 
     def __call__(self, given: Tensor) -> None:
         if given.shape in self.graphs:
-            graph, own = self.graphs[given.shape]
-            own.copy_(given)
+            graph, static_input = self.graphs[given.shape]
+            static_input.copy_(given)
             graph.replay()
             return
-        self.graphs[given.shape] = graph, own = torch.cuda.CUDAGraph(), given.clone()
+        self.graphs[given.shape] = graph, static_input = torch.cuda.CUDAGraph(), given.clone()
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
-            self.step(own)  # This call's real step, in which kernels compile. Capturing runs nothing.
+            self.step(static_input)  # Runs this call's step and compiles its kernels. Capture runs nothing.
         with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-            self.step(own)
+            self.step(static_input)

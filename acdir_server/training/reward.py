@@ -1,7 +1,7 @@
-"""The reward stage: a policy gradient over rollouts of the engine itself, with the critic's actions sampled.
+"""The reward stage: a policy gradient over the engine's rollouts, with the critic's actions sampled.
 
-The actor's own choices stay as they are served. Rollouts of one problem differ only through the critic, so the gap
-between one's reward and its group's mean is the credit for its actions.
+The actor decodes as it is served. Rollouts of one problem differ only in the critic's actions, so those actions get
+the rollout's advantage: its reward minus the group's mean.
 """
 
 import dataclasses
@@ -19,22 +19,22 @@ from acdir_server.decoding.remask import Controls, Rule, Window, select_remasks
 from acdir_server.jobs import Job
 from acdir_server.networks.critic.network import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
 
-_FOREGONE = -0.02  # An action with a log-probability above this has next to no gradient, and is not kept.
-_FORCE = 1e4  # As noise, this makes `select_remasks` repeat an action.
+_NEAR_CERTAIN = -0.02  # An action with a log-probability above this has almost no gradient, and is dropped.
+_FORCE = 1e4  # Noise this large forces `select_remasks` to repeat a recorded action.
 _TOKENS_AT_ONCE = 2**14
-_KEPT_BYTES = 4 * 2**30  # Beyond this many bytes of hidden states, a step learns from an even sample of its passes.
+_KEPT_BYTES = 4 * 2**30  # Beyond this many bytes of hidden states, a step subsamples its checks evenly.
 
 
 @dataclass(frozen=True)
 class Decisions:
-    """Checks and the actions taken at them. Each tensor has a row for each job."""
+    """The inputs of checks and the actions taken, with one row per job in each tensor."""
 
     jobs: list[Job]
     tensors: dict[str, Tensor]
 
 
 class Explorer(Rule):
-    """The critic, with its window, count and tokens sampled. Jobs must turn `deterministic_joint_argmax` off."""
+    """The critic's rule with a sampled window, count and tokens. Jobs must turn `deterministic_joint_argmax` off."""
 
     needs_hidden = True
     needs_distribution = False
@@ -48,11 +48,11 @@ class Explorer(Rule):
     def judge(self, window: Window) -> Verdict:
         verdict, controls = self.critic(window.visible, window.allowed), window.controls
         given = (controls.token_noise, controls.count_noise, controls.window_noise)
-        # At a temperature above 0 the engine adds Gumbel noise of its own. Ours takes its place.
+        # At a temperature above 0 the engine adds its own Gumbel noise, which the returned verdict cancels out.
         noise = _exploration_noise(window)
         controls = dataclasses.replace(controls, token_noise=noise[0], count_noise=noise[1], window_noise=noise[2])
         action = select_remasks(verdict, window.allowed, window.visible.distance, controls)
-        rows = (action.log_probability < _FOREGONE).nonzero()[:, 0]
+        rows = (action.log_probability < _NEAR_CERTAIN).nonzero()[:, 0]
         self._checks += 1
         if len(rows) and self._checks % self._stride == 0:
             tensors = {
@@ -62,16 +62,17 @@ class Explorer(Rule):
                 **{"count": action.count, "picked": action.picked, "taken_window": action.window},
             }
             jobs = [window.jobs[row] for row in rows.tolist()]
-            # Kept on the host: the hidden states of a large actor's rollouts would crowd it out of the GPU.
+            # Store on the host: a large actor's hidden states would fill the GPU.
             self._keep(Decisions(jobs, {name: tensor[rows].cpu() for name, tensor in tensors.items()}))
-        return Verdict(*(logits + own - other for logits, own, other in zip(verdict, noise, given, strict=True)))
+        parts = zip(verdict, noise, given, strict=True)
+        return Verdict(*(logits + exploration - engine_noise for logits, exploration, engine_noise in parts))
 
     def _keep(self, decisions: Decisions) -> None:
         self._decisions.append(decisions)
         self._bytes += decisions.tensors["hidden"].nbytes
         if self._bytes > _KEPT_BYTES:
             self._decisions, self._stride = self._decisions[::2], 2 * self._stride
-            self._bytes = sum(each.tensors["hidden"].nbytes for each in self._decisions)
+            self._bytes = sum(kept.tensors["hidden"].nbytes for kept in self._decisions)
 
     def take_decisions(self) -> list[Decisions]:
         decisions, self._decisions = self._decisions, []
@@ -80,7 +81,7 @@ class Explorer(Rule):
 
 
 def _exploration_noise(window: Window) -> list[Tensor]:
-    """For tokens, counts and windows. It differs within a group of rollouts, and does not depend on the batch."""
+    """Return Gumbel noise for tokens, counts and windows: distinct per rollout, and independent of the batch."""
     names = [f"{job.settings.seed}:{job.item_index}:{at}" for job, at in zip(window.jobs, window.passes, strict=True)]
     keys = np.array([[random.Random(name).getrandbits(64)] for name in names], np.uint64)
     heads = uniform(keys, np.arange(COUNTS + WINDOWS), Use.REMASK_HEADS)
@@ -89,7 +90,7 @@ def _exploration_noise(window: Window) -> list[Tensor]:
 
 
 def log_probabilities(critic: Critic, tensors: Mapping[str, Tensor]) -> Tensor:
-    """The differentiable log-probability of each recorded action."""
+    """Return the differentiable log-probability of each recorded action."""
     seen = VisibleSet(**{field.name: tensors[field.name] for field in dataclasses.fields(VisibleSet)})
     first, second = functional.one_hot(tensors["picked"], seen.present.shape[1]).unbind(1)
     controls = Controls(
@@ -113,23 +114,23 @@ def add_policy_gradient(critic: Critic, decisions: list[Decisions], advantages: 
 
 
 def _merged(decisions: list[Decisions]) -> Iterator[Decisions]:
-    """The same decisions, in fewer and larger batches of similar width."""
+    """Yield the decisions regrouped into fewer, larger batches of similar width."""
 
-    def width(each: Decisions) -> int:
-        return each.tensors["present"].shape[1]
+    def width(part: Decisions) -> int:
+        return part.tensors["present"].shape[1]
 
     batches: list[list[Decisions]] = []
     rows = 0
-    for each in sorted(decisions, key=width):
-        rows += len(each.jobs)
-        if not batches or rows * width(each) > _TOKENS_AT_ONCE:
+    for part in sorted(decisions, key=width):
+        rows += len(part.jobs)
+        if not batches or rows * width(part) > _TOKENS_AT_ONCE:
             batches.append([])
-            rows = len(each.jobs)
-        batches[-1].append(each)
+            rows = len(part.jobs)
+        batches[-1].append(part)
     for batch in batches:
-        padded = [_padded(each.tensors, width(batch[-1]) - width(each)) for each in batch]
-        jobs = [job for each in batch for job in each.jobs]
-        yield Decisions(jobs, {name: torch.cat([each[name] for each in padded]) for name in padded[0]})
+        padded = [_padded(part.tensors, width(batch[-1]) - width(part)) for part in batch]
+        jobs = [job for part in batch for job in part.jobs]
+        yield Decisions(jobs, {name: torch.cat([part[name] for part in padded]) for name in padded[0]})
 
 
 def _padded(tensors: dict[str, Tensor], columns: int) -> dict[str, Tensor]:

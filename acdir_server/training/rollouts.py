@@ -1,4 +1,4 @@
-"""Collecting rollouts into the workspace, a file at a time, with the ranks taking turns."""
+"""Collects rollouts into the workspace in files, which are distributed round-robin over the ranks."""
 
 import dataclasses
 import logging
@@ -33,23 +33,23 @@ def collect_rollouts(
     workspace: Workspace,
     ranks: Ranks,
 ) -> Trajectories:
-    """The answers to problems 0 to `total`, on the CPU. Only those that the workspace lacks are decoded."""
+    """Return rollouts of the first `total` problems, on the CPU, decoding only those missing from the workspace."""
     size = min(_PROBLEMS_IN_A_FILE, total)
     files = {f"{stage}-{start}": range(start, min(start + size, total)) for start in range(0, total, size)}
     missing = [name for name in files if not workspace.has(name)]
-    ranks.gather([])  # No rank writes before all have looked.
+    ranks.gather([])  # A barrier: every rank reads before any rank writes.
     done = total - sum(len(files[name]) for name in missing)
     progress = Progress(stage, done, total)
     right: list[bool] = []
     for start in range(0, len(missing), ranks.count):
         names = missing[start : start + ranks.count]
-        own: list[bool] = []
+        rank_right: list[bool] = []
         if ranks.index < len(names):
-            trajectories, own = roll_out(
+            trajectories, rank_right = roll_out(
                 files[names[ranks.index]], partial(progress.decode, done=done, ranks=ranks.count)
             )
             workspace.write(names[ranks.index], trajectories.tensors(), {})
-        right += ranks.gather(own)
+        right += ranks.gather(rank_right)
         done += sum(len(files[name]) for name in names)
         if progress.due(done) or not start:
             progress.show(done, f"{statistics.fmean(right):.1%} right")
@@ -58,26 +58,26 @@ def collect_rollouts(
     stored = [workspace.read(name) for name in files]
     if not all(stored):
         raise GenerationError(f"Some rollouts are not in {workspace.folder}. All ranks must share that folder.")
-    return Trajectories.join([Trajectories(**each[0]) for each in stored if each], torch.device("cpu"))
+    return Trajectories.join([Trajectories(**file[0]) for file in stored if file], torch.device("cpu"))
 
 
 def split_tries(result: Result, config: EngineConfig) -> list[Result]:
-    """A traced result as one result for each try, with that try's trace, tokens and text."""
+    """Split a traced result into one result per try, each with that try's trace, tokens and text."""
     traces = [list(records) for _, records in groupby(result.trace, lambda record: record.get("try", 0))]
     if len(traces) == 1:
         return [result]
     tries, settings = [], result.job.settings
     for trace in traces:
-        written = [each for record in trace for each in (*record["commits"], *record.get("edits", ()))]
-        tokens = {each["position"]: each["token_id"] for each in written}
+        written = [commit for record in trace for commit in (*record["commits"], *record.get("edits", ()))]
+        tokens = {commit["position"]: commit["token_id"] for commit in written}
         canvas = [tokens.get(position, config.special.mask) for position in range(settings.gen_length)]
         detokenizer = Detokenizer(config.tokenizer, config.special.ends, (), len(canvas), after=result.job.prompt.ids)
         detokenizer.extend(canvas)
-        own: dict[str, Any] = {
+        changes: dict[str, Any] = {
             "text": detokenizer.reply(),
             "token_ids": detokenizer.tokens,
             "canvas_ids": canvas,
             "trace": trace,
         }
-        tries.append(dataclasses.replace(result, **own))
+        tries.append(dataclasses.replace(result, **changes))
     return tries

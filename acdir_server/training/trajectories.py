@@ -1,4 +1,4 @@
-"""Answers, with the order in which their tokens were committed: what the critic learns from."""
+"""The critic's training data: answers, with the order in which their tokens were committed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -13,10 +13,10 @@ from acdir_server.jobs import Result
 from acdir_server.metrics.datafile import Item
 from acdir_server.training.problem_sets import reference_text, written_solution
 
-NEVER = 2**30  # The pass of a position that was still masked when the answer ended.
-UNSCORED = -1  # The verdict on a course that no decoder wrote.
-_SURE = 0.98
-_Course = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+NEVER = 2**30  # The `commit_pass` of a position that was still masked when the answer ended.
+UNSCORED = -1  # The verdict of a trajectory that was made from a reference instead of decoded.
+_HASTY_BELOW = 0.98
+_Trajectory = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Trajectories:
     prompt: Tensor  # [answers, longest prompt], padded on the left with -1
     tokens: Tensor  # [answers, canvas]
     commit_pass: Tensor  # [answers, canvas]; from 0
-    probability: Tensor  # [answers, canvas]; the actor's, at the commit
-    hasty: Tensor  # [answers, canvas]; committed unsure, in the same pass as a surer token
+    probability: Tensor  # [answers, canvas]; the actor's probability at the commit
+    hasty: Tensor  # [answers, canvas]; below `_HASTY_BELOW`, and not the most confident commit of its pass
     # Version 1 of the training state lacks these two.
     verdict: Tensor | None = None  # [answers]; the scorer's 1 or 0, or UNSCORED
     reference: Tensor | None = None  # [answers, canvas]; the tokens of the reference, then end tokens
@@ -34,16 +34,16 @@ class Trajectories:
         return {field.name: tensor for field in fields(self) if (tensor := getattr(self, field.name)) is not None}
 
     def scored(self) -> "Trajectories":
-        """Those that the decoder wrote and the scorer judged."""
+        """Return the trajectories that were decoded and scored."""
         return self[self.tokens[:0, 0] if self.verdict is None else self.verdict != UNSCORED]
 
     def in_reply(self, ends: Sequence[int]) -> Tensor:
-        """[answers, canvas]: the reply's tokens, and the one that ends it."""
+        """Return a [answers, canvas] mask of the reply's tokens, including its end token."""
         is_end = among(self.tokens, ends).int()
         return (self.commit_pass != NEVER) & (is_end.cumsum(1) - is_end == 0)
 
     def differs(self, ends: Sequence[int]) -> Tensor:
-        """[answers, canvas]: the tokens that are not the reference's. One end token is as good as another."""
+        """Return a [answers, canvas] mask of tokens that differ from the reference. All end tokens count as equal."""
         assert self.reference is not None
         return (self.tokens != self.reference) & ~(among(self.tokens, ends) & among(self.reference, ends))
 
@@ -65,14 +65,14 @@ class Trajectories:
 
     @classmethod
     def of(cls, rollouts: Sequence[tuple[Item, Result, bool]], config: EngineConfig, seed: int) -> "Trajectories":
-        """From traced rollouts and whether they were right. A wrong one brings its reference solution along."""
+        """Build trajectories from traced rollouts and verdicts. Each wrong rollout also adds its reference solution."""
         generator = np.random.default_rng(seed)
         wrong = [(item, result) for item, result, right in rollouts if not right]
-        courses = [_traced(result, config) for _, result, _ in rollouts]
-        courses += [_reference(item, result, config, generator) for item, result in wrong]
+        built = [_traced(result, config) for _, result, _ in rollouts]
+        built += [_reference(item, result, config, generator) for item, result in wrong]
         rows = [(item, result) for item, result, _ in rollouts] + wrong
         verdicts = [int(right) for _, _, right in rollouts] + [UNSCORED] * len(wrong)
-        tokens, passes, probabilities, hasty = (torch.from_numpy(np.stack(each)) for each in zip(*courses, strict=True))
+        tokens, passes, probabilities, hasty = (torch.from_numpy(np.stack(array)) for array in zip(*built, strict=True))
         references = [_reference_tokens(item, result, config) for item, result in rows]
         return cls(
             *(padded_prompts([result.job.prompt.ids for _, result in rows]), tokens, passes, probabilities, hasty),
@@ -91,40 +91,40 @@ def padded_prompts(prompts: Sequence[Sequence[int]]) -> Tensor:
 
 
 def padded_canvases(replies: Sequence[Sequence[int]], length: int, config: EngineConfig) -> Tensor:
-    """Each reply as a whole canvas: cut to the length, or followed by end tokens."""
+    """Return each reply as a canvas of `length`, truncated or padded with end tokens."""
     ends = config.special.ends or (config.special.mask,)
     return torch.tensor([[*ids, *ends[::-1], *[ends[0]] * length][:length] for ids in replies], dtype=torch.int32)
 
 
 def _reference_tokens(item: Item, result: Result, config: EngineConfig) -> list[int]:
-    """An answer with the reference's very text also shows how the actor cuts it into tokens."""
+    """Return the reference's tokens. If the answer has the same text, use the actor's own tokenization."""
     text = reference_text(item)
     return result.token_ids if result.text.strip() == text.strip() else config.tokenizer.encode_plain(text)
 
 
-def _blank(result: Result, config: EngineConfig) -> _Course:
+def _blank(result: Result, config: EngineConfig) -> _Trajectory:
     length, ends = result.job.settings.gen_length, config.special.ends
     filler = ends[0] if ends else config.special.mask
     tokens, passes = np.full(length, filler, np.int32), np.full(length, NEVER, np.int32)
     return tokens, passes, np.ones(length, np.float32), np.zeros(length, bool)
 
 
-def _traced(result: Result, config: EngineConfig) -> _Course:
+def _traced(result: Result, config: EngineConfig) -> _Trajectory:
     tokens, passes, probabilities, hasty = _blank(result, config)
     for record in result.trace:
         # A block-causal model finishes its last block, which may end beyond the answer.
-        written = [each for each in (*record["commits"], *record.get("edits", ())) if each["position"] < len(tokens)]
-        for rank, commit in enumerate(sorted(written, key=lambda each: -each["confidence"])):
+        written = [entry for entry in (*record["commits"], *record.get("edits", ())) if entry["position"] < len(tokens)]
+        for rank, commit in enumerate(sorted(written, key=lambda entry: -entry["confidence"])):
             at = commit["position"]
-            hasty[at] = rank > 0 and commit["confidence"] < _SURE
+            hasty[at] = rank > 0 and commit["confidence"] < _HASTY_BELOW
             tokens[at], passes[at], probabilities[at] = commit["token_id"], record["pass"], commit["confidence"]
     done = passes != NEVER
     passes[done] = np.unique(passes[done], return_inverse=True)[1]  # Leave out passes whose commits were all remasked.
     return tokens, passes, probabilities, hasty
 
 
-def _reference(item: Item, result: Result, config: EngineConfig, generator: np.random.Generator) -> _Course:
-    """No decoder wrote it, so it gets a plausible course: by blocks, roughly left to right, two tokens a pass."""
+def _reference(item: Item, result: Result, config: EngineConfig, generator: np.random.Generator) -> _Trajectory:
+    """Return the reference with a made-up commit order: by blocks, roughly left to right, two tokens per pass."""
     tokens, passes, probabilities, hasty = _blank(result, config)
     settings = result.job.settings
     written = [*config.tokenizer.encode_plain(written_solution(item)), *config.special.ends[::-1]][: len(tokens)]

@@ -1,4 +1,4 @@
-"""Decoding the validation problems, to calibrate a critic and to say what it rescued and broke."""
+"""Decodes the validation problems, to calibrate a critic and report the answers that it rescued and broke."""
 
 import statistics
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from acdir_server.training.ranks import Ranks
 
 
 class Trial(NamedTuple):
-    """One setting's results, problem by problem."""
+    """One setting's results, per problem."""
 
     right: list[bool]
     passes: list[int]
@@ -37,17 +37,17 @@ class Trial(NamedTuple):
 def run_trials(
     engine: Engine, sets: ProblemSets, ranks: Ranks, settings: Sequence[dict[str, Any]], stage: str = "calibration"
 ) -> list[Trial]:
-    """Each of `settings` on top of the served ones. A problem has the same seed under all of them."""
-    own = ranks.share(len(sets.validation))
+    """Return a trial for each of `settings`, applied over the served ones. A problem keeps its seed across trials."""
+    rows = ranks.share(len(sets.validation))
     jobs = [
-        engine.planner.jobs([sets.validation[index].messages], RequestSettings(**each, seed=index))[0]
-        for index in own
-        for each in settings
+        engine.planner.jobs([sets.validation[index].messages], RequestSettings(**overrides, seed=index))[0]
+        for index in rows
+        for overrides in settings
     ]
     results = Progress(stage, 0, len(sets.validation) * len(settings)).decode(engine, jobs, ranks=ranks.count)
     outcomes = ranks.gather(
         [
-            (sets.is_right(sets.validation[own[place // len(settings)]], result), result.stats["forward_passes"])
+            (sets.is_right(sets.validation[rows[place // len(settings)]], result), result.stats["forward_passes"])
             for place, result in enumerate(results)
         ]
     )
@@ -67,7 +67,7 @@ def summary(baseline: Trial, critic: Trial) -> dict[str, Any]:
 
 
 def report(baseline: Trial, trials: dict[str, Trial], kept: str) -> str:
-    """What the token network did to the served schedule, after each stage."""
+    """Return a table and a summary of the token network's effect under the served schedule, after each stage."""
     count = len(baseline.right)
     rows = [["actor_only", proportion(sum(baseline.right), count).percent(), f"{baseline.mean_passes:.1f}", "", "", ""]]
     for stage, trial in trials.items():

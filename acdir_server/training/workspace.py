@@ -1,4 +1,4 @@
-"""A training run's files beside its output. Each is replaced whole, so a run can go on after a kill at any moment."""
+"""A training run's state files. Each is replaced atomically, so a run can resume after a kill at any moment."""
 
 import json
 import re
@@ -19,13 +19,13 @@ from acdir_server.networks.critic.store import write_whole
 FORMAT_VERSION = 2
 STATE_FOLDER = "training-state"
 _READ_OTHERWISE = " If an earlier ACDiR read the same file otherwise, CHANGELOG.md gives the flag for that reading."
-_BUILT_IN_SCORER = re.compile(r"^\d{1,3}\b(?:, any)?")  # Its version, and the reading of lists that was the default.
+_BUILT_IN_SCORER = re.compile(r"^\d{1,3}\b(?:, any)?")  # The scorer's version, and the former default for list answers.
 
 
 def _agree(name: str, begun: Any, now: Any) -> bool:
-    """Whether a stored setting lets the run resume. An upgrade of the format or the built-in scorers does."""
+    """Return whether a stored setting allows resuming. A newer format or built-in scorer version does."""
     if name == "scorer_version":
-        begun, now = (_BUILT_IN_SCORER.sub("", str(each)) for each in (begun, now))
+        begun, now = (_BUILT_IN_SCORER.sub("", str(value)) for value in (begun, now))
     return name == "format_version" or begun == now
 
 
@@ -35,7 +35,7 @@ class Workspace:
         self._lock = FileLock(self.folder / "lock", timeout=0)
 
     def claim(self, run: Mapping[str, Any]) -> None:
-        """Begin `run` here, or check that it is the one that was begun. Only one rank calls this."""
+        """Lock the folder and begin `run`, or check that `run` matches the stored run. Only one rank calls this."""
         if not self.folder.is_dir() and self.output.exists() and any(self.output.iterdir()):
             holds = "already holds a model" if (self.output / CONFIG_FILE).exists() else "is not empty"
             raise UsageError(
@@ -58,7 +58,7 @@ class Workspace:
             )
 
     def begun(self) -> dict[str, Any]:
-        """The settings of the run that has left work here. Until there is work to lose, the flags may change."""
+        """Return the stored run's settings, or {} if it saved no work yet, in which case the flags may still change."""
         has_work = any(path.stem != "run" for path in self.folder.glob("*.safetensors"))
         begun = stored[1] if has_work and (stored := self.read("run")) else {}
         if begun.get("format_version", 1) > FORMAT_VERSION:

@@ -10,7 +10,7 @@ __all__ = ["AnswerVerdict", "Critic", "Verdict", "VisibleSet"]
 
 
 def __getattr__(name: str) -> Any:
-    # The config is read before torch is imported, so the network loads only when it is asked for.
+    # Import the network lazily, because the config is read before torch is imported.
     if name in __all__:
         return getattr(importlib.import_module(".network", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

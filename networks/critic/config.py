@@ -1,4 +1,4 @@
-"""A stored critic's config.json: its format version, its sizes, the actor that it reads, and how it was trained."""
+"""A stored critic's config.json: its format version, sizes, actor and training record."""
 
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -8,14 +8,14 @@ from ..card import ActorCard
 from ..loader.checkpoint import CheckpointError, read_json
 
 FORMAT = "acdir-critic"
-FORMAT_VERSION = 2  # Version 1 has no answer head, which is what the defaults describe.
+FORMAT_VERSION = 2  # Version 1 has no answer head, as the field defaults assume.
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "critic.safetensors"
 HOW_TO_TRAIN = "Train one with: acdir train-critic --ckpt_path ACTOR --data FILE --output DIR"
 
 
 def actor_fit(card: ActorCard) -> dict[str, Any]:
-    """What an actor must share with the one that a critic was trained for."""
+    """Return the properties that an actor must share with the actor that the critic was trained for."""
     return {
         "architecture": card.architecture,
         "width": card.width,
@@ -32,9 +32,9 @@ class CriticConfig:
     layers: int = 2
     heads: int = 4
     time_embed_dim: int = 32
-    safe_confidence: float | None = None  # No closing pass is spent on last commits that were all this confident.
+    safe_confidence: float | None = None  # Skip the closing pass if all the last commits were this confident.
     training: dict[str, Any] = field(default_factory=dict)
-    answer_layers: int = 0  # The answer head's; 0 is no head.
+    answer_layers: int = 0  # The answer head's layers; 0 means no head.
     accept_score: float = 0.9  # With tries left, an answer that scores below this is decoded again.
     remask_above: float = 0.0  # A step's third and further remasks need a token score above this.
 
@@ -59,10 +59,10 @@ class CriticConfig:
                 f"{file} has format version {found.get('format_version')!r}, and this release reads "
                 f"up to {FORMAT_VERSION}. Upgrade ACDiR."
             )
-        config = cls(**{each.name: found[each.name] for each in fields(cls) if each.name in found})
+        config = cls(**{spec.name: found[spec.name] for spec in fields(cls) if spec.name in found})
         sizes = (config.width, config.layers, config.heads, config.time_embed_dim)
-        whole = all(isinstance(size, int) for size in (*sizes, config.answer_layers))
-        if not whole or min(sizes) < 1 or config.answer_layers < 0 or config.width % config.heads:
+        all_integers = all(isinstance(size, int) for size in (*sizes, config.answer_layers))
+        if not all_integers or min(sizes) < 1 or config.answer_layers < 0 or config.width % config.heads:
             raise CheckpointError(f"{file} holds impossible sizes. {HOW_TO_TRAIN}")
         if not isinstance(config.accept_score, int | float) or not 0 <= config.accept_score <= 1:
             raise CheckpointError(f"accept_score in {file} is {config.accept_score!r}. Give a number from 0 to 1.")

@@ -1,4 +1,4 @@
-"""The critic: small transformers over committed tokens. One says what to remask, one whether an answer is right."""
+"""The critic: two small transformers over committed tokens. One chooses remasks, and one scores whole answers."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from .config import CriticConfig
 
 COUNTS = 3  # Remask 0, 1 or 2 tokens.
 WINDOWS = 3  # The current block, and up to two before it.
-# Attention heads take these roles in turn: the token before, the token after, those nearby, and all. (Offset, slope.)
+# Each head role is a position bias (offset, slope), cycled: previous token, next token, nearby tokens, all tokens.
 _ROLES = ((-1, 1.5), (1, 1.5), (0, 0.25), (0, 0.0))
 _IMPOSSIBLE = -100.0  # A finite logit, so that gradients stay free of NaN.
 
@@ -24,7 +24,7 @@ class VisibleSet:
     present: Tensor  # False at padding. Every sequence has at least one token.
     hidden: Tensor  # [sequences, width, states, actor width]; the first state is the token's own embedding.
     probability: Tensor  # The actor's probability of the token in this pass.
-    commit_probability: Tensor  # The same, when the token was committed.
+    commit_probability: Tensor  # The token's probability when it was committed.
     agrees: Tensor  # Whether the token is the actor's first choice in this pass.
     age: Tensor  # Passes since the commit, from 1.
     distance: Tensor  # Blocks before the one being checked: 0, 1 or 2.
@@ -32,7 +32,7 @@ class VisibleSet:
 
 
 class Verdict(NamedTuple):
-    token_scores: Tensor  # [sequences, width]; logits over the candidates, higher for a token that should go.
+    token_scores: Tensor  # [sequences, width]; logits over the candidates, higher for a token to remask.
     count_logits: Tensor  # [sequences, COUNTS]
     window_logits: Tensor  # [sequences, WINDOWS]
 
@@ -63,20 +63,20 @@ def _head_roles(heads: int) -> Tensor:
     return torch.tensor([_ROLES[head % len(_ROLES)] for head in range(heads)]).T[..., None, None].contiguous()
 
 
-def _nearness(roles: Tensor, width: int) -> Tensor:
-    """[heads, width, width]: each attention head's preference for tokens near its offset."""
+def _position_bias(roles: Tensor, width: int) -> Tensor:
+    """Return [heads, width, width]: each head's attention bias, falling linearly with distance from its offset."""
     places, (offsets, slopes) = torch.arange(width, device=roles.device), roles
     return (places - places[:, None] - offsets).abs() * -slopes
 
 
 class AnswerHead(nn.Module):
-    """Judges a finished answer. Each token gives odds that it spoils the answer, and they add up: one flaw is enough.
+    """Scores a finished answer. The tokens' odds of making the answer wrong are summed, so one mistake is enough.
 
-    It shares no weights with the token network, so a check costs the same with it, and either can be trained alone.
+    The head shares no weights with the token network, so checks cost the same, and each can be trained alone.
     """
 
     roles: Tensor
-    calibration: Tensor  # The slope and the offset that turn its raw logit into calibrated log-odds.
+    calibration: Tensor  # The slope and offset that turn the raw logit into calibrated log-odds.
 
     def __init__(self, config: CriticConfig) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class AnswerHead(nn.Module):
         probabilities = torch.stack((seen.probability, seen.commit_probability), dim=-1)
         scalars = torch.cat((2 * probabilities - 1, probabilities.logit(1e-6) / 4, seen.agrees[..., None]), dim=-1)
         states = self.from_hidden(hidden) + self.from_scalars(scalars)
-        bias = _nearness(self.roles, states.shape[1]) + seen.present.float().log()[:, None, None]
+        bias = _position_bias(self.roles, states.shape[1]) + seen.present.float().log()[:, None, None]
         for layer in self.layers:
             states = layer(states, bias)
         token_scores, flaws = self.heads(self.norm(states)).unbind(-1)
@@ -105,10 +105,10 @@ class AnswerHead(nn.Module):
 
 
 class Critic(nn.Module):
-    """It stays in float32. A token's score is the log-odds that it is a mistake.
+    """The token network, always in float32. A token's score is the log-odds that the token is a mistake.
 
-    The count and window logits start from what those odds imply if mistakes are independent. A learned summary token
-    joins the set and corrects both: of two tokens that clash, for instance, exactly one should go.
+    The count and window logits start from the values that independent mistakes would imply. A learned summary token
+    adds a correction to both: of two conflicting tokens, for instance, exactly one should be remasked.
     """
 
     frequencies: Tensor
@@ -133,14 +133,13 @@ class Critic(nn.Module):
         self.answer_head = AnswerHead(config) if config.judges_answers else None
 
     def forward(self, seen: VisibleSet, allowed: Tensor | None = None, dropout: float = 0.0) -> Verdict:
-        """`allowed` marks the tokens that may be remasked. Doubts about the others do not raise the count."""
+        """Return the verdict. Only `allowed` tokens may be remasked, so only their scores raise the count."""
         hidden = functional.layer_norm(seen.hidden.float(), seen.hidden.shape[-1:]).flatten(2)
         probabilities = torch.stack((seen.probability, seen.commit_probability), dim=-1)
         history = torch.stack((seen.agrees.float(), 1 / seen.age, seen.age.log() / 2, seen.distance), dim=-1)
         scalars = torch.cat((2 * probabilities - 1, probabilities.logit(1e-6) / 4, history), dim=-1)
-        tokens = self.from_hidden(functional.dropout(hidden, dropout) if dropout else hidden) + self.from_scalars(
-            scalars
-        )
+        hidden = functional.dropout(hidden, dropout) if dropout else hidden
+        tokens = self.from_hidden(hidden) + self.from_scalars(scalars)
         states = torch.cat((self.summary.expand(len(tokens), 1, -1), tokens), dim=1)
         states = states + self.from_time((seen.time[:, None, None] * self.frequencies).cos())
         bias = self._attention_bias(seen.present)
@@ -148,28 +147,28 @@ class Critic(nn.Module):
             states = layer(states, bias)
         outputs = self.heads(self.norm(states))
         scores, corrections = outputs[:, 1:, 0], outputs[:, 0, 1:]
-        doubts = scores.masked_fill(~(seen.present if allowed is None else allowed), _IMPOSSIBLE)
-        counts, windows = (corrections + _implied_logits(doubts, seen.distance)).split((COUNTS, WINDOWS), dim=-1)
+        log_odds = scores.masked_fill(~(seen.present if allowed is None else allowed), _IMPOSSIBLE)
+        counts, windows = (corrections + _implied_logits(log_odds, seen.distance)).split((COUNTS, WINDOWS), dim=-1)
         return Verdict(scores, counts, windows)
 
     def _attention_bias(self, present: Tensor) -> Tensor:
-        """[sequences, heads, 1 + width, 1 + width]. The summary is equally near to all, and padding is hidden."""
-        nearness, size = _nearness(self.roles, present.shape[1]), 1 + present.shape[1]
-        spare = -size % 16  # Attention would copy rows that are not aligned, in every layer.
+        """Return [sequences, heads, 1 + width, 1 + width]. The summary has no position bias, and padding is masked."""
+        position_bias, size = _position_bias(self.roles, present.shape[1]), 1 + present.shape[1]
+        spare = -size % 16  # Attention would copy unaligned rows in every layer.
         hidden_padding = functional.pad(present.float().log(), (1, spare))[:, None, None]
-        return (functional.pad(nearness, (1, spare, 1, 0)) + hidden_padding)[..., :size]
+        return (functional.pad(position_bias, (1, spare, 1, 0)) + hidden_padding)[..., :size]
 
     @torch.no_grad()
     def shift_counts(self, offset: float) -> None:
-        """Build in what the setting `count_logit_bias` of 0, offset, 2 * offset would do."""
+        """Add 0, offset and 2 * offset to the count head's bias, as that `count_logit_bias` would."""
         self.heads.bias[1 : 1 + COUNTS] += offset * torch.arange(COUNTS, device=self.heads.bias.device)
 
 
-def _implied_logits(doubts: Tensor, distance: Tensor) -> Tensor:
-    """[sequences, COUNTS + WINDOWS]: the log-odds of 0, 1 and 2 mistakes, and of one that only a wider window holds."""
-    running = doubts.logcumsumexp(-1)
-    pairs = functional.pad(running[:, :-1] + doubts[:, 1:], (0, 1), value=_IMPOSSIBLE)
-    earlier = [doubts.masked_fill(distance != blocks, _IMPOSSIBLE) for blocks in range(1, WINDOWS)]
+def _implied_logits(log_odds: Tensor, distance: Tensor) -> Tensor:
+    """Return [sequences, COUNTS + WINDOWS]: log-odds of 0, 1 and 2 mistakes, and of one in each earlier block."""
+    running = log_odds.logcumsumexp(-1)
+    pairs = functional.pad(running[:, :-1] + log_odds[:, 1:], (0, 1), value=_IMPOSSIBLE)
+    earlier = [log_odds.masked_fill(distance != blocks, _IMPOSSIBLE) for blocks in range(1, WINDOWS)]
     terms = torch.stack((pairs, *earlier))
     sums = terms[..., 0] - terms.log_softmax(-1)[..., 0]  # `logsumexp`, in two kernels instead of nine.
     even = torch.zeros_like(sums[0])

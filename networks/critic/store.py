@@ -19,7 +19,7 @@ def random_critic(config: CriticConfig, seed: int = 0) -> Critic:
 
 
 def load_critic(path: Path) -> Critic:
-    """The critic at `path`, its folder or a file in it, on the CPU."""
+    """Load the critic at `path` (its folder or a file in the folder) onto the CPU."""
     critic, file = random_critic(CriticConfig.read(path)), weights_path(path)
     expected = {name: tuple(tensor.shape) for name, tensor in critic.state_dict().items()}
     try:
@@ -31,7 +31,7 @@ def load_critic(path: Path) -> Critic:
 
 
 def save_critic(critic: Critic, folder: Path) -> None:
-    """Each file appears whole or not at all, and the config, which makes the folder a critic, comes last."""
+    """Write each file atomically. The config goes last, because it marks the folder as a critic."""
     folder.mkdir(parents=True, exist_ok=True)
     weights = save({name: tensor.detach().cpu().contiguous() for name, tensor in critic.state_dict().items()})
     write_whole(folder / WEIGHTS_FILE, weights)

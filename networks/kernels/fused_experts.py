@@ -11,7 +11,7 @@ from ..layers.experts import Experts
 from .launch import pipeline_stages
 from .triton_experts import combine_kernel, expert_product_kernel, route_kernel, router_kernel
 
-# Rows, columns, depth, warps and stages of the two products. They serve passes of any size, so none compiles late.
+# Rows, columns, depth, warps and stages of the two matmuls. One tile serves every batch size, so none compiles late.
 GATE_UP_TILE = (64, 64, 64, 4, 4)
 DOWN_TILE = (64, 128, 64, 4, 3)
 
@@ -46,7 +46,7 @@ def route(rows: Tensor, experts: Experts) -> Routing:
 
 
 def run_experts(rows: Tensor, experts: Experts, routing: Routing) -> Tensor:
-    """[tokens * per_token, width]: the output of each assignment."""
+    """Return each assignment's expert output, as [tokens * per_token, width]."""
     return _product(_product(rows, experts.gate_up, routing, swiglu=True), experts.down, routing, swiglu=False)
 
 

@@ -1,4 +1,4 @@
-"""Launching the Triton kernels of integer products. Their sums are exact, so the choice of tile changes no result."""
+"""Launches the Triton integer matmul kernels. Integer sums are exact, so the choice of tile changes no result."""
 
 import math
 
@@ -12,10 +12,10 @@ from .fused_experts import Routing
 from .launch import Tile
 from .triton_integer import expand_kernel, expert_product_kernel, mix_and_quantize_kernel, product_kernel
 
-# The fastest on an H200, by the most rows that each takes. For more than `DIGIT_TILES` take, digits are expanded first.
+# The fastest tiles on an H200, keyed by maximum rows. Beyond `DIGIT_TILES`, 4-bit weights are expanded to 8 bits first.
 TILES = {64: Tile(32, 64, 128, 4, 8), 256: Tile(64, 64, 128, 4, 6), math.inf: Tile(128, 128, 128, 8, 3)}
 DIGIT_TILES = {32: Tile(32, 64, 256, 4, 4), 128: Tile(64, 64, 128, 4, 4)}
-NARROW_DIGIT_TILES = DIGIT_TILES | {32: Tile(32, 32, 512, 4, 3)}  # Or half of the card would have no program.
+NARROW_DIGIT_TILES = DIGIT_TILES | {32: Tile(32, 32, 512, 4, 3)}  # Narrower tiles, or half of the GPU would be idle.
 EXPERT_TILE = Tile(32, 64, 256, 4, 3)
 _NARROW_OUTPUTS = 6144
 _EXPANDED_PAIRS = 64
@@ -43,7 +43,7 @@ def multiply(rows: Tensor, matrix: IntegerMatrix, bias: Tensor | None) -> Tensor
 
 
 def multiply_experts(rows: Tensor, matrices: IntegerMatrix, routing: Routing) -> Tensor:
-    """A row for each assignment, from one for each token or for each assignment."""
+    """Return one output row per assignment. `rows` has one row per token or one per assignment."""
     (experts, out_width, _), assignments = matrices.values.shape, routing.weights.numel()
     inputs, out = quantize(rows), rows.new_empty(assignments, out_width)
     tile = EXPERT_TILE._replace(columns=math.gcd(EXPERT_TILE.columns, out_width))

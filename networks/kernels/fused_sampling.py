@@ -1,4 +1,4 @@
-"""Choosing tokens with Triton kernels, which a CUDA graph can hold."""
+"""Sampling with Triton kernels, which can be captured in a CUDA graph."""
 
 import torch
 import triton

@@ -25,13 +25,13 @@ class Tile(NamedTuple):
 
 
 def row_launch(width: int) -> dict[str, int]:
-    """For a kernel that holds a whole row."""
+    """Return the launch options for a kernel whose programs each process a whole row."""
     block = triton.next_power_of_2(width)
     return {"WIDTH": width, "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 def pipeline_stages(device: torch.device, wanted: int) -> int:
-    """Each stage holds its tiles in shared memory. A100 and Hopper have room for all; RTX cards and AMD's for two."""
+    """Return `num_stages`, limited by shared memory. A100 and Hopper fit all stages; RTX and AMD cards fit two."""
     return wanted if shared_memory_bytes(device) >= 160 * 1024 else min(wanted, 2)
 
 

@@ -1,4 +1,4 @@
-"""Float32 products on x86 through oneDNN. Torch gives them to MKL, which runs at half the speed on AMD's processors."""
+"""Float32 matmuls on x86 through oneDNN. Torch would use MKL, which runs at half the speed on AMD processors."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from .plain import PlainKernels
 
-_SMALLEST_WEIGHT = 2**16  # Below this, a call costs more than it saves.
-_ROW_STEP, _MOST_ROWS = 16, 256  # oneDNN keeps half a MiB of code for each shape that it meets, so let it meet few.
+_SMALLEST_WEIGHT = 2**16  # Below this many weights, a call's overhead exceeds its gain.
+_ROW_STEP, _MOST_ROWS = 16, 256  # Limit the distinct shapes: oneDNN caches half a MiB of code for each.
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,7 +21,7 @@ class OneDnnKernels(PlainKernels):
 
     @staticmethod
     def available() -> bool:
-        """The operator is the one that `torch.compile` emits, but it is not public, so try it."""
+        """Return whether the CPU has AVX and the operator works. The operator is private to `torch.compile`."""
         try:
             works = _product(torch.ones(1, 2), torch.ones(1, 2)).item() == 2
         except (AttributeError, RuntimeError):

@@ -1,4 +1,4 @@
-"""`Critic.forward` for captured checks. Two Triton kernels replace some fifty small ones around its layers."""
+"""`Critic.forward` for checks in CUDA graphs. Two Triton kernels replace about fifty small ones around the layers."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ def fused_verdict(critic: Critic, seen: VisibleSet, allowed: Tensor) -> Verdict:
     block, size = triton.next_power_of_2, 1 + tokens
     from_hidden = critic.from_hidden(functional.layer_norm(seen.hidden.float(), seen.hidden.shape[-1:]).flatten(2))
     states = from_hidden.new_empty(sequences, size, config.width)
-    bias = states.new_empty(sequences, config.heads, size, size + -size % 16)  # Attention wants its rows aligned.
+    bias = states.new_empty(sequences, config.heads, size, size + -size % 16)  # Attention needs aligned rows.
     by_token = (seen.present, seen.probability, seen.commit_probability, seen.agrees, seen.age, seen.distance)
     _inputs_kernel[(sequences, size)](
         *(from_hidden, *(each.contiguous() for each in by_token), seen.time),
@@ -64,7 +64,7 @@ def _inputs_kernel(
     WIDTH_BLOCK: tl.constexpr,
     TIME_BLOCK: tl.constexpr,
 ):
-    """One row of the first layer's states, and its row of each head's attention bias. Place 0 is the summary."""
+    """Write one row of the first layer's input and of each head's attention bias. Place 0 is the summary token."""
     sequence, place = tl.program_id(0), tl.program_id(1)
     columns, times = tl.arange(0, WIDTH_BLOCK), tl.arange(0, TIME_BLOCK)
     inside, token = columns < WIDTH, sequence * TOKENS + tl.maximum(place - 1, 0)
@@ -105,7 +105,7 @@ def _log_sum_exp(values):
 def _verdict_kernel(
     outputs, allowed, distance, token_scores, counts, windows, TOKENS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """The logits that the token scores imply, plus the summary's corrections. -100 stands for impossible."""
+    """Write the logits that the token scores imply, plus the summary's corrections. -100 means impossible."""
     sequence, tokens = tl.program_id(0), tl.arange(0, BLOCK)
     inside, own = tokens < TOKENS, sequence * TOKENS + tokens
     outputs += sequence * (TOKENS + 1) * 7

@@ -1,7 +1,7 @@
-"""Triton kernels for routed experts. No launch depends on the routing, so a CUDA graph can hold them.
+"""Triton kernels for MoE experts. No launch depends on the routing, so they can be captured in a CUDA graph.
 
-An assignment is one token's choice of one expert, numbered `token * PER_TOKEN + choice`. Routing appends each to its
-expert's list, in no fixed order. That changes no result, because each row of a product is computed on its own.
+An assignment is one token's choice of one expert, numbered `token * PER_TOKEN + choice`. Routing appends assignments
+to each expert's list in no fixed order. Results are still deterministic, because matmul rows are independent.
 """
 
 import triton
@@ -20,7 +20,7 @@ def router_kernel(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """The router's logits, which stay float32. It also clears `counts` for `route_kernel`."""
+    """Compute the router's logits in float32, and clear `counts` for `route_kernel`."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     experts = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
@@ -47,7 +47,7 @@ def route_kernel(
     GROUPS_PER_TOKEN: tl.constexpr,
     PER_TOKEN: tl.constexpr,
 ):
-    """One program for each token. Of equal scores, the first wins."""
+    """Choose each token's experts, with one program per token. Ties go to the lowest index."""
     EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
     token, groups, members = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, GROUP_SIZE)[None, :]
     experts = groups[:, None] * GROUP_SIZE + members
@@ -73,7 +73,7 @@ def route_kernel(
 
 @triton.jit
 def tile_owner(counts, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
-    """With each list cut into tiles of `ROWS`: a tile's expert, or `EXPERTS` if none, and its places in that list."""
+    """Return a tile's expert (`EXPERTS` if none) and its positions in that expert's list. Tiles have `ROWS` rows."""
     tiles = tl.cdiv(tl.load(counts + tl.arange(0, EXPERTS)), ROWS)
     earlier = tl.cumsum(tiles, axis=0) <= tile
     places = (tile - tl.sum(tl.where(earlier, tiles, 0), axis=0)) * ROWS + tl.arange(0, ROWS)
@@ -99,7 +99,7 @@ def expert_product_kernel(
 ):
     """Row a of `out` is row `a // SHARING` of `inputs` times the matrix of assignment a's expert.
 
-    A program takes `COLUMNS` outputs of one tile. With `SWIGLU`, a matrix is a gate above an up projection.
+    A program computes `COLUMNS` outputs of one tile. With `SWIGLU`, a matrix stacks the gate and up projections.
     """
     tile, column_block = tl.program_id(0) // (OUT_WIDTH // COLUMNS), tl.program_id(0) % (OUT_WIDTH // COLUMNS)
     expert, places = tile_owner(counts, tile, EXPERTS, ROWS)
@@ -117,7 +117,7 @@ def expert_product_kernel(
             if SWIGLU:
                 up = tl.dot(values, tl.load(weights + OUT_WIDTH * IN_WIDTH + start), up, input_precision="ieee")
         dtype = out.dtype.element_ty
-        if SWIGLU:  # Rounded where the plain path rounds.
+        if SWIGLU:  # Round at the same points as the PyTorch path.
             gate = total.to(dtype).to(tl.float32)
             total = tl.fdiv(gate, 1.0 + tl.exp(-gate)).to(dtype).to(tl.float32) * up.to(dtype).to(tl.float32)
         tl.store(out + assignments * OUT_WIDTH + columns[None, :], total.to(dtype), mask=present[:, None])

@@ -1,4 +1,4 @@
-"""Triton kernels for the integer products that `layers/integer.py` defines. Widths are whole pairs of groups."""
+"""Triton kernels for the integer matmuls of `layers/integer.py`. Widths are multiples of two groups."""
 
 import triton
 import triton.language as tl
@@ -13,13 +13,13 @@ GROUP = tl.constexpr(integer.GROUP)
 def mix_and_quantize_kernel(
     inputs, hadamard, out, scales, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ):
-    """One program for each row, which it holds as `GROUPS` groups."""
+    """Apply the Hadamard transform and quantise to int8, with one program per row of `GROUPS` groups."""
     row, inside = tl.program_id(0).to(tl.int64), tl.arange(0, GROUP)
     columns = tl.arange(0, GROUPS)[:, None] * GROUP + inside[None, :]
     groups = tl.load(inputs + row * WIDTH + columns, mask=columns < WIDTH, other=0.0)
     mixed = tl.dot(groups, tl.load(hadamard + inside[:, None] * GROUP + inside[None, :]), input_precision="ieee")
     scale = tl.maximum(tl.max(tl.abs(mixed)), 1e-12) / 127
-    # A maximum skips NaN, and an integer cannot hold it. The scale carries it on, so that the request fails.
+    # The maximum skips NaN and int8 cannot hold NaN, so propagate NaN through the scale to fail the request.
     tl.store(scales + row, scale + 0.0 * tl.sum(mixed))
     rounded = tl.floor(mixed * (1.0 / scale) + 0.5).to(tl.int8)
     tl.store(out + row * PADDED_WIDTH + columns, rounded, mask=columns < PADDED_WIDTH)
@@ -27,7 +27,7 @@ def mix_and_quantize_kernel(
 
 @triton.jit
 def _sums(inputs, weights, steps, rows, columns, width, DEPTH: tl.constexpr):
-    """[columns, rows]: these rows of `weights` times these rows of `inputs`."""
+    """Return [columns, rows] in int32: rows `columns` of `weights` times rows `rows` of `inputs`."""
     total = tl.zeros([columns.shape[0], rows.shape[0]], tl.int32)
     if steps is None:
         depths = tl.arange(0, DEPTH)
@@ -42,7 +42,7 @@ def _sums(inputs, weights, steps, rows, columns, width, DEPTH: tl.constexpr):
             for pair in tl.static_range(DEPTH // GROUP // 2):
                 group = first + 2 * pair
                 digits = tl.load(left + group * (GROUP // 2))
-                # In the high half of a byte, a digit counts 16 times. That is cheaper to undo in the sums.
+                # A digit in a byte's high nibble is scaled by 16, which is cheaper to undo after the dot product.
                 low = tl.dot(digits << 4, tl.load(right + group * GROUP), out_dtype=tl.int32)
                 high = tl.dot(digits & -16, tl.load(right + (group + 1) * GROUP), out_dtype=tl.int32)
                 total += (low * tl.load(own_steps + group) + high * tl.load(own_steps + group + 1)) >> 4
@@ -65,7 +65,7 @@ def product_kernel(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Programs that read the same weights run side by side. Beyond an edge, they repeat its row or column."""
+    """Compute one output tile. Adjacent programs share weights. Out-of-range loads repeat the last row or column."""
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     read_rows, read_columns = tl.minimum(rows, row_count - 1).to(tl.int64), tl.minimum(columns, out_width - 1)
     total = _sums(inputs, weights, steps, read_rows, read_columns, width, DEPTH).to(tl.float32)
@@ -110,7 +110,7 @@ def expert_product_kernel(
 
 @triton.jit(do_not_specialize=["pair_count"])
 def expand_kernel(digits, steps, out, pair_count, PAIRS: tl.constexpr):
-    """A program turns `PAIRS` pairs of groups into 8-bit weights."""
+    """Expand `PAIRS` pairs of 4-bit groups into 8-bit weights per program."""
     pairs, inside = (tl.program_id(0) * PAIRS + tl.arange(0, PAIRS))[:, None], tl.arange(0, GROUP)[None, :]
     present = pairs < pair_count
     both, own = tl.load(digits + pairs * GROUP + inside, mask=present), out + pairs * (2 * GROUP) + inside

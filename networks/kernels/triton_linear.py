@@ -1,4 +1,4 @@
-"""The critic's products in TF32, summed in an order that does not depend on the number of rows, as cuBLAS's does."""
+"""The critic's batch-invariant TF32 matmul. Unlike in cuBLAS, summation order is independent of the row count."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .launch import pipeline_stages
 
 _ROWS, _COLUMNS, _DEPTH, _SUMS_AT_ONCE = 32, 32, 64, 256
-_LONGEST_WHOLE_SUM, _PART = 1024, 512  # A longer sum is cut into parts, or a few programs would do all the work.
+_LONGEST_WHOLE_SUM, _PART = 1024, 512  # Split-K for longer sums, or a few programs would do all the work.
 
 
 class InvariantLayer(nn.Linear):
@@ -59,7 +59,7 @@ def _product_kernel(
 
 @triton.jit(do_not_specialize=["size"])
 def _sum_kernel(parts, size, PARTS: tl.constexpr, BLOCK: tl.constexpr):
-    """Leaves the sum in the first part."""
+    """Sum the parts into the first part."""
     places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total, own = tl.zeros([BLOCK], tl.float32), parts + places
     for _ in tl.static_range(PARTS):

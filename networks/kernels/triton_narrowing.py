@@ -1,7 +1,7 @@
-"""A 16-bit product of a few rows with a layer that narrows them.
+"""A 16-bit matmul for a few rows and a layer with fewer outputs than inputs.
 
-cuBLAS would split such long sums. Where it may not, it falls back on kernels that are up to eleven times slower. This
-one adds the terms in the same order as cuBLAS does for more rows, so a row's result is the same in both.
+cuBLAS would use split-K for such long sums. With split-K disabled, its fallback kernels are up to eleven times slower.
+This kernel sums in the order that cuBLAS uses for more rows, so a row's result is the same in both.
 """
 
 import torch
@@ -17,7 +17,7 @@ _MOST_ROWS, _SHORTEST_SUM = 32, 4096
 
 
 def suits(inputs: Tensor, layer: nn.Linear) -> bool:
-    """Return whether this kernel takes the product. It takes an adapter's A matrices for any number of rows."""
+    """Return whether to use this kernel for the matmul. LoRA's A matrices use the kernel for any number of rows."""
     rows, width = inputs.shape
     slow_in_cublas = width > layer.out_features and width >= _SHORTEST_SUM and rows <= _MOST_ROWS
     can_run = width % _TILE.depth == 0 and inputs.dtype != torch.float32 and layer.bias is None
@@ -36,7 +36,7 @@ def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
 def narrowing_kernel(
     inputs, weights, out, row_count, width, out_width, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr
 ):
-    """Beyond an edge, a program repeats its row or column."""
+    """Compute one output tile. Out-of-range loads repeat the last row or column."""
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     depths, total = tl.arange(0, DEPTH), tl.zeros([COLUMNS, ROWS], tl.float32)
     left = weights + (tl.minimum(columns, out_width - 1).to(tl.int64) * width)[:, None] + depths[None, :]

@@ -1,6 +1,6 @@
 """Triton kernels for the row-wise work between the matrix products, each optionally ending in FP8 quantisation.
 
-They round where the plain path rounds. No argument depends on the number of rows, so none is ever compiled twice.
+They round at the same points as the PyTorch path. No argument depends on the row count, so none is ever recompiled.
 """
 
 import triton
@@ -11,7 +11,7 @@ FP8_MAX = tl.constexpr(448.0)
 
 @triton.jit
 def _store_row(values, out, scales, row, columns, WIDTH: tl.constexpr, QUANTIZE: tl.constexpr):
-    if QUANTIZE:  # `values` must be the whole row, with zeros beyond it.
+    if QUANTIZE:  # `values` must be the whole row, zero-padded.
         values = values.to(tl.float32)
         scale = tl.maximum(tl.max(tl.abs(values), axis=0), 1e-12) / FP8_MAX
         tl.store(scales + row, scale)

@@ -1,1 +1,1 @@
-"""The one transformer that every family runs on, its parts, and a linear method for each weight format."""
+"""The transformer layers that all families share, and a linear method for each weight format."""

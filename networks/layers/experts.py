@@ -11,7 +11,7 @@ class Experts(nn.Module):
         super().__init__()
         self.config = config
         self.router = nn.Parameter(torch.randn(config.count, width) / width**0.5)
-        # It steers which experts are chosen, and not their weights. It stays float32 in a model of any dtype.
+        # The router bias affects expert choice but not routing weights, and stays float32 in a model of any dtype.
         self.bias = nn.Parameter(torch.zeros(config.count), requires_grad=False)
         self.gate_up = nn.Parameter(torch.randn(config.count, 2 * config.width, width) / width**0.5)
         self.down = nn.Parameter(torch.randn(config.count, width, config.width) / config.width**0.5)

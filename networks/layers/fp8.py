@@ -1,7 +1,7 @@
 """The blocks' matrix products in FP8 (E4M3). The embedding, attention and the output head keep their dtype.
 
-Weights have a scale for each output and activations one for each row, so a request's values cannot change how its
-neighbours are rounded.
+Weights have per-channel scales and activations per-token scales, so one request's values cannot change how another
+request's are rounded.
 """
 
 from typing import Any

@@ -1,11 +1,11 @@
-"""The blocks' matrix products in 8-bit integers, from weights that are stored in 8 bits or in 4.
+"""The blocks' matmuls in int8, from weights stored in 8 or 4 bits.
 
-A trained model's activations have a few huge elements, beside which the rest would round to zero. So each group of
-`GROUP` inputs is first mixed by a Hadamard matrix, and the weights likewise, which leaves their product as it is. Then
-every row of either gets one scale. The sums are integers, so they are exact in any order and in any batch.
+A trained model's activations have a few outliers, beside which the rest would round to zero. So each group of `GROUP`
+inputs and weights first gets a Hadamard transform, which preserves their product. Then every row of activations or
+weights gets one scale. The sums are integers, so they are exact in any order and in any batch.
 
-A 4-bit weight is a digit from -8 to 7 times its group's step, from -15 to 15. That fits 8 bits, so both formats share
-one product. A byte holds the digits at one place of two neighbouring groups, the first in its low half.
+A 4-bit weight is a digit from -8 to 7 times its group's step, from -15 to 15. The result fits int8, so both formats
+share one matmul. A byte holds the digits at the same index of two adjacent groups, the first in the low nibble.
 """
 
 import functools
@@ -22,18 +22,18 @@ _LARGEST_STEP = 15
 
 
 class IntegerMatrix(NamedTuple):
-    """Each has a row for each output. Routed experts are stacked along one more dimension, in front."""
+    """A quantised matrix. Each tensor has a row per output, and routed experts add a leading dimension."""
 
     values: Tensor  # int8
-    scales: Tensor  # float32, one in a row
-    steps: Tensor | None = None  # int8, one for each group. With these, `values` are pairs of digits.
+    scales: Tensor  # float32, one per row
+    steps: Tensor | None = None  # int8, one per group; only for 4-bit weights, whose `values` are pairs of digits.
 
     @classmethod
     def of(cls, module: nn.Module, name: str = "weight") -> "IntegerMatrix":
         return cls(getattr(module, name), getattr(module, f"{name}_scales"), getattr(module, f"{name}_steps", None))
 
     def expanded(self) -> Tensor:
-        """The weights in 8 bits."""
+        """Return the weights as int8."""
         if self.steps is None:
             return self.values
         pairs = self.values.unflatten(-1, (-1, GROUP))
@@ -42,14 +42,14 @@ class IntegerMatrix(NamedTuple):
 
 
 def padded_width(width: int) -> int:
-    """Rows are padded with zeros to whole pairs of groups."""
+    """Return the width rounded up to a multiple of two groups. Rows are zero-padded to this width."""
     return width + -width % (2 * GROUP)
 
 
 @functools.cache
 @torch.inference_mode(False)
 def hadamard(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Orthogonal, and exact in any dtype."""
+    """Return the orthogonal Hadamard matrix of size `GROUP`, whose entries are exact in any dtype."""
     signs = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
     return torch.tensor(signs, device=device, dtype=dtype) / GROUP**0.5
 
@@ -60,7 +60,7 @@ def quantize(rows: Tensor) -> Scaled:
 
 
 def quantize_to_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each group gets the best of some steps near the one that turns its largest element into the digit -8."""
+    """Return packed digits, scales and steps. A group's step is the best of four that map its peak to about -8."""
     groups, scales = _mixed(rows, 8 * _LARGEST_STEP)
     largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     sign, size = torch.where(largest > 0, -1.0, 1.0), (largest.abs() / 8).round()
@@ -76,7 +76,7 @@ def quantize_to_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _mixed(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """[rows, groups, GROUP], scaled so that each row's elements reach `largest`, and the scales that undo this."""
+    """Return Hadamard-transformed [rows, groups, GROUP], scaled to a row maximum of `largest`, and the scales."""
     width = rows.shape[1]
     groups = functional.pad(rows.float(), (0, padded_width(width) - width)).unflatten(1, (-1, GROUP))
     mixed = groups @ hadamard(rows.device, torch.float32)
@@ -103,8 +103,8 @@ class IntegerLinear(LinearMethod):
         return _product(inputs, IntegerMatrix.of(layer), layer.bias)
 
     def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
-        own = [part[expert] for part in IntegerMatrix.of(experts, matrix) if part is not None]
-        return _product(rows, IntegerMatrix(*own), None)
+        parts = [part[expert] for part in IntegerMatrix.of(experts, matrix) if part is not None]
+        return _product(rows, IntegerMatrix(*parts), None)
 
     def _convert(self, module: nn.Module, name: str, matrix: Tensor) -> None:
         values, *others = converted(matrix, quantize if self.bits == 8 else quantize_to_digits)
@@ -120,9 +120,9 @@ def _product(rows: Tensor, matrix: IntegerMatrix, bias: Tensor | None) -> Tensor
 
 
 def _integer_sums(values: Tensor, weights: Tensor) -> Tensor:
-    """As float32. Torch's integer product is slow on most CPUs, and float32 is exact while a sum is below 2**24."""
+    """Return the integer matmul as float32. Torch's is slow on most CPUs, and float32 is exact below 2**24."""
     if values.is_cuda and len(weights) % 8 == 0:
-        padded = functional.pad(values, (0, 0, 0, -len(values) % 32))  # cuBLAS takes no fewer than 17 rows.
+        padded = functional.pad(values, (0, 0, 0, -len(values) % 32))  # cuBLAS needs at least 17 rows.
         return torch._int_mm(padded, weights.T)[: len(values)].float()
     wide = values.float()
     return torch.cat([functional.linear(wide, part.float()) for part in weights.split(1024)], dim=1)

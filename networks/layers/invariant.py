@@ -1,8 +1,8 @@
-"""16-bit products on an NVIDIA GPU in which a row's result does not depend on the other rows.
+"""Batch-invariant 16-bit matmuls on NVIDIA GPUs: a row's result does not depend on the other rows.
 
-cuBLAS splits each sum over several programs when there are few rows, which changes its rounding. Torch 2.10 and later
-can forbid that, but only for the whole process. So the switch is held for one launch at a time, and a CUDA graph needs
-it only while it is captured.
+With few rows cuBLAS uses split-K, which changes the rounding. Torch 2.10 and later can disable split-K, but only for
+the whole process. So the flag is set under a lock for one launch at a time. A CUDA graph needs the flag only during
+capture.
 """
 
 import threading
@@ -21,7 +21,7 @@ _SWITCHES = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
     torch.float16: "allow_fp16_reduced_precision_reduction",
 }
-_FEWEST_ROWS = 16  # Fewer get kernels of another kind.
+_FEWEST_ROWS = 16  # With fewer rows, cuBLAS picks a different kind of kernel.
 _SWITCHING = threading.Lock()
 
 
@@ -39,7 +39,7 @@ class InvariantLinear(LinearMethod):
 
 @contextmanager
 def whole_sums(switch: str) -> Iterator[None]:
-    """Only cuBLASLt takes the switch, so it is chosen first and given up last."""
+    """Disable split-K inside the block. Only cuBLASLt accepts the flag, so select it first and restore it last."""
     with _SWITCHING:
         library = cuda.preferred_blas_library()
         allowed = getattr(cuda.matmul, switch), getattr(cuda.matmul, f"{switch}_split_k")

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from .lora import LoraLinear
 
-_CONVERTED_AT_ONCE = 2**22  # Weights. It bounds the float32 copies that a conversion makes.
+_CONVERTED_AT_ONCE = 2**22  # Weights per chunk, which bounds a conversion's float32 temporaries.
 
 
 class Scaled(NamedTuple):
@@ -23,7 +23,7 @@ class Scaled(NamedTuple):
 
 
 class LinearMethod:
-    """How the matrices of the blocks are stored and multiplied. Any kernels can hold any method."""
+    """How the blocks' matrices are stored and multiplied. Every method works with every set of kernels."""
 
     name = ""
     fp8_inputs = False  # Whether `as_input` gives `Scaled` rows, which fused kernels then write directly.
@@ -32,18 +32,18 @@ class LinearMethod:
         """Convert a loaded layer's weight in place."""
 
     def prepare_experts(self, experts: nn.Module) -> None:
-        """The same for the stacked matrices of routed experts."""
+        """Convert the stacked matrices of routed experts in place."""
 
     def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
-        """Of a matrix after `prepare`."""
+        """Return a matrix's size in bytes after `prepare`."""
         return rows * width * dtype.itemsize
 
     def as_input(self, rows: Tensor) -> Any:
-        """`rows` in the form that `multiply` reads."""
+        """Return `rows` in the form that `multiply` takes."""
         return rows
 
     def apply(self, inputs: Any, layer: nn.Linear) -> Tensor:
-        """Return the layer's outputs, with those of its unmerged adapter if it has one."""
+        """Return the layer's outputs, including any unmerged adapter's contribution."""
         return layer.run(inputs, self.multiply) if isinstance(layer, LoraLinear) else self.multiply(inputs, layer)
 
     def multiply(self, inputs: Any, layer: Any) -> Tensor:
@@ -61,12 +61,12 @@ def weight_to_quantize(layer: nn.Linear) -> Tensor:
 
 
 def converted(matrix: Tensor, convert: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Tensor]:
-    """What `convert` makes of the rows of [..., width], a few at a time.
+    """Apply `convert` to the rows of a [..., width] matrix in chunks, and return the results.
 
-    The results are allocated before any large temporary, or they would settle in its memory and keep all of it.
+    Results are allocated before any large temporary, or they would reuse its memory block and keep all of it reserved.
     """
     rows = matrix.detach().flatten(0, -2)
-    results = [each.new_empty(len(rows), each.shape[1]) for each in convert(rows[:1])]
+    results = [output.new_empty(len(rows), output.shape[1]) for output in convert(rows[:1])]
     step = max(_CONVERTED_AT_ONCE // rows.shape[1], 1)
     for start in range(0, 0 if rows.is_meta else len(rows), step):
         for result, part in zip(results, convert(rows[start : start + step]), strict=True):

@@ -1,8 +1,8 @@
 """A linear layer whose LoRA update stays unmerged, because rounding to 16 bits would lose it.
 
 Adding `B A x` to the rounded product `W x` would lose a small update just as merging does. So the layer computes
-`[W B] [x; A x]` as one product, which sums both in float32 and rounds once. Each column of `B` meets one element of
-`A x`, so a row of the batch can leave an adapter out by zeroing that adapter's elements.
+`[W B] [x; A x]` as one product, which sums both in float32 and rounds once. Each column of `B` multiplies one element
+of `A x`, so a row of the batch can skip an adapter by zeroing that adapter's elements.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +24,7 @@ class LoraUpdate(NamedTuple):
 
 
 class LoraDown(nn.Module):
-    """The A matrices of a layer. It is no `nn.Linear`, so that nothing quantises it."""
+    """A layer's LoRA A matrices. Not an `nn.Linear`, so that quantisation skips them."""
 
     bias = None
 
@@ -34,7 +34,7 @@ class LoraDown(nn.Module):
 
 
 class LoraLinear(nn.Linear):
-    """`weight` has the base weight's `in_features` columns, and then those of B."""
+    """`weight` has the base weight's `in_features` columns, followed by B's columns."""
 
     down: LoraDown
     row_scales: Tensor | None
@@ -43,7 +43,7 @@ class LoraLinear(nn.Linear):
     @classmethod
     @torch.no_grad()
     def attach(cls, layer: nn.Linear, updates: Mapping[int, LoraUpdate]) -> None:
-        """Turn `layer` into this class. Each update is under the first output row that it changes."""
+        """Convert `layer` to this class in place. `updates` is keyed by the first output row that each changes."""
         base, width = layer.weight.detach(), layer.in_features
         rank = sum(len(update.down) for update in updates.values())
         rank += -rank % _RANK_STEP
@@ -74,7 +74,7 @@ class LoraLinear(nn.Linear):
         return outputs if self.bias_offsets is None else outputs.add_(self.bias_offsets)
 
     def merge_in_float32(self) -> None:
-        """Become a plain layer with a float32 weight, for a quantisation that then rounds the exact sum."""
+        """Convert to an `nn.Linear` with the merged float32 weight, so that quantisation rounds the exact sum."""
         weight = self.weight[:, : self.in_features].float().contiguous()
         weight.addmm_(self.weight[:, self.in_features :].float(), self.down.weight.float())
         if self.row_scales is not None:

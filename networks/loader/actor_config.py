@@ -1,4 +1,4 @@
-"""Telling from a checkpoint's config.json which kind of actor it holds."""
+"""Detects the kind of actor from a checkpoint's config.json."""
 
 from pathlib import Path
 

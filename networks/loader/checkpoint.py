@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 log = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
-Commits = dict[tuple[str, str | None], str]  # For a hub id and a revision, the commit that they first resolved to.
+Commits = dict[tuple[str, str | None], str]  # (Hub id, revision) -> the commit that the pair first resolved to.
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHTS_FILE = "model.safetensors"
 TEXT_FILES = ("*.json", "*.jinja")
@@ -24,7 +24,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "*.jinja",
 )
-VOCABULARY_FILES = ("vocab.txt", "merges.txt", "*.model")  # What tokenizers were stored as before tokenizer.json.
+VOCABULARY_FILES = ("vocab.txt", "merges.txt", "*.model")  # Tokenizer formats that predate tokenizer.json.
 MISMATCH_REMEDY = "Check that its config and weights belong together."
 
 
@@ -53,8 +53,8 @@ def locate(
     commits = {} if commits is None else commits
     try:
         folder = _download(name, patterns, commits.get((name, revision), revision))
-    except Exception as error:  # The hub client raises its HTTP library's errors too, and that library has changed.
-        advice = " ".join(str(error).split())[:1000].rstrip(".")  # For a gated model, the remedy is in its last line.
+    except Exception as error:  # The hub client also raises its HTTP library's errors, which vary by version.
+        advice = " ".join(str(error).split())[:1000].rstrip(".")  # Keep all lines: a gated model's remedy comes last.
         raise CheckpointError(
             f"The {what} {name} is no local path, and the hub did not supply it ({advice}). "
             "Check the name, the network and HF_TOKEN, or download it and give the folder."
@@ -71,7 +71,7 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=ignored))
     except errors.LocalEntryNotFoundError as error:
-        # Offline, with a copy that another program made of just the files that it needed. Ours are checked later.
+        # Offline, another program may have cached only some files. Use that snapshot; needed files are checked later.
         try:
             cached = snapshot_download(name, revision=revision, ignore_patterns=["*"], local_files_only=True)
         except errors.LocalEntryNotFoundError:
@@ -93,7 +93,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def tensor_shapes(file: Path) -> dict[str, Shape]:
-    """The tensors of a safetensors file, from its header. A file cut short fails here."""
+    """Return the tensor shapes from a safetensors header. A truncated file raises here."""
     if not file.is_file():
         raise CheckpointError(f"{file} is missing. Copy or download it again.")
     try:
@@ -105,7 +105,7 @@ def tensor_shapes(file: Path) -> dict[str, Shape]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The shards that the index names, or the single weights file."""
+    """Return the shards that the index names, or the single weights file."""
     if (folder / INDEX_FILE).exists():
         shards = read_json(folder / INDEX_FILE).get("weight_map")
         if not isinstance(shards, dict):
@@ -122,7 +122,7 @@ def weight_files(folder: Path) -> list[Path]:
 def check_tensors(
     found: Mapping[str, Shape], expected: Mapping[str, Shape], source: object, remedy: str = MISMATCH_REMEDY
 ) -> None:
-    """Every expected tensor is there in its shape, and nothing else is."""
+    """Raise unless `found` has exactly the expected tensor names and shapes."""
     problems = {
         "lacks": [name for name in expected if name not in found],
         "has unknown tensors:": [name for name in found if name not in expected],
@@ -132,13 +132,13 @@ def check_tensors(
             if found.get(name, shape) != shape
         ],
     }
-    told = [f"{kind} {first_few(names)}" for kind, names in problems.items() if names]
-    if told:
-        raise CheckpointError(f"{source} {'; it '.join(told)}. {remedy}")
+    messages = [f"{kind} {first_few(names)}" for kind, names in problems.items() if names]
+    if messages:
+        raise CheckpointError(f"{source} {'; it '.join(messages)}. {remedy}")
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of a library's error to quote in one of ours."""
+    """Return the first line of a library's error, for quoting in an error message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip(".")
 
 

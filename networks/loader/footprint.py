@@ -17,17 +17,17 @@ _MATRICES = ("qkv.weight", "attn_out.weight", "gate_up.weight", "ff_out.weight",
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. From `work_per_token` on, they are upper estimates for a pass."""
+    """Sizes in bytes. The fields from `work_per_token` on are upper estimates for a pass."""
 
     weights: int = 0
     cache_per_token: int = 0
-    work_per_token: int = 0  # While it is computed.
-    state_per_token: int = 0  # While other pieces of its pass are.
-    scratch_per_token: int = 0  # The part of both that is its scratch slot, which is there between passes too.
-    expanded: int = 0  # The largest matrix of 4 bits, in the 8 that a long pass needs.
+    work_per_token: int = 0  # While the token's piece of the pass is being computed.
+    state_per_token: int = 0  # While other pieces of the pass are being computed.
+    scratch_per_token: int = 0  # The scratch slot: included in both sizes above, and kept between passes.
+    expanded: int = 0  # The largest 4-bit matrix, expanded to 8 bits for a long pass.
 
     def plus(self, other: "Footprint") -> "Footprint":
-        """Of two shares on one device, which work in turn."""
+        """Return the combined footprint of two shares that run one after the other on one device."""
         passes = map(max, astuple(self)[2:], astuple(other)[2:])
         return Footprint(self.weights + other.weights, self.cache_per_token + other.cache_per_token, *passes)
 
@@ -53,21 +53,21 @@ def pass_footprint(config: TransformerConfig, dtype: torch.dtype) -> Footprint:
 def footprints(
     config: TransformerConfig, dtype: torch.dtype, shares: Sequence[Share], layers: Sequence[int]
 ) -> dict[torch.device, Footprint]:
-    """`layers` are the `layer_bytes`. What is offloaded counts for `HOST`."""
+    """Return each device's footprint. `layers` comes from `layer_bytes`. Offloaded memory counts towards `HOST`."""
     table, one_pass = _bytes(dtype, config.embedding_size, config.d_model), pass_footprint(config, dtype)
     home, slot = shares[0].device, one_pass.scratch_per_token
     parts = [(home, Footprint(table))]
     if not config.tied_head:
         parts.append((HOST if shares[0].maps_embedding else home, Footprint(table)))
     for share in shares:
-        own = [layers[layer] for layer in share.layers]
-        weights, cache, rooms = sum(own), len(own) * slot, min(len(own), 2)
+        sizes = [layers[layer] for layer in share.layers]
+        weights, cache, buffers = sum(sizes), len(sizes) * slot, min(len(sizes), 2)
         if "weights" in share.offload:
             parts.append((HOST, Footprint(weights)))
-            weights = rooms * max(own)
+            weights = buffers * max(sizes)
         if "cache" in share.offload:
             parts.append((HOST, Footprint(0, cache)))
-            cache = rooms * slot
+            cache = buffers * slot
         expanded = 2 * config.mlp_hidden_size * config.d_model * (share.kernels.linear_method.name == "int4")
         parts.append((share.device, replace(one_pass, weights=weights, cache_per_token=cache, expanded=expanded)))
     totals: dict[torch.device, Footprint] = {}

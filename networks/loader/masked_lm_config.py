@@ -1,4 +1,4 @@
-"""The config of a masked language model from transformers, which is imported only when one is read."""
+"""The config of a transformers masked language model. transformers is imported only when such a config is read."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ _USUAL_CONTEXT = 512  # For models with relative positions, whose configs name n
 @dataclass(frozen=True)
 class MaskedLMConfig:
     card: ActorCard
-    pretrained: Any  # The config as transformers holds it.
+    pretrained: Any  # The transformers config object.
 
     @classmethod
     def read(cls, folder: Path) -> "MaskedLMConfig":
@@ -47,7 +47,7 @@ class MaskedLMConfig:
         return cls(card, config)
 
     def check_weights(self, folder: Path) -> None:
-        """The files are whole. transformers renames tensors as it loads them, so their names are checked then."""
+        """Check that the files are complete. Tensor names are checked at load time, when transformers renames them."""
         for file in weight_files(folder):
             tensor_shapes(file)
 
@@ -77,7 +77,7 @@ def _check_architecture(found: dict[str, Any], path: Path) -> None:
 
 def _context(model: Any) -> int:
     for name, module in model.named_modules():
-        # RoBERTa and its kin count positions from after the padding token's id.
+        # RoBERTa-style models start their position ids after the padding token's id.
         if name.endswith(".position_embeddings") and getattr(module, "padding_idx", None) is not None:
             return len(module.weight) - module.padding_idx - 1
     return getattr(model.config, "max_position_embeddings", None) or _USUAL_CONTEXT

@@ -16,7 +16,7 @@ from .masked_lm_config import MaskedLMConfig
 
 
 def load_masked_lm(folder: Path, device: torch.device, dtype: torch.dtype | str) -> Any:
-    """Tensors of other heads, such as BERT's pooler, are left out. A missing one, or a spare layer, is an error."""
+    """Load the model, ignoring other heads such as BERT's pooler. A missing tensor or an extra layer is an error."""
     try:
         with _quiet():
             model, report = AutoModelForMaskedLM.from_pretrained(
@@ -25,11 +25,11 @@ def load_masked_lm(folder: Path, device: torch.device, dtype: torch.dtype | str)
                 use_safetensors=True,
                 trust_remote_code=False,
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # They are then in the report, by name.
+                ignore_mismatched_sizes=True,  # Mismatches are then listed by name in the report.
             )
     except (OSError, RuntimeError, ValueError) as error:
         raise CheckpointError(f"{folder} does not load ({first_line(error)}). Copy or download it again.") from error
-    if wrong := sorted(each if isinstance(each, str) else each[0] for each in report["mismatched_keys"]):
+    if wrong := sorted(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]):
         raise CheckpointError(
             f"The checkpoint {folder} has wrong shapes: {first_few(wrong)}. "
             "Check that its config and weights belong together."
@@ -39,8 +39,8 @@ def load_masked_lm(folder: Path, device: torch.device, dtype: torch.dtype | str)
             f"The checkpoint {folder} lacks {first_few(missing)}. Give one that was saved with its masked-LM head, "
             "not a classifier or an embedding model."
         )
-    own = set(map(_without_numbers, model.state_dict()))
-    if surplus := sorted(name for name in report["unexpected_keys"] if _without_numbers(name) in own):
+    known = set(map(_without_numbers, model.state_dict()))
+    if surplus := sorted(name for name in report["unexpected_keys"] if _without_numbers(name) in known):
         raise CheckpointError(
             f"The checkpoint {folder} has unknown tensors: {first_few(surplus)}. "
             "Check that its config and weights belong together."
@@ -59,10 +59,10 @@ def random_masked_lm(config: MaskedLMConfig, device: torch.device, dtype: torch.
 
 
 def save_masked_lm(model: Any, folder: Path) -> None:
-    """Write config.json and the weights. The tokenizer's files are the caller's to add."""
+    """Write config.json and the weights. The caller adds the tokenizer's files."""
     head = model.get_output_embeddings()
     if head is not None and head.weight.data_ptr() != model.get_input_embeddings().weight.data_ptr():
-        model.config.tie_word_embeddings = False  # An adapter replaced one of the two; loading must not tie them again.
+        model.config.tie_word_embeddings = False  # An adapter replaced the head or the embedding; do not tie on load.
     with _quiet():
         model.save_pretrained(folder)
 
@@ -71,7 +71,7 @@ def convert_tokenizer(source: Path, folder: Path) -> None:
     """Write a tokenizer that is stored in an older form, such as vocab.txt, as tokenizer.json."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one of no files at all.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # With no files, transformers builds an empty tokenizer.
             raise ValueError("no vocabulary")
         tokenizer.save_pretrained(folder)
         if not (folder / "tokenizer.json").exists():
@@ -85,7 +85,7 @@ def convert_tokenizer(source: Path, folder: Path) -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """No progress bars, and no table of the tensors that we report on ourselves."""
+    """Silence transformers' progress bars and its loading report, which `load_masked_lm` checks itself."""
     level, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     transformers_logging.disable_progress_bar()

@@ -11,13 +11,13 @@ log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
-NEEDS_FLOAT32 = "acdir_needs_float32"  # The key in config.json that marks a merged update which 16 bits would lose.
-# With these, what the adapter does is not a fixed change to each weight of the same model.
+NEEDS_FLOAT32 = "acdir_needs_float32"  # The config.json key that marks a merged update too small to survive 16 bits.
+# With these options the adapter is not a fixed update to the base model's weights.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 
 
 def find_adapter(name: str, commits: Commits | None = None) -> Path:
-    """The checked folder of the adapter `name`: a folder, a file in it, a trainer's output folder, or a hub id."""
+    """Return the adapter's checked folder. `name` is a folder, a file in one, a trainer's output or a hub id."""
     commits = {} if commits is None else commits
     root = locate(name, "adapter", (ADAPTER_CONFIG, f"checkpoint-*/{ADAPTER_CONFIG}"), commits=commits)
     if root.is_file() and root.name not in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"):
@@ -25,18 +25,18 @@ def find_adapter(name: str, commits: Commits | None = None) -> Path:
     root = root.parent if root.is_file() else root
     folder = root if (root / ADAPTER_CONFIG).exists() else _latest_checkpoint(root)
     wanted = [(folder / file).relative_to(root).as_posix() for file in (ADAPTER_WEIGHTS, *TOKENIZER_FILES)]
-    locate(name, "adapter", wanted, commits=commits)  # From a hub, only this folder's.
+    locate(name, "adapter", wanted, commits=commits)  # From a hub, download only this folder's files.
     _check(folder)
     return folder
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Trainers save theirs beside the adapter, with the template and the added tokens that it was trained on."""
+    """Return whether the folder has a tokenizer, as trainers save with the adapter's template and added tokens."""
     return (folder / "tokenizer.json").exists() or (folder / "merges.txt").exists()
 
 
 def _latest_checkpoint(root: Path) -> Path:
-    """PEFT writes the config after the weights, so a checkpoint that a kill cut short has none."""
+    """Return the latest complete checkpoint. PEFT writes the config last, so an interrupted save has none."""
     found = [file.parent for file in root.glob(f"checkpoint-*/{ADAPTER_CONFIG}")]
     steps = {int(step[1]): folder for folder in found if (step := re.fullmatch(r"checkpoint-(\d+)", folder.name))}
     if (final := root / "checkpoint-final") in found:

@@ -1,4 +1,4 @@
-"""Loading a PEFT LoRA adapter onto weights. PEFT does the arithmetic, so its options mean what they do there."""
+"""Loads a PEFT LoRA adapter onto weights. PEFT does the arithmetic, so every option keeps its PEFT meaning."""
 
 import copy
 import re
@@ -21,16 +21,16 @@ from ..layers.lora import LoraUpdate
 from ..loader.checkpoint import CheckpointError, check_tensors, first_few, first_line, read_json
 from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 
-MAX_ROUNDING_ERROR = 0.05  # Of the update. In bfloat16, an update needs some 3% of the weights' size to stay below it.
-_MEASURED_ROWS = 64  # Of each matrix, evenly spaced.
-_LARGEST_ON_DEVICE = 2**27  # Weights. A card may lack the room for two float32 copies of a head.
+MAX_ROUNDING_ERROR = 0.05  # Relative to the update. In bfloat16, an update of some 3% of the weights' size meets it.
+_MEASURED_ROWS = 64  # Evenly spaced rows sampled from each matrix.
+_LARGEST_ON_DEVICE = 2**27  # Elements. A GPU may lack the memory for two float32 copies of an LM head.
 _NAME = "default"  # PEFT's name for the only adapter.
 
 
 class LoadedAdapter:
-    """An adapter on `model`, whose modules have the names that it was trained with. The model changes in place.
+    """An adapter loaded onto `model` in place. The model's module names must match the names used in training.
 
-    With `device`, each matrix goes there for its arithmetic, and so is rounded as if the model lay there.
+    With `device`, each matrix is moved there for merging, and so rounds as if the whole model were on that device.
     """
 
     def __init__(self, model: nn.Module, folder: Path, device: torch.device | None = None) -> None:
@@ -57,9 +57,9 @@ class LoadedAdapter:
         self._exact: dict[str, Tensor] = {}
 
     def rounding_error(self, names: Iterable[str] | None = None, dtype: torch.dtype | None = None) -> float:
-        """Return the error of rounding a merged matrix to `dtype`, by default its own, over the size of its update.
+        """Return the error of rounding a merged matrix to `dtype` (default: its own), relative to the update's norm.
 
-        It is the root mean square over these modules, or over all. A module with no update does not count.
+        The result is the root mean square over `names`, or over all modules. Modules with a zero update are skipped.
         """
         squares = []
         for name in self.layers if names is None else names:
@@ -108,7 +108,7 @@ class LoadedAdapter:
     @contextmanager
     def _using_peft(self) -> Iterator[None]:
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # They are advice for training.
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # PEFT's warnings concern training.
                 yield
         except (CheckpointError, torch.OutOfMemoryError):
             raise
@@ -120,7 +120,7 @@ class LoadedAdapter:
 
 
 class AdapterOnWeights(LoadedAdapter):
-    """An adapter on a family's `weights`, named as in their checkpoint; of `table_rows`, on only so many rows."""
+    """An adapter on a family's `weights`, keyed by checkpoint name. `table_rows` limits the embedding and head."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ def _sample(matrix: Any) -> Tensor:
 
 
 def _config(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> Any:
-    # The tensors say what was adapted: target_modules often lists names that the model lacks.
+    # Take the targets from the tensors, because target_modules often lists names that the model lacks.
     named = {name.removeprefix(PEFT_PREFIX).split(".lora_")[0] for name in tensors if ".lora_" in name}
     targets = [name for name, _ in model.named_modules() if name in named]
     if not targets:
@@ -153,7 +153,7 @@ def _config(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> Any:
             f"The adapter {folder} adapts nothing in this model: it has {first_few(tensors) or 'no tensors'}. "
             "Give the model that it was trained on."
         )
-    # LMDeploy needs an old PEFT, which would drop the switches of newer ones without an error.
+    # LMDeploy needs an old PEFT, which would silently ignore the options of newer versions.
     stored, known = read_json(folder / ADAPTER_CONFIG), {field.name for field in fields(peft.LoraConfig)}
     too_new = [key for key, value in stored.items() if key not in known and value and type(value) in (bool, list, dict)]
     if too_new:
@@ -170,7 +170,7 @@ def _config(folder: Path, model: nn.Module, tensors: dict[str, Tensor]) -> Any:
 
 
 def _by_full_name(patterns: dict[str, Any] | None, targets: list[str]) -> dict[str, Any]:
-    """Each target's value. An old PEFT would not match a pattern that is anchored at the start of the name."""
+    """Return the patterns' values by full target name. An old PEFT would not match a pattern anchored at the start."""
     values: dict[str, Any] = {}
     for pattern, value in (patterns or {}).items():
         values = {name: value for name in targets if re.fullmatch(rf"(.*\.)?({pattern})", name)} | values
@@ -178,25 +178,25 @@ def _by_full_name(patterns: dict[str, Any] | None, targets: list[str]) -> dict[s
 
 
 def _check_fit(adapted: nn.Module, tensors: dict[str, Tensor], folder: Path) -> None:
-    """PEFT's loader skips what it cannot place, and leaves what is missing random."""
+    """Check the adapter's tensors, since PEFT's loader skips unknown tensors and leaves missing ones random."""
     needed = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    # An adapter may also bring whole tensors of the model, as PEFT's do for embeddings.
+    # An adapter may also contain full model tensors, as PEFT saves for embeddings.
     extra = {name: tensor for name, tensor in adapted.state_dict().items() if name in tensors}
     found, expected = ({name: tuple(each.shape) for name, each in group.items()} for group in (tensors, needed | extra))
     check_tensors(found, expected, f"The adapter {folder}", "Give the model that it was trained on.")
 
 
 def _merge_in_place(layer: Any, device: torch.device | None) -> None:
-    """DoRA makes a new tensor for each weight. Kept until the end, they would be a second copy of the model."""
+    """Merge into the weight's existing storage. DoRA's new tensors would otherwise add up to a second model."""
     weight = layer.get_base_layer().weight
-    place = weight.data
+    storage = weight.data
     layer.to(device).merge()
-    weight.data = place.copy_(weight.data)
-    layer.to(place.device)
+    weight.data = storage.copy_(weight.data)
+    layer.to(storage.device)
 
 
 def _skeleton(weights: dict[str, Tensor]) -> nn.Module:
-    """Modules with the checkpoint's names, which share its memory and never run."""
+    """Return a module tree with the checkpoint's names, which shares the weights' memory and is never run."""
     embeddings = {family.tensor_names.embedding for family in all_families()}
     root = nn.Module()
     for name, tensor in weights.items():

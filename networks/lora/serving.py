@@ -29,7 +29,7 @@ def adapt_transformer(model: Transformer, folder: Path, table_rows: Mapping[str,
         if stored.parameter in linear
     }
     updates = _merge_or_take_out(AdapterOnWeights(model.disk_tensors(), folder, table_rows, device), places)
-    gc.collect()  # PEFT's modules refer to one another, and to the weights.
+    gc.collect()  # PEFT's modules form reference cycles that hold the weights.
     by_layer: dict[str, dict[int, LoraUpdate]] = defaultdict(dict)
     for name, update in updates.items():
         first_row = next((rows.start for rows in places[name].part if isinstance(rows, slice)), 0)
@@ -45,7 +45,7 @@ def adapt_masked_lm(model: nn.Module, folder: Path) -> None:
 
 
 def _merge_or_take_out(adapter: LoadedAdapter, linear: Collection[str]) -> dict[str, LoraUpdate]:
-    """Merge the adapter, but return the updates of the `linear` modules unmerged if rounding would spoil them."""
+    """Merge the adapter, but return the `linear` modules' updates unmerged if the rounding error is too large."""
     updates = {}
     if (error := adapter.rounding_error()) > MAX_ROUNDING_ERROR:
         separable = [name for name in adapter.layers if name in linear and adapter.is_low_rank(name)]
@@ -63,8 +63,8 @@ def _merge_or_take_out(adapter: LoadedAdapter, linear: Collection[str]) -> dict[
 
 
 def _attach(model: nn.Module, updates: Mapping[str, Mapping[int, LoraUpdate]]) -> None:
-    for name, own in updates.items():
+    for name, layer_updates in updates.items():
         layer = cast(nn.Linear, model.get_submodule(name))
-        LoraLinear.attach(layer, own)
-        if layer.weight.is_cuda:  # No widened weight fits the memory that an old one frees.
+        LoraLinear.attach(layer, layer_updates)
+        if layer.weight.is_cuda:  # The allocator cannot reuse a freed weight's block for a wider weight.
             torch.cuda.empty_cache()

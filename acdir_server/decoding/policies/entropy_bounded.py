@@ -1,4 +1,4 @@
-"""The positions of lowest entropy: at least one, and as many as keep their sum below `entropy_bound`."""
+"""The positions of lowest entropy: at least one, and more while their summed entropy is below `entropy_bound`."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Any order."""
+"""Positions in random order."""
 
 from torch import Tensor
 

@@ -17,7 +17,7 @@ class Threshold(Policy):
         return candidates.confidence >= candidates.threshold
 
     def share(self, scheduled: int, card: ActorCard) -> int:
-        """The block-causal samplers never commit less than the step's share."""
+        """Return the minimum commits: 1, or the scheduled number for block-causal models, as their samplers do."""
         return scheduled if card.block_causal else 1
 
 

@@ -1,4 +1,4 @@
-"""Remask what the learned critic doubts."""
+"""Remask the tokens that the learned critic scores as wrong."""
 
 from acdir_server.decoding.remask import Rule, Window
 from acdir_server.networks.critic.network import AnswerVerdict, Critic, Verdict
@@ -22,7 +22,7 @@ class CountSet(Rule):
     def judge_in_graph(self, window: Window) -> Verdict:
         from acdir_server.networks.kernels.triton_critic import fused_verdict
 
-        if type(self).judge is not CountSet.judge or type(self.critic) is not Critic:  # The kernels know no subclass.
+        if type(self).judge is not CountSet.judge or type(self.critic) is not Critic:  # Kernels would skip overrides.
             return self.judge(window)
         return fused_verdict(self.critic, window.visible, window.allowed)
 

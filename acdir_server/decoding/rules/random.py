@@ -1,4 +1,4 @@
-"""The control: at a share `remask_rate` of the checks, remask one candidate at random."""
+"""A control baseline: in a fraction `remask_rate` of checks, remask one random candidate."""
 
 from acdir_server.decoding.remask import Rule, Window, certain_verdict
 from acdir_server.networks.critic.network import Critic, Verdict

@@ -1,4 +1,4 @@
-"""Choosing the device, the dtype and the kernels, and refusing what the machine cannot do."""
+"""Chooses the device, dtype and kernels, and rejects options that the machine does not support."""
 
 import logging
 import os
@@ -25,17 +25,16 @@ LINEAR_METHODS = {"none": LinearMethod(), "fp8": Fp8Linear(), "int8": IntegerLin
 
 
 def choose_devices(options: EngineOptions) -> list[torch.device]:
-    """GPUs come first. The first of all is the home of the head and the critic, and becomes the current GPU."""
+    """Return the devices, GPUs first. The first device holds the head and the critic, and becomes the current GPU."""
     if not options.devices:
         return [choose_device(options.device)]
-    devices = sorted(
-        (choose_device(name, "--devices") for name in options.devices), key=lambda each: each.type == "cpu"
-    )
+    devices = [choose_device(name, "--devices") for name in options.devices]
+    devices.sort(key=lambda device: device.type == "cpu")
     return [choose_device(str(devices[0])), *devices[1:]]
 
 
 def choose_device(name: str | None, flag: str = "--device") -> torch.device:
-    """A GPU also becomes the calling thread's current one."""
+    """Return the named or best available device. A GPU also becomes the calling thread's current device."""
     if name in (None, "", "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
         if name == "cpu" and (reason := _why_no_gpu()):
@@ -58,7 +57,7 @@ def choose_device(name: str | None, flag: str = "--device") -> torch.device:
 
 
 def _why_no_gpu() -> str | None:
-    """The cause and the remedy, if NVIDIA's driver is installed and torch cannot use it."""
+    """Return the cause and remedy if NVIDIA's driver is installed but torch cannot use it, else None."""
     if (
         torch.cuda.is_available()
         or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
@@ -79,7 +78,7 @@ def _why_no_gpu() -> str | None:
 
 
 def device_of_rank(asked: str | None, local_rank: int | None, devices: Sequence[str] = ()) -> str | None:
-    """Unless one device is named, the ranks of a machine take its GPUs in turn. `devices` are those of a pipeline."""
+    """Return a rank's device: the named one, else the machine's GPUs round-robin. `devices` is `--devices`."""
     if local_rank and any(name != "cpu" for name in devices):
         raise UsageError(
             "With --devices, all ranks of a machine would share those GPUs. Start one rank on each machine."
@@ -100,7 +99,7 @@ def choose_kernels(
     head_size: int | None,
     config: TransformerConfig | None = None,
 ) -> PlainKernels:
-    """`head_size` is None for an actor that brings its own attention. With `config`, a layer of it is tried."""
+    """Return kernels, tested on a layer of `config` if given. `head_size` is None for an actor's own attention."""
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         return _kernels(options, device, dtype, head_size, config)
 
@@ -117,8 +116,8 @@ def _kernels(
         return PlainKernels(method)
     if not (obstacle := _triton_obstacle(device, head_size, config)):
         try:
-            return _tried_triton(method, config, device, dtype)
-        except Exception as error:  # Not installed, no C compiler, too little shared memory: each raises its own.
+            return _load_and_test_triton(method, config, device, dtype)
+        except Exception as error:  # A missing Triton, no C compiler or too little shared memory: the types differ.
             log.debug("Triton failed.", exc_info=error)
             obstacle = f"Triton does not work ({first_line(error)})"
     beside_gpu = device.type == "cpu" and any(name != "cpu" for name in options.devices)
@@ -132,7 +131,7 @@ def _kernels(
 
 
 def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> LinearMethod | None:
-    """None leaves it to the kernels."""
+    """Return the linear method for `--quantization`, or None for the kernels' default."""
     if options.quantization != "fp8":
         return None if options.quantization == "none" else LINEAR_METHODS[options.quantization]
     if device.type != "cuda":
@@ -143,7 +142,7 @@ def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dt
         try:
             try_linear_method(Fp8Linear(), device, dtype)
             return Fp8Linear()
-        except (RuntimeError, ValueError) as error:  # Which cards can do it differs with each release of torch.
+        except (RuntimeError, ValueError) as error:  # FP8 support per GPU varies between torch releases.
             obstacle = (
                 f"a trial product failed on {torch.cuda.get_device_name(device)} with torch {torch.__version__} "
                 f"({first_line(error)})"
@@ -165,7 +164,7 @@ def _triton_obstacle(device: torch.device, head_size: int | None, config: Transf
     return None
 
 
-def _tried_triton(
+def _load_and_test_triton(
     method: LinearMethod | None, config: TransformerConfig | None, device: torch.device, dtype: torch.dtype
 ) -> PlainKernels:
     from acdir_server.networks.kernels.fused import FusedKernels

@@ -1,4 +1,4 @@
-"""Sharing the layers out among the devices before any weights are fetched, or saying what would make them fit."""
+"""Assigns layers to devices before any weights are fetched, or says which flags would make the model fit."""
 
 import functools
 import itertools
@@ -22,15 +22,15 @@ from acdir_server.options import EngineOptions
 log = logging.getLogger(__name__)
 
 _LARGE_GIB = 4
-_SHORT_REQUEST = 512  # Tokens. Without a limit, a server that can pass these starts, and longer ones may fail.
-_USEFUL_CACHE = 1024  # Tokens. Advice leaves room for them.
-_LEAST_CACHE = 33  # More than a block.
+_SHORT_REQUEST = 512  # Tokens. Without a memory limit, the server starts if this length fits; longer ones may fail.
+_USEFUL_CACHE = 1024  # Tokens of KV cache that suggested flags must leave room for.
+_MIN_CACHE = 33  # Tokens; more than one block.
 _SHORTER_CONTEXT = 2048
-_MOST_ADVICE = 5
+_MAX_SUGGESTIONS = 5
 
 
 class Split(NamedTuple):
-    shares: list[Share]  # With plain kernels, which stand for the weight format.
+    shares: list[Share]  # Each has plain kernels, which only carry the weight format.
     footprints: dict[torch.device, Footprint]
 
 
@@ -44,12 +44,11 @@ def fit(config: EngineConfig, model_config: TransformerConfig, devices: Sequence
     no_gpu = ""
     if devices[0] == HOST and not (options.device == "cpu" or options.devices):
         no_gpu = f" Torch {torch.__version__} sees no GPU: check it and the driver."
-    for device, own in split.footprints.items():
+    for device, footprint in split.footprints.items():
         one_pass, room = fitter.least_pass_and_room(options, split, device)
-        if own.weights + one_pass > room:
-            needed = f"the weights take {own.weights / GIB:.1f} GiB" + f" and a pass {one_pass / GIB:.1f}" * bool(
-                one_pass
-            )
+        if footprint.weights + one_pass > room:
+            needed = f"the weights take {footprint.weights / GIB:.1f} GiB"
+            needed += f" and a pass {one_pass / GIB:.1f}" if one_pass else ""
             limited = options.max_memory_gib and device.type == devices[0].type
             bound = (
                 f"--max_memory_gib {options.max_memory_gib:g} and the free memory leave"
@@ -70,7 +69,7 @@ def fit(config: EngineConfig, model_config: TransformerConfig, devices: Sequence
 def merging_device(
     model_config: TransformerConfig, dtype: torch.dtype, home: torch.device, limit_gib: float | None
 ) -> torch.device:
-    """Where the whole model can lie as it was trained, to take an adapter before its layers are converted or moved."""
+    """Return a device that holds the whole unconverted model, for merging an adapter before layers are moved."""
     needed = sum(map(math.prod, model_config.tensor_shapes().values())) * dtype.itemsize
     if home != HOST and needed + GIB < room_on(home, home, limit_gib).most:
         return home
@@ -83,7 +82,7 @@ def merging_device(
 
 
 class _Fitter:
-    """What any options would need, against the memory that is free now."""
+    """Estimates the memory that a set of options needs, and compares the estimate with the free memory."""
 
     def __init__(self, config: EngineConfig, model_config: TransformerConfig, home: torch.device) -> None:
         self._config, self._model_config, self._home = config, model_config, home
@@ -91,11 +90,11 @@ class _Fitter:
         self._layers = functools.cache(lambda name, dtype: layer_bytes(model_config, LINEAR_METHODS[name], dtype))
 
     def split(self, options: EngineOptions, devices: Sequence[torch.device]) -> Split:
-        """Each device has a layer. The others go one by one to the emptiest, but to a CPU only once GPUs are full."""
+        """Give each device one layer, then each further layer to the emptiest device, using a CPU only if GPUs fill."""
         model_config, dtype = self._model_config, choose_dtype(options.actor_forward_dtype, self._home)
         layers, kernels = self._layers(options.quantization, dtype), PlainKernels(LINEAR_METHODS[options.quantization])
 
-        def of(counts: Sequence[int]) -> Split:
+        def split_of(counts: Sequence[int]) -> Split:
             stops = itertools.accumulate(counts)
             shares = [
                 Share(device, kernels, range(stop - count, stop), options.offload * (device.type == self._home.type))
@@ -104,8 +103,8 @@ class _Fitter:
             return Split(shares, footprints(model_config, dtype, shares, layers))
 
         def rank(index: int) -> tuple[int, float, int]:
-            device, split = devices[index], of([count + (own == index) for own, count in enumerate(counts)])
-            # A layer is loaded on the home first, and one request of the whole context should find its cache.
+            device, split = devices[index], split_of([count + (i == index) for i, count in enumerate(counts)])
+            # Reserve KV cache for one full-context request, and a layer on the first device, where layers load.
             need = self._need(options, split, device, self._context(options)) + max(layers) * (device == self._home)
             fill = need / max(self.room(device, options.max_memory_gib).planned, 1)
             return 2 if fill > 1 else int(device.type != self._home.type), fill, counts[index]
@@ -113,24 +112,24 @@ class _Fitter:
         counts = [1] * len(devices)
         while sum(counts) < model_config.n_layers:
             counts[min(range(len(devices)), key=rank) if len(devices) > 1 else 0] += 1
-        return of(counts)
+        return split_of(counts)
 
     def least_pass_and_room(self, options: EngineOptions, split: Split, device: torch.device) -> tuple[int, int]:
-        """What the start insists on beside the weights, and the room for both."""
+        """Return the bytes that startup requires beyond the weights, and the bytes available for both."""
         room, context = self.room(device, options.max_memory_gib), self._context(options)
-        if self._config.card.block_causal and device != HOST:  # It serves nothing without a cache.
-            return self._need(options, split, device, _LEAST_CACHE) - split.footprints[device].weights, room.planned
+        if self._config.card.block_causal and device != HOST:  # A block-causal model cannot run without a cache.
+            return self._need(options, split, device, _MIN_CACHE) - split.footprints[device].weights, room.planned
         if options.max_memory_gib:
-            return self._pass(options, split, device, context), room.most
+            return self._pass_bytes(options, split, device, context), room.most
         if device == HOST:
             return 0, room.most
-        return self._pass(options, split, device, min(context, _SHORT_REQUEST)) - LOGITS_AND_CRITIC, room.most
+        return self._pass_bytes(options, split, device, min(context, _SHORT_REQUEST)) - LOGITS_AND_CRITIC, room.most
 
     def advice(self, options: EngineOptions, devices: Sequence[torch.device]) -> str:
         fitting: list[dict[str, Any]] = []
         for change in sorted(self._changes(options, devices), key=len):
-            is_new = not any(all(change.get(name) == value for name, value in each.items()) for each in fitting)
-            if is_new and len(fitting) < _MOST_ADVICE and self._fits(options.model_copy(update=change), devices):
+            is_new = not any(all(change.get(name) == value for name, value in known.items()) for known in fitting)
+            if is_new and len(fitting) < _MAX_SUGGESTIONS and self._fits(options.model_copy(update=change), devices):
                 fitting.append(change)
         remedies = [" ".join(_flag(name, value) for name, value in change.items()) for change in fitting]
         if options.max_memory_gib and self._fits(options.model_copy(update={"max_memory_gib": None}), devices):
@@ -149,20 +148,20 @@ class _Fitter:
             choices.append([{"actor_forward_dtype": "bfloat16"}])
         if self._config.backend != "lmdeploy":
             smaller = {"none": ("int8", "int4"), "int4": ()}.get(options.quantization, ("int4",))
-            choices += [[{"quantization": name} for name in smaller], list(self._places(options, devices))]
+            choices += [[{"quantization": name} for name in smaller], list(self._placements(options, devices))]
         unchanged: dict[str, Any] = {}
-        for parts in itertools.product(*([unchanged, *each] for each in reversed(choices))):
+        for parts in itertools.product(*([unchanged, *choice] for choice in reversed(choices))):
             if change := {name: value for part in parts for name, value in part.items()}:
                 yield change
 
-    def _places(self, options: EngineOptions, devices: Sequence[torch.device]) -> Iterator[dict[str, Any]]:
+    def _placements(self, options: EngineOptions, devices: Sequence[torch.device]) -> Iterator[dict[str, Any]]:
         if self._home == HOST:
             return
         named = tuple(str(device) for device in devices if device != HOST)
         others = tuple(name for index in range(torch.cuda.device_count()) if (name := f"cuda:{index}") not in named)
         if others and not options.device:
             yield {"devices": (named + others)[: self._model_config.n_layers]}
-        yield from ({"offload": each} for each in (["cache"], ["weights"], ["weights", "cache"]))
+        yield from ({"offload": parts} for parts in (["cache"], ["weights"], ["weights", "cache"]))
         if not (options.device or HOST in devices or options.quantization == "fp8"):
             yield {"devices": (*named, "cpu")}
 
@@ -177,10 +176,10 @@ class _Fitter:
         return True
 
     def _need(self, options: EngineOptions, split: Split, device: torch.device, cached_tokens: int) -> int:
-        own, one_pass = split.footprints[device], self._pass(options, split, device, self._context(options))
-        return own.weights + one_pass + cached_tokens * own.cache_per_token
+        footprint, one_pass = split.footprints[device], self._pass_bytes(options, split, device, self._context(options))
+        return footprint.weights + one_pass + cached_tokens * footprint.cache_per_token
 
-    def _pass(self, options: EngineOptions, split: Split, device: torch.device, context: int) -> int:
+    def _pass_bytes(self, options: EngineOptions, split: Split, device: torch.device, context: int) -> int:
         graphs = self._home != HOST and len(split.shares) == 1 and not options.offload and options.kernels != "torch"
         tokens = options.max_batch_tokens or BATCH_TOKENS[-1 if graphs else 0]
         return pass_bytes(split.footprints[device], self._config.card, context, tokens, graphs)
@@ -191,7 +190,7 @@ class _Fitter:
     def _room(self, device: torch.device, limit_gib: float | None) -> Room:
         try:
             return room_on(device, self._home, limit_gib)
-        except RuntimeError:  # A GPU that is too full for a context, or that another process has to itself.
+        except RuntimeError:  # The GPU is too full for a CUDA context, or another process holds it exclusively.
             return Room(0, 0)
 
 

@@ -1,4 +1,4 @@
-"""The host memory that this process may still take. In a container, the machine's own figure is too high."""
+"""The host memory still available to this process, respecting a container's cgroup limits."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,14 +15,14 @@ def free_host_bytes(root: Path = Path("/")) -> int:
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """Under the limit of the process's group, and of each group above it. Cached files can be dropped, so are room."""
+    """Yield the free bytes under the process's cgroup and each ancestor. Reclaimable page cache counts as free."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         mount, limit_file, usage_file, prefix = _V1 if controllers else _V2
-        own = Path(group.lstrip("/"))
-        for folder in (root / mount / part for part in (own, *own.parents)):
+        group_path = Path(group.lstrip("/"))
+        for folder in (root / mount / part for part in (group_path, *group_path.parents)):
             limit, usage = _read(folder / limit_file), _read(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
                 stat = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
@@ -33,5 +33,5 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()
-    except OSError:  # Not Linux, or a group that the container does not show.
+    except OSError:  # Not Linux, or a cgroup that is hidden from the container.
         return ""

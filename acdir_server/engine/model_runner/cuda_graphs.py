@@ -1,4 +1,4 @@
-"""The work that follows `encode`, as CUDA graphs. Its many small kernels take longer to launch than to run."""
+"""CUDA graphs for the work after `encode`, whose many small kernels take longer to launch than to run."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,11 +16,11 @@ DeviceWork = Callable[[dict[str, Tensor]], Result]
 
 
 class GraphCache:
-    """Runs work on arrays from the host, which it pads with rows of zeros to the next size that has a graph.
+    """Runs a function on host arrays as a CUDA graph, zero-padding the rows to the next captured size.
 
-    The first call with a key captures its graphs, for as long as `capturing` is on. The key must therefore stand for
-    all that the work reads beside the arrays, and those tensors must keep their addresses. A result lasts until the
-    next call with its key, which must wait until the device has finished this one.
+    While `capturing` is on, the first call with a key captures that key's graphs. The key must therefore identify
+    everything else that the function reads, and those tensors must keep their addresses. A result is valid until the
+    next call with the same key, which must wait until the device has finished the previous call.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -29,7 +29,7 @@ class GraphCache:
         self._graphs: dict[Hashable, list[tuple[int, StagingBuffer, torch.cuda.CUDAGraph, Any]]] = {}
 
     def run(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Result], arrays: Arrays) -> Result | None:
-        """None if no graph fits."""
+        """Replay the smallest graph that fits and return its result, or None if no graph fits."""
         if self.capturing and key not in self._graphs:
             self._capture(key, sizes, work, arrays)
         rows = max(map(len, arrays.values()))
@@ -43,7 +43,7 @@ class GraphCache:
     def _capture(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Any], arrays: Arrays) -> None:
         stream, pool = side_stream(self._device), torch.cuda.graph_pool_handle()
         graphs = []
-        for size in sorted(sizes, reverse=True):  # They share their memory, so the largest goes first.
+        for size in sorted(sizes, reverse=True):  # Largest first, since the graphs share a memory pool.
             buffer = StagingBuffer(self._device, arrays, size)
             buffer.send({})
             stream.wait_stream(torch.cuda.current_stream())
@@ -55,13 +55,13 @@ class GraphCache:
 
 @functools.cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """For captures. There is only one, since cuBLAS keeps a workspace for every stream."""
+    """Return the device's one capture stream. cuBLAS keeps a workspace per stream, so more would waste memory."""
     return torch.cuda.Stream(device)
 
 
 def capture(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """On the current stream, which must not be the default one."""
-    work()  # Compiling and choosing algorithms must not happen in a capture.
+    """Capture `work` on the current stream, which must not be the default stream. Return the graph and result."""
+    work()  # Warm up, because compilation and autotuning must not happen during capture.
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:

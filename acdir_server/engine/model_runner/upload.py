@@ -1,4 +1,4 @@
-"""Moving many small arrays to the device in one copy that does not wait for it. Floats arrive as float32."""
+"""Uploads many small arrays to the device in one asynchronous copy. Floats arrive as float32."""
 
 import math
 from collections.abc import Mapping
@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned otherwise.
+_ALIGNMENT = 16  # Triton recompiles a kernel for a pointer with another alignment.
 
 
 class StagingBuffer:
-    """Room on the host and on the device for arrays like these, or for `rows` rows of each."""
+    """A host buffer and a device buffer for arrays shaped as in `like`, or with `rows` rows each."""
 
     def __init__(self, device: torch.device, like: Mapping[str, np.ndarray], rows: int | None = None) -> None:
         places, size = {}, 0
         for name, array in like.items():
-            shape, dtype = (rows or len(array), *array.shape[1:]), _arriving_dtype(array)
+            shape, dtype = (rows or len(array), *array.shape[1:]), _device_dtype(array)
             length = math.prod(shape) * dtype.itemsize
             places[name] = (slice(size, size + length), dtype, shape)
             size += length + -length % _ALIGNMENT
@@ -30,7 +30,7 @@ class StagingBuffer:
         }
 
     def send(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Fill `tensors`, with zeros where the arrays end. An earlier copy must have arrived by now."""
+        """Copy the arrays into `tensors`, zero-padded. The previous copy must have finished."""
         self._bytes.fill(0)
         for name, array in arrays.items():
             self._arrays[name][: len(array)] = array
@@ -39,11 +39,11 @@ class StagingBuffer:
 
 def upload(device: torch.device, **arrays: np.ndarray) -> dict[str, Tensor]:
     if device.type == "cpu":
-        return {name: torch.from_numpy(np.ascontiguousarray(a, _arriving_dtype(a))) for name, a in arrays.items()}
+        return {name: torch.from_numpy(np.ascontiguousarray(a, _device_dtype(a))) for name, a in arrays.items()}
     buffer = StagingBuffer(device, arrays)
     buffer.send(arrays)
     return buffer.tensors
 
 
-def _arriving_dtype(array: np.ndarray) -> np.dtype:
+def _device_dtype(array: np.ndarray) -> np.dtype:
     return np.dtype(np.float32) if array.dtype.kind == "f" else array.dtype
