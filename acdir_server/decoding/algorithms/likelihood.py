@@ -100,7 +100,7 @@ class Scorer(DecodingAlgorithm):
         )
 
     def _plan(self) -> None:
-        vars(self).pop("views", None)
+        vars(self).pop("segments", None)
 
     def _query(self) -> LogitsRequest:
         asked = []
