@@ -1,13 +1,11 @@
-"""The actor interface: packed tokens in; hidden states, and logits for the rows asked for, out."""
+"""The inputs of a model's forward pass: the segments of many requests, packed end to end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from .card import ActorCard
 
 TILE_ROWS = 64
 
@@ -48,6 +46,10 @@ class AttentionLayout:
     key_limits: Tensor | None = None
     originals: Tensor | None = None
 
+    @classmethod
+    def empty(cls, device: torch.device) -> "AttentionLayout":
+        return cls([], torch.empty(0, device=device))
+
     def to(self, device: torch.device) -> "AttentionLayout":
         optional = (None if each is None else each.to(device) for each in (self.key_limits, self.originals))
         return AttentionLayout(self.spans, self.tiles.to(device), *optional)
@@ -71,27 +73,8 @@ class ForwardBatch:
         return ForwardBatch(ids, positions, slots, self.layout.to(device))
 
 
-class Reading(NamedTuple):
-    features: Tensor  # [rows, width]; `logits` is affine in them, so guidance can mix features instead of logits.
-    hidden: Tensor | None  # [rows, len(card.hidden_layers), width]
-
-
-class Actor(Protocol):
-    card: ActorCard
-    capturable: bool  # Whether `encode`, `read` and `logits` can be replayed as CUDA graphs.
-    cache_bytes_per_token: int
-    work_bytes_per_token: int  # An upper estimate of what a pass allocates.
-
-    def reserve(self, scratch_slots: int, cache_slots: int) -> None:
-        """Allocate the slots. Called once, before any pass."""
-
-    def copy_cache(self, source: int, target: int, length: int) -> None:
-        """Copy the keys and values of `length` cache slots, between passes. The ranges may overlap."""
-
-    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
-        """The work that every token needs. Each tensor returned has one row for each token."""
-
-    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
-        """The rest, for some rows of what `encode` has just returned. The layout's spans count those rows only."""
-
-    def logits(self, features: Tensor) -> Tensor: ...
+def single_sequence(ids: Tensor, block_length: int = 0) -> ForwardBatch:
+    """Return the batch of one sequence in scratch slots. Above 0, `block_length` makes its attention block-causal."""
+    rows, spans = torch.arange(len(ids), dtype=torch.int32, device=ids.device), [Span(0, len(ids), 0, len(ids))]
+    key_limits = (rows // block_length + 1) * block_length if block_length else None
+    return ForwardBatch(ids.int(), rows, rows, AttentionLayout(spans, rows.new_tensor(tile_table(spans)), key_limits))

@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from .card import ActorCard
 from .config_file import ConfigFile
 from .loader.checkpoint import MISMATCH_REMEDY, Shape, check_tensors, tensor_shapes, weight_files
 from .tensor_names import TensorNames, stored_tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .models.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,16 @@ class TransformerConfig:
     def decoding(self) -> dict[str, Any]:
         """The fields of `ActorCard` in which the family differs from LLaDA."""
         return {}
+
+    def model_class(self) -> "type[Transformer]":
+        """Return the model that runs this family. A family with its own `forward` returns a subclass."""
+        from .models.transformer import Transformer  # It imports torch.
+
+        return Transformer
+
+    def scale_frequencies(self, frequencies: "Tensor") -> "Tensor":
+        """Return the rotary frequencies as the family uses them."""
+        return frequencies
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -99,9 +99,9 @@ def test_mistakes_are_named_before_anything_runs(bench, flags, message, capsys):
 )
 def test_the_floor_counts_the_passes_that_the_engine_runs(family_checkpoint, family, mode, monkeypatch):
     with Engine(family_checkpoint(family), device="cpu") as engine:
-        encode, spans = engine.models.actor.encode, []
+        encode, spans = engine.models.actor.forward, []
         monkeypatch.setattr(
-            engine.models.actor, "encode", lambda batch: spans.extend(batch.layout.spans) or encode(batch)
+            engine.models.actor, "forward", lambda batch: spans.extend(batch.layout.spans) or encode(batch)
         )
         schedule = {"gen_length": 19, "block_length": 8, "block_steps": 4, "llada_fast_mode": mode}
         schedule |= {"cache_refresh_blocks": 2}

@@ -96,6 +96,6 @@ def test_every_case_matches(engines, together):
 def test_reference_logits(engines, golden):
     for entry in golden["logits"]:
         models = engines[entry["adapter"]].models
-        model, ids = models.actor.model, torch.tensor([entry["input_ids"]], device=models.device)
+        model, ids = models.actor, torch.tensor([entry["input_ids"]], device=models.device)
         logits = model.head(padded_forward(model, ids).features)[0, entry["positions"]]
         torch.testing.assert_close(logits.cpu(), torch.tensor(entry["logits"]), atol=2e-3, rtol=0)

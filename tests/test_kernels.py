@@ -1,6 +1,7 @@
 """Each fused kernel against the plain path, at the 8B model's sizes and at awkward ones."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from acdir_server.networks.layers.rotary import rotary_table
 from acdir_server.networks.transformer_config import ExpertsConfig
 
 from acdir_server.decoding.remask import Controls, answer
+from tests.tiny import CONFIG
 
 # With TRITON_INTERPRET=1 and triton installed, the float32 cases also run on a CPU: .ci/checks/triton.sh.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -92,7 +94,7 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
         (first, [*range(131), *range(200), *[0] * ones], [*range(131), *range(512, 712), *range(331, 331 + ones)]),
         (second, [*range(100, 132), *range(64)], [*range(612, 644), *range(32, 96)]),
     ]
-    table = rotary_table(256, rotary_size, 500000.0, DEVICE)
+    table = rotary_table(replace(CONFIG, rotary_dim=rotary_size, rope_theta=500000.0), 256, DEVICE)
     stores = [KVCache(512, 256, 2, key_heads, head_size, normal(1, dtype=dtype)) for _ in range(2)]
     for store in stores:
         store.keys.fill_(torch.nan)

@@ -13,8 +13,8 @@ from acdir_server.networks.critic.network import Critic, VisibleSet
 from acdir_server.networks.families import read_family_config
 from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch
 from acdir_server.networks.kernels.sampling import Draw
+from acdir_server.networks.loader.placement import on_one_device
 from acdir_server.networks.models.transformer import Transformer
-from acdir_server.networks.models.transformer_actor import TransformerActor
 
 from acdir_server.bench.options import SHAPES
 from acdir_server.decoding.remask import Controls
@@ -69,13 +69,13 @@ def launch_layer(shape, quantization, dtype=torch.bfloat16):
     kernels = FusedKernels(None if quantization == "none" else LINEAR_METHODS[quantization])
     kernels.prepare(model.blocks)
     actor, layout = (
-        TransformerActor(model, kernels, 32),
+        on_one_device(model, kernels, 32),
         AttentionLayout([], rows, rows if config.card.block_causal else None, rows),
     )
     for count in (64, 128, 256, 512, 2048):  # Each tile of the integer products.
         kernels.linear(kernels.as_input(torch.empty(count, config.d_model, dtype=dtype)), model.blocks[0].qkv)
-    actor.reserve(32, 32)
-    actor.read(actor.encode(ForwardBatch(rows, rows, rows, layout)), layout, with_hidden=False)
+    actor.allocate_cache(32, 32)
+    actor.finish(actor.forward(ForwardBatch(rows, rows, rows, layout)), layout, with_hidden=False)
 
 
 def launch_decisions(vocabulary=157184, width=96):

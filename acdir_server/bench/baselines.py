@@ -20,8 +20,8 @@ from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
 from acdir_server.metrics.floors import Floors
-from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
-from acdir_server.networks.models.transformer_actor import TransformerActor
+from acdir_server.networks.forward_batch import single_sequence
+from acdir_server.networks.models.transformer import Transformer
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
@@ -36,7 +36,7 @@ class Baselines:
         self._config = EngineConfig(options.model_copy(update=plain | {"device": options.first_device}))
         self._planner = Planner(self._config)
         self._models = load_models(self._config)
-        if not isinstance(self._models.actor, TransformerActor):
+        if not isinstance(self._models.actor, Transformer):
             raise UsageError("A masked LM has no floor and no plain loop. Compare settings with --ab.")
         self._actor = self._models.actor
         self._floors = self._new_floors()
@@ -81,10 +81,10 @@ class Baselines:
         """Quantise the model for good, so that later floors are that format's, and say how far the logits move."""
         actor, device, options = self._actor, self._models.device, self._options
         quantized = options.model_copy(update={"quantization": quantization})
-        kernels = choose_kernels(quantized, device, self._models.dtype, actor.model.config.head_size)
+        kernels = choose_kernels(quantized, device, self._models.dtype, actor.config.head_size)
         before = self._probe_logits()
-        kernels.prepare(actor.model.blocks)
-        actor.kernels = kernels
+        kernels.prepare(actor.blocks)
+        actor.stages[0].kernels = kernels
         self._floors = self._new_floors()
         after = self._probe_logits()
         return {
@@ -102,20 +102,17 @@ class Baselines:
     def _probe_logits(self) -> Tensor:
         """The logits of the 64 masks after each of some questions."""
         actor, rows = self._actor, []
-        actor.reserve(self._config.context, 0)
+        actor.allocate_cache(self._config.context, 0)
         for call in demo_problems(8):
             ids = [*self._job(call).prompt.ids, *[self._config.special.mask] * 64]
-            spans = [Span(0, len(ids), 0, len(ids))]
-            on_device = partial(torch.tensor, dtype=torch.int32, device=self._models.device)
-            places, block = on_device(range(len(ids))), self._planner.defaults.block_length
-            limits = (places // block + 1) * block if actor.card.block_causal else None
-            layout = AttentionLayout(spans, on_device(tile_table(spans)), limits)
-            states = actor.encode(ForwardBatch(on_device(ids), places, places, layout))
-            rows.append(actor.logits(actor.read(states, layout, with_hidden=False).features[-64:]).float())
+            block_length = self._planner.defaults.block_length if actor.card.block_causal else 0
+            batch = single_sequence(torch.tensor(ids, device=self._models.device), block_length)
+            features = actor.finish(actor.forward(batch), batch.layout, with_hidden=False).features
+            rows.append(actor.compute_logits(features[-64:]).float())
         return torch.cat(rows)
 
     def _new_floors(self) -> Floors:
-        model = self._actor.model
+        model = self._actor
         config = model.config
         sizes = (config.n_layers, config.n_heads, config.n_kv_heads, config.head_size)
         return Floors(partial(products, self._actor), model.head.weight, *sizes)

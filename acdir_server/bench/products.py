@@ -9,18 +9,18 @@ from acdir_server.metrics.floors import Work, graph_seconds, in_turn
 from acdir_server.networks.layers.experts import Experts
 from acdir_server.networks.layers.invariant import InvariantLinear
 from acdir_server.networks.layers.linear import LinearMethod
-from acdir_server.networks.models.transformer_actor import TransformerActor
+from acdir_server.networks.models.transformer import Transformer
 
 
-def products(actor: TransformerActor, tokens: int) -> Work:
-    layers = [layer for layer in actor.model.blocks.modules() if isinstance(layer, nn.Linear)]
+def products(actor: Transformer, tokens: int) -> Work:
+    layers = [layer for layer in actor.blocks.modules() if isinstance(layer, nn.Linear)]
     widths = {layer.in_features for layer in layers}
-    inputs = {width: actor.kernels.as_input(actor.model.ln_f.new_empty(tokens, width).normal_()) for width in widths}
+    inputs = {width: actor.kernels.as_input(actor.ln_f.new_empty(tokens, width).normal_()) for width in widths}
     method = actor.kernels.linear_method
     if isinstance(method, InvariantLinear):  # The floor leaves cuBLAS free to choose.
         method = LinearMethod()
     parts: list[Work] = [partial(method.apply, inputs[layer.in_features], layer) for layer in layers]
-    if routed := [block.experts for block in actor.model.blocks if block.experts]:
+    if routed := [block.experts for block in actor.blocks if block.experts]:
         parts.append(_expert_products(routed, inputs[actor.card.width]))
     return in_turn(parts)
 

@@ -9,9 +9,9 @@ from acdir_server.decoding.blame import blamed_on
 from acdir_server.decoding.policy import Candidates, rank
 from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan
 from acdir_server.networks.card import ActorCard
-from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE, Draw
+from acdir_server.networks.models.base import Model
 from acdir_server.text.special_ids import SpecialIds
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
@@ -27,7 +27,7 @@ def unmask(
     features: Tensor,
     given: RowInputs[Tensor],
     needs: SamplingPlan,
-    actor: Actor,
+    actor: Model,
     kernels: PlainKernels,
     special: SpecialIds,
 ) -> Tensor:
@@ -36,7 +36,7 @@ def unmask(
     choices, tops, distributions = [], [], []
     for start in range(0, len(features), chunk):
         part = slice(start, start + chunk)
-        logits = actor.logits(features[part])
+        logits = actor.compute_logits(features[part])
         _edit_logits(logits, start, given, needs, special)
         if needs.restricted:
             kernels.restrict(logits, given["token_mask"][part], given["allowed"])

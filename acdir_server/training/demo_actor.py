@@ -60,7 +60,7 @@ class Learner:
     def __init__(self, model: Transformer, masking: Masking) -> None:
         config, device = model.config, model.ln_f.device
         self.model, self.masking, self.on_gpu = model, masking, device.type == "cuda"
-        self.table = rotary_table(config.max_sequence_length, HEAD_SIZE, config.rope_theta, device)
+        self.table = rotary_table(config, config.max_sequence_length, device)
         parts: list[Callable[..., Any]] = [_before_attention, _after_attention, _weighted_loss]
         self.before, self.after, self.loss = (torch.compile(part) if self.on_gpu else part for part in parts)
         self.rate, self.embedding_rate, self.loss_sum = (torch.zeros((), device=device) for _ in range(3))

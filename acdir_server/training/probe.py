@@ -117,5 +117,5 @@ class Probe:
             key = torch.randint_like(current, 2**31 - 1)
             floor, ends_last = torch.full_like(heat, -torch.inf), torch.zeros_like(current)
             draw = Draw(heat, key, floor, ends_last, current, self.special.mask, self.special.ends, sampled)
-            choices.append(kernels.choose(actor.logits(own), draw))
+            choices.append(kernels.choose(actor.compute_logits(own), draw))
         return torch.cat(choices)

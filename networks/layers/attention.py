@@ -1,20 +1,11 @@
 """What lies between a layer's QKV product and its attention: grouped heads, their norm and their rotation."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .rotary import rotate
-
-
-class Attention(Protocol):
-    """How the tokens of a pass are laid out, and where their keys and values live."""
-
-    def store(self, layer: int, qkv: Tensor) -> Tensor:
-        """Keep the keys and values that `split_heads` makes of `qkv`, and return the queries."""
-
-    def attend(self, layer: int, queries: Tensor) -> Tensor: ...
 
 
 class HeadNorm(NamedTuple):

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..transformer_config import TransformerConfig
 
-def rotary_table(length: int, head_size: int, theta: float, device: torch.device) -> Tensor:
-    """[length, head_size]: each position's cosines, then its sines. `head_size` counts the rotated elements only."""
-    frequencies = 1.0 / theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+
+def rotary_table(config: TransformerConfig, length: int, device: torch.device, rope_scaling: float = 1.0) -> Tensor:
+    """Return [length, rotary_size]: each position's cosines, then its sines. `rope_scaling` multiplies the base."""
+    size, theta = config.rotary_size, config.rope_theta * rope_scaling
+    frequencies = config.scale_frequencies(1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32) / size))
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)
     return torch.cat((angles.cos(), angles.sin()), dim=-1).to(device)
 

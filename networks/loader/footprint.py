@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from ..layers.linear import LinearMethod
 from ..tensor_names import StoredTensor, layer_tensors
 from ..transformer_config import TransformerConfig
-from .placement import Share
+
+if TYPE_CHECKING:  # Placement imports the model, which imports this module.
+    from .placement import Share
 
 HOST = torch.device("cpu")
 _MATRICES = ("qkv.weight", "attn_out.weight", "gate_up.weight", "ff_out.weight", "experts.gate_up", "experts.down")
@@ -51,7 +54,7 @@ def pass_footprint(config: TransformerConfig, dtype: torch.dtype) -> Footprint:
 
 
 def footprints(
-    config: TransformerConfig, dtype: torch.dtype, shares: Sequence[Share], layers: Sequence[int]
+    config: TransformerConfig, dtype: torch.dtype, shares: Sequence["Share"], layers: Sequence[int]
 ) -> dict[torch.device, Footprint]:
     """Return each device's footprint. `layers` comes from `layer_bytes`. Offloaded memory counts towards `HOST`."""
     table, one_pass = _bytes(dtype, config.embedding_size, config.d_model), pass_footprint(config, dtype)

@@ -63,17 +63,24 @@ class Placement:
             block.to(share.device)
         self._tidy()
 
-    def stages(self, model: Transformer, context: int, rope_scaling: float) -> list[PipelineStage]:
-        config, stages = model.config, []
+    def build_stages(self, model: Transformer, context: int, rope_scaling: float = 1.0) -> Transformer:
+        """Make a model whose blocks are placed ready to run sequences of up to `context` tokens, and return it."""
+        stages = []
         for share in self.shares:
             blocks, weights = [model.blocks[layer] for layer in share.layers], None
             if on_host := [self._on_host[layer] for layer in share.layers if layer in self._on_host]:
                 weights = WeightStream(blocks, on_host, share.device)
-            table = rotary_table(context, config.rotary_size, config.rope_theta * rope_scaling, share.device)
+            table = rotary_table(model.config, context, share.device, rope_scaling)
             stages.append(PipelineStage(blocks, share.kernels, table, weights, "cache" in share.offload))
-        return stages
+        model.set_stages(stages)
+        return model
 
     def _tidy(self) -> None:
         """Or the next small tensor would settle in a large one's freed memory, and keep all of it."""
         if self.home.type == "cuda" and not self.keeps_all_home:
             torch.cuda.empty_cache()
+
+
+def on_one_device(model: Transformer, kernels: PlainKernels, context: int) -> Transformer:
+    """Make a model ready to run where it lies, and return it."""
+    return Placement([Share(model.ln_f.device, kernels, range(model.config.n_layers))]).build_stages(model, context)

@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..families import family_list, read_family_config
 from ..models.transformer import Transformer
-from ..tensor_names import layer_tensors, table_tensors
 from ..transformer_config import TransformerConfig
 from .checkpoint import WEIGHTS_FILE, CheckpointError, tensor_shapes, weight_files
 from .placement import Placement
@@ -85,19 +84,10 @@ def _build(
     fill: Callable[[dict[str, Tensor]], None],
     placement: Placement | None,
 ) -> Transformer:
-    """The tables and then each block get their memory, are filled under their names on disk, and are placed."""
+    """Build the model, and place each part as soon as `fill` has written its weights."""
     with torch.device("meta"):
-        model = Transformer(config).to(dtype)
-    blocks, model.blocks = model.blocks, nn.ModuleList()
-    model.to_empty(device=device).tie_head()
-    fill(model.disk_tensors(table_tensors(config)))
-    if placement:
-        placement.place_tables(model)
-    for block in blocks:
-        if block.experts:
-            block.experts.bias.data = block.experts.bias.float()
-        model.blocks.append(block.to_empty(device=device))
-        fill(model.disk_tensors(layer_tensors(config, block.layer)))
+        model = config.model_class()(config).to(dtype)
+    for block in model.load_weights(device, fill):
         if placement:
-            placement.place_block(block)
+            placement.place_block(block) if block else placement.place_tables(model)
     return model

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ..forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
+from ..forward_batch import single_sequence
 from ..kernels.plain import PlainKernels
 from ..layers.linear import LinearMethod
-from ..models.transformer_actor import TransformerActor
 from ..transformer_config import TransformerConfig
+from .placement import on_one_device
 from .transformer_store import random_transformer
 
 _TOKENS = 16
@@ -30,10 +30,7 @@ def try_kernels(kernels: PlainKernels, config: TransformerConfig, device: torch.
     experts = config.experts and replace(config.experts, dense_layers=0)
     model = random_transformer(replace(config, n_layers=1, embedding_size=_TOKENS, experts=experts), device, dtype)
     kernels.prepare(model.blocks)
-    actor, spans = TransformerActor(model, kernels, _TOKENS), [Span(0, _TOKENS, 0, _TOKENS)]
-    actor.reserve(_TOKENS, 0)
-    rows = torch.arange(_TOKENS, dtype=torch.int32, device=device)
-    tiles = torch.tensor(tile_table(spans), dtype=torch.int32, device=device)
-    layout = AttentionLayout(spans, tiles, rows + 1 if config.card.block_causal else None)
-    if not actor.read(actor.encode(ForwardBatch(rows, rows, rows, layout)), layout, False).features.isfinite().all():
+    on_one_device(model, kernels, _TOKENS).allocate_cache(_TOKENS, 0)
+    batch = single_sequence(torch.arange(_TOKENS, device=device), block_length=int(config.card.block_causal))
+    if not model.finish(model.forward(batch), batch.layout, False).features.isfinite().all():
         raise RuntimeError("a trial pass gave NaN")

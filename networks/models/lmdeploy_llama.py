@@ -1,4 +1,4 @@
-"""LLaDA on stock LMDeploy's Llama, behind the actor interface. Importing this module imports LMDeploy.
+"""LLaDA on stock LMDeploy's Llama, as a `Model`. Importing this module imports LMDeploy.
 
 The layers, norms, activations and linear modules are LMDeploy's. Rotation and attention are ours: it rotates in the
 model's dtype where LLaDA needs float32, its paged attention is causal, and its unpaged kernel addresses keys with 32
@@ -18,8 +18,9 @@ from lmdeploy.pytorch.models.llama import LlamaForCausalLM
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from ..forward_batch import AttentionLayout, ForwardBatch, Reading, Span, tile_table
-from .transformer_actor import TransformerActor
+from ..forward_batch import AttentionLayout, ForwardBatch, single_sequence
+from .base import ModelOutput
+from .transformer import Transformer
 
 _BUILDING = threading.Lock()
 _BLOCK_NAMES = {
@@ -35,7 +36,7 @@ _BLOCK_NAMES = {
 class LMDeployActor:
     """It shares the weights, KV cache and rotary table of `base`, so it takes no memory of its own."""
 
-    def __init__(self, base: TransformerActor) -> None:
+    def __init__(self, base: Transformer) -> None:
         self._base = base
         self.card = base.card
         self.capturable = base.capturable
@@ -44,47 +45,44 @@ class LMDeployActor:
         self.llama = _build(base)
         self._try_out()
 
-    def reserve(self, scratch_slots: int, cache_slots: int) -> None:
-        self._base.reserve(scratch_slots, cache_slots)
+    def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
+        self._base.allocate_cache(scratch_slots, cache_slots)
 
     def copy_cache(self, source: int, target: int, length: int) -> None:
         self._base.copy_cache(source, target, length)
 
-    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
+    def forward(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         output = self.llama(batch.ids, batch.positions, [None] * self.card.layers, attn_metadata=batch)
         if isinstance(output, dict):
             return batch.ids, output["aux_hidden_states"], output["hidden_states"]
         return batch.ids, self.llama.get_input_embeddings()(batch.ids), output  # One layer: its input is the middle.
 
-    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
+    def finish(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> ModelOutput:
         ids, middle, features = states
-        return Reading(features, self._base.model.hidden(ids, middle, features) if with_hidden else None)
+        return ModelOutput(features, self._base.hidden(ids, middle, features) if with_hidden else None)
 
-    def logits(self, features: Tensor) -> Tensor:
+    def compute_logits(self, features: Tensor) -> Tensor:
         return self.llama.get_logits(features)
 
     @torch.inference_mode()
     def _try_out(self, tokens: int = 17) -> None:
         """Kernels that cannot compile fail here. Lengths that 16 does not divide get their own, so this is one."""
-        device, spans = self._base.table.device, [Span(0, tokens, 0, tokens)]
-        rows = torch.arange(tokens, dtype=torch.int32, device=device)
-        layout = AttentionLayout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=device))
-        self.reserve(tokens, 0)
-        self.logits(self.encode(ForwardBatch(rows * 0, rows * 0, rows, layout))[-1]).cpu()
+        self.allocate_cache(tokens, 0)
+        self.compute_logits(self.forward(single_sequence(self._base.ln_f.new_zeros(tokens)))[-1]).cpu()
 
 
 class _SelfAttention(nn.Module):
     """LMDeploy's projections around attention on our KV cache."""
 
-    def __init__(self, stock: Any, base: TransformerActor, layer: int) -> None:
+    def __init__(self, stock: Any, base: Transformer, layer: int) -> None:
         super().__init__()
         self.qkv_proj, self.o_proj = stock.qkv_proj, stock.o_proj
-        self.base, self.layer = base, layer
+        self.stages, self.layer = base.stages, layer
 
     def forward(self, hidden_states: Tensor, attn_metadata: ForwardBatch, **unused: Any) -> Tensor:
-        base, qkv = self.base, self.qkv_proj(hidden_states)
-        queries = base.kernels.rotate_and_store(qkv, base.table, attn_metadata, base.kv_cache, self.layer)
-        return self.o_proj(base.kernels.attend(queries, attn_metadata.layout, base.kv_cache, self.layer))
+        stage, block = self.stages[0], self.stages[0].blocks[self.layer]
+        queries = stage.store(block, self.qkv_proj(hidden_states), attn_metadata)
+        return self.o_proj(stage.attend(block, queries, attn_metadata.layout))
 
 
 class _NoRotaryTable(nn.Module):
@@ -92,8 +90,8 @@ class _NoRotaryTable(nn.Module):
         return [None], [None]
 
 
-def _build(base: TransformerActor) -> Any:
-    model, config = base.model, base.model.config
+def _build(model: Transformer) -> Any:
+    config = model.config
     llama_config = LlamaConfig(
         vocab_size=config.embedding_size,
         hidden_size=config.d_model,
@@ -104,7 +102,7 @@ def _build(base: TransformerActor) -> Any:
         aux_hidden_state_layers=[config.n_layers // 2] if config.n_layers > 1 else [],
     )
     # Each module asks a global for its operators as it is built, and there is no public way to answer for a CPU.
-    with _BUILDING, mock.patch.object(selector, "_get_backend", return_value=_operators(triton=base.capturable)):
+    with _BUILDING, mock.patch.object(selector, "_get_backend", return_value=_operators(triton=model.capturable)):
         llama = LlamaForCausalLM(llama_config, ctx_mgr=None, dtype=model.ln_f.dtype, device=torch.device("meta"))
     llama.model.rotary_emb = _NoRotaryTable()
     weights = {
@@ -113,7 +111,7 @@ def _build(base: TransformerActor) -> Any:
         "lm_head.weight": model.head.weight,
     }
     for index, (layer, block) in enumerate(zip(llama.model.layers, model.blocks, strict=True)):
-        layer.self_attn = _SelfAttention(layer.self_attn, base, index)
+        layer.self_attn = _SelfAttention(layer.self_attn, model, index)
         weights |= {f"model.layers.{index}.{_BLOCK_NAMES[name]}": tensor for name, tensor in block.named_parameters()}
     llama.requires_grad_(False).load_state_dict(weights, assign=True)  # Strict, which LMDeploy's own loader is not.
     return llama.eval()

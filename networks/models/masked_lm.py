@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
 from ..card import ActorCard
-from ..forward_batch import AttentionLayout, ForwardBatch, Reading, Span
+from ..forward_batch import AttentionLayout, ForwardBatch, Span
 from ..kernels.plain import ATTENTION_BACKENDS
 from ..loader.checkpoint import CheckpointError, first_line
+from .base import ModelOutput
 
 _LEAST_FILL = 0.8  # A padded batch takes no sequence shorter than this share of its longest.
 _TRIAL_TOKENS = 16
@@ -45,13 +46,13 @@ class MaskedLMActor:
         numbers = (card.layers + 32) * card.width + (0 if self._head else 3 * card.vocab_size)
         self.work_bytes_per_token = int(numbers * model.dtype.itemsize / _LEAST_FILL)
 
-    def reserve(self, scratch_slots: int, cache_slots: int) -> None:
+    def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
         """Nothing outlasts a pass."""
 
     def copy_cache(self, source: int, target: int, length: int) -> None:
         raise NotImplementedError("A masked language model has no cache.")
 
-    def encode(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
+    def forward(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
         for group in self._groups(batch.layout.spans):
             ids = nn.utils.rnn.pad_sequence([batch.ids.narrow(0, span.first_row, span.rows) for span in group], True)
@@ -63,11 +64,11 @@ class MaskedLMActor:
                     output.narrow(0, span.first_row, span.rows).copy_(own[: span.rows])
         return tuple(outputs)
 
-    def read(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> Reading:
+    def finish(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> ModelOutput:
         features, hidden = states
-        return Reading(features, hidden if with_hidden else None)
+        return ModelOutput(features, hidden if with_hidden else None)
 
-    def logits(self, features: Tensor) -> Tensor:
+    def compute_logits(self, features: Tensor) -> Tensor:
         if self._head is None:
             return features.clone()  # Callers edit logits in place.
         logits = self._head(features)
@@ -122,7 +123,7 @@ class MaskedLMActor:
             # ESM and others keep the bias beside the layer, not in it.
             holder = next(module for module in self.model.modules() if head in module.children())
             for self._offset in (None, getattr(holder, "bias", None)):
-                if torch.equal(self.logits(features), expected):
+                if torch.equal(self.compute_logits(features), expected):
                     return
         self._head = self._offset = None
 

@@ -1,55 +1,74 @@
-"""The transformer on a padded batch, without a cache or tuned kernels: the reference, and `bench`'s plain loop."""
+"""The transformer with ordinary attention and no tuned kernels: the reference, and the benchmark's plain loop."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..forward_batch import Reading
+from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
+from ..layers.block import Block
 from ..layers.rotary import rotary_table
+from .base import ModelOutput
+from .pipeline_stage import PipelineStage
 from .transformer import Transformer
 
 
-@dataclass
-class _PaddedAttention:
-    model: Transformer
-    table_rows: Tensor
-    mask: Tensor | None
+class EagerStage(PipelineStage):
+    """Runs all layers on a rectangular batch. Cached keys and values lie in tensors that grow, as in transformers."""
 
-    def store(self, layer: int, qkv: Tensor) -> Tensor:
-        queries, self.keys, self.values = self.model.blocks[layer].heads(qkv, self.table_rows)
+    def __init__(self, model: Transformer, table: Tensor) -> None:
+        super().__init__(model.blocks, PlainKernels(), table)
+        self.cached_tokens = 0
+        self._model = model
+        self._cached: dict[int, list[Tensor]] = {}  # By layer: keys and values, [batch, key heads, tokens, head_size]
+        self._visible: dict[int, list[Tensor]] = {}  # The same, with the present pass's tokens.
+
+    def run(self, ids: Tensor, mask: Tensor | None, keep: bool = False) -> ModelOutput:
+        """Run ids [batch, length] after the cached tokens. With `keep`, they join the cache."""
+        stop = self.cached_tokens + ids.shape[1]
+        self._mask, self._table_rows, self._piece_rows = mask, self.table[self.cached_tokens : stop], len(ids)
+        batch = ForwardBatch(ids, ids, ids, AttentionLayout.empty(ids.device))  # Only the ids are read.
+        output = self._model.finish(self._model.forward(batch, [self]), batch.layout, True, [self])
+        if keep:
+            self.cached_tokens, self._cached = stop, dict(self._visible)
+        return output
+
+    @contextmanager
+    def running(self, batch: ForwardBatch) -> Iterator[ForwardBatch]:
+        yield batch
+
+    def layers(self) -> Iterator[Block]:
+        return iter(self.blocks)
+
+    def store(self, block: Block, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        queries, *new = block.heads(qkv, self._table_rows)
+        states = [each.transpose(1, 2) for each in new]
+        if self._cached:
+            states = [torch.cat(pair, dim=2) for pair in zip(self._cached[block.layer], states, strict=True)]
+        self._visible[block.layer] = states
         return queries
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        query, key, value = (each.transpose(1, 2) for each in (queries, self.keys, self.values))
+    def attend(self, block: Block, queries: Tensor, layout: AttentionLayout) -> Tensor:
+        query, (key, value) = queries.transpose(1, 2), self._visible[block.layer]
         grouped = query.shape[1] > key.shape[1]
-        mixed = functional.scaled_dot_product_attention(query, key, value, attn_mask=self.mask, enable_gqa=grouped)
+        mixed = functional.scaled_dot_product_attention(query, key, value, attn_mask=self._mask, enable_gqa=grouped)
         return mixed.transpose(1, 2).flatten(2)
 
 
 def padded_forward(
-    model: Transformer,
-    ids: Tensor,
-    present: Tensor | None = None,
-    table: Tensor | None = None,
-    block_length: int | None = None,
-) -> Reading:
-    """Features [batch, length, width] for `model.head`, and a critic's hidden states, from ids [batch, length].
+    model: Transformer, ids: Tensor, present: Tensor | None = None, block_length: int | None = None
+) -> ModelOutput:
+    """Return features [batch, length, width] for `model.head`, and a critic's hidden states, of ids [batch, length].
 
-    `present` is False at padding. `table` is a `rotary_table` that is long enough, to save building one.
-    `block_length` makes attention block-causal. No logit shift is applied.
+    `present` is False at padding. `block_length` makes attention block-causal. No logit shift is applied.
     """
-    config, kernels, length = model.config, PlainKernels(), ids.shape[1]
-    if table is None:
-        table = rotary_table(length, config.rotary_size, config.rope_theta, ids.device)
+    length = ids.shape[1]
     mask = None if present is None else present[:, None, None, :]
     if block_length:
         blocks = torch.arange(length, device=ids.device) // block_length
         causal = blocks[None, :] <= blocks[:, None]
         mask = causal if mask is None else mask & causal
-    attention = _PaddedAttention(model, table[:length], mask)
-    residual, queries, middle = model.encode(ids, attention, kernels)
-    features = model.finish(residual, queries, attention, kernels)
-    return Reading(features, model.hidden(ids, middle, features))
+    return EagerStage(model, rotary_table(model.config, length, ids.device)).run(ids, mask)

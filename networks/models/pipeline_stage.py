@@ -1,9 +1,8 @@
 """Consecutive layers on one device, with their kernels and their part of the cache."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ PIECE_ROWS = 2048  # Outside CUDA graphs, all but attention takes this many toke
 
 
 class PipelineStage:
-    """Layers count from the stage's first."""
+    """Runs the parts of a layer for the model, which owns the loop over the layers."""
 
     kv_cache: KVCache
 
@@ -31,70 +30,77 @@ class PipelineStage:
         streams_cache: bool = False,
     ) -> None:
         """`table` is the rotary table, on the stage's device."""
-        self.blocks, self.kernels, self.table, self.device = blocks, kernels, table, table.device
-        self.depth = len(blocks)  # How many of them run.
+        self.blocks, self.kernels, self.table, self.device = list(blocks), kernels, table, table.device
+        self.depth = len(blocks)  # How many of the blocks run.
         self.streams = weights is not None or streams_cache
         self._weights, self._cache_type = weights, StreamedCache if streams_cache else KVCache
+        self._first_layer, self._piece_rows = blocks[0].layer, PIECE_ROWS
 
-    def current(self) -> AbstractContextManager[object]:
-        """Triton launches on the current GPU, wherever the tensors are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+    @property
+    def last_block(self) -> Block:
+        return self.blocks[self.depth - 1]
 
-    def reserve(self, scratch_slots: int, cache_slots: int) -> None:
+    def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
         config, like = self.blocks[0].config, self.blocks[0].attn_norm
         sizes = (len(self.blocks), config.n_kv_heads, config.head_size)
         self.kv_cache = self._cache_type(scratch_slots, cache_slots, *sizes, like=like)
 
-    def run(self, batch: ForwardBatch, states: dict[str, Tensor], is_last: bool) -> None:
-        """Move on the `residual` and the `update` that it still lacks, and note the model's `middle` state.
+    def on_device(self) -> AbstractContextManager[object]:
+        """Make the stage's GPU the current one, since Triton launches there wherever the tensors are."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
-        The last stage stops short of its last attention, and leaves the `queries`. Each state is taken out of `states`
-        when it is used, so that none outlives its use: for a long sequence they are most of a pass's memory.
-        """
-        batch = batch.to(self.device)
-        states |= {name: states[name].to(self.device) for name in states.keys() & {"residual", "update"}}
-        in_pieces = partial(_in_pieces, PIECE_ROWS if batch.layout.spans else len(batch.ids))
-        self.kv_cache.begin(batch)
+    @contextmanager
+    def running(self, batch: ForwardBatch) -> Iterator[ForwardBatch]:
+        """Begin and end the stage's part of a pass. Yields the batch on the stage's device."""
+        with self.on_device():
+            batch = batch.to(self.device)
+            self._piece_rows = PIECE_ROWS if batch.layout.spans else len(batch.ids)  # A captured pass has no spans.
+            self.kv_cache.begin(batch)
+            yield batch
+            self.kv_cache.end(self.depth)
+
+    def layers(self) -> Iterator[Block]:
+        """Yield each block once its offloaded weights and cache are on the device."""
         for layer, block in enumerate(self.blocks[: self.depth]):
             if self._weights:
                 self._weights.enter(layer, self.depth)
             self.kv_cache.enter(layer, self.depth)
-            begin = partial(self._begin, layer, batch)
-            states["residual"], states["queries"] = in_pieces(begin, states.pop("residual"), states.pop("update", None))
-            if block.layer == block.config.n_layers // 2:
-                states["middle"] = states["residual"]
-            if not is_last or layer < self.depth - 1:
-                states["mixed"] = self.kernels.attend(states.pop("queries"), batch.layout, self.kv_cache, layer)
-                end = partial(self._end, layer)
-                states["residual"], states["update"] = in_pieces(end, states.pop("residual"), states.pop("mixed"))
-        self.kv_cache.end(self.depth)
+            yield block
 
-    def finish(self, residual: Tensor, queries: Tensor, layout: AttentionLayout) -> tuple[Tensor, Tensor]:
-        """The rest of the last layer, for some rows: the residual, and the update that it lacks."""
-        layer = self.depth - 1
-        mixed = self.kernels.attend(queries.to(self.device), layout.to(self.device), self.kv_cache, layer)
-        return self.blocks[layer].end(residual.to(self.device), mixed, self.kernels)
+    def before_attention(
+        self, block: Block, batch: ForwardBatch, residual: Tensor, update: Tensor | None
+    ) -> Sequence[Tensor]:
+        """Add the previous block's update, and store the keys and values. Returns the residual and the queries."""
 
-    def _begin(
-        self, layer: int, batch: ForwardBatch, rows: slice, residual: Tensor, update: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        block, own = self.blocks[layer], replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
-        residual, qkv = block.begin(residual, update, self.kernels)
-        return residual, self.kernels.rotate_and_store(qkv, self.table, own, self.kv_cache, layer, block.head_norm)
+        def run(rows: slice, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+            residual, qkv = block.begin(residual, update, self.kernels)
+            piece = replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
+            return residual, self.store(block, qkv, piece)
 
-    def _end(self, layer: int, rows: slice, residual: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
-        return self.blocks[layer].end(residual, mixed, self.kernels)
+        return self._in_pieces(run, residual.to(self.device), None if update is None else update.to(self.device))
 
+    def store(self, block: Block, qkv: Tensor, batch: ForwardBatch) -> Tensor:
+        layer = block.layer - self._first_layer
+        return self.kernels.rotate_and_store(qkv, self.table, batch, self.kv_cache, layer, block.head_norm)
 
-def _in_pieces(size: int, work: Callable[..., Sequence[Tensor]], first: Tensor, second: Tensor | None) -> list[Tensor]:
-    """`work` takes a slice of the rows, and those rows of both tensors."""
-    if len(first) <= size:
-        return list(work(slice(None), first, second))
-    results: list[Tensor] = []
-    for start in range(0, len(first), size):
-        rows = slice(start, start + size)
-        parts = work(rows, first[rows], None if second is None else second[rows])
-        results = results or [part.new_empty(len(first), part.shape[1]) for part in parts]
-        for result, part in zip(results, parts, strict=True):
-            result[rows] = part
-    return results
+    def attend(self, block: Block, queries: Tensor, layout: AttentionLayout) -> Tensor:
+        return self.kernels.attend(queries, layout, self.kv_cache, block.layer - self._first_layer)
+
+    def after_attention(self, block: Block, residual: Tensor, mixed: Tensor) -> Sequence[Tensor]:
+        """Return the residual after attention, and the MLP's update."""
+        return self._in_pieces(lambda rows, state, mixed: block.end(state, mixed, self.kernels), residual, mixed)
+
+    def _in_pieces(
+        self, run: Callable[..., Sequence[Tensor]], first: Tensor, second: Tensor | None
+    ) -> Sequence[Tensor]:
+        """Call `run` with each slice of the rows and those rows of both tensors, and join its results."""
+        if len(first) <= self._piece_rows:
+            return run(slice(None), first, second)
+        results: list[Tensor] = []
+        for start in range(0, len(first), self._piece_rows):
+            rows = slice(start, start + self._piece_rows)
+            parts = run(rows, first[rows], None if second is None else second[rows])
+            results = results or [part.new_empty(len(first), part.shape[1]) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[rows] = part
+        return results

@@ -1,58 +1,127 @@
-"""The transformer of every family. Its config chooses the parts, and the caller what each token attends to."""
+"""The default model: a pre-norm transformer whose config chooses its parts. It implements `Model`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
-from ..layers.attention import Attention
 from ..layers.block import Block
-from ..tensor_names import StoredTensor, stored_tensors
+from ..loader.footprint import pass_footprint
+from ..tensor_names import StoredTensor, layer_tensors, stored_tensors, table_tensors
 from ..transformer_config import TransformerConfig
+from .base import ModelOutput
+from .pipeline_stage import PipelineStage
 
 
 class Transformer(nn.Module):
-    """A plain pass is `encode`, `finish` and `head`. The engine's passes run the blocks through a `PipelineStage`."""
+    """`set_stages` makes it ready to run. Its inputs and outputs are on the first stage's device."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.card = config, config.card
         self.wte = nn.Embedding.from_pretrained(torch.randn(config.embedding_size, config.d_model), freeze=False)
         self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.ln_f = nn.Parameter(torch.ones(config.d_model))
         self.head = nn.Linear(config.d_model, config.embedding_size, bias=False)
-        self.tie_head()
+        self._tie_head()
 
-    def tie_head(self) -> None:
-        """If the config says so. `to_empty` undoes it."""
-        if self.config.tied_head:
-            self.head.weight = self.wte.weight
+    def forward(self, batch: ForwardBatch, stages: Sequence[PipelineStage] = ()) -> tuple[Tensor, ...]:
+        """Run every layer, but stop the last after its keys and values. `stages` replace the model's own."""
+        stages = stages or self.stages
+        residual, update, middle = self.wte(batch.ids), None, None
+        for stage in stages:
+            with stage.running(batch) as inputs:
+                for block in stage.layers():
+                    residual, queries = stage.before_attention(block, inputs, residual, update)
+                    update = None  # Each state is freed after its use: in a long pass they are most of the memory.
+                    if block.layer == self.config.n_layers // 2:
+                        middle = residual
+                    if block is not stages[-1].last_block:
+                        mixed = stage.attend(block, queries, inputs.layout)
+                        del queries
+                        residual, update = stage.after_attention(block, residual, mixed)
+                        del mixed
+        states = (residual, queries, residual if middle is None else middle)  # An abridged pass has no middle.
+        return batch.ids, *(state.to(batch.ids.device) for state in states)
 
-    def encode(self, ids: Tensor, attention: Attention, kernels: PlainKernels) -> tuple[Tensor, Tensor, Tensor]:
-        """Everything up to the last block's keys and values: that block's input and queries, and the middle state."""
-        residual, update = self.wte(ids), None
-        for layer, block in enumerate(self.blocks):
-            residual, qkv = block.begin(residual, update, kernels)
-            queries = attention.store(layer, qkv)
-            if layer == len(self.blocks) // 2:
-                middle = residual
-            if layer < len(self.blocks) - 1:
-                residual, update = block.end(residual, attention.attend(layer, queries), kernels)
-        return residual, queries, middle
+    def finish(
+        self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool, stages: Sequence[PipelineStage] = ()
+    ) -> ModelOutput:
+        (ids, residual, queries, middle), stages = states, stages or self.stages
+        last = stages[-1]
+        with last.on_device():
+            mixed = last.attend(last.last_block, queries.to(last.device), layout.to(last.device))
+            residual, update = last.last_block.end(residual.to(last.device), mixed, last.kernels)
+        residual, update = residual.to(ids.device), update.to(ids.device)
+        features = stages[0].kernels.final_norm(residual, update, self.ln_f, self.config.rms_norm_eps)
+        return ModelOutput(features, self.hidden(ids, middle, features) if with_hidden else None)
 
-    def finish(self, residual: Tensor, queries: Tensor, attention: Attention, kernels: PlainKernels) -> Tensor:
-        """The features that `head` turns into logits."""
-        mixed = attention.attend(len(self.blocks) - 1, queries)
-        residual, update = self.blocks[-1].end(residual, mixed, kernels)
-        return kernels.final_norm(residual, update, self.ln_f, self.config.rms_norm_eps)
+    def compute_logits(self, features: Tensor) -> Tensor:
+        return self.kernels.head(features, self.head)
 
     def hidden(self, ids: Tensor, middle: Tensor, features: Tensor) -> Tensor:
-        """What a critic reads, [..., 3, width]."""
+        """Return the states that a critic reads, [..., 3, width]."""
         return torch.stack((self.wte(ids), middle, features), dim=-2)
 
+    def load_weights(self, device: torch.device, fill: Callable[[dict[str, Tensor]], None]) -> Iterator[Block | None]:
+        """Move a model from the meta device to `device` part by part, and have `fill` write each part's tensors.
+
+        Yields None after the embedding and head, and then each block, so that the caller can quantise or move a part
+        before the next takes memory.
+        """
+        blocks, self.blocks = self.blocks, nn.ModuleList()
+        self.to_empty(device=device)._tie_head()
+        fill(self.disk_tensors(table_tensors(self.config)))
+        yield None
+        for block in blocks:
+            if block.experts:
+                block.experts.bias.data = block.experts.bias.float()
+            self.blocks.append(block.to_empty(device=device))
+            fill(self.disk_tensors(layer_tensors(self.config, block.layer)))
+            yield block
+
     def disk_tensors(self, stored: Iterable[StoredTensor] | None = None) -> dict[str, Tensor]:
-        """Views of these weights, or of all, under their names in a checkpoint."""
+        """Return views of these weights, or of all, under their names in a checkpoint."""
         parameters = {name: parameter.detach() for name, parameter in self.named_parameters()}
         return {each.name: parameters[each.parameter][each.part] for each in stored or stored_tensors(self.config)}
+
+    def set_stages(self, stages: list[PipelineStage]) -> None:
+        one_pass = pass_footprint(self.config, self.ln_f.dtype)
+        self.stages = stages
+        self.capturable = stages[0].kernels.capturable and len(stages) == 1 and not stages[0].streams
+        self.cache_bytes_per_token = self.config.n_layers * one_pass.scratch_per_token
+        self.work_bytes_per_token = one_pass.work_per_token
+
+    @property
+    def kernels(self) -> PlainKernels:
+        return self.stages[0].kernels
+
+    def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
+        for stage in self.stages:
+            stage.allocate_cache(scratch_slots, cache_slots)
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        for stage in self.stages:
+            stage.kv_cache.copy(source, target, length)
+
+    @contextmanager
+    def abridged(self) -> Iterator[None]:
+        """Run only two layers on each GPU, for a warm-up that meets every kernel and waits for no CPU or transfer."""
+        stages = self.stages
+        self.stages = [stage for stage in stages if stage.device.type == "cuda"] or stages
+        for stage in stages:
+            stage.depth = min(stage.depth, 2)
+        try:
+            yield
+        finally:
+            self.stages = stages
+            for stage in stages:
+                stage.depth = len(stage.blocks)
+
+    def _tie_head(self) -> None:
+        if self.config.tied_head:
+            self.head.weight = self.wte.weight

@@ -43,7 +43,7 @@ def with_faults(service, config):
     runner = core.runner
     launch = runner.launch
     with torch.inference_mode():
-        runner.models.actor.model.wte.weight[config.tokenizer.encode(POISON)] = torch.nan
+        runner.models.actor.wte.weight[config.tokenizer.encode(POISON)] = torch.nan
 
     def lost_device():
         raise RuntimeError("CUDA error: unspecified launch failure")

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 from acdir_server.networks.families.llada import LLaDAConfig
-from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
+from acdir_server.networks.forward_batch import single_sequence
 from acdir_server.networks.kernels.plain import PlainKernels
+from acdir_server.networks.loader.placement import on_one_device
 from acdir_server.networks.loader.transformer_store import random_transformer
-from acdir_server.networks.models.transformer_actor import TransformerActor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,10 +50,9 @@ def pair(device, checkpoint):
 @torch.inference_mode()
 def one_pass(actor, ids):
     """The logits and hidden states of one sequence, in float32."""
-    spans, rows = [Span(0, len(ids), 0, len(ids))], torch.arange(len(ids), dtype=torch.int32, device=ids.device)
-    layout = AttentionLayout(spans, torch.tensor(tile_table(spans), dtype=torch.int32, device=ids.device))
-    reading = actor.read(actor.encode(ForwardBatch(ids.int(), rows, rows, layout)), layout, with_hidden=True)
-    return actor.logits(reading.features).float(), reading.hidden.float()
+    batch = single_sequence(ids)
+    reading = actor.finish(actor.forward(batch), batch.layout, with_hidden=True)
+    return actor.compute_logits(reading.features).float(), reading.hidden.float()
 
 
 def test_reference_logits(engines, golden, device):
@@ -89,7 +88,7 @@ def test_the_critic_sees_the_same_hidden_states(layers):
     from acdir_server.networks.models.lmdeploy_llama import LMDeployActor
 
     config = LLaDAConfig(d_model=32, n_layers=layers, n_heads=2, mlp_hidden_size=48, embedding_size=50)
-    ours = TransformerActor(random_transformer(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
+    ours = on_one_device(random_transformer(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
     theirs = LMDeployActor(ours)
     theirs.reserve(50, 0)
     torch.testing.assert_close(one_pass(theirs, torch.arange(50)), one_pass(ours, torch.arange(50)))
@@ -133,12 +132,12 @@ def logit_errors(config, kernels, device, tokens):
     ids = torch.randint(config.embedding_size, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)
 
     def logits(actor):
-        actor.reserve(tokens, 0)
+        actor.allocate_cache(tokens, 0)
         return one_pass(actor, ids)[0]
 
-    ours = logits(TransformerActor(model, kernels, tokens))
-    theirs = logits(LMDeployActor(TransformerActor(model, kernels, tokens)))
-    exact = logits(TransformerActor(model.float(), PlainKernels(), tokens))
+    ours = logits(on_one_device(model, kernels, tokens))
+    theirs = logits(LMDeployActor(on_one_device(model, kernels, tokens)))
+    exact = logits(on_one_device(model.float(), PlainKernels(), tokens))
     pairs = {"lmdeploy, hf": (theirs, ours), "lmdeploy, float32": (theirs, exact), "hf, float32": (ours, exact)}
     return {
         name: (((a - b).norm() / b.norm()).item(), (a.argmax(1) == b.argmax(1)).float().mean().item())

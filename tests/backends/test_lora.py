@@ -43,7 +43,7 @@ VARIANTS = {
 
 def served_weights(checkpoint, adapter=None, **options):
     config = EngineConfig(EngineOptions(ckpt_path=checkpoint, adapter_path=adapter, device="cpu", **options))
-    return load_models(config).actor.model.disk_tensors()
+    return load_models(config).actor.disk_tensors()
 
 
 def assert_same_weights(weights, merged):

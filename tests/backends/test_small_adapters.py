@@ -80,7 +80,7 @@ def loaded(checkpoint, adapter=None, **options):
 
 
 def is_unmerged(served):
-    return any(isinstance(layer, LoraLinear) for layer in served.actor.model.modules())
+    return any(isinstance(layer, LoraLinear) for layer in served.actor.modules())
 
 
 def share_kept(change, expected):
@@ -113,11 +113,11 @@ def test_the_measured_error_is_that_of_the_merge(tmp_path, size, error):
 def assert_layers_have_the_update(plain, adapted, updates):
     """Each adapted matrix of the checkpoint, through the kernels that serve it."""
     torch.manual_seed(0)
-    for stored in (each for each in stored_tensors(plain.actor.model.config) if each.name in updates):
+    for stored in (each for each in stored_tensors(plain.actor.config) if each.name in updates):
         inputs = torch.randn(512, stored.shape[1]).to(plain.device, plain.dtype)
         outputs = []
         for served in (plain, adapted):
-            layer = served.actor.model.get_submodule(stored.parameter.removesuffix(".weight"))
+            layer = served.actor.get_submodule(stored.parameter.removesuffix(".weight"))
             run = served.kernels.head if stored.parameter == "head.weight" else served.kernels.linear
             outputs.append(run(inputs, layer)[(slice(None), *stored.part)].float().cpu())
         expected = inputs.float().cpu() @ updates[stored.name].T
@@ -153,7 +153,7 @@ def test_an_unmerged_variant_computes_what_peft_merges(checkpoint, tmp_path, mon
     unmerged = loaded(checkpoint, tmp_path, actor_forward_dtype="float32")
     assert is_unmerged(unmerged)
     actors, ids = (merged.actor, unmerged.actor), torch.arange(40)[None]
-    logits = [each.model.head(padded_forward(each.model, ids, table=each.table).features) for each in actors]
+    logits = [each.head(padded_forward(each, ids).features) for each in actors]
     torch.testing.assert_close(*logits, atol=2e-3, rtol=1e-3)
 
 
@@ -176,7 +176,7 @@ def test_quantisation_rounds_the_exact_sum(base, small):
         layer.weight.data = each
         IntegerLinear(8).prepare(layer)
         values.append(layer.weight)
-    exact, rounded = ((served.actor.model.blocks[1].ff_out.weight != each).sum() for each in values)
+    exact, rounded = ((served.actor.blocks[1].ff_out.weight != each).sum() for each in values)
     assert exact < rounded / 20
 
 
@@ -240,7 +240,7 @@ def test_a_masked_lm_keeps_a_small_update_too(tmp_path):
     write_model(folder).bfloat16().save_pretrained(folder)
     (update,) = write_lora(adapter, shapes_of(folder), SMALL, [f"{name}.weight"]).values()
     inputs = torch.randn(1024, 32).bfloat16()
-    plain, adapted = (loaded(folder, each).actor.model.get_submodule(name)(inputs).float() for each in (None, adapter))
+    plain, adapted = (loaded(folder, each).actor.get_submodule(name)(inputs).float() for each in (None, adapter))
     assert share_kept(adapted - plain, inputs.float() @ update.T) == pytest.approx(1, abs=0.15)
     assert merge(folder, adapter, tmp_path / "out") == 2
     assert merge(folder, adapter, tmp_path / "out", "--dtype", "float32") == 0

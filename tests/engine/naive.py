@@ -15,13 +15,17 @@ class Forward:
 
     def __init__(self, model):
         self.model, self.stored = model, {}
-        self.table = rotary_table(512, model.config.head_size, model.config.rope_theta, "cpu")
+        self.table = rotary_table(model.config, 512, "cpu")
 
     def __call__(self, ids, start, stop):
         self.fed, self.length = slice(start, stop), len(ids)
-        residual, queries, _ = self.model.encode(ids[self.fed], self, PlainKernels())
-        logits = torch.zeros(len(ids), self.model.config.embedding_size)
-        logits[self.fed] = self.model.head(self.model.finish(residual, queries, self, PlainKernels()))
+        model, kernels = self.model, PlainKernels()
+        residual, update = model.wte(ids[self.fed]), None
+        for layer, block in enumerate(model.blocks):
+            residual, qkv = block.begin(residual, update, kernels)
+            residual, update = block.end(residual, self.attend(layer, self.store(layer, qkv)), kernels)
+        logits = torch.zeros(len(ids), model.config.embedding_size)
+        logits[self.fed] = model.head(kernels.final_norm(residual, update, model.ln_f, model.config.rms_norm_eps))
         return logits
 
     def store(self, layer, qkv):
@@ -73,7 +77,7 @@ def naive_canvas(model, prompt, settings, suffix=()):
 
 def uncached_logits(engine, ids, block_length):
     """Row p predicts position p, in any family, from one plain forward pass over all the ids."""
-    card, model = engine.config.card, engine.models.actor.model
+    card, model = engine.config.card, engine.models.actor
     with torch.inference_mode():
         reading = padded_forward(model, torch.tensor([ids]), block_length=block_length if card.block_causal else None)
         return model.head(reading.features)[0].roll(card.logit_shift, 0)

@@ -27,7 +27,7 @@ def test_a_batch_equals_the_naive_sampler(engine, batch):
     for result in engine.run(jobs):
         prompt = result.job.prompt
         assert result.canvas_ids == naive_canvas(
-            engine.models.actor.model, prompt.ids, result.job.settings, prompt.suffix_ids
+            engine.models.actor, prompt.ids, result.job.settings, prompt.suffix_ids
         )
 
 
@@ -93,7 +93,7 @@ def test_a_seed_repeats_and_choice_i_uses_seed_plus_i(engine, request_fields):
 
 @pytest.mark.parametrize("limit", [{}, {"top_k": 3}, {"top_p": 0.5}])
 def test_sampling_follows_the_softmax(engine, limit):
-    model, draws = engine.models.actor.model, 800
+    model, draws = engine.models.actor, 800
     logits = model.head(padded_forward(model, torch.tensor([[5, 6, MASK]])).features)[0, -1]
     logits[MASK] = -torch.inf
     chances, order = (logits / 2).softmax(-1).sort(descending=True)
@@ -112,6 +112,6 @@ def test_logits_exist_for_few_rows_at_a_time_without_changing_anything(engine, m
     whole = [result.canvas_ids for result in engine.generate_many(["hi"], **request)]
     actor, sizes = engine.models.actor, []
     monkeypatch.setattr(engine.models.kernels, "logits_at_once", 1)
-    monkeypatch.setattr(actor, "logits", lambda features: sizes.append(len(features)) or actor.model.head(features))
+    monkeypatch.setattr(actor, "compute_logits", lambda features: sizes.append(len(features)) or actor.head(features))
     assert [result.canvas_ids for result in engine.generate_many(["hi"], **request)] == whole
     assert max(sizes) == 16

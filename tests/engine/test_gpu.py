@@ -116,9 +116,9 @@ def test_running_out_of_memory_shrinks_the_batch(tuned, monkeypatch):
     def greedy_for_memory(features):
         if len(features) > 8:
             torch.empty(2**44, device=features.device)
-        return actor.model.head(features)
+        return actor.head(features)
 
-    monkeypatch.setattr(actor, "logits", greedy_for_memory)
+    monkeypatch.setattr(actor, "compute_logits", greedy_for_memory)
     results = tuned.generate_many(["hello"] * 6, **request)
     assert [result.text for result in results] == [expected] * 6
 

@@ -69,8 +69,8 @@ def test_answers_are_the_same_whoever_comes_ends_or_is_cancelled(engine, batch, 
 
 
 def test_each_pass_is_encoded_once_and_before_the_last_ones_update(engine, monkeypatch):
-    encode, update, order = engine.models.actor.encode, EngineCore._update, []
-    monkeypatch.setattr(engine.models.actor, "encode", lambda batch: order.append("E") or encode(batch))
+    encode, update, order = engine.models.actor.forward, EngineCore._update, []
+    monkeypatch.setattr(engine.models.actor, "forward", lambda batch: order.append("E") or encode(batch))
     monkeypatch.setattr(EngineCore, "_update", lambda *given: order.append("u") or update(*given))
     run(engine, [(0, job_of(engine, 6, FIXED | {"gen_length": 6, "ignore_eos": True}))], looks_ahead=True)
     assert "".join(order) == "E" + "Eu" * 5 + "u"
@@ -84,12 +84,12 @@ def test_what_can_change_more_than_ids_is_not_encoded_ahead(engine, monkeypatch,
     assert run(engine, [(0, job_of(engine, 6, FIXED | {"gen_length": 6} | extra))], True)[0][-1].status == "ok"
 
 
-@pytest.mark.parametrize("failing", ["encode", "wait"])
+@pytest.mark.parametrize("failing", ["forward", "wait"])
 @pytest.mark.parametrize("call", [2, 3, 6])
 def test_a_pass_that_fails_once_changes_no_answer(engine, monkeypatch, failing, call):
     arrivals = [(0, job_of(engine, length, FIXED | {"gen_length": 9, "ignore_eos": True})) for length in (3, 6)]
     expected, calls = run(engine, arrivals, False), count(1)
-    owner = engine.models.actor if failing == "encode" else PendingOutputs
+    owner = engine.models.actor if failing == "forward" else PendingOutputs
     works = getattr(owner, failing)
     monkeypatch.setattr(owner, failing, lambda given: works(given) if next(calls) != call else 1 / 0)
     got = run(engine, arrivals, True)
@@ -101,7 +101,7 @@ def test_a_pass_that_fails_once_changes_no_answer(engine, monkeypatch, failing, 
 
 def test_nan_fails_only_its_own_request(engine, monkeypatch):
     arrivals = [(0, job_of(engine, length, FIXED | {"gen_length": 9, "logit_bias": {14: -99}})) for length in (3, 6)]
-    expected, embedding = run(engine, arrivals, False), engine.models.actor.model.wte
+    expected, embedding = run(engine, arrivals, False), engine.models.actor.wte
     monkeypatch.setattr(embedding.weight, "data", embedding.weight.index_fill(0, torch.tensor([14]), torch.nan))
     sound, poisoned = (events[-1] for events in run(engine, arrivals, True))  # Only the longer prompt has token 14.
     assert (sound.canvas_ids, poisoned.status) == (expected[0][-1].canvas_ids, "failed")

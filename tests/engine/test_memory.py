@@ -46,6 +46,8 @@ def test_an_engine_that_could_serve_nothing_does_not_start(cache_of, tokens, opt
 def test_closing_frees_the_weights_and_the_cache(checkpoint):
     with Engine(checkpoint, device="cpu") as engine:
         engine.generate("hello", gen_length=2)
-        held = [weakref.ref(tensor) for tensor in (engine.models.actor.kv_cache.keys, engine.models.actor.model.ln_f)]
+        held = [
+            weakref.ref(tensor) for tensor in (engine.models.actor.stages[0].kv_cache.keys, engine.models.actor.ln_f)
+        ]
     assert [each() for each in held] == [None, None]
     assert engine.worker.load().passes == 2

@@ -72,9 +72,9 @@ def test_each_family_remasks_shares_prefixes_and_scores_as_on_one_device(
 def test_the_device_holds_two_layers_and_the_row_says_where_it_ran(checkpoint):
     with start(checkpoint, device="cpu", offload="cache,weights,cache") as engine:
         actor, capacity = engine.models.actor, engine.worker.core.capacity
-        first, second, third = (block.qkv.weight.data_ptr() for block in actor.model.blocks)
+        first, second, third = (block.qkv.weight.data_ptr() for block in actor.blocks)
         assert first == third != second
-        assert actor.kv_cache.keys.shape[1] == capacity.scratch_slots + 2 * capacity.cache_slots
+        assert actor.stages[0].kv_cache.keys.shape[1] == capacity.scratch_slots + 2 * capacity.cache_slots
         row = engine.generate("hello", gen_length=2).stats
     assert (row["device"], row["devices"], row["offload"]) == ("cpu", ["cpu"], BOTH)
 
@@ -87,7 +87,7 @@ def test_prompt_and_canvas_may_fill_the_context_exactly(engine, placed, guidance
 
 
 def test_a_pass_that_fails_between_layers_harms_no_later_one(engine, placed, monkeypatch):
-    block, calls = placed.models.actor.model.blocks[1], iter(range(10**6))
+    block, calls = placed.models.actor.blocks[1], iter(range(10**6))
     end = block.end
 
     def failing_once(*arguments):

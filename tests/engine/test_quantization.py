@@ -56,7 +56,7 @@ def test_zeros_stay_zeros_and_nan_stays_nan(bits):
 def test_the_layers_take_what_their_config_says(family_checkpoint, family, quantization):
     config = EngineConfig(EngineOptions(ckpt_path=family_checkpoint(family), device="cpu", quantization=quantization))
     models = load_models(config)
-    held = [sum(each.nbytes for each in block.state_dict().values()) for block in models.actor.model.blocks]
+    held = [sum(each.nbytes for each in block.state_dict().values()) for block in models.actor.blocks]
     assert held == layer_bytes(config.actor_config, models.kernels.linear_method, torch.float32)
 
 

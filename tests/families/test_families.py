@@ -12,9 +12,9 @@ from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, S
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kv_cache import KVCache
+from acdir_server.networks.loader.placement import on_one_device
 from acdir_server.networks.loader.transformer_store import load_transformer
 from acdir_server.networks.models.padded import padded_forward
-from acdir_server.networks.models.transformer_actor import TransformerActor
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -61,14 +61,14 @@ def test_logits_match_qwen_under_the_familys_mask(tmp_path, family, version, blo
 @torch.no_grad()
 def test_packed_passes_over_a_copied_cache_equal_one_padded_pass(family_checkpoint, family):
     model = load_transformer(family_checkpoint(family), CPU, torch.float32)
-    actor = TransformerActor(model, PlainKernels(), 64)
-    actor.reserve(64, 64)
+    actor = on_one_device(model, PlainKernels(), 64)
+    actor.allocate_cache(64, 64)
 
     def features(start, stop, first_slot):
         positions, spans = torch.arange(start, stop, dtype=torch.int32), [Span(0, stop - start, first_slot, stop)]
         layout = AttentionLayout(spans, torch.tensor(tile_table(spans)), (positions // 4 + 1) * 4)
-        states = actor.encode(ForwardBatch(IDS[0, start:stop], positions, positions + first_slot, layout))
-        return actor.read(states, layout, with_hidden=False).features
+        states = actor.forward(ForwardBatch(IDS[0, start:stop], positions, positions + first_slot, layout))
+        return actor.finish(states, layout, with_hidden=False).features
 
     first = features(0, 24, 64)
     actor.copy_cache(64, 70, 24)
@@ -175,8 +175,8 @@ def test_a_fine_tune_as_trainers_save_it_loads(tmp_path):
 def test_dream_reserves_its_long_context_only_when_asked(tmp_path):
     folder = tiny.write_family(tmp_path, "dream", max_position_embeddings=131072)
     with Engine(folder, device="cpu", max_batch_size=2) as engine:
-        assert len(engine.models.actor.table) == engine.config.context == 2048
-        assert engine.models.actor.kv_cache.keys.shape[1] < 32768
+        assert len(engine.models.actor.stages[0].table) == engine.config.context == 2048
+        assert engine.models.actor.stages[0].kv_cache.keys.shape[1] < 32768
     assert EngineConfig(EngineOptions(ckpt_path=folder, max_model_len=131072)).context == 131072
 
 
@@ -216,7 +216,7 @@ def test_a_chat_stops_at_an_end_marker_that_is_plain_text(checkpoint, tmp_path):
     (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|eot_id|>", "<|spare|>"))
     with Engine(folder, device="cpu", kernels="torch") as engine:
         spelt = torch.nn.functional.one_hot(torch.tensor(engine.config.tokenizer.encode(text)), 264) * 9.0
-        engine.models.actor.logits = lambda features: spelt.clone()
+        engine.models.actor.compute_logits = lambda features: spelt.clone()
         replies = [engine.generate(each, gen_length=16, steps=1) for each in ("hi", Raw("hi"))]
     assert [(each.text, each.finish_reason) for each in replies] == [("ok", "stop"), (text, "length")]
 

@@ -10,14 +10,14 @@ import torch
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import UsageError
-from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.lora import LoraLinear
 from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.networks.loader.masked_lm_config import MaskedLMConfig
 from acdir_server.networks.loader.placement import Placement, Share
 from acdir_server.networks.loader.transformer_store import load_transformer, random_transformer
-from acdir_server.networks.models.transformer_actor import TransformerActor
+from acdir_server.networks.models.base import Model
+from acdir_server.networks.models.transformer import Transformer
 from acdir_server.networks.transformer_config import TransformerConfig
 
 # PEFT, transformers and LMDeploy each take seconds to import, so that waits until one is needed.
@@ -31,7 +31,7 @@ def load_actor(
     device: torch.device,
     dtype: torch.dtype,
     placement: Placement | None = None,
-) -> tuple[Actor, str]:
+) -> tuple[Model, str]:
     """The actor, and the name of the backend that runs it. Without `placement`, all of it lies on `device`."""
     model_config = config.actor_config
     if isinstance(model_config, MaskedLMConfig):
@@ -40,7 +40,7 @@ def load_actor(
     actor = _transformer(
         config, model_config, placement or Placement([Share(device, kernels, range(model_config.n_layers))]), dtype
     )
-    if on_lmdeploy and any(isinstance(layer, LoraLinear) for layer in actor.model.modules()):
+    if on_lmdeploy and any(isinstance(layer, LoraLinear) for layer in actor.modules()):
         reason = "the adapter is too small to merge into 16-bit weights, and LMDeploy's layers cannot run it unmerged"
         if config.backend == "lmdeploy":
             raise UsageError(f"The lmdeploy backend cannot run: {reason}. Use --actor_forward_backend hf.")
@@ -55,7 +55,7 @@ def load_actor(
     return actor, "hf"
 
 
-def _import_lmdeploy(config: EngineConfig) -> Callable[[TransformerActor], Actor] | None:
+def _import_lmdeploy(config: EngineConfig) -> Callable[[Transformer], Model] | None:
     try:
         with _logging_kept():
             return importlib.import_module("acdir_server.networks.models.lmdeploy_llama").LMDeployActor
@@ -88,7 +88,7 @@ def _give_up(config: EngineConfig, reason: str, error: Exception) -> None:
 
 def _transformer(
     config: EngineConfig, model_config: TransformerConfig, placement: Placement, dtype: torch.dtype
-) -> TransformerActor:
+) -> Transformer:
     """PEFT needs the whole model as it was trained, so the layers are placed only after an adapter is applied."""
     device, at_once = (placement.merging_device, None) if config.adapter_folder else (placement.home, placement)
     if config.options.random_weights:
@@ -102,13 +102,10 @@ def _transformer(
         placement.place_tables(model)
         for block in model.blocks:
             placement.place_block(block)
-    kernels = placement.shares[0].kernels
-    return TransformerActor(
-        model.requires_grad_(False), kernels, config.context, config.options.rope_scaling, placement
-    )
+    return placement.build_stages(model.requires_grad_(False), config.context, config.options.rope_scaling)
 
 
-def _masked_lm(config: EngineConfig, model_config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Actor:
+def _masked_lm(config: EngineConfig, model_config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Model:
     from acdir_server.networks.loader.masked_lm_store import load_masked_lm, random_masked_lm
     from acdir_server.networks.models.masked_lm import MaskedLMActor
 

@@ -16,13 +16,13 @@ from acdir_server.engine.loading.methods import build_policies, build_rules
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.critic.store import load_critic, random_critic
-from acdir_server.networks.forward_batch import Actor
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.loader.checkpoint import read_json
 from acdir_server.networks.loader.footprint import Footprint
 from acdir_server.networks.loader.placement import Placement
 from acdir_server.networks.lora.adapter_files import NEEDS_FLOAT32
-from acdir_server.networks.models.transformer_actor import TransformerActor
+from acdir_server.networks.models.base import Model
+from acdir_server.networks.models.transformer import Transformer
 from acdir_server.networks.transformer_config import TransformerConfig
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Models:
-    actor: Actor
+    actor: Model
     rules: Mapping[str, Rule]
     kernels: PlainKernels
     device: torch.device
@@ -47,7 +47,7 @@ class Models:
     @property
     def fuses_checks(self) -> bool:
         """Also where a family's actor has no graphs, so that offloading changes no verdict."""
-        return self.uses_graphs or (isinstance(self.actor, TransformerActor) and self.kernels.capturable)
+        return self.uses_graphs or (isinstance(self.actor, Transformer) and self.kernels.capturable)
 
     @property
     def uses_graphs(self) -> bool:

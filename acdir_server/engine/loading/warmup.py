@@ -8,7 +8,7 @@ from acdir_server.engine.loading.methods import default_methods
 from acdir_server.engine.model_runner.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
-from acdir_server.networks.models.transformer_actor import TransformerActor
+from acdir_server.networks.models.transformer import Transformer
 from acdir_server.settings import RequestSettings
 from acdir_server.text.prompts import Prompt
 
@@ -25,7 +25,7 @@ def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
     """Capture what follows `encode`. Then run each variant, and crowds, since libraries pick their kernels by size."""
     actor = core.models.actor
     core.runner.graphs.capturing = True
-    with actor.abridged() if isinstance(actor, TransformerActor) and not actor.capturable else nullcontext():
+    with actor.abridged() if isinstance(actor, Transformer) and not actor.capturable else nullcontext():
         _try_methods(core, remask_methods)
     core.runner.graphs.capturing = False
     core.passes = core.graph_passes = 0

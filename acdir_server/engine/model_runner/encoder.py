@@ -1,4 +1,4 @@
-"""Running `Actor.encode` on a packed pass: from a CUDA graph where one fits, else operation by operation."""
+"""Running `Model.forward` on a packed pass: from a CUDA graph where one fits, else operation by operation."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 from acdir_server.engine.model_runner.cuda_graphs import capture
-from acdir_server.networks.forward_batch import Actor, AttentionLayout, ForwardBatch, Span
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
+from acdir_server.networks.models.base import Model
 
 
 class Encoder:
     """Every pass reads its inputs from one buffer on the device, which one copy fills."""
 
-    def __init__(self, actor: Actor, device: torch.device, max_tokens: int) -> None:
+    def __init__(self, actor: Model, device: torch.device, max_tokens: int) -> None:
         self.replayed = False  # Whether the last pass came from a graph.
         self._actor = actor
         self._sizes: list[int] = []
@@ -51,10 +52,10 @@ class Encoder:
         size = builder.tokens + -builder.tokens % 4  # Keeps every input aligned as it was when the kernels compiled.
         self._send(builder, size)
         edit_ids(self._inputs[3 * size :])
-        return self._actor.encode(self._batch(size, builder.spans, builder.tokens))
+        return self._actor.forward(self._batch(size, builder.spans, builder.tokens))
 
     def _encode_into_outputs(self, batch: ForwardBatch) -> None:
-        states = self._actor.encode(batch)
+        states = self._actor.forward(batch)
         self.outputs = self.outputs or [torch.empty_like(state) for state in states]
         for output, state in zip(self.outputs, states, strict=True):
             output[: len(state)].copy_(state)

@@ -26,8 +26,9 @@ from acdir_server.engine.model_runner.encoder import Encoder
 from acdir_server.engine.model_runner.lookahead import Lookahead
 from acdir_server.engine.model_runner.token_masks import TokenMasks
 from acdir_server.engine.model_runner.upload import upload
-from acdir_server.networks.forward_batch import AttentionLayout, Reading, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
+from acdir_server.networks.models.base import ModelOutput
 from acdir_server.text.special_ids import SpecialIds
 
 # What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
@@ -61,7 +62,7 @@ class ModelRunner:
         self.replayed = False  # Whether the last pass was encoded by a graph.
         self._lookahead: Lookahead | None = None
         self._most_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
-        models.actor.reserve(capacity.scratch_slots, capacity.cache_slots)
+        models.actor.allocate_cache(capacity.scratch_slots, capacity.cache_slots)
         self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
         self.graphs = GraphCache(models.device)
         self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_DRAFTS)
@@ -116,7 +117,7 @@ class ModelRunner:
             self._lookahead = self._encode_next(rows, choices, cache_starts)
         return pending
 
-    def read(self, sequences: Sequence[DecodingAlgorithm], with_hidden: bool) -> Reading:
+    def read(self, sequences: Sequence[DecodingAlgorithm], with_hidden: bool) -> ModelOutput:
         """A pass without a cache that stops before the logits, for training. Its result stays on the device."""
         self._lookahead = None
         models, builder = self.models, BatchBuilder.of(sequences, [0] * len(sequences))
@@ -194,10 +195,10 @@ class ModelRunner:
 
     def _read(
         self, states: Sequence[Tensor], given: Locations[Tensor], spans: list[Span], with_hidden: bool
-    ) -> Reading:
+    ) -> ModelOutput:
         own_states = [state.index_select(0, given["picked"]) for state in states]
         layout = AttentionLayout(spans, given["tiles"].view(-1), given.get("key_limits"))
-        return self.models.actor.read(own_states, layout, with_hidden)
+        return self.models.actor.finish(own_states, layout, with_hidden)
 
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
         """A check that could have a graph runs the same kernels without one, so the batch's size changes no verdict."""

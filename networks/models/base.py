@@ -1,0 +1,39 @@
+"""What the engine needs of a model.
+
+A pass has two parts. `forward` computes what every token needs. `finish` completes only the rows that get logits, so
+the host can choose those rows while the device runs `forward`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ..card import ActorCard
+from ..forward_batch import AttentionLayout, ForwardBatch
+
+
+class ModelOutput(NamedTuple):
+    features: Tensor  # [rows, width]. Logits are affine in the features, so guidance can mix features instead.
+    hidden: Tensor | None  # [rows, len(card.hidden_layers), width]: the states that a critic reads.
+
+
+class Model(Protocol):
+    card: ActorCard
+    capturable: bool  # Whether `forward`, `finish` and `compute_logits` can be replayed as CUDA graphs.
+    cache_bytes_per_token: int
+    work_bytes_per_token: int  # An upper estimate of what a pass allocates.
+
+    def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
+        """Allocate the slots for keys and values. Called once, before any pass."""
+
+    def copy_cache(self, source: int, target: int, length: int) -> None:
+        """Copy the keys and values of `length` cache slots, between passes."""
+
+    def forward(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
+        """Return the states that `finish` takes, each with one row for each token."""
+
+    def finish(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> ModelOutput:
+        """Complete some rows of the states that `forward` has just returned. The layout counts only those rows."""
+
+    def compute_logits(self, features: Tensor) -> Tensor: ...
