@@ -56,6 +56,11 @@ class Job:
     open_ended: bool = False  # No length was given, so the canvas takes all the available room.
     grammar: Grammar | None = None  # From `structured_outputs`.
 
+    @property
+    def copies(self) -> int:
+        """Guidance computes the sequence twice: once with its prompt masked."""
+        return 2 if self.settings.cfg_scale else 1
+
 
 @dataclass(frozen=True)
 class TokenLogprob:

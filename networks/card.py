@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+PAGE_SIZE = (
+    64  # Tokens in a page of the KV cache. Attention reads a page's keys in whole steps, so it is a power of two.
+)
 ALL_FAST_MODES = ("full_window", "truncate_future", "block_cache", "dual_cache")
 
 

@@ -2,57 +2,74 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .card import PAGE_SIZE
+
 TILE_ROWS = 64
 
 
 class Span(NamedTuple):
-    """One sequence of a pass: its rows among the packed tokens, and the slots of the keys that they attend to."""
+    """One segment of a pass: its rows among the packed tokens, and the pages of the keys that they attend to."""
 
     first_row: int
     rows: int
-    first_slot: int
-    slots: int
+    first_page: int  # Where `pages` starts in the page table.
+    keys: int
+    pages: list[int]  # The first slot of each page.
 
 
 def tile_table(spans: Sequence[Span]) -> list[int]:
-    """The spans cut into tiles of at most `TILE_ROWS` rows. Four numbers each; the first four hold the count."""
+    """Return the spans in tiles of at most `TILE_ROWS` rows, four numbers each. The first four hold their count."""
     table = [0, 0, 0, 0]
-    for first_row, rows, first_slot, slots in spans:
+    for first_row, rows, first_page, keys, _ in spans:
         for offset in range(0, rows, TILE_ROWS):
-            table += (first_row + offset, min(TILE_ROWS, rows - offset), first_slot, slots)
+            table += (first_row + offset, min(TILE_ROWS, rows - offset), first_page, keys)
     table[0] = len(table) // 4 - 1
     return table
 
 
 @dataclass(frozen=True)
 class AttentionLayout:
-    """Who attends to what. Captured kernels read `tiles`, the `tile_table` on the device; others read `spans`.
-
-    `key_limits` is int32, with an entry for each row: the row attends only to its span's keys below that index, which
-    must be at least 1. It makes attention block-causal. Without it, a row attends to all keys of its span.
-
-    `originals` is a hint, which changes no result: [rows, 3] in int32, and the same for all rows of a span. A row of
-    `distance, start, stop` says that the span's cache, but for its keys from `start` to `stop`, is a copy of the one
-    `distance` slots further on, which this pass reads too. Reading that one for both saves bandwidth.
-    """
+    """Which keys each row attends to. Captured kernels read the tensors, all int32; other kernels read `spans`."""
 
     spans: Sequence[Span]
     tiles: Tensor
+    page_table: Tensor
+    # Each row attends only to this many first keys of its span, at least 1. That sets the attention kind row by row.
+    # Without it, all attention is bidirectional.
     key_limits: Tensor | None = None
-    originals: Tensor | None = None
 
     @classmethod
-    def empty(cls, device: torch.device) -> "AttentionLayout":
-        return cls([], torch.empty(0, device=device))
+    def of(cls, spans: Sequence[Span], device: torch.device, key_limits: Tensor | None = None) -> "AttentionLayout":
+        """Build the tensors from spans whose `first_page` values lay their pages end to end."""
+        tables = (tile_table(spans), [page for span in spans for page in span.pages])
+        tiles, page_table = (torch.tensor(table, dtype=torch.int32, device=device) for table in tables)
+        return cls(spans, tiles, page_table, key_limits)
 
     def to(self, device: torch.device) -> "AttentionLayout":
-        optional = (None if each is None else each.to(device) for each in (self.key_limits, self.originals))
-        return AttentionLayout(self.spans, self.tiles.to(device), *optional)
+        if device == self.tiles.device:
+            return self
+        key_limits = None if self.key_limits is None else self.key_limits.to(device)
+        return AttentionLayout(self.spans, self.tiles.to(device), self.page_table.to(device), key_limits)
+
+    @cached_property
+    def key_slots(self) -> list[Tensor | None]:
+        """The slots of each span's keys, or None where its pages are adjacent."""
+        offsets, slots = torch.arange(PAGE_SIZE, device=self.tiles.device), list[Tensor | None]()
+        for span in self.spans:
+            first, count = span.pages[0], len(span.pages)
+            if span.pages == list(range(first, first + count * PAGE_SIZE, PAGE_SIZE)):
+                slots.append(None)
+            else:
+                slots.append(
+                    (self.page_table.narrow(0, span.first_page, count)[:, None] + offsets).flatten()[: span.keys]
+                )
+        return slots
 
 
 @dataclass(frozen=True)
@@ -60,7 +77,7 @@ class ForwardBatch:
     """The tokens of one pass, all [tokens]. Rows outside every span are padding, and nothing attends to them.
 
     A slot says where a token's keys and values go. The first slots are scratch, which lasts for one pass: a token that
-    needs no cache takes the slot of its row. The rest are the cache, where they stay until they are written again.
+    needs no cache takes the slot of its row. The other slots are the cache, in pages of `PAGE_SIZE`.
     """
 
     ids: Tensor
@@ -75,6 +92,7 @@ class ForwardBatch:
 
 def single_sequence(ids: Tensor, block_length: int = 0) -> ForwardBatch:
     """Return the batch of one sequence in scratch slots. Above 0, `block_length` makes its attention block-causal."""
-    rows, spans = torch.arange(len(ids), dtype=torch.int32, device=ids.device), [Span(0, len(ids), 0, len(ids))]
+    rows = torch.arange(len(ids), dtype=torch.int32, device=ids.device)
+    span = Span(0, len(ids), 0, len(ids), list(range(0, len(ids), PAGE_SIZE)))
     key_limits = (rows // block_length + 1) * block_length if block_length else None
-    return ForwardBatch(ids.int(), rows, rows, AttentionLayout(spans, rows.new_tensor(tile_table(spans)), key_limits))
+    return ForwardBatch(ids.int(), rows, rows, AttentionLayout.of([span], ids.device, key_limits))

@@ -37,17 +37,9 @@ class KVCache:
         return torch.where(slots < self.scratch, slots, slots + self.shift(layer)).long()
 
     def copy(self, source: int, target: int, length: int) -> None:
-        """Copy `length` cache slots in every layer. Slots count as in `ForwardBatch`, and the ranges may overlap."""
-        if source == target or not length:
-            return
-        if min(source, target) < self.scratch:
-            raise ValueError("Scratch slots hold one layer only, so they cannot be copied.")
-        overlap = abs(source - target) < length
+        """Copy `length` cache slots in every layer. Slots count as in `ForwardBatch`, and the ranges do not overlap."""
         for buffer in (self.keys, self.values):
-            # Torch copies a strided tensor element by element, so wide ones are several times as fast.
+            # Torch copies a strided tensor element by element, so wide elements are several times as fast.
             wide = buffer.view(torch.int64) if buffer[0, 0].nbytes % 8 == 0 else buffer
             by_layer = wide[:, self.scratch :].unflatten(1, (self.layers, self.cache))
-            # An overlap needs a temporary, which one head at a time keeps small.
-            for part in by_layer.split(1) if overlap else [by_layer]:
-                moved = part.narrow(2, source - self.scratch, length)
-                part.narrow(2, target - self.scratch, length).copy_(moved.clone() if overlap else moved)
+            by_layer.narrow(2, target - self.scratch, length).copy_(by_layer.narrow(2, source - self.scratch, length))

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .card import PAGE_SIZE
 from .forward_batch import ForwardBatch
 from .kv_cache import KVCache
 
@@ -144,7 +145,7 @@ class StreamedCache(KVCache):
     def begin(self, batch: ForwardBatch) -> None:
         read, written = np.zeros((2, self.scratch + self.cache), bool)
         for span in batch.layout.spans:
-            read[span.first_slot : span.first_slot + span.slots] = True
+            read[(np.array(span.pages)[:, None] + np.arange(PAGE_SIZE)).ravel()[: span.keys]] = True
         written[batch.slots.cpu().numpy()] = True
         self._read, self._written = (_ranges(each[self.scratch :]) for each in (read & ~written, written))
         with self._copies.after_computation():
@@ -166,8 +167,7 @@ class StreamedCache(KVCache):
         if self._copies.stream:
             self._copies.stream.synchronize()
         for part in self._host.flatten(0, 1):
-            moved = part.narrow(0, source - self.scratch, length)
-            part.narrow(0, target - self.scratch, length).copy_(moved.clone())
+            part.narrow(0, target - self.scratch, length).copy_(part.narrow(0, source - self.scratch, length))
 
     def _fetch(self, layer: int) -> None:
         for on_host, on_device in self._pairs(layer, self._read):

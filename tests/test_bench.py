@@ -107,7 +107,7 @@ def test_the_floor_counts_the_passes_that_the_engine_runs(family_checkpoint, fam
         schedule |= {"cache_refresh_blocks": 2}
         job = engine.generate(Raw([*range(11)]), **FIXED, **schedule).job
     passes = passes_of(job, engine.config.card)
-    assert [(each.queries, each.keys) for each in passes] == [(span.rows, span.slots) for span in spans]
+    assert [(each.queries, each.keys) for each in passes] == [(span.rows, span.keys) for span in spans]
 
 
 @pytest.mark.parametrize("family", ["llada", "dream", "sdar", "llada2"])

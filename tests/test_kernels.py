@@ -2,12 +2,13 @@
 
 import os
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 import torch
 from acdir_server.networks.critic.config import CriticConfig
 from acdir_server.networks.critic.network import Critic, Verdict, VisibleSet
-from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache
@@ -88,11 +89,21 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
     heads, key_heads, head_size, rotary_size, normed, block = ATTENTION_SHAPES[shape]
     norm = HeadNorm(normal(2, head_size, dtype=dtype), 1e-6) if normed else None
     ones = 16 if shape == "odd" or not INTERPRETED else 1
-    first = [Span(0, 131, 0, 131), Span(131, 200, 512, 200), *(Span(331 + i, 1, 331 + i, 1) for i in range(ones))]
-    second = [Span(0, 32, 512, 200), Span(32, 64, 32, 64)]
+    cached = [704, 512, 640, 576]  # Pages in no order.
+
+    def spans_of(*entries):
+        pages = [cached if first is None else list(range(first, first + keys, 64)) for _, _, first, keys in entries]
+        starts = accumulate(map(len, pages), initial=0)
+        return [Span(*each[:2], start, each[3], own) for each, start, own in zip(entries, starts, pages, strict=False)]
+
+    def cache_slots(start, stop):
+        return [cached[position // 64] + position % 64 for position in range(start, stop)]
+
+    first = spans_of((0, 131, 0, 131), (131, 200, None, 200), *((331 + i, 1, 331 + i, 1) for i in range(ones)))
+    second = spans_of((0, 32, None, 200), (32, 64, 32, 64))
     passes = [
-        (first, [*range(131), *range(200), *[0] * ones], [*range(131), *range(512, 712), *range(331, 331 + ones)]),
-        (second, [*range(100, 132), *range(64)], [*range(612, 644), *range(32, 96)]),
+        (first, [*range(131), *range(200), *[0] * ones], [*range(131), *cache_slots(0, 200), *range(331, 331 + ones)]),
+        (second, [*range(100, 132), *range(64)], [*cache_slots(100, 132), *range(32, 96)]),
     ]
     table = rotary_table(replace(CONFIG, rotary_dim=rotary_size, rope_theta=500000.0), 256, DEVICE)
     stores = [KVCache(512, 256, 2, key_heads, head_size, normal(1, dtype=dtype)) for _ in range(2)]
@@ -104,7 +115,8 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
         limits = block and (integers(positions) // block + 1) * block
         outputs = []
         for kernels, store in zip((fused, PLAIN), stores, strict=True):
-            layout = AttentionLayout([] if kernels is fused else spans, integers(tile_table(spans)), limits)
+            layout = AttentionLayout.of(spans, DEVICE, limits)
+            layout = replace(layout, spans=[]) if kernels is fused else layout
             batch = ForwardBatch(integers(slots), integers(positions), integers(slots), layout)
             queries = kernels.rotate_and_store(qkv, table, batch, store, 1, norm)
             outputs.append((queries, kernels.attend(queries, layout, store, 1)))
@@ -115,21 +127,20 @@ def test_attention_in_scratch_and_cache_slots(fused, dtype, shape):
 
 @every_dtype
 @pytest.mark.parametrize("shape", ["llada", "sdar"])
-@pytest.mark.parametrize(("start", "stop"), [(64, 128), (120, 200), (300, 330)])
-def test_a_copy_of_a_cache_reads_its_own_keys_and_else_the_originals(fused, dtype, shape, start, stop):
+def test_attention_gives_the_same_bits_wherever_the_pages_lie(fused, dtype, shape):
     heads, key_heads, head_size, _, _, block = ATTENTION_SHAPES[shape]
-    store, rows = KVCache(8, 700, 2, key_heads, head_size, normal(1, dtype=dtype)), stop - start
-    original, copy = store.place(358, 1), store.place(8, 1)
-    for buffer in (store.keys, store.values):
-        buffer.normal_()
-        for shared in (slice(0, start), slice(stop, 330)):
-            buffer[:, copy:][:, shared] = buffer[:, original:][:, shared]
-    queries, tiles = normal(rows, heads * head_size, dtype=dtype), integers(tile_table([Span(0, rows, 8, 330)]))
-    limits = block and (integers(range(start, stop)) // block + 1) * block
-    expected = fused.attend(queries, AttentionLayout([], tiles, limits), store, 1)
-    store.keys[:, copy : copy + 64] = torch.nan
-    hinted = AttentionLayout([], tiles, limits, integers([[350, start, stop]] * rows))
-    assert torch.equal(fused.attend(queries, hinted, store, 1), expected)
+    store, queries = (
+        KVCache(8, 768, 2, key_heads, head_size, normal(1, dtype=dtype)),
+        normal(80, heads * head_size, dtype=dtype),
+    )
+    adjacent, scattered = list(range(8, 392, 64)), [712, 392, 584, 456, 648, 520]
+    store.keys.normal_()
+    store.values.normal_()
+    for source, target in zip(adjacent, scattered, strict=True):
+        store.copy(source, target, 64)
+    limits = block and (integers(range(250, 330)) // block + 1) * block
+    layouts = [AttentionLayout.of([Span(0, 80, 0, 330, pages)], DEVICE, limits) for pages in (adjacent, scattered)]
+    assert torch.equal(*(fused.attend(queries, layout, store, 1) for layout in layouts))
 
 
 @every_dtype

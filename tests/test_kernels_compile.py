@@ -70,7 +70,7 @@ def launch_layer(shape, quantization, dtype=torch.bfloat16):
     kernels.prepare(model.blocks)
     actor, layout = (
         on_one_device(model, kernels, 32),
-        AttentionLayout([], rows, rows if config.card.block_causal else None, rows),
+        AttentionLayout([], rows, rows, rows if config.card.block_causal else None),
     )
     for count in (64, 128, 256, 512, 2048):  # Each tile of the integer products.
         kernels.linear(kernels.as_input(torch.empty(count, config.d_model, dtype=dtype)), model.blocks[0].qkv)

@@ -22,10 +22,10 @@ class Segment(NamedTuple):
     stop: int
     seen: int
     tokens: np.ndarray = _NO_TOKENS
-    cache_offset: int | None = None  # Where position 0 lies in the work's cache slots. None keeps nothing.
-    block_length: int = 0  # Above 0, a token attends only to its own block and earlier ones.
+    page_table: int | None = None  # Which of the request's page tables stores the keys. None keeps nothing.
+    block_length: int = 0  # The attention kind: 0 is bidirectional, 1 is causal, and more is block-causal.
     unstored: int = 0  # This many first tokens are computed for their logits alone, and leave the cache as it is.
-    twin_of: int | None = None  # Under guidance: the view of the same work that this repeats with its prompt masked.
+    twin_of: int | None = None  # Under guidance: the segment that this one repeats with its prompt masked.
     is_prefill: bool = False  # Whether the pass only fills the cache, and decides nothing.
 
 
@@ -41,23 +41,24 @@ class CachePolicy(ABC):
     """One for each sequence."""
 
     keeps_cache: ClassVar[bool] = False
+    prompt_blocks_stop = 0  # This many tokens of the prompt have keys that other requests can share.
     exact: ClassVar[bool] = False  # Whether logits always equal those of a pass over all that the model can see.
 
     @abstractmethod
     def segment(self, tokens: np.ndarray, focus: Focus) -> Segment: ...
 
     def exact_segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
-        """A view without approximation, from which the whole answer is judged."""
+        """Return a segment without approximation, from which the whole answer is judged."""
         return Segment(0, len(tokens), len(tokens), tokens, 0 if self.keeps_cache else None)
 
     def store(self, segment: Segment) -> None:  # noqa: B027
-        """A pass has computed the view."""
+        """Note that a pass has computed the segment."""
 
     def invalidate(self, position: int) -> None:  # noqa: B027
-        """The token at `position` has changed since."""
+        """Note that the token at `position` has changed since it was computed."""
 
-    def clear(self) -> None:  # noqa: B027
-        """A new try begins, which must not inherit an approximation."""
+    def force_refresh(self) -> None:  # noqa: B027
+        """Recompute the whole approximate cache on the next pass, as a retry requires."""
 
 
 class FullWindow(CachePolicy):
@@ -111,7 +112,7 @@ class BlockCache(CachePolicy):
     def invalidate(self, position: int) -> None:
         self._first_changed = min(self._first_changed, position)
 
-    def clear(self) -> None:
+    def force_refresh(self) -> None:
         self._refreshed_for = 0
 
     def _stop(self, tokens: np.ndarray, block_stop: int) -> int:
@@ -134,6 +135,7 @@ class CausalCache(CachePolicy):
     keeps_cache = exact = True
 
     def __init__(self, block_length: int, prompt_length: int, chunk_tokens: int) -> None:
+        """`prompt_length` leaves out any last tokens of the prompt whose logits are read."""
         self.block_length = block_length
         self.prompt_blocks_stop = self._round_down(prompt_length)
         self.valid = 0  # The cache holds the keys of this many first tokens as they are now.
@@ -165,7 +167,7 @@ class CausalCache(CachePolicy):
 
 def cache_policy(job: Job, card: ActorCard, chunk_tokens: int) -> CachePolicy:
     if card.block_causal:
-        return CausalCache(job.settings.block_length, len(job.prompt.ids), chunk_tokens)
+        return CausalCache(job.settings.block_length, len(job.prompt.ids) - card.logit_shift, chunk_tokens)
     match job.settings.llada_fast_mode:
         case "full_window":
             return FullWindow()

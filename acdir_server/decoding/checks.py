@@ -35,7 +35,7 @@ def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Sequence[in
     members: dict[tuple[type[CheckGroup], Method, int], list[int]] = defaultdict(list)
     for index, (sequence, query) in enumerate(zip(rows.sequences, rows.queries, strict=True)):
         if query.visible:
-            members[CheckGroup, sequence.rule, size_class(len(query.visible))].append(index)
+            members[CheckGroup, sequence.context.rule, size_class(len(query.visible))].append(index)
         if query.judged and sequence.context.judge:
             members[JudgeGroup, sequence.context.judge, size_class(len(query.judged))].append(index)
     return [

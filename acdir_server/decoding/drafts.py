@@ -1,7 +1,7 @@
-"""Guessing a sequence's later canvases, and telling whether a step really led to one.
+"""Speculation's drafts: later canvases that the next steps will probably lead to.
 
-A guess has a copy of the sequence that has taken a made-up step. Its view, query and noise are those that the sequence
-itself will have if it takes that step. So the guess's output can then be applied as the next step's, with no loss.
+A draft has a fork of the algorithm that has taken an assumed step. Its segments, logits request and noise equal the
+algorithm's after that step. So the draft's output can then be applied as the next step's, losslessly.
 """
 
 from collections.abc import Iterator
@@ -15,56 +15,54 @@ from acdir_server.decoding.policy import Policy
 
 
 class Draft:
-    """Its views are ready at once, so that the device can encode them while the host makes the copy."""
+    """The segments are ready at once, so that the device can compute them while the host makes the fork."""
 
-    def __init__(self, original: MaskedDiffusion, before: "Draft | None", commits: list[Commit]) -> None:
-        self.original, self._before, self._commits = original, before, commits
+    def __init__(self, original: MaskedDiffusion, previous: "Draft | None", commits: list[Commit]) -> None:
+        self.original, self._previous, self._commits = original, previous, commits
+        self.page_tables: list[list[int]] = []  # The engine gives a draft its own pages for the keys that it writes.
         self.segments: list[Segment] = []
-        for segment in (before or original).segments:
+        for segment in (previous or original).segments:
             tokens = segment.tokens.copy()
             for commit in commits:
                 tokens[original.offset + commit.position] = commit.token
             self.segments.append(segment._replace(tokens=tokens))
 
     @cached_property
-    def sequence(self) -> MaskedDiffusion | None:
-        """None if the step changes which tokens are computed: one pass cannot build on its own new keys.
-
-        It must first be read before the original moves on.
-        """
-        last = self._before.sequence if self._before else self.original
-        if last is None:
+    def algorithm(self) -> MaskedDiffusion | None:
+        """The fork, or None if the step changes which tokens are computed. Read it before the original is updated."""
+        parent = self._previous.algorithm if self._previous else self.original
+        if parent is None:
             return None
-        fork = last.fork()
-        fork.update(StepOutput(self._commits, Check([], 0, 0.0) if last.query().visible else None))
-        if fork.finished or fork.judging or _extent(fork.segment) != _extent(self.segments[0]):
+        fork = parent.fork()
+        fork.update(StepOutput(self._commits, Check([], 0, 0.0) if parent.logits_request().visible else None))
+        if fork.finished or fork.judging or _extent(fork.segments[0]) != _extent(self.segments[0]):
             return None
-        fork.drafted = last.drafted | {commit.position: last for commit in self._commits}
+        fork.drafted = parent.drafted | {commit.position: parent for commit in self._commits}
         return fork
 
-    def came_true(self, output: StepOutput, edited: bool) -> bool:
-        """Whether the original, which has just taken `output`, is now where the guess is."""
+    def is_accepted(self, output: StepOutput, edited: bool) -> bool:
+        """Return whether the original, which has just taken `output`, is now in the state that the draft assumed."""
         remasked = bool(output.check and output.check.remasks)
         goes_on = not (self.original.finished or self.original.judging)
         return goes_on and not (remasked or edited) and _written(output.commits) == _written(self._commits)
 
 
-def drafts(sequence: MaskedDiffusion, policy: Policy) -> Iterator[Draft]:
-    """Each is the one before, plus the next candidates of the last logits. A remasked token is guessed to come back."""
-    if sequence.judging or sequence.segment.is_prefill:
+def propose_drafts(algorithm: MaskedDiffusion, policy: Policy) -> Iterator[Draft]:
+    """Yield drafts, each the previous one plus the next candidates. A remasked token is assumed to come back."""
+    if algorithm.judging or algorithm.segments[0].is_prefill:
         return
-    query, draft, masks = sequence.query(), None, len(sequence.open)
-    competing = set(query.open)
-    proposals = (each for each in sequence.proposals if each.position in competing)
-    refills = [sequence.last_commits[position] for position in query.refills]
-    may_stay_in_a_full_block = sequence.checking or sequence.settings.edit_threshold is not None
+    request, draft, masks = algorithm.logits_request(), None, len(algorithm.block.masks)
+    competing = set(request.open)
+    proposals = (commit for commit in algorithm.proposals if commit.position in competing)
+    refills = [algorithm.canvas.commits[position] for position in request.refills]
+    may_stay_in_a_full_block = algorithm.checks.active or algorithm.settings.edit_threshold is not None
     for steps in count():
-        share = max(policy.share(min(sequence.share_after(steps), masks), sequence.context.card), 1)
+        share = max(policy.share(min(algorithm.share_after(steps), masks), algorithm.context.card), 1)
         commits = list(islice(proposals, share))
         masks -= len(commits)
         if not (commits or refills) or not (masks or may_stay_in_a_full_block):
             return
-        draft, refills = Draft(sequence, draft, commits + refills), []
+        draft, refills = Draft(algorithm, draft, commits + refills), []
         yield draft
 
 

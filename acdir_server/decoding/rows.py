@@ -20,7 +20,7 @@ class Kind(IntEnum):
 class LogitRows:
     def __init__(self, sequences: Sequence[DecodingAlgorithm]) -> None:
         self.sequences = sequences
-        self.queries = queries = [sequence.query() for sequence in sequences]
+        self.queries = queries = [sequence.logits_request() for sequence in sequences]
         self.keys = pass_keys(sequences)
         # [sequences, kinds]
         self.sizes = np.array(

@@ -35,7 +35,7 @@ class SamplingPlan:
         card = rows.sequences[0].context.card
         settings = [sequence.settings for sequence in rows.sequences]
         places = zip(rows.starts.tolist(), rows.stops.tolist(), settings, strict=True)
-        methods = dict.fromkeys(sequence.policy for sequence in rows.sequences)
+        methods = dict.fromkeys(sequence.context.policy for sequence in rows.sequences)
         used = {each: policies[each.name] if policies else built_in_policy(each.name) for each in methods}
         sampled = any(each.temperature for each in settings)
         truncated = any((each.temperature or card.top_p_first) and _is_filtered(each) for each in settings)
@@ -101,7 +101,7 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     if card.block_causal:  # Their samplers commit above the threshold, and the others at it too.
         threshold = np.nextafter(threshold, np.float32(2))
     indices = {method: index for index, (method, _) in enumerate(needs.policies)}
-    own_policy = [indices[sequence.policy] for sequence in rows.sequences]
+    own_policy = [indices[sequence.context.policy] for sequence in rows.sequences]
     shares = [
         needs.policies[at][1].share(query.share, card) for at, query in zip(own_policy, rows.queries, strict=True)
     ]

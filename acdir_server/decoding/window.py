@@ -24,7 +24,7 @@ class WindowInputs(TypedDict, Generic[Array]):
     eligible: Array  # [sequences, width]; what is allowed before the two gates.
     disagree_only: Array  # [sequences, 1]; the first gate.
     below: Array  # [sequences, 1]; the second, or infinity if both are off.
-    is_drafted: Array  # [sequences, width]; a guessed token's commit lies in this very pass,
+    is_drafted: Array  # [sequences, width]; a drafted token's commit lies in this very pass,
     commit_row: Array  # in this row, so only the device knows its `commit_probability`.
     present: Array
     commit_probability: Array
@@ -55,10 +55,10 @@ def window_inputs(
     commit_probability, age, distance = np.empty((3, *row.shape), np.float32)
     eligible = present.copy()
     for index, (sequence, own) in enumerate(zip(sequences, positions, strict=True)):
-        commit_probability[index] = sequence.commit_probability[own]
-        age[index] = sequence.passes - sequence.commit_pass[own]
-        distance[index] = sequence.checked_block - sequence.schedule.block_of(own)
-        eligible[index] &= sequence.times_remasked[own] < MAX_REMASKS_PER_POSITION
+        commit_probability[index] = sequence.canvas.commit_probability[own]
+        age[index] = sequence.passes - sequence.canvas.commit_pass[own]
+        distance[index] = sequence.checks.block - sequence.schedule.block_of(own)
+        eligible[index] &= sequence.canvas.times_remasked[own] < MAX_REMASKS_PER_POSITION
         if sequence.detokenizer.end:  # What follows the end of the reply is not worth a pass.
             eligible[index] &= own < sequence.detokenizer.end.reach
 

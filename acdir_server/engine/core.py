@@ -4,31 +4,37 @@ import gc
 import logging
 import time
 from contextlib import suppress
-from dataclasses import replace
+from itertools import islice
 
 import torch
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import identity
-from acdir_server.decoding.algorithms.base import Change, DecodingAlgorithm, StepOutput
-from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
-from acdir_server.decoding.algorithms.likelihood import Scorer
+from acdir_server.decoding.algorithms.base import Change, StepOutput
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.blame import blamed
-from acdir_server.engine.kv_cache.prefix_cache import PrefixCache
+from acdir_server.decoding.drafts import Draft, propose_drafts
+from acdir_server.engine.kv_cache.manager import KVCacheManager
 from acdir_server.engine.loading.memory import plan_capacity
-from acdir_server.engine.loading.methods import decoding_context, default_methods
+from acdir_server.engine.loading.methods import build_algorithm, default_methods
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.model_runner.runner import ModelRunner
-from acdir_server.engine.outbox import Ending, Outbox
-from acdir_server.engine.output_processor import Listener, Reporter, ScoreReporter, WorkReporter, empty_result
+from acdir_server.engine.output_processor import Ending, Listener, OutputProcessor, empty_result
+from acdir_server.engine.request import Request
 from acdir_server.engine.scheduler import Scheduler
-from acdir_server.engine.speculator import Rider, Speculator
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Status
+from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.loader.checkpoint import first_line
 
 log = logging.getLogger(__name__)
+
+# Reading the weights takes as long as computing about this many tokens. Beyond it, drafts take time from real work.
+_NEARLY_FREE_TOKENS = 160
+_NOT_FINITE = (
+    "The model computed NaN or infinite values for this request. Check the weights, and use bfloat16 or float32 rather "
+    "than float16."
+)
 
 
 class EngineCore:
@@ -37,9 +43,8 @@ class EngineCore:
         self.models, self.device = models, models.device
         self.capacity = capacity = plan_capacity(config, models)
         self.runner = ModelRunner(models, capacity, config.special, default_methods(config, models.policies))
-        self.scheduler = Scheduler[DecodingAlgorithm](
-            capacity.batch_size, capacity.batch_tokens, capacity.cache_slots, rotate=config.card.block_causal
-        )
+        self.cache = KVCacheManager(capacity.scratch_slots, capacity.cache_slots, self._copy_cache)
+        self.scheduler = Scheduler(capacity.batch_size, capacity.batch_tokens, self.cache)
         self.passes = self.graph_passes = 0
         self.facts = {
             "model": config.model_id,
@@ -51,84 +56,73 @@ class EngineCore:
             "quantization": config.options.quantization,
             **identity(config),
         }
-        self._reporters: dict[DecodingAlgorithm, WorkReporter] = {}
-        self._added_at: dict[DecodingAlgorithm, int] = {}  # By the count of passes.
-        self._outbox = Outbox(self.facts)
-        self._prefixes = PrefixCache(self.runner.copy_cache)
-        self._without_prefix: set[DecodingAlgorithm] = set()  # Those that the prefix cache has yet to see.
-        self._speculator = Speculator(self.scheduler, models.policies, self.runner.copy_cache, self._prefixes.forget)
+        self._outputs = OutputProcessor(self.facts)
 
     @property
     def busy(self) -> bool:
-        return bool(self._reporters or self._outbox)
+        return self._outputs.busy
 
     def add(self, job: Job, listener: Listener) -> None:
+        room = self.capacity.cache_slots // job.copies // PAGE_SIZE * PAGE_SIZE
         try:
-            work, reporter = self._work_for(job, listener)
+            # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
+            algorithm = build_algorithm(
+                self.config, self.models.rules, job, max(self.capacity.batch_tokens // 2, 1), room
+            )
         except Exception as error:
             self._refuse(job, listener, error)
             return
-        self._reporters[work], self._added_at[work] = reporter, self.passes
-        if (needed := work.most_cache_slots) > self.capacity.cache_slots:
+        request = Request(algorithm, job.request_id, added_at=self.passes)
+        self._outputs.add(request, listener)
+        if algorithm.cache.keeps_cache and algorithm.max_length > room:
+            needed, held = algorithm.max_length * job.copies, self.capacity.cache_slots
             remedy = "Shorten" if self.config.card.block_causal else "Use llada_fast_mode full_window, shorten"
-            problem = f"The request needs a cache of {needed} tokens; memory holds {self.capacity.cache_slots}."
-            self._end(work, Ending("failed", f"{problem} {remedy} it, or give the server more memory.", too_large=True))
-            return
-        self.scheduler.add(work, job.request_id)
-        if self.config.card.block_causal:
-            self._without_prefix.add(work)
+            problem = f"The request needs a cache of {needed} tokens; memory holds {held}."
+            self._end(request, Ending("failed", f"{problem} {remedy} it, or give the server more memory.", True))
+        else:
+            self.scheduler.add(request)
 
     def cancel(self, request_id: str) -> None:
-        for work in self.scheduler.remove_request(request_id):
-            self._end(work, Ending("cancelled"))
+        for request in self.scheduler.remove_group(request_id):
+            self._end(request, Ending("cancelled"))
 
     def abort(self, status: Status, error: str | None = None) -> None:
         """End every job at once. The core is of no use afterwards."""
-        for work in list(self._reporters):
-            self._end(work, Ending(status, error))
-        self._flush()
+        for request in self._outputs.unfinished():
+            self._end(request, Ending(status, error))
+        self._outputs.flush()
 
     def release(self) -> None:
-        """Give back the memory of the models, the cache and the graphs."""
-        del self.runner, self.models, self._prefixes, self._speculator
+        """Free the memory of the models, the cache and the graphs."""
+        del self.runner, self.models
         self.config.grammars.fork_server.close()
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
     def step(self) -> None:
-        self._speculator.make_room()
-        batch = self.scheduler.schedule(self._is_ready if self._without_prefix else None)
-        if not batch or self.device.type != "cuda":  # A CPU has nothing to overlap the reports with.
-            self._flush()
-        # Others wait for one pass while that which is under way ends. Then nothing is encoded ahead, so they get in.
-        begun = self.runner.already_encoded(batch, self._cache_starts(batch))
-        look_ahead = len(begun) in (0, len(batch))
-        batch = begun or batch
-        riders = self._speculator.riders(batch)
-        outputs = self._run(batch, [each for own in riders.values() for each in own], look_ahead) if batch else None
+        batch = self.scheduler.schedule()
+        if not batch or self.device.type != "cuda":  # A CPU has no device work to overlap the outputs with.
+            self._outputs.flush()
+        # If the next pass has already started for some requests, run only those and turn look-ahead off, so that the
+        # rest join the following pass.
+        started = self.runner.already_started(batch)
+        look_ahead = len(started) in (0, len(batch))
+        batch = started or batch
+        drafts = self._plan_drafts(batch)
+        outputs = self._run(batch, [draft for own in drafts.values() for draft in own], look_ahead) if batch else None
         if outputs:
             self.passes += 1
             self.graph_passes += self.runner.replayed
             self.scheduler.succeeded(batch)
-            drafted = iter(outputs[len(batch) :])
-            for work, output in zip(batch, outputs, strict=False):
-                self._update(
-                    work, output, [(each, next(drafted)) for each in riders.get(work, ()) if each.draft.sequence]
-                )
+            draft_outputs = iter(outputs[len(batch) :])
+            for request, output in zip(batch, outputs, strict=False):
+                drafted = [(draft, next(draft_outputs)) for draft in drafts.get(request, ()) if draft.algorithm]
+                self._update(request, output, drafted)
 
-    def _work_for(self, job: Job, listener: Listener) -> tuple[DecodingAlgorithm, WorkReporter]:
-        config, rules = self.config, self.models.rules
-        # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
-        context = decoding_context(config, rules, job, max(self.capacity.batch_tokens // 2, 1))
-        context = replace(context, cache_slots=self.capacity.cache_slots)
-        if job.scoring:
-            scorer = Scorer(job, job.scoring, config.special, context)
-            return scorer, ScoreReporter(scorer, listener)
-        rule = rules.get(job.settings.remask_method)
-        shared = (config.special, config.tokenizer, rule.safe_confidence if rule else None, context)
-        sequence = ConstrainedDiffusion(job, job.grammar, *shared) if job.grammar else MaskedDiffusion(job, *shared)
-        return sequence, Reporter(sequence, config.tokenizer, listener)
+    def _copy_cache(self, source: int, target: int, length: int) -> None:
+        if length:
+            self.models.actor.copy_cache(source, target, length)
 
     def _refuse(self, job: Job, listener: Listener, error: Exception) -> None:
         reason = str(error)
@@ -138,28 +132,39 @@ class EngineCore:
         with suppress(Exception):
             listener(empty_result(job, "failed", self.facts, reason))
 
-    def _is_ready(self, work: DecodingAlgorithm) -> bool:
-        running = self.scheduler.running
-        if work in self._without_prefix and self._prefixes.begin(work, running[work].first_slot, running):
-            self._without_prefix.remove(work)
-        return work not in self._without_prefix
+    def _plan_drafts(self, batch: list[Request]) -> dict[Request, list[Draft]]:
+        """Share the pass's spare tokens among the requests that speculate. There are no drafts while any waits."""
+        speculating = [request for request in batch if request.algorithm.speculates]
+        if not speculating:
+            return {}
+        scheduler, drafts = self.scheduler, dict[Request, list[Draft]]()
+        budget = scheduler.max_batch_tokens
+        budget = budget if len(scheduler.running) == 1 else min(budget, _NEARLY_FREE_TOKENS)
+        room = 0 if scheduler.waiting_count else max(budget - sum(request.algorithm.cost for request in batch), 0)
+        for done, request in enumerate(speculating):
+            if isinstance(algorithm := request.algorithm, MaskedDiffusion):
+                most = min(algorithm.settings.speculate, room // algorithm.cost)
+                share = -(-most // (len(speculating) - done))
+                proposed = list(
+                    islice(propose_drafts(algorithm, self.models.policies[algorithm.context.policy.name]), share)
+                )
+                for draft, tables in zip(proposed, self.cache.draft_page_tables(request, len(proposed)), strict=False):
+                    draft.page_tables = tables
+                    drafts.setdefault(request, []).append(draft)
+                    room -= algorithm.cost
+        return drafts
 
-    def _cache_starts(self, batch: list[DecodingAlgorithm]) -> list[int]:
-        return [self.scheduler.running[work].first_slot for work in batch]
-
-    def _run(self, batch: list[DecodingAlgorithm], riders: list[Rider], look_ahead: bool) -> list[StepOutput] | None:
-        """A pass changes no sequence, so after a failure the same work can be tried again in smaller batches."""
+    def _run(self, batch: list[Request], drafts: list[Draft], look_ahead: bool) -> list[StepOutput] | None:
+        """Run one pass. It changes no request, so after a failure the same work can be tried in smaller batches."""
         began = time.time()
         try:
-            starts = self._cache_starts(batch) + [each.first_slot for each in riders]
-            pending = self.runner.launch(batch, starts, look_ahead, [each.draft for each in riders])
-            reporters = [self._reporters[work] for work in batch]
-            for reporter in reporters:
-                reporter.started, reporter.batch_size = reporter.started or began, len(batch)
-            self._flush()
+            pending = self.runner.launch(batch, look_ahead, drafts)
+            for request in batch:
+                request.started, request.batch_size = request.started or began, len(batch)
+            self._outputs.flush()
             outputs, duration = pending.wait(), time.time() - began
-            for reporter in reporters:
-                reporter.running_s += duration
+            for request in batch:
+                request.running_s += duration
             return outputs
         except Exception as error:
             out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -170,83 +175,58 @@ class EngineCore:
                 reason = str(error)
             elif blamed(error) and not out_of_memory:
                 reason = f"The {blamed(error)} raised {type(error).__name__}: {first_line(error)}. Correct its code."
-        self.runner.recover()  # Only here has the traceback let go of the pass's tensors.
-        self._flush()
-        if riders:  # The guesses may have been the cause, so the same batch runs again without any.
-            for work in batch:
-                work.speculates = False
-                self._speculator.end(work)
+        self.runner.recover()  # Outside the handler, where the traceback no longer holds the pass's tensors.
+        self._outputs.flush()
+        if drafts:  # They may have been the cause, so the same batch runs again without any.
+            for request in batch:
+                request.algorithm.speculates = False
+                self.cache.free_drafts(request)
             return None
         self.scheduler.failed(batch)
         if len(batch) == 1:
-            self._fail(batch[0], reason)
+            self._remove(batch[0], Ending("failed", reason))
         return None
 
-    def _update(self, work: DecodingAlgorithm, output: StepOutput, drafted: list[tuple[Rider, StepOutput]]) -> None:
-        reporter = self._reporters[work]
-        if reporter.failure or not output.finite:
-            self._fail(
-                work,
-                reporter.failure
-                or "The model computed NaN or infinite values for this request. Check the weights, and use bfloat16 or "
-                "float32 rather than float16.",
-            )
+    def _update(self, request: Request, output: StepOutput, drafted: list[tuple[Draft, StepOutput]]) -> None:
+        if (failure := self._outputs.failure_of(request)) or not output.finite:
+            self._remove(request, Ending("failed", failure or _NOT_FINITE))
             return
         try:
-            changes = self._take_steps(work, output, drafted) if drafted else [work.update(output)]
-        except RequestError as error:  # Its grammar has failed, and would again.
-            self.scheduler.remove(work)
-            self._end(work, Ending("failed", str(error), too_large=True))
+            changes = self._take_steps(request, output, drafted) if drafted else [request.algorithm.update(output)]
+        except RequestError as error:  # Its grammar has failed, and would fail again.
+            self._remove(request, Ending("failed", str(error), too_large=True))
             return
         except Exception as error:
-            log.exception("Request %s could not take its step.", work.job.request_id)
-            self._fail(work, f"A step failed ({type(error).__name__}). See the server's log.")
+            log.exception("Request %s could not take its step.", request.group)
+            self._remove(request, Ending("failed", f"A step failed ({type(error).__name__}). See the server's log."))
             return
+        self.cache.publish_prefix(request)
         for change in filter(None, changes):
-            self._outbox.put(reporter, change)
-        if work.finished:
-            self.scheduler.remove(work)
-            self._end(work, Ending("ok"))
-        elif work.outgrew_cache:
-            self._grow_cache(work)
-
-    def _grow_cache(self, work: DecodingAlgorithm) -> None:
-        """Give up the work's range of the cache. It waits for a larger one, and computes its keys there again."""
-        self._speculator.end(work)
-        self._prefixes.end(work)
-        self.scheduler.preempt(work)
-        work.grow_cache()
-        self._without_prefix.add(work)
+            self._outputs.put(request, change)
+        if request.algorithm.finished:
+            self._remove(request, Ending("ok"))
 
     def _take_steps(
-        self, work: DecodingAlgorithm, output: StepOutput, drafted: list[tuple[Rider, StepOutput]]
+        self, request: Request, output: StepOutput, drafted: list[tuple[Draft, StepOutput]]
     ) -> list[Change | None]:
-        """The work's own step, and then that of each guess for as long as they come true."""
-        changes, accepted = [work.update(output)], None
-        for rider, own in drafted:
+        """Take the request's own step, and then each draft's for as long as the drafts are accepted."""
+        changes = [request.algorithm.update(output)]
+        for draft, draft_output in drafted:
             edited = bool(changes[-1] and changes[-1].edits)
-            if not (own.finite and rider.draft.came_true(output, edited)):
+            if not (draft_output.finite and draft.is_accepted(output, edited)):
                 break
-            changes.append(work.update(own))
-            output, accepted = own, rider
-        work.drafts += len(drafted)
-        work.accepted_drafts += len(changes) - 1
-        if accepted:
-            self._speculator.adopt(work, accepted)
+            changes.append(request.algorithm.update(output := draft_output))
+        request.drafts += len(drafted)
+        if accepted := len(changes) - 1:
+            request.accepted_drafts += accepted
+            self.cache.accept_draft(request, accepted - 1)
         return changes
 
-    def _fail(self, work: DecodingAlgorithm, error: str) -> None:
-        self.scheduler.remove(work)
-        self._end(work, Ending("failed", error))
+    def _remove(self, request: Request, ending: Ending) -> None:
+        self.scheduler.remove(request)
+        self._end(request, ending)
 
-    def _end(self, work: DecodingAlgorithm, ending: Ending) -> None:
-        reporter = self._reporters.pop(work)
-        own_passes = work.passes - work.accepted_drafts + work.prefill_passes
-        reporter.waited_passes = self.passes - self._added_at.pop(work) - own_passes
-        self._speculator.end(work)
-        self._without_prefix.discard(work)
-        self._prefixes.end(work)
-        self._outbox.put(reporter, ending)
-
-    def _flush(self) -> None:
-        self._outbox.flush()
+    def _end(self, request: Request, ending: Ending) -> None:
+        own_passes = request.forward_passes + request.algorithm.prefill_passes
+        request.waited_passes = self.passes - request.added_at - own_passes
+        self._outputs.put(request, ending)

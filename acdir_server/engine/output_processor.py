@@ -1,112 +1,140 @@
-"""What the caller hears of a job: its trace, its final text as it grows, and its result with the stats row."""
+"""What a caller hears of a request: its trace, its final text as it grows, and its result with the stats row."""
 
-from abc import ABC, abstractmethod
+import logging
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from acdir_server.decoding.algorithms.base import Change, DecodingAlgorithm
-from acdir_server.decoding.algorithms.likelihood import Scorer
-from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.decoding.algorithms.base import Change, ScoringAlgorithm
+from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
+from acdir_server.engine.request import Request
 from acdir_server.engine.stats_row import blank_row, text_sha256
 from acdir_server.engine.trace import trace_record
 from acdir_server.jobs import Delta, Event, Job, Result, Status, Step, TokenLogprob
 from acdir_server.text import truncate_repetition
-from acdir_server.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 Listener = Callable[[Event], None]
-_DELTAS_A_PASS = 8  # About; each costs the HTTP thread time in which the engine's cannot run.
+_DELTAS_A_PASS = 8  # About. Each delta takes time in the HTTP thread, during which the engine's thread cannot run.
+
+
+class Ending(NamedTuple):
+    status: Status
+    error: str | None = None
+    too_large: bool = False
 
 
 def empty_result(
     job: Job, status: Status, engine_facts: Mapping[str, Any], error: str | None, too_large: bool = False
 ) -> Result:
-    """For a job that never ran, or whose own report failed."""
+    """Return the result of a job that never ran, or whose own output failed."""
     stats = {**blank_row(job, status, error), **engine_facts}
     return Result(job, status, "", None, [], [], stats, error=error, too_large=too_large)
 
 
-class WorkReporter(ABC):
-    def __init__(self, work: DecodingAlgorithm, listener: Listener) -> None:
-        self.job = work.job
-        self.listener = listener
-        self.started: float | None = None  # When its first pass began.
-        self.running_s = 0.0  # Spent in passes that it was part of.
-        self.batch_size = 1  # Of its last pass.
-        self.waited_passes = 0  # That the engine ran without it.
-        self.failure: str | None = None  # Why one of its reports could not be made.
-        self.delivered = False  # Whether the listener was given its result.
-        self._work = work
+class OutputProcessor:
+    """Queues outputs until the device has its next pass, so that decoding text and waking callers overlap with that.
 
-    def progress(self, change: Change) -> None:  # noqa: B027
-        """Report the pass that the work has just had."""
+    An output that raises fails its own request, which still gets a result, and no other.
+    """
 
-    def finish(self, status: Status, engine_facts: Mapping[str, Any], error: str | None, too_large: bool) -> None:
-        if self.failure:
-            status, error = "failed", self.failure
-        work, result = self._work, empty_result(self.job, status, engine_facts, error, too_large)
-        stats, passes = result.stats, work.passes - work.accepted_drafts
-        queued = (
-            min(max(self.started - self.job.received, 0.0), stats["elapsed_s"]) if self.started else stats["queue_s"]
-        )
-        stats |= {
-            "cached_tokens": work.cached_tokens,
-            "forward_passes": passes,
-            "guesses": work.drafts,
-            "accepted_length": work.passes / passes if passes else 0.0,
-            "prefill_passes": work.prefill_passes,
-            "waited_passes": self.waited_passes,
-            "queue_s": queued,
-            "wait_s": max(stats["elapsed_s"] - self.running_s, queued),
-            "generation_elapsed_s": stats["elapsed_s"] - queued,
-        }
-        result = self._fill(result)
-        self.delivered = True
-        self.listener(result)
+    def __init__(self, engine_facts: Mapping[str, Any]) -> None:
+        self._facts = engine_facts
+        self._outputs: dict[Request, RequestOutput] = {}  # Of the requests that have not ended.
+        self._queue: deque[tuple[RequestOutput, Change | Ending]] = deque()
 
-    @abstractmethod
-    def _fill(self, result: Result) -> Result:
-        """Add what the work has produced, to the result and to its stats."""
+    @property
+    def busy(self) -> bool:
+        return bool(self._outputs or self._queue)
 
+    def unfinished(self) -> list[Request]:
+        return list(self._outputs)
 
-class ScoreReporter(WorkReporter):
-    def __init__(self, scorer: Scorer, listener: Listener) -> None:
-        super().__init__(scorer, listener)
-        self._scorer = scorer
+    def failure_of(self, request: Request) -> str | None:
+        return self._outputs[request].failure
 
-    def _fill(self, result: Result) -> Result:
-        result.stats["masked_views"] = self._scorer.masked_views
-        if result.status != "ok":
-            return result
-        result.stats["finish_reason"] = "stop"
-        return replace(result, finish_reason="stop", likelihoods=self._scorer.likelihoods())
+    def add(self, request: Request, listener: Listener) -> None:
+        self._outputs[request] = RequestOutput(request, listener)
+
+    def put(self, request: Request, news: Change | Ending) -> None:
+        self._queue.append((self._outputs[request], news))
+        if isinstance(news, Ending):
+            del self._outputs[request]
+
+    def flush(self) -> None:
+        while self._queue:
+            output, news = self._queue.popleft()
+            try:
+                if isinstance(news, Ending):
+                    output.finish(news, self._facts)
+                elif not output.failure:
+                    output.progress(news)
+            except Exception as error:
+                log.exception("A report of request %s failed.", output.job.request_id)
+                output.failure = f"The answer could not be reported ({type(error).__name__}). See the server's log."
+                if isinstance(news, Ending) and not output.delivered:
+                    with suppress(Exception):  # The listener itself may be what is broken.
+                        output.listener(empty_result(output.job, "failed", self._facts, output.failure))
 
 
-class Reporter(WorkReporter):
-    def __init__(self, sequence: MaskedDiffusion, tokenizer: Tokenizer, listener: Listener) -> None:
-        super().__init__(sequence, listener)
-        self._sequence = sequence
-        self._tokenizer = tokenizer
+class RequestOutput:
+    def __init__(self, request: Request, listener: Listener) -> None:
+        self.job, self.listener = request.algorithm.job, listener
+        self.failure: str | None = None  # Why one of its outputs could not be made.
+        self.delivered = False  # Whether the listener was given the result.
+        self._request = request
         self._trace: list[dict[str, Any]] = []
         self._final_tokens = self._sent_chars = self._sent_tokens = self._sent_at_pass = 0
 
     def progress(self, change: Change) -> None:
-        sequence = self._sequence
-        if sequence.settings.trace:
-            self._trace.append(trace_record(len(self._trace), change, sequence, self._tokenizer))
-            self.listener(Step(sequence.job, self._trace[-1]))
-        if self._sent_chars and sequence.passes - self._sent_at_pass < self.batch_size // _DELTAS_A_PASS:
+        """Send the trace record and the new final text of the pass that the request has just had."""
+        algorithm, settings = self._request.algorithm, self.job.settings
+        if not isinstance(algorithm, GenerationAlgorithm):
             return
-        final_tokens = sequence.final_tokens
-        if final_tokens > self._final_tokens and not sequence.settings.summary_truncate_repetition:
+        if settings.trace:
+            self._trace.append(trace_record(len(self._trace), change, algorithm))
+            self.listener(Step(self.job, self._trace[-1]))
+        if self._sent_chars and algorithm.passes - self._sent_at_pass < self._request.batch_size // _DELTAS_A_PASS:
+            return
+        final_tokens = algorithm.final_tokens
+        if final_tokens > self._final_tokens and not settings.summary_truncate_repetition:
             self._final_tokens = final_tokens
-            text, tokens = sequence.detokenizer.safe_prefix(final_tokens)
+            text, tokens = algorithm.detokenizer.safe_prefix(final_tokens)
             if len(text) > self._sent_chars:
-                self._send(text, tokens)
+                self._send(algorithm, text, tokens)
 
-    def _fill(self, result: Result) -> Result:
-        sequence, stats = self._sequence, result.stats
-        settings, detokenizer = sequence.settings, sequence.detokenizer
+    def finish(self, ending: Ending, engine_facts: Mapping[str, Any]) -> None:
+        request, algorithm = self._request, self._request.algorithm
+        status, error = ("failed", self.failure) if self.failure else ending[:2]
+        result = empty_result(self.job, status, engine_facts, error, ending.too_large)
+        stats, passes, elapsed = result.stats, request.forward_passes, result.stats["elapsed_s"]
+        queued = min(max(request.started - self.job.received, 0.0), elapsed) if request.started else elapsed
+        stats |= {
+            "cached_tokens": request.cached_tokens,
+            "forward_passes": passes,
+            "guesses": request.drafts,
+            "accepted_length": algorithm.passes / passes if passes else 0.0,
+            "prefill_passes": algorithm.prefill_passes,
+            "waited_passes": request.waited_passes,
+            "queue_s": queued,
+            "wait_s": max(elapsed - request.running_s, queued),
+            "generation_elapsed_s": elapsed - queued,
+        }
+        if isinstance(algorithm, GenerationAlgorithm):
+            result = self._with_reply(result, algorithm)
+        elif isinstance(algorithm, ScoringAlgorithm):
+            stats["masked_views"] = algorithm.masked_views
+            if status == "ok":
+                stats["finish_reason"] = "stop"
+                result = replace(result, finish_reason="stop", likelihoods=algorithm.likelihoods())
+        self.delivered = True
+        self.listener(result)
+
+    def _with_reply(self, result: Result, algorithm: GenerationAlgorithm) -> Result:
+        stats, settings, detokenizer = result.stats, self.job.settings, algorithm.detokenizer
         text = raw = detokenizer.reply()
         token_ids = detokenizer.tokens[: detokenizer.end.tokens if detokenizer.end else None]
         if settings.summary_truncate_repetition:
@@ -119,38 +147,32 @@ class Reporter(WorkReporter):
         if result.status == "ok" and detokenizer.end:
             # Clients take an empty "length" for a failure, but under a grammar "stop" promises a whole reply.
             stats["finish_reason"] = detokenizer.end.reason if text or self.job.grammar else "stop"
-            if len(text) > self._sent_chars or self._logprobs(self._sent_tokens, len(token_ids)):
-                self._send(text, len(token_ids))
-        scores, kept = sequence.answer_scores, sequence.kept_try
+            if len(text) > self._sent_chars or self._logprobs(algorithm, self._sent_tokens, len(token_ids)):
+                self._send(algorithm, text, len(token_ids))
         stats |= {
             "output_chars": len(text),
             "completion_tokens": len(token_ids),
-            "generated_tokens": len(sequence.last_commits),
-            "tokens_per_forward": len(token_ids) / stats["forward_passes"] if sequence.passes else 0.0,
+            "tokens_per_forward": len(token_ids) / stats["forward_passes"] if algorithm.passes else 0.0,
             "output_sha256": text_sha256(text),
-            "answer_score": None if kept is None or sequence.is_dictated else scores[kept],
-            "tries": len(scores) + (kept is None and sequence.passes > 0),
-            "kept_try": kept,
-            "edit_count": sequence.edit_count,
-            **sequence.counters.figures(len(sequence.last_commits)),
+            **algorithm.stats(),
         }
         return replace(
             result,
             text=text,
             finish_reason=stats["finish_reason"],
             token_ids=token_ids,
-            canvas_ids=sequence.canvas.tolist(),
-            logprobs=self._logprobs(0, len(token_ids)),
+            canvas_ids=algorithm.canvas_ids,
+            logprobs=self._logprobs(algorithm, 0, len(token_ids)),
             trace=self._trace,
-            rank_score=0.0 if kept is None else scores[kept],
+            rank_score=algorithm.rank_score,
         )
 
-    def _send(self, text: str, tokens: int) -> None:
-        self.listener(Delta(self.job, text[self._sent_chars :], self._logprobs(self._sent_tokens, tokens)))
-        self._sent_chars, self._sent_tokens, self._sent_at_pass = len(text), tokens, self._sequence.passes
+    def _send(self, algorithm: GenerationAlgorithm, text: str, tokens: int) -> None:
+        self.listener(Delta(self.job, text[self._sent_chars :], self._logprobs(algorithm, self._sent_tokens, tokens)))
+        self._sent_chars, self._sent_tokens, self._sent_at_pass = len(text), tokens, algorithm.passes
 
-    def _logprobs(self, start: int, stop: int) -> list[TokenLogprob]:
-        if self._sequence.settings.top_logprobs is None:
+    def _logprobs(self, algorithm: GenerationAlgorithm, start: int, stop: int) -> list[TokenLogprob]:
+        if self.job.settings.top_logprobs is None:
             return []
-        commits = (self._sequence.last_commits[position] for position in range(start, stop))
+        commits = (algorithm.canvas.commits[position] for position in range(start, stop))
         return [TokenLogprob(commit.token, commit.logprob, commit.top) for commit in commits]

@@ -3,11 +3,12 @@
 from typing import Any
 
 from acdir_server.decoding.algorithms.base import Change, Commit
-from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
-from acdir_server.text.tokenizer import Tokenizer
+from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 
 
-def trace_record(number: int, change: Change, sequence: MaskedDiffusion, tokenizer: Tokenizer) -> dict[str, Any]:
+def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) -> dict[str, Any]:
+    settings, tokenizer = algorithm.job.settings, algorithm.context.tokenizer
+
     def spelt(token: int, prefix: str = "") -> dict[str, Any]:
         return {f"{prefix}token_id": token, f"{prefix}token": tokenizer.decode([token], skip_special=False)}
 
@@ -15,7 +16,6 @@ def trace_record(number: int, change: Change, sequence: MaskedDiffusion, tokeniz
         previous = spelt(change.replaced[commit.position], "previous_") if commit.position in change.replaced else {}
         return {"position": commit.position, **spelt(commit.token), "confidence": commit.confidence, **previous}
 
-    settings, schedule = sequence.job.settings, sequence.schedule
     remasks = [
         {"position": each.position, **spelt(each.token), "confidence": each.probability, "score": each.score}
         for each in change.remasks
@@ -36,9 +36,7 @@ def trace_record(number: int, change: Change, sequence: MaskedDiffusion, tokeniz
         if change.reopened:
             record["reopened"] = list(change.reopened)
         elif settings.max_tries > 1:
-            record["kept_try"] = sequence.kept_try
+            record["kept_try"] = algorithm.stats()["kept_try"]
     if number == 0:
-        ends = sorted(sequence.detokenizer.end_ids)
-        canvas = {"length": schedule.gen_length, "block_length": schedule.block_length, "end_token_ids": ends}
-        record["canvas"] = canvas | ({"block_offset": schedule.lead} if sequence.context.card.block_causal else {})
+        record["canvas"] = algorithm.trace_layout() | {"end_token_ids": sorted(algorithm.detokenizer.end_ids)}
     return record

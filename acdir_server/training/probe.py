@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, LogitsRequest, Method, StepOutput
 from acdir_server.decoding.cache import Segment
 from acdir_server.engine.engine import Engine
 from acdir_server.jobs import Job
@@ -28,20 +28,18 @@ class Opinion(NamedTuple):
 class _Canvases(DecodingAlgorithm):
     """Whole sequences, and rows to read from them. Their prompts differ, so positions count from the first token."""
 
-    cache_slots = 0
-
-    def __init__(self, job: Job, segments: list[Segment], asked: np.ndarray) -> None:
-        super().__init__(job, DecodingContext())
+    def __init__(self, job: Job, context: DecodingContext, segments: list[Segment], asked: np.ndarray) -> None:
+        super().__init__(job, context)
         self.segments, self._asked = segments, asked
 
     @property
     def finished(self) -> bool:
         return self.passes > 0
 
-    def _plan(self) -> None:
+    def plan(self) -> None:
         self.segments = []
 
-    def _query(self) -> LogitsRequest:
+    def _logits_request(self) -> LogitsRequest:
         return LogitsRequest([], [], [], 0, asked=self._asked)
 
     def _update(self, output: StepOutput) -> None:
@@ -60,7 +58,8 @@ class Probe:
         # What serving puts after the canvas, such as a masked LM's closing separator.
         self.suffix = torch.tensor([job.prompt.suffix_ids], dtype=torch.int32, device=self.models.device)
         self._job = replace(job, prompt=replace(job.prompt, ids=()))
-        self.block_length = job.settings.block_length  # As served: Dream's is the whole canvas.
+        self._context = DecodingContext(engine.config.card, self.special, engine.config.tokenizer, Method("confidence"))
+        self.block_length = job.settings.block_length
         self._block_length = self.block_length if causal else 0
 
     def blocks(self, prompt: Tensor, length: int, block_length: int) -> Tensor:
@@ -105,7 +104,7 @@ class Probe:
             segments = [Segment(0, len(each), len(each), each, block_length=self._block_length) for each in sequences]
             owners = picked[start:stop].nonzero()[0]
             rows = (owners, positions[start:stop][picked[start:stop]], np.zeros_like(owners))
-            yield _Canvases(self._job, segments, np.stack(rows, axis=1))
+            yield _Canvases(self._job, self._context, segments, np.stack(rows, axis=1))
             start = stop
 
     def _choose(self, features: Tensor, asked: Tensor, temperature: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor, nn
 
+from ..card import PAGE_SIZE
 from ..forward_batch import TILE_ROWS, AttentionLayout, ForwardBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
@@ -113,13 +114,14 @@ class FusedKernels(FusedSampling, PlainKernels):
         if layout.key_limits is not None:
             programs = max(programs, min(triton.cdiv(len(queries), 4), 64))
         attend_kernel[programs, heads](
-            *(queries, slots.keys, slots.values, out, layout.tiles),
+            *(queries, slots.keys, slots.values, out, layout.tiles, layout.page_table),
             *(slots.scratch, slots.shift(layer), slots_per_head, math.log2(math.e) / math.sqrt(head_size)),
-            *(layout.key_limits, layout.originals),
+            layout.key_limits,
             HEADS=heads,
             KEY_HEADS=key_heads,
             HEAD_SIZE=head_size,
             TILE_ROWS=TILE_ROWS,
+            PAGE_SIZE=PAGE_SIZE,
             **launch,
         )
         return out

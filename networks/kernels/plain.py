@@ -84,15 +84,19 @@ class PlainKernels(PlainSampling):
         keys, values = slots.keys[None], slots.values[None]
         mixed = []
         with sdpa_kernel(ATTENTION_BACKENDS):
-            for span in layout.spans:
-                start = slots.place(span.first_slot, layer)
-                key, value = keys.narrow(2, start, span.slots), values.narrow(2, start, span.slots)
-                at_once = span.rows if limits is None else max(_MASK_ELEMENTS // (span.slots * group), 1)
+            for span, scattered in zip(layout.spans, layout.key_slots, strict=True):
+                if scattered is None:
+                    start = slots.place(span.pages[0], layer)
+                    key, value = keys.narrow(2, start, span.keys), values.narrow(2, start, span.keys)
+                else:
+                    places = slots.places(scattered, layer)
+                    key, value = keys.index_select(2, places), values.index_select(2, places)
+                at_once = span.rows if limits is None else max(_MASK_ELEMENTS // (span.keys * group), 1)
                 for first in range(0, span.rows, at_once):
                     rows = ((span.first_row + first) * group, min(at_once, span.rows - first) * group)
                     query, seen = by_head.narrow(2, *rows), None
                     if limits is not None:
-                        seen = torch.arange(span.slots, device=key.device) < limits.narrow(0, *rows)
+                        seen = torch.arange(span.keys, device=key.device) < limits.narrow(0, *rows)
                     output = functional.scaled_dot_product_attention(query, key, value, attn_mask=seen)
                     mixed.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
         return torch.cat(mixed).flatten(1)

@@ -1,4 +1,4 @@
-"""Triton kernels that write keys and values to their slots, and attend to them in place.
+"""Triton kernels that write keys and values to their slots, and attend to them page by page.
 
 Lengths and offsets come from tensors, so one captured graph serves any mix of sequences.
 """
@@ -89,18 +89,23 @@ def _absorb(scores, value, peak, total, mixed, scale):
 
 
 @triton.jit
-def _edge(query, keys, values, start, stop, KEYS_AT_ONCE: tl.constexpr):
-    """The scores and values of the keys from `start` on. Slots from `stop` on may hold anything, and are not read."""
-    key_rows = (start + tl.arange(0, KEYS_AT_ONCE))[:, None]
+def _first_slot(pages, start, PAGE_SIZE: tl.constexpr):
+    """Return the slot of the key at position `start`. The keys of one step never cross a page."""
+    return (tl.load(pages + start // PAGE_SIZE) + start % PAGE_SIZE).to(tl.int64)
+
+
+@triton.jit
+def _edge(query, keys, values, slot, count, KEYS_AT_ONCE: tl.constexpr):
+    """Return the scores and values of the keys from `slot` on. Only `count` slots are read."""
+    key_rows = tl.arange(0, KEYS_AT_ONCE)[:, None]
     offsets = key_rows * query.shape[1] + tl.arange(0, query.shape[1])[None, :]
-    key = tl.load(keys + offsets, mask=key_rows < stop, other=0.0)
-    value = tl.load(values + offsets, mask=key_rows < stop, other=0.0)
+    key = tl.load(keys + slot * query.shape[1] + offsets, mask=key_rows < count, other=0.0)
+    value = tl.load(values + slot * query.shape[1] + offsets, mask=key_rows < count, other=0.0)
     return tl.dot(query, tl.trans(key), input_precision="ieee"), value
 
 
 @triton.jit(
-    do_not_specialize=["scratch_slots", "layer_shift", "slots_per_head"],
-    do_not_specialize_on_alignment=["key_limits", "originals"],
+    do_not_specialize=["scratch_slots", "layer_shift", "slots_per_head"], do_not_specialize_on_alignment=["key_limits"]
 )
 def attend_kernel(
     queries,
@@ -108,16 +113,17 @@ def attend_kernel(
     values,
     out,
     tiles,
+    page_table,
     scratch_slots,
     layer_shift,
     slots_per_head,
     scale,
     key_limits,
-    originals,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
     KEYS_AT_ONCE: tl.constexpr,
 ):
     """The query heads that share a key head are rows of one product, so a short block reads its keys only once.
@@ -135,9 +141,9 @@ def attend_kernel(
     for tile in range(tl.program_id(0), tl.load(tiles), tl.num_programs(0)):
         entry = tiles + 4 * (tile + 1)
         first_row, row_count = tl.load(entry).to(tl.int64), tl.load(entry + 1)
-        slot, slot_count = tl.load(entry + 2), tl.load(entry + 3)
+        pages, slot_count = page_table + tl.load(entry + 2), tl.load(entry + 3)
         if GROUP == 1 or part * TILE_ROWS < row_count * GROUP:
-            place = key_head.to(tl.int64) * slots_per_head + tl.where(slot < scratch_slots, slot, slot + layer_shift)
+            place = key_head.to(tl.int64) * slots_per_head + tl.where(tl.load(pages) < scratch_slots, 0, layer_shift)
             own_keys, own_values = keys + place * HEAD_SIZE, values + place * HEAD_SIZE
             first, present = first_row * (HEADS * HEAD_SIZE), rows < row_count
             query = tl.load(queries + first + offsets, mask=present[:, None], other=0.0)
@@ -146,29 +152,26 @@ def attend_kernel(
             else:
                 limits = tl.minimum(tl.load(key_limits + first_row + rows, mask=present, other=slot_count), slot_count)
                 seen_by_all, seen_by_any = tl.min(limits, axis=0), tl.max(tl.where(present, limits, 0), axis=0)
-            if originals is not None:
-                hint = originals + 3 * first_row
-                distance, own_start, own_stop = tl.load(hint).to(tl.int64), tl.load(hint + 1), tl.load(hint + 2)
 
             peak = tl.full([TILE_ROWS], float("-inf"), tl.float32)
             total = tl.zeros([TILE_ROWS], tl.float32)
             mixed = tl.zeros([TILE_ROWS, HEAD_SIZE], tl.float32)
             whole = seen_by_all // KEYS_AT_ONCE * KEYS_AT_ONCE
             for start in range(0, whole, KEYS_AT_ONCE):
-                source = start
-                if originals is not None:
-                    source += tl.where((start + KEYS_AT_ONCE <= own_start) | (start >= own_stop), distance, 0)
+                source = _first_slot(pages, start, PAGE_SIZE)
                 key = tl.load(own_keys + source * HEAD_SIZE + key_offsets)
                 value = tl.load(own_values + source * HEAD_SIZE + key_offsets)
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee")
                 peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
             if key_limits is not None:
                 for start in tl.range(whole, seen_by_any, KEYS_AT_ONCE, num_stages=1):
-                    scores, value = _edge(query, own_keys, own_values, start, seen_by_any, KEYS_AT_ONCE)
+                    slot = _first_slot(pages, start, PAGE_SIZE)
+                    scores, value = _edge(query, own_keys, own_values, slot, seen_by_any - start, KEYS_AT_ONCE)
                     scores = tl.where(start + key_rows[None, :] < limits[:, None], scores, float("-inf"))
                     peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
             elif whole < slot_count:
-                scores, value = _edge(query, own_keys, own_values, whole, slot_count, KEYS_AT_ONCE)
+                slot = _first_slot(pages, whole, PAGE_SIZE)
+                scores, value = _edge(query, own_keys, own_values, slot, slot_count - whole, KEYS_AT_ONCE)
                 scores = tl.where(whole + key_rows[None, :] < slot_count, scores, float("-inf"))
                 peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
             tl.store(out + first + offsets, (mixed / total[:, None]).to(out.dtype.element_ty), mask=present[:, None])

@@ -30,7 +30,7 @@ class EagerStage(PipelineStage):
         """Run ids [batch, length] after the cached tokens. With `keep`, they join the cache."""
         stop = self.cached_tokens + ids.shape[1]
         self._mask, self._table_rows, self._piece_rows = mask, self.table[self.cached_tokens : stop], len(ids)
-        batch = ForwardBatch(ids, ids, ids, AttentionLayout.empty(ids.device))  # Only the ids are read.
+        batch = ForwardBatch(ids, ids, ids, AttentionLayout([], ids, ids))  # Only the ids are read.
         output = self._model.finish(self._model.forward(batch, [self]), batch.layout, True, [self])
         if keep:
             self.cached_tokens, self._cached = stop, dict(self._visible)

@@ -49,7 +49,7 @@ def with_faults(service, config):
         raise RuntimeError("CUDA error: unspecified launch failure")
 
     def faulty_launch(sequences, *more):
-        seeds = {each.settings.seed: each for each in sequences}
+        seeds = {each.algorithm.settings.seed: each.algorithm for each in sequences}
         if NEVER_FITS in seeds or (FITS_ALONE in seeds and len(sequences) > 1):
             raise torch.OutOfMemoryError("out of memory")
         if KILLS_THE_DEVICE in seeds:

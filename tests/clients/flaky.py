@@ -34,7 +34,7 @@ def with_faults(service):
         if number % _PASSES_BETWEEN_READINGS == 0:
             log_memory()
         is_due = number % _PASSES_BETWEEN_FAULTS == 0 and len(sequences) > 1
-        if is_due or any(each.job.settings.seed % 10 == FAILING_SEED_DIGIT for each in sequences):
+        if is_due or any(each.algorithm.job.settings.seed % 10 == FAILING_SEED_DIGIT for each in sequences):
             raise torch.OutOfMemoryError("out of memory")
         return launch(sequences, *more)
 

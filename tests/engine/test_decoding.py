@@ -8,7 +8,7 @@ from acdir_server.networks.models.padded import padded_forward
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acdir_server.engine.output_processor import settings_row
+from acdir_server.engine.stats_row import settings_row
 from acdir_server.jobs import Delta, Result
 from acdir_server.planner import Raw
 from acdir_server.settings import STEPLESS_POLICIES

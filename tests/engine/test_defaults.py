@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from acdir_server import Engine
 from acdir_server.commands import main
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.engine.kv_cache.manager import KVCacheManager
 from acdir_server.errors import RequestError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
@@ -85,24 +86,27 @@ def long_sdar(tmp_path_factory):
 
 
 @pytest.mark.parametrize("more", [{}, {"cfg_scale": 0.5}, {"speculate": 2}, {"remask_method": "low_confidence"}])
-def test_a_block_causal_reply_runs_to_the_context_and_a_growing_cache_changes_no_token(long_sdar, monkeypatch, more):
+def test_a_block_causal_reply_runs_to_the_context_and_a_preemption_changes_no_token(long_sdar, monkeypatch, more):
     more = more | NO_END | {"max_total_remask_per_sample": 200, "remask_threshold": 0.1}
-    grown = long_sdar.generate_many(["hi", "a longer prompt than the first one is"], **more)
-    monkeypatch.setattr("acdir_server.decoding.algorithms.masked_diffusion.USUAL_GEN_LENGTH", 1200)
-    whole = long_sdar.generate_many(["hi", "a longer prompt than the first one is"], **more)
-    for result, reference in zip(grown, whole, strict=True):
+    core, prompts = long_sdar.worker.core, ["hi", "a longer prompt than the first one is"]
+    whole = long_sdar.generate_many(prompts, **more)
+    small = KVCacheManager(core.capacity.scratch_slots, 1344 * whole[0].job.copies, core._copy_cache)
+    monkeypatch.setattr(core, "cache", small)
+    monkeypatch.setattr(core.scheduler, "cache", small)
+    crowded = long_sdar.generate_many(prompts, **more)
+    for result, reference in zip(crowded, whole, strict=True):
         assert result.stats["prompt_tokens"] + result.stats["completion_tokens"] == 1200
         assert (result.finish_reason, result.token_ids) == ("length", reference.token_ids)
-        assert result.stats["prefill_passes"] > reference.stats["prefill_passes"]
+    assert crowded[1].stats["prefill_passes"] > whole[1].stats["prefill_passes"]
     assert long_sdar.worker.load().cache_tokens_used == 0
-    assert in_force(grown[0].stats).keys().isdisjoint({"gen_length", "steps"})  # So that the rows can be pooled.
+    assert in_force(whole[0].stats).keys().isdisjoint({"gen_length", "steps"})  # So that the rows can be pooled.
 
 
 def test_an_open_ended_reply_ends_where_a_small_cache_does(long_sdar, monkeypatch):
     core = long_sdar.worker.core
     monkeypatch.setattr(core, "capacity", type(core.capacity)(**vars(core.capacity) | {"cache_slots": 100}))
     result = long_sdar.generate("hi", **NO_END)
-    assert (result.finish_reason, result.stats["prompt_tokens"] + len(result.token_ids)) == ("length", 96)
+    assert (result.finish_reason, result.stats["prompt_tokens"] + len(result.token_ids)) == ("length", 64)
 
 
 @pytest.mark.parametrize("request_", [{"gen_length": 64}, {"max_tokens": 64}, {"steps": 64}, {"ignore_eos": True}])
@@ -120,7 +124,9 @@ def test_a_huge_causal_block_is_refused(long_sdar):
 def test_a_long_continuation_is_scored_in_passes_of_the_planned_size(long_sdar, monkeypatch):
     runner, costs = long_sdar.worker.core.runner, []
     item, launch = ([5], [7, 8, 9] * 300), runner.launch
-    monkeypatch.setattr(runner, "launch", lambda works, *more: costs.append(works[0].cost) or launch(works, *more))
+    monkeypatch.setattr(
+        runner, "launch", lambda works, *more: costs.append(works[0].algorithm.cost) or launch(works, *more)
+    )
     [chunked] = long_sdar.loglikelihood([item], samples=2, seed=1)
     assert max(costs) <= 128
     with Engine(**long_sdar.config.options.named() | {"max_batch_tokens": 4096}) as roomy:

@@ -5,7 +5,7 @@ import queue
 import pytest
 
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
-from acdir_server.engine.output_processor import Reporter
+from acdir_server.engine.output_processor import RequestOutput
 from acdir_server.errors import GenerationError
 from acdir_server.jobs import Result
 from acdir_server.planner import Raw
@@ -16,7 +16,12 @@ CANVAS = {"gen_length": 8, "block_length": 4, "ignore_eos": True, "seed": 0}
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(Reporter, "progress"), (Reporter, "finish"), (MaskedDiffusion, "update"), (MaskedDiffusion, "__init__")],
+    [
+        (RequestOutput, "progress"),
+        (RequestOutput, "finish"),
+        (MaskedDiffusion, "update"),
+        (MaskedDiffusion, "__init__"),
+    ],
 )
 def test_a_job_that_raises_outside_a_pass_fails_alone(engine, monkeypatch, owner, method):
     prompts = [Raw([1]), Raw([2]), Raw([3])]

@@ -1,25 +1,51 @@
 """The scheduler's promises, without a model."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
+from acdir_server.networks.card import PAGE_SIZE
 from hypothesis import given
 from hypothesis import strategies as st
 
-from acdir_server.engine.kv_cache.slot_ranges import SlotRanges
-from acdir_server.engine.scheduler import TURN_PASSES, Scheduler
+from acdir_server.engine import scheduler as real
+from acdir_server.engine.kv_cache.manager import KVCacheManager
+from acdir_server.engine.request import Request
+from acdir_server.engine.scheduler import TURN_PASSES
 
 
-@dataclass(eq=False)
-class Work:
-    cost: int = 1
-    cache_slots: int = 0
-    passes: int = 1
-    relies_on_cache: bool = False
+class Work(Request):
+    """A request that is its own algorithm. Its cache grows by a page at each pass, up to `most_pages`."""
+
+    copies = 1
+
+    def __init__(self, cost=1, cache_pages=0, passes=1, relies_on_cache=False, most_pages=0):
+        super().__init__(self, "")
+        self.cost, self.cache_pages, self.passes, self.relies_on_cache = cost, cache_pages, passes, relies_on_cache
+        self.most_pages, self.resets, self.job = max(most_pages, cache_pages), 0, None
+        self.cache = SimpleNamespace(exact=self.most_pages > cache_pages, prompt_blocks_stop=0)
+
+    @property
+    def cache_tokens(self):
+        return min(self.cache_pages + self.scheduled_passes, self.most_pages) * PAGE_SIZE
+
+    def reset_cache(self):
+        self.resets += 1
+
+
+class Scheduler(real.Scheduler):
+    def __init__(self, batch_size, batch_tokens, pages):
+        super().__init__(batch_size, batch_tokens, KVCacheManager(0, pages * PAGE_SIZE, None))
+
+    def add(self, work, group):
+        work.group = group
+        super().add(work)
 
 
 def step(scheduler):
-    batch = scheduler.schedule()
+    return finish(scheduler, scheduler.schedule())
+
+
+def finish(scheduler, batch):
     scheduler.succeeded(batch)
     for work in batch:
         work.passes -= 1
@@ -28,25 +54,30 @@ def step(scheduler):
     return batch
 
 
-works = st.builds(Work, st.integers(1, 30), st.sampled_from([0, 5, 17, 40]), st.integers(1, 9), st.booleans())
+costs, sizes, lengths = st.integers(1, 30), st.sampled_from([0, 5, 17, 40]), st.integers(1, 9)
+fixed = st.builds(Work, costs, sizes, lengths, st.booleans())
+growing = st.builds(Work, costs, st.integers(1, 30), st.integers(1, 20), st.just(True), st.just(40))
 
 
-@given(st.lists(st.tuples(works, st.integers(0, 3), st.integers(0, 3)), max_size=25), st.integers(1, 6), st.booleans())
-def test_every_pass_keeps_the_limits_and_all_work_ends(monkeypatch, arrivals, batch_size, rotate):
+def arrivals_of(works):
+    return st.lists(st.tuples(works, st.integers(0, 3), st.integers(0, 3)), max_size=25)
+
+
+@given(arrivals_of(fixed) | arrivals_of(growing), st.integers(1, 6))
+def test_every_pass_keeps_the_limits_and_all_work_ends(monkeypatch, arrivals, batch_size):
     monkeypatch.setattr("acdir_server.engine.scheduler.TURN_PASSES", 2)
-    scheduler = Scheduler(batch_size, 20, 40, rotate)
+    scheduler = Scheduler(batch_size, 20, 40)
 
     def checked_step():
         batch = scheduler.schedule()
         assert bool(batch) == bool(list(scheduler))
         assert len(batch) == 1 or sum(work.cost for work in batch) <= 20
         assert len(scheduler.running) <= batch_size
-        seats = [(work, seat) for work, seat in (*scheduler.running.items(), *scheduler._paused) if seat.holds_cache]
-        assert all(seat.holds_cache for work, seat in scheduler.running.items() if work.cache_slots)
-        slots = [slot for work, seat in seats for slot in range(seat.first_slot, seat.first_slot + work.cache_slots)]
-        assert len(set(slots)) == len(slots) == scheduler.cache.used
-        assert all(0 <= slot < 40 for slot in slots)
-        return step(scheduler)
+        assert all(sum(map(len, work.page_tables)) * PAGE_SIZE == work.cache_tokens for work in batch)
+        pages = [page for work in scheduler for table in work.page_tables for page in table]
+        assert len(set(pages)) == len(pages) == scheduler.cache.used // PAGE_SIZE
+        assert all(0 <= page < 40 * PAGE_SIZE for page in pages)
+        return finish(scheduler, batch)
 
     for work, request, pause in arrivals:
         scheduler.add(work, request)
@@ -66,11 +97,11 @@ def test_a_sequence_over_the_budget_takes_turns_with_small_ones():
 
 
 def test_a_large_cache_is_not_overtaken_for_ever():
-    scheduler, large = Scheduler(8, 100, 10), Work(cache_slots=10)
-    scheduler.add(Work(cache_slots=3, passes=3), "first")
+    scheduler, large = Scheduler(8, 100, 10), Work(cache_pages=10)
+    scheduler.add(Work(cache_pages=3, passes=3), "first")
     scheduler.add(large, "large")
     for request in range(4):
-        scheduler.add(Work(cache_slots=3, passes=3), request)
+        scheduler.add(Work(cache_pages=3, passes=3), request)
         step(scheduler)
     assert large.passes == 0
 
@@ -80,12 +111,12 @@ def test_a_long_sequence_yields_its_seat_and_keeps_the_cache_that_it_needs():
     scheduler.add(long, "long")
     scheduler.add(short, "short")
     assert all(step(scheduler) == [long] for _ in range(TURN_PASSES))
-    assert (step(scheduler), scheduler.cache.used, step(scheduler)) == ([short], 10, [long])
+    assert (step(scheduler), scheduler.cache.used, step(scheduler)) == ([short], 10 * PAGE_SIZE, [long])
 
 
 def test_a_short_cache_pauses_only_a_holder_that_can_do_without_it():
     scheduler, uncached, holder = Scheduler(8, 100, 10), Work(passes=9999), Work(1, 10, 9999, relies_on_cache=True)
-    for request, work in enumerate((uncached, holder, newcomer := Work(cache_slots=5))):
+    for request, work in enumerate((uncached, holder, newcomer := Work(cache_pages=5))):
         scheduler.add(work, request)
     assert all(step(scheduler) == [uncached, holder] for _ in range(TURN_PASSES + 5))
     holder.relies_on_cache = False
@@ -164,12 +195,12 @@ def test_failures_halve_the_pass_and_it_grows_back():
 
 
 def test_cancelling_takes_out_running_and_waiting_work():
-    scheduler, cancelled, other = Scheduler(2, 100, 10), [Work(cache_slots=4) for _ in range(3)], Work()
+    scheduler, cancelled, other = Scheduler(2, 100, 10), [Work(cache_pages=4) for _ in range(3)], Work()
     for work in cancelled:
         scheduler.add(work, "cancelled")
     scheduler.add(other, "other")
     scheduler.schedule()
-    assert scheduler.remove_request("cancelled") == cancelled
+    assert scheduler.remove_group("cancelled") == cancelled
     assert (list(scheduler), scheduler.cache.used, scheduler.waiting_count) == ([other], 0, 0)
 
 
@@ -178,16 +209,16 @@ def test_a_paused_sequence_can_be_cancelled():
     scheduler.add(paused, "paused")
     scheduler.add(other, "other")
     assert [step(scheduler) for _ in range(TURN_PASSES + 1)][-1] == [other]
-    assert scheduler.remove_request("paused") == [paused]
+    assert scheduler.remove_group("paused") == [paused]
     assert (list(scheduler), scheduler.waiting_count) == ([other], 0)
 
 
-def test_freed_neighbours_make_one_range():
-    ranges = SlotRanges(10)
-    assert [ranges.take(count) for count in (3, 3, 4, 1)] == [0, 3, 6, None]
-    ranges.give_back(0, 3)
-    ranges.give_back(3, 3)
-    assert ranges.take(6) == 0
+def test_a_cache_that_cannot_grow_takes_the_youngest_requests_pages():
+    scheduler, (old, young) = Scheduler(2, 100, 10), (Work(1, 2, 9, True, most_pages=10) for _ in range(2))
+    scheduler.add(old, "old")
+    scheduler.add(young, "young")
+    assert [step(scheduler) for _ in range(10)] == [[old, young]] * 4 + [[old]] * 5 + [[young]]
+    assert (old.resets, young.resets) == (0, 1)
 
 
 def test_a_request_that_holds_every_seat_gives_one_to_a_new_request_at_once():

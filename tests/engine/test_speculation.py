@@ -122,10 +122,10 @@ def test_a_pass_that_fails_with_guesses_is_run_again_without(engines, monkeypatc
     runner = engines["llada"].worker.core.runner
     launch = runner.launch
 
-    def fits_alone(sequences, starts, look_ahead, guesses):
+    def fits_alone(requests, look_ahead, guesses):
         if guesses:
             raise torch.OutOfMemoryError("out of memory")
-        return launch(sequences, starts, look_ahead)
+        return launch(requests, look_ahead)
 
     monkeypatch.setattr(runner, "launch", fits_alone)
     assert engines["llada"].generate(Raw([1, 2]), **CANVAS, speculate=3).stats["forward_passes"] == 24

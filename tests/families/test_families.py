@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span, tile_table
+from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kv_cache import KVCache
@@ -62,21 +62,21 @@ def test_logits_match_qwen_under_the_familys_mask(tmp_path, family, version, blo
 def test_packed_passes_over_a_copied_cache_equal_one_padded_pass(family_checkpoint, family):
     model = load_transformer(family_checkpoint(family), CPU, torch.float32)
     actor = on_one_device(model, PlainKernels(), 64)
-    actor.allocate_cache(64, 64)
+    actor.allocate_cache(64, 128)
 
     def features(start, stop, first_slot):
-        positions, spans = torch.arange(start, stop, dtype=torch.int32), [Span(0, stop - start, first_slot, stop)]
-        layout = AttentionLayout(spans, torch.tensor(tile_table(spans)), (positions // 4 + 1) * 4)
+        positions = torch.arange(start, stop, dtype=torch.int32)
+        layout = AttentionLayout.of([Span(0, stop - start, 0, stop, [first_slot])], CPU, (positions // 4 + 1) * 4)
         states = actor.forward(ForwardBatch(IDS[0, start:stop], positions, positions + first_slot, layout))
         return actor.finish(states, layout, with_hidden=False).features
 
     first = features(0, 24, 64)
-    actor.copy_cache(64, 70, 24)
+    actor.copy_cache(64, 128, 24)
     expected = padded_forward(model, IDS, block_length=4).features[0]
-    torch.testing.assert_close(torch.cat((first, features(24, 41, 70))), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(torch.cat((first, features(24, 41, 128))), expected, atol=1e-4, rtol=1e-4)
 
 
-@given(source=st.integers(0, 8), target=st.integers(0, 8), length=st.integers(0, 8))
+@given(source=st.integers(0, 4), target=st.integers(8, 12), length=st.integers(0, 4))
 def test_a_cache_copy_moves_its_range_in_every_layer_and_nothing_else(source, target, length):
     cache = KVCache(4, 16, 3, 2, 2, torch.zeros(()))
     expected = [

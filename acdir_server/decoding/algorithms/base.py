@@ -1,7 +1,8 @@
-"""What the scheduler and the runner know of a job, whether it generates or scores. Nothing here needs torch.
+"""The interface between the engine and a decoding algorithm. Nothing here needs torch.
 
-For each pass an algorithm offers *segments*, the tokens to compute, and a *logits request*. It gets a
-`StepOutput` back, and only then changes. Positions count from the first token after the prompt, except in a view.
+For each pass an algorithm plans *segments*, the runs of tokens to compute, and a *logits request*, the positions that
+need logits. The algorithm changes only when it is given that pass's `StepOutput`, so a failed pass can be run again.
+Positions count from the first token after the prompt, except in a segment.
 """
 
 from abc import ABC, abstractmethod
@@ -11,29 +12,30 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from acdir_server.decoding.cache import CachePolicy, Segment
+from acdir_server.decoding.cache import CachePolicy, Segment, cache_policy
 from acdir_server.decoding.retry import Retry
-from acdir_server.jobs import Job
+from acdir_server.jobs import Job, Likelihood
 from acdir_server.networks.card import ActorCard
+from acdir_server.text.special_ids import SpecialIds
+from acdir_server.text.tokenizer import Tokenizer
 
 _NO_ROWS = np.empty((0, 3), np.int64)
-_PLAIN_CARD = ActorCard("", 0, 0, 0, 0, None, None, True, ())
 
 
 class LogitsRequest(NamedTuple):
     """The positions that get logits in one pass. Their rows come in the order of these fields."""
 
-    open: list[int]  # The block's masks, which compete for the step's share.
+    open: list[int]  # Undecided positions that compete for the step's share.
     refills: list[int]  # Remasked positions; all are filled.
     visible: list[int]  # The tokens to check; none if this pass has no check.
-    share: int  # What the schedule gives this step. The unmask policy has the last word.
+    share: int  # How many tokens the schedule gives this step. The unmask policy may commit another number.
     judged: Sequence[int] = ()  # The tokens of a finished reply, to be judged as a whole.
-    # [rows, 3], in the order of the views: a view, a position in it, and a token whose probability is of interest.
-    # The work itself decides what to do with these. All other rows are read from its first view.
+    # [rows, 3], in the order of the segments: a segment, a position, and a token whose probability is wanted. Nothing
+    # is committed for these rows. All other rows are read from the first segment.
     asked: np.ndarray = _NO_ROWS
-    restricted: range = range(0)  # At these positions, only `allowed` tokens may be written:
-    allowed: np.ndarray | None = None  # one bit for each token, in an array of int32.
-    unrestricted_rows: int = 0  # The last asked rows, which ignore that restriction.
+    restricted: range = range(0)  # The positions at which only `allowed` tokens may be written.
+    allowed: np.ndarray | None = None  # One bit for each token, in an array of int32.
+    unrestricted_rows: int = 0  # How many of the last asked rows ignore that restriction.
 
 
 class Commit(NamedTuple):
@@ -65,15 +67,15 @@ class Judgement(NamedTuple):
 
 @dataclass(slots=True)
 class StepOutput:
-    """What the device decided for one work in one pass."""
+    """What the device decided for one request in one pass."""
 
     commits: list[Commit] = field(default_factory=list)
     check: Check | None = None
     finite: bool = True
     judgement: Judgement | None = None
-    candidates: Sequence[Commit] = ()  # For each asked row, what the actor would write there.
-    asked_logprobs: Sequence[float] = ()  # For each asked row, if the work `needs_distribution`.
-    proposals: Iterable[Commit] = ()  # If the work `reads_proposals`: for each open position, by falling priority.
+    candidates: Sequence[Commit] = ()  # For each asked row, the token that the actor would write there.
+    asked_logprobs: Sequence[float] = ()  # For each asked row, if the algorithm `needs_distribution`.
+    proposals: Iterable[Commit] = ()  # If the algorithm `reads_proposals`: for each open position, by falling priority.
 
 
 class Change(NamedTuple):
@@ -103,37 +105,36 @@ class Method:
 
 @dataclass(frozen=True)
 class DecodingContext:
-    """What the engine adds to a job's own settings. The defaults suit LLaDA with built-in methods and no judge."""
+    """What the engine adds to a job's own settings."""
 
-    card: ActorCard = _PLAIN_CARD
-    chunk_tokens: int = 2**31  # Work that can be cut up, such as a prefill, takes at most this much of one pass.
-    rule: Method | None = None
-    policy: Method | None = None
+    card: ActorCard
+    special: SpecialIds
+    tokenizer: Tokenizer
+    policy: Method
+    rule: Method = field(default_factory=lambda: Method("actor_only"))
+    chunk_tokens: int = 2**31  # The most tokens of one pass for work that can be split, such as a prefill.
+    cache_tokens: int = 2**31  # The longest sequence that the whole cache can hold for this job.
+    safe_confidence: float = np.inf  # A commit at this probability or above needs no closing check.
     judge: Method | None = None  # The rule that gives the `answer_score`.
     accept_score: float = 0.5
     retry: Retry = field(default_factory=Retry)
-    cache_slots: int = 2**31  # The size of the whole cache.
 
 
 class DecodingAlgorithm(ABC):
+    """Decodes one job. An algorithm never calls the model, so different algorithms can share a pass."""
+
     needs_distribution: ClassVar[bool] = False
-    cache: CachePolicy
-    cache_slots: int
-    segments: list[Segment]  # Those of the next pass.
+    segments: list[Segment]  # Of the next pass.
+    max_length: int  # The most tokens that the sequence can reach, the prompt included.
 
     def __init__(self, job: Job, context: DecodingContext) -> None:
-        self.job = job
-        self.settings = job.settings
-        self.context = context
-        self.policy = context.policy or Method(job.settings.unmask_policy)
-        self.rule = context.rule or Method(job.settings.remask_method)
+        self.job, self.settings, self.context = job, job.settings, context
         self.offset = len(job.prompt.ids)
-        self.copies = 2 if job.settings.cfg_scale else 1  # Guidance gives each view a twin with the prompt masked.
-        # Noise and a token's age follow `passes`. It leaves prefills out, since their number depends on the load.
+        self.copies = job.copies
+        self.cache: CachePolicy = self._empty_cache()
+        # Noise and a token's age follow `passes`, which leaves prefills out, since their number depends on the load.
         self.passes = self.prefill_passes = 0
-        self.drafts = self.accepted_drafts = 0  # An accepted one counts in `passes`, yet took none.
         self.speculates = False
-        self.cached_tokens = 0  # Of the prompt, taken over from another request.
 
     @property
     def cost(self) -> int:
@@ -144,22 +145,14 @@ class DecodingAlgorithm(ABC):
         return tokens
 
     @property
+    def cache_tokens(self) -> int:
+        """The positions for which each copy needs cache now. It may grow up to `max_length`."""
+        return self.max_length if self.cache.keeps_cache else 0
+
+    @property
     def relies_on_cache(self) -> bool:
-        return self.cache_slots > 0 and self.segments[0].stop - self.segments[0].start < self.segments[0].seen
-
-    @property
-    def most_cache_slots(self) -> int:
-        """The `cache_slots` that it can grow to."""
-        return self.cache_slots
-
-    @property
-    def outgrew_cache(self) -> bool:
-        """Whether the next pass needs more than `cache_slots`."""
-        return False
-
-    def grow_cache(self) -> None:
-        """Raise `cache_slots`, and plan to compute the new, empty cache."""
-        raise NotImplementedError
+        """Whether the next pass reads keys that earlier passes cached."""
+        return self.cache.keeps_cache and self.segments[0].stop - self.segments[0].start < self.segments[0].seen
 
     @property
     def reads_proposals(self) -> bool:
@@ -169,49 +162,63 @@ class DecodingAlgorithm(ABC):
     @abstractmethod
     def finished(self) -> bool: ...
 
-    def query(self) -> LogitsRequest:
+    @abstractmethod
+    def plan(self) -> None:
+        """Set `segments`."""
+
+    def logits_request(self) -> LogitsRequest:
         segment = self.segments[0]
         if not segment.is_prefill:
-            return self._query()
-        # A prefill decides nothing. One row shows whether its states are finite.
-        return LogitsRequest([], [], [], 0, asked=np.array([(0, segment.stop - 1 - self.offset, 0)]))
+            return self._logits_request()
+        # A prefill decides nothing. Its last row shows whether the states are finite.
+        position = segment.stop - 1 + self.context.card.logit_shift - self.offset
+        return LogitsRequest([], [], [], 0, asked=np.array([(0, position, 0)]))
 
-    def update(self, outcome: StepOutput) -> Change | None:
-        """Take the output of the pass, and plan the next. There is a change wherever the trace gets a record."""
+    def update(self, output: StepOutput) -> Change | None:
+        """Take the output of the pass, and plan the next. Returns a change if the trace gets a record."""
         segment, change = self.segments[0], None
         self.cache.store(segment)
         if segment.is_prefill:
             self.prefill_passes += 1
         else:
-            change = self._update(outcome)
+            change = self._update(output)
             self.passes += 1
-        self._plan()
+        self.plan()
         return change
 
     def predict_next_segment(self, share: int) -> Segment | None:
-        """Its only view once the next pass has committed `share` tokens, if that pass can change nothing else."""
+        """Return the segment to run after the pending pass commits `share` tokens, or None if its output decides."""
         return None
 
-    def take_prefix(self, tokens: int) -> None:
-        """Note that the empty cache has been given this many tokens of the prompt."""
-        if not self.passes:
-            self.cached_tokens = tokens
-        self.cache.store(Segment(0, tokens, tokens))
-        self._plan()
+    def reset_cache(self, valid_tokens: int = 0) -> None:
+        """Plan again for a cache that holds only this many tokens of the prompt."""
+        self.cache = self._empty_cache()
+        if valid_tokens:
+            self.cache.store(Segment(0, valid_tokens, valid_tokens))
+        self.plan()
+
+    def _empty_cache(self) -> CachePolicy:
+        return cache_policy(self.job, self.context.card, self.context.chunk_tokens // self.copies)
 
     def _with_twins(self, segments: list[Segment], prompt_masked: Sequence[np.ndarray]) -> list[Segment]:
-        cache_offset = self.cache_slots // 2 if self.cache_slots else None
+        """Return the segments, and then for guidance a twin of each with these tokens."""
         return segments + [
-            segment._replace(tokens=tokens, cache_offset=cache_offset, twin_of=index)
+            segment._replace(tokens=tokens, page_table=1 if self.cache.keeps_cache else None, twin_of=index)
             for index, (segment, tokens) in enumerate(zip(segments, prompt_masked, strict=True))
         ]
 
     @abstractmethod
-    def _plan(self) -> None:
-        """Set `segments`."""
-
-    @abstractmethod
-    def _query(self) -> LogitsRequest: ...
+    def _logits_request(self) -> LogitsRequest: ...
 
     @abstractmethod
     def _update(self, output: StepOutput) -> Change | None: ...
+
+
+class ScoringAlgorithm(DecodingAlgorithm):
+    """Computes the likelihoods of a job's continuations."""
+
+    needs_distribution = True
+    masked_views = 0  # The masked copies of continuations that the model has read so far.
+
+    @abstractmethod
+    def likelihoods(self) -> list[Likelihood]: ...

@@ -20,31 +20,21 @@ from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.text.grammar.compiler import Grammar, refusal
 from acdir_server.text.grammar.cursor import GrammarCursor
-from acdir_server.text.special_ids import SpecialIds
-from acdir_server.text.tokenizer import Tokenizer
 
 # A token is the actor's own choice if the grammar left at least this share of the probability at its position.
 _FREE_SHARE = 0.9
 
 
 class ConstrainedDiffusion(MaskedDiffusion):
-    def __init__(
-        self,
-        job: Job,
-        grammar: Grammar,
-        special: SpecialIds,
-        tokenizer: Tokenizer,
-        safe_confidence: float | None,
-        context: DecodingContext,
-    ) -> None:
-        self._cursor = GrammarCursor(grammar, special.ends)
+    def __init__(self, job: Job, grammar: Grammar, context: DecodingContext) -> None:
+        self._cursor = GrammarCursor(grammar, context.special.ends)
         self._rejected: set[int] = set()  # In the present step.
         self._failure: RequestError | None = None
         self._try_was_dictated = False
         self._compares = False  # Whether the last asked row is the first mask without its restriction.
         self._dictated: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
-        super().__init__(job, special, tokenizer, safe_confidence, context)
-        self.speculates = False  # A guess cannot share the cursor.
+        super().__init__(job, context)
+        self.speculates = False  # A draft cannot share the cursor.
         # Without a remask, a block is filled freely, edited and filled in order, each at most once.
         passes_to_close = job.settings.max_edit_passes + 4
         self._most_passes = 4 * len(self.canvas) + self.schedule.blocks * passes_to_close
@@ -52,21 +42,21 @@ class ConstrainedDiffusion(MaskedDiffusion):
     @property
     def is_dictated(self) -> bool:
         tokens = self.detokenizer.end.reach if self.detokenizer.end else len(self.canvas)
-        return any(id(commit) in self._dictated for at, commit in self.last_commits.items() if at < tokens)
+        return any(id(commit) in self._dictated for at, commit in self.canvas.commits.items() if at < tokens)
 
     @property
     def reads_proposals(self) -> bool:
-        return self.block == self._block_in_order and not self.detokenizer.end
+        return self.block.index == self._block_in_order and not self.detokenizer.end
 
     @property
     def _editing(self) -> bool:
         """An edit that the grammar rejects could come back for ever."""
-        return self.block != self._block_in_order and super()._editing
+        return self.block.index != self._block_in_order and super()._editing
 
     def _begin_try(self) -> None:
         self._block_in_order: int | None = None
         self._streamed = 0  # A window that moves back with a rejection must stay clear of these tokens.
-        self.checked_block = 0
+        self.checks.block = 0
         self._passes_since_remask = 0
         super()._begin_try()
 
@@ -74,22 +64,24 @@ class ConstrainedDiffusion(MaskedDiffusion):
         self._try_was_dictated = self.is_dictated
         return super()._end_try(judgement)
 
-    def _query(self) -> LogitsRequest:
-        query, first = super()._query(), self._first_mask()
+    def _logits_request(self) -> LogitsRequest:
+        request, first = super()._logits_request(), self._first_mask()
         self._compares = False
-        if self.detokenizer.end or not (query.open or query.refills):
-            return query
+        if self.detokenizer.end or not (request.open or request.refills):
+            return request
         if self.reads_proposals:
-            query = query._replace(open=self.schedule.competing(self.open, self._step))
+            request = request._replace(open=self.schedule.competing(self.block.masks, self.block.step))
         try:
             allowed = self._cursor.allowed(first)
         except RequestError as error:  # Raised here, it would fail the pass of every other request too.
             self._failure = error.with_traceback(None)
-            return query
+            return request
         if self.context.judge:
             self._compares = True
-            query = query._replace(asked=np.vstack((query.asked, [(0, first, self._mask)])), unrestricted_rows=1)
-        return query._replace(restricted=range(first, first + 1), allowed=allowed)
+            request = request._replace(
+                asked=np.vstack((request.asked, [(0, first, self.context.special.mask)])), unrestricted_rows=1
+            )
+        return request._replace(restricted=range(first, first + 1), allowed=allowed)
 
     def _update(self, output: StepOutput) -> Change:
         if self._failure:
@@ -112,39 +104,41 @@ class ConstrainedDiffusion(MaskedDiffusion):
         if free:
             output = replace(output, candidates=output.candidates[:-1])
         if self.reads_proposals:  # The policy says how many to commit, and the grammar which.
-            refills = [commit for commit in output.commits if commit.position in self._refills]
+            refills = [commit for commit in output.commits if commit.position in self.canvas.remasked]
             output = replace(output, commits=sorted(output.proposals)[: len(output.commits) - len(refills)] + refills)
         for commit in output.commits:
             if free and commit.position == free.position and not _is_same_choice(commit, free):
                 self._dictated[id(commit)] = commit
-        before, self._rejected = set(self.last_commits) - self._refills.keys(), set()
+        before, self._rejected = set(self.canvas.commits) - self.canvas.remasked.keys(), set()
         change = super()._take_step(output)
         written = [*change.commits, *([] if change.remasks else self._write_forced_tokens())]
         commits, edits = (
-            [each for each in own if self.last_commits.get(each.position) is each] for own in (written, change.edits)
+            [each for each in own if self.canvas.commits.get(each.position) is each] for own in (written, change.edits)
         )
         return change._replace(commits=commits, edits=edits, rejected=sorted(self._rejected & before))
 
     def _write_forced_tokens(self) -> list[Commit]:
         written: list[Commit] = []
-        while self.open and not (self.detokenizer.end or self._refills):
-            first = self.open[0]
-            pairs = zip(self.open, self._cursor.forced(first), strict=False)
+        while self.block.masks and not (self.detokenizer.end or self.canvas.remasked):
+            first = self.block.masks[0]
+            pairs = zip(self.block.masks, self._cursor.forced(first), strict=False)
             forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
             if not forced:
                 break
             self._dictated |= {id(each): each for each in forced}
             self._commit(forced)
             self._extend_text()
-            self._move_on()
+            self._advance_block()
             written += forced
-            if first not in self.last_commits:
+            if first not in self.canvas.commits:
                 break
         return written
 
     def _extend_text(self) -> None:
         detokenizer, known = self.detokenizer, len(self.detokenizer.tokens)
-        tokens = [] if detokenizer.end else self.canvas[known : min(self._first_mask(), detokenizer.limit)].tolist()
+        tokens = (
+            [] if detokenizer.end else self.canvas.tokens[known : min(self._first_mask(), detokenizer.limit)].tolist()
+        )
         if not tokens:
             return
         fitting = self._cursor.take(known, tokens)
@@ -155,16 +149,16 @@ class ConstrainedDiffusion(MaskedDiffusion):
             detokenizer.end = detokenizer.end._replace(reason="stop")  # It needs no room for an end token.
 
     def _reject(self, position: int) -> None:
-        self._rejected.update(each for each in self.last_commits if each >= position)
-        self.canvas[position:] = self._mask
-        self.last_commits = {at: commit for at, commit in self.last_commits.items() if at < position}
-        self._refills, self._unchecked = {}, {at for at in self._unchecked if at < position}
+        rejected = [at for at in self.canvas.commits if at >= position]
+        self._rejected.update(rejected)
+        self.canvas.erase(rejected)
+        self.checks.pending = {at for at in self.checks.pending if at < position}
         self.cache.invalidate(self.offset + position)
         block = self._block_in_order = int(self.schedule.block_of(np.array(position)))
-        if block < self.block:
-            self.cache.clear()
+        if block < self.block.index:
+            self.cache.force_refresh()
         self._streamed = min(self._window_start(), position)
-        self.checked_block = min(self.checked_block, block)
+        self.checks.block = min(self.checks.block, block)
         self._open_block(block)
 
     def _window_start(self) -> int:

@@ -1,4 +1,4 @@
-"""Scoring the continuations of one context. Those that look alike once masked share a view."""
+"""Scoring the continuations of one context. Continuations that look alike once masked share a segment."""
 
 import hashlib
 from collections import OrderedDict
@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Commit, DecodingAlgorithm, DecodingContext, LogitsRequest, StepOutput
-from acdir_server.decoding.cache import Focus, Segment, cache_policy
+from acdir_server.decoding.algorithms.base import Commit, DecodingContext, LogitsRequest, ScoringAlgorithm, StepOutput
+from acdir_server.decoding.cache import Focus, Segment
 from acdir_server.decoding.likelihood_masks import Stratum, draw_strata, estimate
 from acdir_server.jobs import Job, Likelihood, Scoring
-from acdir_server.text.special_ids import SpecialIds
 
 _QUICKLY_DRAWN = 64  # Masks.
 
@@ -26,25 +25,20 @@ class _Draw(NamedTuple):
     result: np.ndarray | None  # One element, for s(M). None marks a step of the greedy run.
 
 
-class Scorer(DecodingAlgorithm):
-    needs_distribution = True
-
-    def __init__(self, job: Job, scoring: Scoring, special: SpecialIds, context: DecodingContext) -> None:
+class MaskedLikelihood(ScoringAlgorithm):
+    def __init__(self, job: Job, scoring: Scoring, context: DecodingContext) -> None:
         super().__init__(job, context)
         self.scoring = scoring
-        self.masked_views = 0  # Computed so far. The official estimators take one forward pass for each.
-        self._mask = special.mask
+        self._mask = context.special.mask
         self._continuations = [np.array(each, np.int32) for each in scoring.continuations]
         self._prompt, self._suffix = (np.array(ids, np.int32) for ids in (job.prompt.ids, job.prompt.suffix_ids))
-        self.cache = cache_policy(job, context.card, context.chunk_tokens // self.copies)
-        longest = self.offset + max(map(len, self._continuations))
-        self.cache_slots = self.copies * longest if self.cache.keeps_cache else 0
+        self.max_length = self.offset + max(map(len, self._continuations)) + len(self._suffix)
         self._cached = self._prompt  # The tokens whose keys the cache was last given.
         self._strata: list[list[Stratum]] = []
         self._sums: list[list[np.ndarray]] = []
         self._is_greedy: list[bool | None] = [None] * len(self._continuations)
         self._pending: OrderedDict[bytes, list[_Draw]] = OrderedDict()  # By a hash of the masked tokens.
-        self._taken: list[tuple[bytes, list[_Draw]]] = []  # Those of the next pass, view by view.
+        self._taken: list[tuple[bytes, list[_Draw]]] = []  # Those of the next pass, segment by segment.
 
     @property
     def finished(self) -> bool:
@@ -54,13 +48,12 @@ class Scorer(DecodingAlgorithm):
     def cost(self) -> int:
         """An estimate until the first pass, if drawing the masks is slow: many new jobs would stall the engine."""
         if not self._strata and sum(self.scoring.masks) > _QUICKLY_DRAWN:
-            longest = self.offset + max(map(len, self._continuations)) + len(self._suffix)
-            return max(self.context.chunk_tokens, 0 if self.cache_slots else self.copies * longest)
+            return max(self.context.chunk_tokens, 0 if self.cache.keeps_cache else self.copies * self.max_length)
         return super().cost
 
-    def update(self, outcome: StepOutput) -> None:
+    def update(self, output: StepOutput) -> None:
         self._cached = self.segments[0].tokens
-        super().update(outcome)
+        super().update(output)
 
     def likelihoods(self) -> list[Likelihood]:
         parts = zip(self.scoring.indices, self._strata, self._sums, self._is_greedy, self._continuations, strict=True)
@@ -78,9 +71,9 @@ class Scorer(DecodingAlgorithm):
         self._taken, rows = [], 0
         for key, draws in self._pending.items():
             segment, own = self._segment(draws[0]), []
-            # Views with a cache would overwrite one another's keys.
+            # Segments with a cache would overwrite one another's keys.
             if segments and (
-                self.cache_slots or (len(segments) + 1) * self.copies * segment.stop > self.context.chunk_tokens
+                self.cache.keeps_cache or (len(segments) + 1) * self.copies * segment.stop > self.context.chunk_tokens
             ):
                 break
             for draw in draws:
@@ -99,10 +92,10 @@ class Scorer(DecodingAlgorithm):
             segments, [np.concatenate((blank, segment.tokens[self.offset :])) for segment in segments]
         )
 
-    def _plan(self) -> None:
+    def plan(self) -> None:
         vars(self).pop("segments", None)
 
-    def _query(self) -> LogitsRequest:
+    def _logits_request(self) -> LogitsRequest:
         asked = []
         for segment, (_, draws) in enumerate(self._taken):
             for draw in draws:
@@ -172,7 +165,7 @@ class Scorer(DecodingAlgorithm):
     def _segment(self, draw: _Draw) -> Segment:
         tokens = np.concatenate((self._prompt, self._masked(draw), self._suffix))
         start = self.offset + draw.start
-        if self.cache_slots and not self._taken:
+        if self.cache.keeps_cache and not self._taken:
             shared = min(len(tokens), len(self._cached))
             differing = np.flatnonzero(tokens[:shared] != self._cached[:shared])
             self.cache.invalidate(differing[0].item() if len(differing) else shared)

@@ -1,14 +1,14 @@
-"""One answer being decoded: its canvas, what it needs from the next pass, and how the output moves it on.
+"""Masked diffusion: fill a canvas of masks block by block, with optional checks, edits and further tries.
 
-Two blocks matter. Tokens are committed in `block`. Checks look at the window that ends with `checked_block`, which is
-the same block or, until a check of it finds no mask and remasks nothing, the one before. So a block's closing check
-rides on the next block's first pass. All positions here count from the start of the canvas.
+Tokens are committed in the open `block`. A check looks at the window that ends with `checks.block`, which is the open
+block or, until a check finds no mask there and remasks nothing, the one before. So a block's closing check shares the
+next block's first pass. All positions count from the start of the canvas.
 """
 
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,119 +16,95 @@ from acdir_server.decoding.algorithms.base import (
     Change,
     Check,
     Commit,
-    DecodingAlgorithm,
     DecodingContext,
     Judgement,
     LogitsRequest,
     Remask,
     StepOutput,
 )
-from acdir_server.decoding.cache import Focus, Segment, cache_policy
+from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
+from acdir_server.decoding.cache import Focus, Segment
+from acdir_server.decoding.canvas import Canvas
 from acdir_server.decoding.editing import BlockEditor
-from acdir_server.decoding.endings import all_tokens_but, endings
 from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
 from acdir_server.decoding.schedule import schedule_of
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
 from acdir_server.text.detokenizer import Detokenizer
-from acdir_server.text.special_ids import SpecialIds
-from acdir_server.text.tokenizer import Tokenizer
 
 _FIXED_SHARE_POLICIES = ("confidence", "entropy", "margin", "random", "sequential")
 
 
-class _Try(NamedTuple):
-    canvas: np.ndarray
-    last_commits: dict[int, Commit]
-    detokenizer: Detokenizer
+@dataclass
+class OpenBlock:
+    index: int
+    start: int
+    stop: int
+    masks: list[int]  # The positions that were never committed.
+    editor: BlockEditor | None = None
+    step: int = 0
 
 
-class MaskedDiffusion(DecodingAlgorithm):
-    # The state of the present try:
-    detokenizer: Detokenizer
-    times_remasked: np.ndarray
-    block: int
-    _block_start: int
-    _block_stop: int
-    checked_block: int
-    open: list[int]  # The block's masks that were never committed.
-    _step: int
-    _editor: BlockEditor | None
-    _refills: dict[int, int]  # Remasked positions, and the tokens that they held.
-    _unchecked: set[int]  # Commits that must pass a check before the answer may end.
+@dataclass
+class Checks:
+    active: bool  # False without a remask method, and once the remask budget is spent.
+    block: int = 0
+    pending: set[int] = field(default_factory=set)  # Commits that must pass a check before the answer may end.
+    counters: RemaskCounters = field(default_factory=RemaskCounters)
 
-    def __init__(
-        self,
-        job: Job,
-        special: SpecialIds,
-        tokenizer: Tokenizer,
-        safe_confidence: float | None,
-        context: DecodingContext | None = None,
-    ) -> None:
-        super().__init__(job, context or DecodingContext())
-        self.schedule = schedule_of(job.settings, self.context.card, self.offset)
-        if job.open_ended:  # It ends where the cache does, if that comes before the end of the context.
-            slots = self.context.cache_slots // self.copies
-            room = max(slots - slots % job.settings.block_length - self.offset, self.schedule.stop(0))
-            self.schedule = replace(self.schedule, gen_length=min(self.schedule.gen_length, room))
-        self._usual_length = self.schedule.stop(int(self.schedule.block_of(np.array(USUAL_GEN_LENGTH - 1))))
-        self._special, self._tokenizer, self._mask = special, tokenizer, special.mask
-        self._safe_confidence = np.inf if safe_confidence is None else safe_confidence
 
-        length = self.schedule.gen_length
-        parts = (job.prompt.ids, np.full(length, special.mask), job.prompt.suffix_ids)
-        self.tokens = np.concatenate([np.asarray(part, np.int32) for part in parts])
-        self.canvas = self.tokens[self.offset : self.offset + length]
-        self.commit_probability = np.zeros(length, np.float32)
-        self.commit_pass = np.zeros(length, np.int32)
-        self.last_commits: dict[int, Commit] = {}
-        self.cache = cache_policy(job, self.context.card, self.context.chunk_tokens // self.copies)
-        # A block-causal cache starts with room for a usual reply, and grows with a longer one.
-        reserved = self.offset + self._usual_length if self.context.card.block_causal else len(self.tokens)
-        self.cache_slots = self.copies * reserved if self.cache.keeps_cache else 0
+@dataclass
+class Tries:
+    scores: list[float] = field(default_factory=list)  # One for each try that has been judged.
+    kept: int | None = None  # Set once no further try will follow.
+    best: tuple[Canvas, Detokenizer] | None = None
+    postponed: set[int] = field(default_factory=set)  # Positions that the present try commits last in their block.
 
-        self.speculates = job.settings.speculate > 0 and self.cache.keeps_cache
-        self.proposals: Iterable[Commit] = ()  # What the last step would have committed, in that order.
-        # Of a guess: for each assumed token, the sequence whose pass would commit it.
-        self.drafted: dict[int, MaskedDiffusion] = {}
 
-        self.checking = job.settings.remask_method != "actor_only"
-        self._fixed_course = (
-            self.context.card.block_causal
-            and job.settings.unmask_policy in _FIXED_SHARE_POLICIES
-            and job.settings.edit_threshold is None
-            and not (self.context.judge or job.settings.cfg_scale or self.speculates)
-            and not (job.grammar or job.settings.min_tokens)
+class MaskedDiffusion(GenerationAlgorithm):
+    block: OpenBlock
+
+    def __init__(self, job: Job, context: DecodingContext) -> None:
+        settings, offset = job.settings, len(job.prompt.ids)
+        self.schedule = schedule = schedule_of(settings, context.card, offset)
+        if job.open_ended:  # The reply ends where the cache does, if that comes before the end of the context.
+            room = context.cache_tokens - context.cache_tokens % settings.block_length - offset
+            self.schedule = replace(schedule, gen_length=min(schedule.gen_length, max(room, schedule.stop(0))))
+        super().__init__(job, context, self.schedule.gen_length, context.special.mask)
+        self.checks, self.tries, self.edit_count = Checks(settings.remask_method != "actor_only"), Tries(), 0
+        self.speculates = settings.speculate > 0 and self.cache.keeps_cache
+        self.proposals: Iterable[Commit] = ()  # The last step's candidates, in the order in which it would commit them.
+        self.drafted: dict[int, MaskedDiffusion] = {}  # In a draft: for each assumed token, who would commit it.
+        self._is_predictable = (  # Whether a pass can change nothing but token ids, once no check is left.
+            context.card.block_causal
+            and settings.unmask_policy in _FIXED_SHARE_POLICIES
+            and settings.edit_threshold is None
+            and not (context.judge or settings.cfg_scale or self.speculates or job.grammar or settings.min_tokens)
         )
-        self.counters = RemaskCounters()
-        self.edit_count = 0
-        self.answer_scores: list[float] = []  # One for each try that has been judged.
-        self.kept_try: int | None = None  # Set once no further try will follow.
-        self._best: _Try | None = None
-        self._postponed: set[int] = set()  # Positions that this try commits last in their block.
-        if job.candidate and not job.settings.temperature:  # Greedy candidates would all be the same.
+        if job.candidate and not settings.temperature:  # Greedy candidates would all be the same.
             self._explore()
         self._begin_try()
-        self._plan()
-
-    @property
-    def segment(self) -> Segment:
-        """The canvas's own view in the next pass."""
-        return self.segments[0]
+        self.plan()
 
     @property
     def finished(self) -> bool:
-        return self.kept_try is not None if self.context.judge else self._try_finished
+        return self.tries.kept is not None if self.context.judge else self._try_finished
 
     @property
     def final_tokens(self) -> int:
-        """How many of the first tokens no check, edit or retry can reach any more."""
         if self.settings.max_tries > 1:
             return 0
-        if self.checking:
+        if self.checks.active:
             return self._window_start()
-        return self._block_start if self._editing else self._first_mask()
+        return self.block.start if self._editing else self._first_mask()
+
+    @property
+    def cache_tokens(self) -> int:
+        """A block-causal cache holds the open block, and the next for a pass that is started ahead."""
+        if not self.context.card.block_causal:
+            return super().cache_tokens
+        return min(self.offset + self.block.stop + self.schedule.block_length, self.max_length)
 
     @property
     def is_dictated(self) -> bool:
@@ -136,69 +112,93 @@ class MaskedDiffusion(DecodingAlgorithm):
         return False
 
     @property
+    def rank_score(self) -> float:
+        return 0.0 if self.tries.kept is None else self.tries.scores[self.tries.kept]
+
+    @property
     def masked_share(self) -> float:
-        """A critic reads this as the time. An open-ended canvas counts as one of the usual length, as in training."""
-        length = self._usual_length if self.job.open_ended else len(self.canvas)
-        return max(1 - (len(self.last_commits) - len(self._refills)) / length, 0.0)
-
-    @property
-    def most_cache_slots(self) -> int:
-        return self.copies * len(self.tokens) if self.cache_slots else 0
-
-    @property
-    def outgrew_cache(self) -> bool:
-        return 0 < self.cache_slots < self.copies * (self.offset + self._block_stop)
-
-    def grow_cache(self) -> None:
-        length = min(2 * self._block_stop, len(self.canvas))
-        self.cache_slots = self.copies * (self.offset + length)
-        self.cache = cache_policy(self.job, self.context.card, self.context.chunk_tokens // self.copies)
-        self._plan()
+        """The time that a critic reads. An open-ended canvas counts as one of the usual length, as in training."""
+        canvas, length = self.canvas, len(self.canvas)
+        if self.job.open_ended:
+            length = self.schedule.stop(int(self.schedule.block_of(np.array(USUAL_GEN_LENGTH - 1))))
+        return max(1 - (len(canvas.commits) - len(canvas.remasked)) / length, 0.0)
 
     @property
     def remask_room(self) -> int:
+        """The most tokens that the next check may remask."""
         budget, per_step = self.settings.max_total_remask_per_sample, self.settings.max_remasks_per_step
-        return min(budget - self.counters.remasks, per_step) if budget else per_step
+        return min(budget - self.checks.counters.remasks, per_step) if budget else per_step
+
+    def stats(self) -> dict[str, Any]:
+        tries, generated = self.tries, len(self.canvas.commits)
+        return {
+            "generated_tokens": generated,
+            "answer_score": None if tries.kept is None or self.is_dictated else self.rank_score,
+            "tries": len(tries.scores) + (tries.kept is None and self.passes > 0),
+            "kept_try": tries.kept,
+            "edit_count": self.edit_count,
+            **self.checks.counters.figures(generated),
+        }
+
+    def trace_layout(self) -> dict[str, int]:
+        lead = {"block_offset": self.schedule.lead} if self.context.card.block_causal else {}
+        return {"length": len(self.canvas), "block_length": self.schedule.block_length, **lead}
 
     def share_after(self, steps: int) -> int:
-        """What the schedule gives the step of this block that follows `steps` more."""
-        return max(self.schedule.share(self.block, self._step + steps), 1)
+        """Return the share of the open block's step that follows `steps` more."""
+        return max(self.schedule.share(self.block.index, self.block.step + steps), 1)
 
     def fork(self) -> Self:
-        """A copy that can take a step without remasks, and leave this one as it is."""
-        fork = copy(self)
-        fork.tokens = self.tokens.copy()
-        fork.canvas = fork.tokens[self.offset : self.offset + len(self.canvas)]
-        fork.commit_probability, fork.commit_pass = self.commit_probability.copy(), self.commit_pass.copy()
-        fork.last_commits, fork._refills = dict(self.last_commits), dict(self._refills)
-        fork.cache, fork._editor, fork._unchecked = copy(self.cache), copy(self._editor), set(self._unchecked)
-        if self.checking or self._refills:
-            fork.counters = replace(self.counters, decisions=list(self.counters.decisions))
-        fork.detokenizer = self.detokenizer.copy()
+        """Return a copy that can take a step without remasks, and leave this algorithm as it is."""
+        fork, checks = copy(self), self.checks
+        fork.canvas, fork.detokenizer, fork.cache = self.canvas.snapshot(), self.detokenizer.copy(), copy(self.cache)
+        fork.block = replace(self.block, editor=copy(self.block.editor))
+        fork.checks = replace(checks, pending=set(checks.pending))
+        if checks.active or self.canvas.remasked:
+            fork.checks.counters = replace(checks.counters, decisions=list(checks.counters.decisions))
         return fork
 
     def predict_next_segment(self, share: int) -> Segment | None:
-        segment, schedule = self.segments[0], self.schedule
-        if not self._fixed_course or self.checking or self._refills or segment.is_prefill:
+        segment = self.segments[0]
+        if not self._is_predictable or self.checks.active or self.canvas.remasked or segment.is_prefill:
             return None
         start, stop = segment.stop - segment.block_length, segment.stop
-        if share >= len(self.open):  # The block's final tokens are stored by the next one's first pass.
-            if self.block + 1 == schedule.blocks or stop + segment.block_length > self.cache_slots:
+        if share >= len(self.block.masks):  # The next block's first pass stores this block's final tokens.
+            if self.block.index + 1 == self.schedule.blocks:
                 return None
             stop += segment.block_length
-        return Segment(start, stop, stop, self.tokens, 0, segment.block_length)
+        return Segment(start, stop, stop, self.canvas.sequence, 0, segment.block_length)
+
+    def plan(self) -> None:
+        offset, stop, tokens = self.offset, self.offset + self.block.stop, self.canvas.sequence
+        # The judge shares a closing check's pass where that pass is exact, and else gets one of its own.
+        self.judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
+        if self.judging:
+            segment = self.cache.exact_segment(tokens, Focus(offset, stop, offset))
+        else:
+            start, first_read = self._window_start() if self.checks.active else self.block.start, self._first_mask()
+            if self.checks.active or self._editing:
+                first_read = min(start, first_read)
+            segment = self.cache.segment(tokens, Focus(offset + start, stop, offset + first_read))
+        self.segments = (
+            self._with_twins([segment], [self._mask_prompt(segment.tokens)]) if self.copies > 1 else [segment]
+        )
 
     @property
     def _editing(self) -> bool:
-        return self._editor is not None and not self._editor.done
+        return self.block.editor is not None and not self.block.editor.done
+
+    @property
+    def _is_block_full(self) -> bool:
+        return not (self.block.masks or self.canvas.remasked)
 
     @property
     def _reply_written(self) -> bool:
-        """Only a check can still change it. A block-causal model always finishes the block in which the reply ends."""
+        """Whether only a check can still change the reply. A block-causal model first finishes its open block."""
         end = self.detokenizer.end
-        if end is None or self._refills:
+        if end is None or self.canvas.remasked:
             return False
-        in_open_block = (self.open or self._editing) and end.reach > self._block_start
+        in_open_block = (self.block.masks or self._editing) and end.reach > self.block.start
         return not (in_open_block and self.context.card.block_causal)
 
     @property
@@ -206,46 +206,30 @@ class MaskedDiffusion(DecodingAlgorithm):
         end = self.detokenizer.end
         if end is None or not self._reply_written:
             return False
-        return not self.checking or all(position >= end.reach for position in self._unchecked)
+        return not self.checks.active or all(position >= end.reach for position in self.checks.pending)
 
-    def _plan(self) -> None:
-        offset, stop = self.offset, self.offset + self._block_stop
-        # The judge shares a closing check's pass where that is exact, and else gets one of its own.
-        self.judging = bool(self.context.judge) and (self._reply_written if self.cache.exact else self._try_finished)
-        if self.judging:
-            segment = self.cache.exact_segment(self.tokens, Focus(offset, stop, offset))
-        else:
-            start, first_read = self._window_start() if self.checking else self._block_start, self._first_mask()
-            if self.checking or self._editing:
-                first_read = min(start, first_read)
-            segment = self.cache.segment(self.tokens, Focus(offset + start, stop, offset + first_read))
-        self.segments = (
-            self._with_twins([segment], [self._mask_prompt(segment.tokens)]) if self.copies > 1 else [segment]
-        )
-
-    def _query(self) -> LogitsRequest:
+    def _logits_request(self) -> LogitsRequest:
+        canvas, block = self.canvas, self.block
         judged = range(self.detokenizer.end.reach) if self.judging and self.detokenizer.end else ()
         if judged and self._try_finished:
             return LogitsRequest([], [], [], 0, judged)
         visible = []
-        if self.checking and not (self._refills and self.settings.reforward_after_remask):
-            visible = self._committed(self._window_start(), self.schedule.stop(self.checked_block)).tolist()
-        competing = self.schedule.competing(self.open, self._step)
-        if self._postponed:
-            competing = [position for position in competing if position not in self._postponed] or competing
+        if self.checks.active and not (canvas.remasked and self.settings.reforward_after_remask):
+            visible = canvas.decided_between(self._window_start(), self.schedule.stop(self.checks.block)).tolist()
+        competing = self.schedule.competing(block.masks, block.step)
+        if postponed := self.tries.postponed:
+            competing = [position for position in competing if position not in postponed] or competing
         share = min(self.share_after(0), len(competing))
-        query = LogitsRequest(competing, list(self._refills), visible, share, judged)
+        request = LogitsRequest(competing, list(canvas.remasked), visible, share, judged)
         if self._editing:
-            editable = self._committed(self._block_start, self._block_stop)
-            query = query._replace(asked=np.stack((np.zeros_like(editable), editable, self.canvas[editable]), axis=1))
-        if self.settings.min_tokens and self.detokenizer.end_ids:
-            allowed = all_tokens_but(tuple(self.detokenizer.end_ids), self.context.card.vocab_size)
-            query = query._replace(restricted=range(self.settings.min_tokens), allowed=allowed)
-        return query
+            editable = canvas.decided_between(block.start, block.stop)
+            asked = np.stack((np.zeros_like(editable), editable, canvas.tokens[editable]), axis=1)
+            request = request._replace(asked=asked)
+        return self._with_min_tokens(request)
 
     def _update(self, output: StepOutput) -> Change:
         if self.judging and self._try_finished:
-            change = Change(self.block, [], {}, [], try_index=len(self.answer_scores))
+            change = Change(self.block.index, [], {}, [], try_index=len(self.tries.scores))
         else:
             change = self._take_step(output)
         if output.judgement and self._try_finished and not (change.remasks or change.edits):
@@ -253,49 +237,52 @@ class MaskedDiffusion(DecodingAlgorithm):
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
-        block, check, commits, was_full = self.block, output.check, output.commits, not (self.open or self._refills)
+        block, check, commits, was_full = self.block, output.check, output.commits, self._is_block_full
         remasks, self.proposals = check.remasks if check else [], output.proposals
         if check:
             self._note_check(check)
-        edits = self._editor.select(output.candidates, self.canvas) if self._editor else []
+        edits = block.editor.select(output.candidates, self.canvas.tokens) if block.editor else []
         if remasks and self.settings.reforward_after_remask:
-            commits, edits = [], []  # They were chosen beside the tokens that now go; the next pass chooses again.
+            commits, edits = [], []  # They were chosen beside the remasked tokens, so the next pass chooses again.
         elif remasks:
             edits = [edit for edit in edits if all(edit.position != remask.position for remask in remasks)]
         replaced = self._commit(commits)
         if edits:
             replaced |= self._edit(edits)
         self._remask(remasks)
-        if self._editor:
-            self._editor.note_pass(was_full, not (self.open or self._refills), bool(edits))
+        if self.block.editor:
+            self.block.editor.note_pass(was_full, self._is_block_full, bool(edits))
         self._extend_text()
-        self._move_on()
-        return Change(block, commits, replaced, remasks, edits, check.scores if check else (), len(self.answer_scores))
+        self._advance_block()
+        scores = check.scores if check else ()
+        return Change(block.index, commits, replaced, remasks, edits, scores, len(self.tries.scores))
 
     def _note_check(self, check: Check) -> None:
-        positions, scores = [each.position for each in check.remasks], [each.score for each in check.remasks]
-        self.counters.decision(positions, scores, check.candidates, check.log_probability)
-        self.checking = self.remask_room > 0
+        checks, positions = self.checks, [remask.position for remask in check.remasks]
+        scores = [remask.score for remask in check.remasks]
+        checks.counters.decision(positions, scores, check.candidates, check.log_probability)
+        checks.active = self.remask_room > 0
         if not check.remasks:
-            stop = self.schedule.stop(self.checked_block)
-            self._unchecked = {position for position in self._unchecked if position >= stop}
-            if not self._refills:
-                self.checked_block = self.block
+            stop = self.schedule.stop(checks.block)
+            checks.pending = {position for position in checks.pending if position >= stop}
+            if not self.canvas.remasked:
+                checks.block = self.block.index
 
     def _commit(self, commits: list[Commit]) -> dict[int, int]:
-        replaced = {}
+        """Write the commits, and return the earlier token of each that is a refill."""
+        replaced, canvas = {}, self.canvas
         for commit in commits:
             self._write(commit)
-            if commit.position in self._refills:
-                replaced[commit.position] = previous = self._refills.pop(commit.position)
-                self.counters.refill(self.settings.reforward_after_remask, previous != commit.token)
+            if commit.position in canvas.remasked:
+                replaced[commit.position] = previous = canvas.remasked.pop(commit.position)
+                self.checks.counters.refill(self.settings.reforward_after_remask, previous != commit.token)
         if len(commits) > len(replaced):
-            self.open = [position for position in self.open if position not in self.last_commits]
-            self._step += 1
+            self.block.masks = [position for position in self.block.masks if position not in canvas.commits]
+            self.block.step += 1
         return replaced
 
     def _edit(self, edits: list[Commit]) -> dict[int, int]:
-        replaced = {edit.position: int(self.canvas[edit.position]) for edit in edits}
+        replaced = {edit.position: int(self.canvas.tokens[edit.position]) for edit in edits}
         for edit in edits:
             self._write(edit)
             self.detokenizer.take_back(edit.position)
@@ -303,102 +290,91 @@ class MaskedDiffusion(DecodingAlgorithm):
         return replaced
 
     def _write(self, commit: Commit) -> None:
-        position = commit.position
-        self.canvas[position] = commit.token
-        self.last_commits[position] = commit
-        self.cache.invalidate(self.offset + position)
-        if self.checking or self.context.judge:
-            self.commit_probability[position] = probability = np.exp(commit.logprob)
-            self.commit_pass[position] = self.passes
-            if probability < self._safe_confidence:
-                self._unchecked.add(position)
+        self.canvas.write(commit, self.passes)
+        self.cache.invalidate(self.offset + commit.position)
+        if self.checks.active and np.exp(commit.logprob) < self.context.safe_confidence:
+            self.checks.pending.add(commit.position)
 
     def _remask(self, remasks: list[Remask]) -> None:
-        for position, token, *_ in remasks:
-            self.canvas[position] = self._mask
-            self.times_remasked[position] += 1
-            self._refills[position] = token
-            self.cache.invalidate(self.offset + position)
-            self.detokenizer.take_back(position)
+        for remask in remasks:
+            self.canvas.remask(remask.position)
+            self.cache.invalidate(self.offset + remask.position)
+            self.detokenizer.take_back(remask.position)
 
-    def _move_on(self) -> None:
-        if not self.checking:
-            self.checked_block = self.block
-        # The last block, once full, always establishes an end.
+    def _advance_block(self) -> None:
+        """Open the next block once this one is full and checked. A full last block always ends the reply."""
+        if not self.checks.active:
+            self.checks.block = self.block.index
         if (
-            not (self.open or self._refills or self._editing or self.detokenizer.end)
-            and self.checked_block == self.block
+            self._is_block_full
+            and not (self._editing or self.detokenizer.end)
+            and self.checks.block == self.block.index
         ):
-            self._open_block(self.block + 1)
+            self._open_block(self.block.index + 1)
 
-    def _open_block(self, block: int) -> None:
-        """This block, or the next that has a mask: a retry may have kept whole blocks."""
+    def _open_block(self, index: int) -> None:
+        """Open this block, or the next that has a mask: a retry may have kept whole blocks."""
         while True:
-            start, stop = self.schedule.start(block), self.schedule.stop(block)
-            self.block, self._block_start, self._block_stop, self._step = block, start, stop, 0
-            self.open = [position for position in range(start, stop) if position not in self.last_commits]
+            start, stop = self.schedule.start(index), self.schedule.stop(index)
+            masks = [position for position in range(start, stop) if position not in self.canvas.commits]
+            self.block = OpenBlock(index, start, stop, masks)
             self._extend_text()
-            if self.open or self.detokenizer.end:
+            if self.block.masks or self.detokenizer.end:
                 break
-            block += 1
-        threshold = self.settings.edit_threshold
-        self._editor = None if threshold is None else BlockEditor(threshold, self.settings.max_edit_passes)
+            index += 1
+        if (threshold := self.settings.edit_threshold) is not None:
+            self.block.editor = BlockEditor(threshold, self.settings.max_edit_passes)
 
     def _begin_try(self) -> None:
-        settings = self.settings
-        limit = min(settings.max_tokens or settings.gen_length, settings.gen_length, len(self.canvas))
-        ends, stops = endings(self.job, self._special, self._tokenizer)
-        self.detokenizer = Detokenizer(self._tokenizer, ends, stops, limit, self.job.prompt.ids, settings.min_tokens)
-        self.times_remasked = np.zeros(len(self.canvas), np.int8)
-        self._refills, self._unchecked, self.proposals = {}, set(), ()
+        self.checks.pending, self.proposals = set(), ()
         self._open_block(0)
-        self.checked_block = self.block
+        self.checks.block = self.block.index
 
     def _end_try(self, judgement: Judgement) -> list[int]:
         """Keep the best try if this is the last. Else begin another, and return the positions that it reopens."""
-        if self._best is None or judgement.score > max(self.answer_scores):
-            self._best = _Try(self.canvas.copy(), self.last_commits, self.detokenizer)
-        scores = self.answer_scores = [*self.answer_scores, judgement.score]
-        if judgement.score >= self.context.accept_score or len(scores) == self.settings.max_tries:
-            self.canvas[:], self.last_commits, self.detokenizer = self._best
-            self.kept_try = scores.index(max(scores))
+        tries, canvas = self.tries, self.canvas
+        if tries.best is None or judgement.score > max(tries.scores):
+            tries.best = canvas.snapshot(), self.detokenizer
+        tries.scores.append(judgement.score)
+        if judgement.score >= self.context.accept_score or len(tries.scores) == self.settings.max_tries:
+            canvas.restore(tries.best[0])
+            self.detokenizer, tries.kept = tries.best[1], tries.scores.index(max(tries.scores))
             return []
         reach = len(judgement.token_scores)
         noise = gumbel(uniform(pass_keys([self]), np.arange(reach), Use.RETRY))
-        masked = {*self.context.retry.reopened(judgement.token_scores, noise).tolist(), *range(reach, len(self.canvas))}
-        reopened = sorted(masked & self.last_commits.keys())
-        self.canvas[reopened] = self._mask
-        self.last_commits = {position: each for position, each in self.last_commits.items() if position not in masked}
+        doubted = set(self.context.retry.reopened(judgement.token_scores, noise).tolist())
+        reopened = sorted(position for position in canvas.commits if position in doubted or position >= reach)
+        canvas.erase(reopened)
+        canvas.times_remasked.fill(0)
         self.cache.invalidate(self.offset + reopened[0])
-        self.cache.clear()
+        self.cache.force_refresh()
+        self.detokenizer = self._new_detokenizer()
         self._explore()
         self._begin_try()
         return reopened
 
     def _explore(self) -> None:
+        """Sample, and commit in another order, so that this try differs from the greedy one."""
         self.settings = self.context.retry.settings(self.job.settings)
         noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.POSTPONE)
-        self._postponed = self.context.retry.postponed(noise)
+        self.tries.postponed = self.context.retry.postponed(noise)
 
     def _extend_text(self) -> None:
         known, first_mask = len(self.detokenizer.tokens), self._first_mask()
         if known < first_mask:
-            self.detokenizer.extend(self.canvas[known:first_mask].tolist())
+            self.detokenizer.extend(self.canvas.tokens[known:first_mask].tolist())
 
     def _mask_prompt(self, tokens: np.ndarray) -> np.ndarray:
-        masked = np.full_like(tokens, self._mask)
-        canvas = slice(self.offset, len(tokens) - len(self.job.prompt.suffix_ids))
-        masked[canvas] = tokens[canvas]
+        masked = np.full_like(tokens, self.context.special.mask)
+        reply = slice(self.offset, len(tokens) - len(self.job.prompt.suffix_ids))
+        masked[reply] = tokens[reply]
         return masked
 
-    def _committed(self, start: int, stop: int) -> np.ndarray:
-        return np.flatnonzero(self.canvas[start:stop] != self._mask) + start
-
     def _window_start(self) -> int:
-        """Where the widest window that the settings allow starts."""
+        """Return where the widest window that the settings allow starts."""
         forced = self.settings.force_remask_window
-        return self.schedule.start(self.checked_block + 1 - (forced if forced > 0 else MAX_WINDOW))
+        return self.schedule.start(self.checks.block + 1 - (forced if forced > 0 else MAX_WINDOW))
 
     def _first_mask(self) -> int:
-        first_open = self.open[0] if self.open else self._block_stop
-        return min(first_open, *self._refills) if self._refills else first_open
+        first_open = self.block.masks[0] if self.block.masks else self.block.stop
+        return min(first_open, *self.canvas.remasked) if self.canvas.remasked else first_open

@@ -10,6 +10,7 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, pass_bytes, room_on, scratch_slots
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import UsageError
+from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.loader.footprint import Footprint
 from acdir_server.planner import Planner
 from acdir_server.settings import CACHED_MODES
@@ -29,6 +30,7 @@ class Capacity:
     batch_tokens: int
     scratch_slots: int  # Also the most tokens that any pass can have.
     cache_slots: int
+    context: int
 
 
 def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
@@ -58,10 +60,11 @@ def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
         affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * config.context))
     largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
-    cache_slots = min(affordable, (batch_size + 1) * config.context)
+    cache_slots = min(affordable, (batch_size + 1) * (config.context + -config.context % PAGE_SIZE))
+    cache_slots -= cache_slots % PAGE_SIZE
     if "weights" in options.offload and not options.max_batch_size:  # Requests without a cache must fill its passes.
         batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
-    return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots)
+    return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots, config.context)
 
 
 def _batch_sizes(config: EngineConfig, models: Models) -> tuple[int, ...]:
@@ -86,7 +89,7 @@ def _note_small_cache(config: EngineConfig, tokens: int) -> None:
         refusing, remedy = "block_cache and dual_cache refuse", "use --llada_fast_mode full_window"
         always_cached = defaults.llada_fast_mode in CACHED_MODES
     problem = f"Memory holds a cache of only {tokens} tokens, so {refusing} longer requests."
-    if always_cached and tokens <= defaults.block_length:
+    if always_cached and tokens < max(defaults.block_length + 1, PAGE_SIZE):
         raise UsageError(f"{problem} Give the server more memory, lower --max_model_len, or {remedy}.")
     log.warning("%s", problem)
 

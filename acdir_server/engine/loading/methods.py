@@ -4,10 +4,11 @@ import importlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from acdir_server.config.engine_config import EngineConfig
-from acdir_server.decoding.algorithms.base import DecodingContext, Method
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, Method
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.remask import Rule
@@ -58,8 +59,10 @@ def default_methods(config: EngineConfig, names: Iterable[str]) -> list[Method]:
     return methods
 
 
-def decoding_context(config: EngineConfig, rules: Mapping[str, Rule], job: Job, chunk_tokens: int) -> DecodingContext:
-    """A method without a judge of its own borrows the critic's, where the request needs one."""
+def build_algorithm(
+    config: EngineConfig, rules: Mapping[str, Rule], job: Job, chunk_tokens: int, cache_tokens: int
+) -> DecodingAlgorithm:
+    """Return the algorithm that decodes a job. A rule without a judge borrows the critic's, if the job needs one."""
     settings = job.settings
     rule, policy = (
         _method(config, name, settings.plugin_options) for name in (settings.remask_method, settings.unmask_policy)
@@ -68,13 +71,16 @@ def decoding_context(config: EngineConfig, rules: Mapping[str, Rule], job: Job, 
         raise RequestError(f"The plug-in {rule.name} builds no rule on this server. Start it with the critic it needs.")
     offered = [rule, Method("count_set")] if settings.needs_judge else [rule]
     judge = next((each for each in offered if each.name in rules and rules[each.name].judges_answers), None)
-    if judge is None:
-        if settings.needs_judge:
-            raise RequestError(NO_JUDGE)
-        return DecodingContext(config.card, chunk_tokens, rule, policy)
-    return DecodingContext(
-        config.card, chunk_tokens, rule, policy, judge, rules[judge.name].accept_score, rules[judge.name].retry
-    )
+    if judge is None and settings.needs_judge:
+        raise RequestError(NO_JUDGE)
+    context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
+    if rule.name in rules and (safe_confidence := rules[rule.name].safe_confidence) is not None:
+        context = replace(context, safe_confidence=safe_confidence)
+    if judge:
+        context = replace(
+            context, judge=judge, accept_score=rules[judge.name].accept_score, retry=rules[judge.name].retry
+        )
+    return importlib.import_module("acdir_server.decoding.algorithms.diffusion").build(job, context)
 
 
 def _method(config: EngineConfig, name: str, plugin_options: Mapping[str, Any]) -> Method:

@@ -1,7 +1,7 @@
-"""Encoding the next pass before the host has seen this one's result, so that the device does not wait for Python.
+"""Starting the next pass before the host has seen this one's result, so that the device does not wait for Python.
 
 That is possible where the result changes only token ids, as under a block-causal model's fixed schedule. The device
-writes its own commits into the next pass's ids. If the guess turns out wrong, it has only written keys and values that
+writes its own commits into the next pass's ids. A pass that turns out to be wrong has written only keys and values that
 the commits had made invalid anyway.
 """
 
@@ -10,23 +10,24 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import DecodingAlgorithm
 from acdir_server.decoding.cache import Segment
 from acdir_server.engine.model_runner.batch_builder import BatchBuilder
+from acdir_server.engine.request import Request
 
 
 @dataclass(frozen=True)
 class Lookahead:
     builder: BatchBuilder
     states: Sequence[Tensor]
-    drafts: dict[
-        DecodingAlgorithm, tuple[int, int, Segment]
-    ]  # Each work's place in the packing, its first cache slot, and its view.
+    members: dict[Request, tuple[int, int, Segment]]  # Each request's place in the batch, `allocations` and segment.
 
-    def holds(self, work: DecodingAlgorithm, cache_start: int) -> bool:
-        """Whether the work's next pass is the one that was encoded."""
-        draft = self.drafts.get(work)
-        return draft is not None and draft[1] == cache_start and draft[2][:3] == work.segments[0][:3]
+    def holds(self, request: Request) -> bool:
+        """Return whether the request's next pass is the one that was started."""
+        member = self.members.get(request)
+        if member is None or member[1] != request.allocations:
+            return False
+        segment = request.algorithm.segments[0]
+        return member[2][:3] == segment[:3] and not segment.is_prefill
 
-    def packing_of(self, works: Sequence[DecodingAlgorithm]) -> BatchBuilder:
-        return self.builder.only([self.drafts[work][0] for work in works])
+    def builder_of(self, requests: Sequence[Request]) -> BatchBuilder:
+        return self.builder.only([self.members[request][0] for request in requests])

@@ -1,4 +1,4 @@
-"""One pass on the device: encode all tokens, read the rows being decided, unmask and check."""
+"""One pass on the device: run the model, finish the rows that get logits, then sample and check."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, Method
+from acdir_server.decoding.cache import Segment
 from acdir_server.decoding.checks import CheckGroup, group_checks
 from acdir_server.decoding.drafts import Draft
 from acdir_server.decoding.outputs import PendingOutputs
@@ -22,16 +23,18 @@ from acdir_server.engine.loading.memory import Capacity
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 from acdir_server.engine.model_runner.cuda_graphs import GraphCache
-from acdir_server.engine.model_runner.encoder import Encoder
+from acdir_server.engine.model_runner.forward_graphs import ForwardGraphs
 from acdir_server.engine.model_runner.lookahead import Lookahead
 from acdir_server.engine.model_runner.token_masks import TokenMasks
 from acdir_server.engine.model_runner.upload import upload
+from acdir_server.engine.request import Request
+from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.forward_batch import AttentionLayout, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
 from acdir_server.networks.models.base import ModelOutput
 from acdir_server.text.special_ids import SpecialIds
 
-# What gets a graph after `encode`. A larger pass takes so long that launching the rest one by one hides behind it.
+# The sizes that get a graph after `forward`. A larger pass takes so long that it hides the launches of the rest.
 _UNMASKED_ROWS = (32, 64, 128, 256)
 _MORE_UNMASKED_ROWS = (384, 512, 768, 1024)  # A block-causal pass has few tokens besides, and so is too short.
 _CHECKED_ROWS = 768
@@ -41,7 +44,7 @@ _CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
 
 
 class Locations(TypedDict, Generic[Array]):
-    """What `BatchBuilder.locate` gives, with the spans as a table of tiles."""
+    """The result of `BatchBuilder.locate`, with the spans as a table of tiles."""
 
     picked: Array
     tiles: Array
@@ -54,21 +57,24 @@ class ModelRunner:
     ) -> None:
         """`policies` are the unmask policies with their default options. The capturable ones get a graph."""
         self.models = models
-        self._scratch_slots = capacity.scratch_slots
         self._special = special
         self._batch_tokens = capacity.batch_tokens
         self._unmasked_rows = _UNMASKED_ROWS + _MORE_UNMASKED_ROWS * models.actor.card.block_causal
         self.looks_ahead = models.uses_graphs
-        self.replayed = False  # Whether the last pass was encoded by a graph.
+        self.replayed = False  # Whether the last pass ran `forward` from a graph.
         self._lookahead: Lookahead | None = None
         self._most_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
         models.actor.allocate_cache(capacity.scratch_slots, capacity.cache_slots)
-        self.encoder = Encoder(models.actor, models.device, capacity.scratch_slots)
+        # An uncached segment has no more pages than tokens. Each copy of a cached one may span the context.
+        max_pages = capacity.scratch_slots + 2 * (capacity.batch_size + _MOST_DRAFTS) * (
+            capacity.context // PAGE_SIZE + 1
+        )
+        self.forward_graphs = ForwardGraphs(models.actor, models.device, capacity.scratch_slots, max_pages)
         self.graphs = GraphCache(models.device)
         self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_DRAFTS)
         self._captured_plans = _plans_to_capture(models, policies)
         if models.uses_graphs:
-            self.encoder.capture(graph_sizes(capacity.batch_tokens))
+            self.forward_graphs.capture(graph_sizes(capacity.batch_tokens))
         if models.fuses_checks:
             card = models.actor.card
             # Captured checks read these, wherever the pass's own tensors lie.
@@ -77,35 +83,30 @@ class ModelRunner:
                 _CHECKED_ROWS, len(card.hidden_layers), card.width, dtype=models.dtype
             )
 
-    def already_encoded(
-        self, sequences: Sequence[DecodingAlgorithm], cache_starts: list[int]
-    ) -> list[DecodingAlgorithm]:
-        """Those whose next pass the device has begun. It is lost unless they alone are launched next."""
-        ahead = self._lookahead
-        return [each for each, start in zip(sequences, cache_starts, strict=True) if ahead and ahead.holds(each, start)]
+    def already_started(self, requests: Sequence[Request]) -> list[Request]:
+        """Return the requests whose next pass the device has begun. That pass is lost unless they alone run next."""
+        return list(filter(self._lookahead.holds, requests)) if self._lookahead else []
 
     def launch(
-        self,
-        sequences: Sequence[DecodingAlgorithm],
-        cache_starts: list[int],
-        look_ahead: bool = False,
-        drafts: Sequence[Draft] = (),
+        self, requests: Sequence[Request], look_ahead: bool = False, drafts: Sequence[Draft] = ()
     ) -> PendingOutputs:
-        """Queue a pass. On a GPU, all that follows `encode` is prepared while the device works on that.
+        """Queue a pass. On a GPU, the host prepares sampling and checks while the device runs `forward`.
 
-        `look_ahead` says that the same sequences will probably make up the next pass too. The cache starts of the
-        `drafts` follow the sequences', and so do the outputs of those that turn out to have a sequence.
+        `look_ahead` says that the same requests will probably make up the next pass too. The outputs of the `drafts`
+        that have an `algorithm` follow the requests' own.
         """
         models, ahead, self._lookahead = self.models, self._lookahead, None
-        if ahead and all(map(ahead.holds, sequences, cache_starts)):
-            builder, states = ahead.packing_of(sequences), ahead.states
+        if ahead and all(map(ahead.holds, requests)):
+            builder, states = ahead.builder_of(requests), ahead.states
         else:
-            builder = BatchBuilder.of(sequences, [self._scratch_slots + start for start in cache_starts], drafts)
-            states = self.encoder.encode(builder)
+            members = [(request.algorithm.segments, request.page_tables) for request in requests]
+            builder = BatchBuilder.of(members + [(draft.segments, draft.page_tables) for draft in drafts])
+            states = self.forward_graphs.forward(builder)
+        sequences = [request.algorithm for request in requests]
         if drafts:
-            kept = {index: each.sequence for index, each in enumerate(drafts, len(sequences)) if each.sequence}
-            builder, sequences = builder.only([*range(len(sequences)), *kept]), [*sequences, *kept.values()]
-        self.replayed = self.encoder.replayed
+            kept = {index: draft.algorithm for index, draft in enumerate(drafts, len(requests)) if draft.algorithm}
+            builder, sequences = builder.only([*range(len(requests)), *kept]), [*sequences, *kept.values()]
+        self.replayed = self.forward_graphs.replayed
         rows = LogitRows(sequences)
         groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else ())
         plan = SamplingPlan.of(rows, models.policies)
@@ -114,23 +115,20 @@ class ModelRunner:
         choices, hidden = self._unmask(states, builder, rows, plan, any(group.rule.needs_hidden for group in groups))
         pending = PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
         if look_ahead and self.looks_ahead:
-            self._lookahead = self._encode_next(rows, choices, cache_starts)
+            self._lookahead = self._start_next_pass(requests, rows, choices)
         return pending
 
     def read(self, sequences: Sequence[DecodingAlgorithm], with_hidden: bool) -> ModelOutput:
-        """A pass without a cache that stops before the logits, for training. Its result stays on the device."""
+        """Run a pass without a cache that stops before the logits, for training. The result stays on the device."""
         self._lookahead = None
-        models, builder = self.models, BatchBuilder.of(sequences, [0] * len(sequences))
-        states = self.encoder.encode(builder)
-        picked, spans, key_limits = builder.locate(LogitRows(sequences), models.actor.card.logit_shift)
+        models, builder = self.models, BatchBuilder.of([(sequence.segments, []) for sequence in sequences])
+        states = self.forward_graphs.forward(builder)
+        picked, spans, key_limits = self._locate(builder, LogitRows(sequences))
         given = upload(models.device, **cast(Mapping[str, np.ndarray], _locations(picked, spans, key_limits)))
         reading = self._read(states, cast(Locations[Tensor], given), spans, with_hidden)
         if models.device.type == "cuda":  # The next pass overwrites this one's inputs.
             torch.cuda.current_stream(models.device).synchronize()
         return reading
-
-    def copy_cache(self, source: int, target: int, length: int) -> None:
-        self.models.actor.copy_cache(self._scratch_slots + source, self._scratch_slots + target, length)
 
     def recover(self) -> None:
         """Clean up after a failed pass. This raises if the device is beyond use."""
@@ -144,35 +142,36 @@ class ModelRunner:
         if self.models.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _encode_next(self, rows: LogitRows, choices: Tensor, cache_starts: list[int]) -> Lookahead | None:
-        views = []
-        for sequence, query in zip(rows.sequences, rows.queries, strict=True):
-            if (view := sequence.predict_next_segment(query.share)) is None:
+    def _start_next_pass(self, requests: Sequence[Request], rows: LogitRows, choices: Tensor) -> Lookahead | None:
+        members: dict[Request, tuple[int, int, Segment]] = {}
+        for request, wanted in zip(requests, rows.queries, strict=False):
+            if (segment := request.algorithm.predict_next_segment(wanted.share)) is None:
                 return None
-            views.append(view)
-        builder = BatchBuilder.of_segments(
-            [[view] for view in views], [self._scratch_slots + start for start in cache_starts]
-        )
+            members[request] = len(members), request.allocations, segment
+        builder = BatchBuilder.of([([member[2]], request.page_tables) for request, member in members.items()])
         if builder.tokens > self._batch_tokens:
             return None
         places = upload(self.models.device, places=builder.rows_of(rows))["places"]
 
         def commit(ids: Tensor) -> None:
-            """Every row is a mask. One with NaN logits fails later, and must not index beyond the embedding first."""
+            """Write the commits into the ids. A row with NaN logits fails later, and needs a valid id until then."""
             tokens = torch.where(choices[:, COMMITTED] > 0, choices[:, TOKEN], self._special.mask)
             ids.index_copy_(0, places, tokens.int().clamp_(0, self.models.actor.card.vocab_size - 1))
 
-        drafts = dict(zip(rows.sequences, zip(range(len(views)), cache_starts, views, strict=True), strict=True))
-        return Lookahead(builder, self.encoder.encode(builder, commit), drafts)
+        return Lookahead(builder, self.forward_graphs.forward(builder, commit), members)
+
+    def _locate(self, builder: BatchBuilder, rows: LogitRows) -> tuple[np.ndarray, list[Span], np.ndarray | None]:
+        card = self.models.actor.card
+        return builder.locate(rows, card.logit_shift, card.block_causal)
 
     def _unmask(
         self, states: Sequence[Tensor], builder: BatchBuilder, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """What `unmask` returns, and the hidden states of the same rows."""
+        """Return what `unmask` does, and the hidden states of the same rows."""
         models, count = self.models, len(rows.owner)
-        picked, read_spans, key_limits = builder.locate(rows, models.actor.card.logit_shift)
+        picked, read_spans, key_limits = self._locate(builder, rows)
         guided = len(picked) > count
-        fits_graph = self.encoder.replayed and not guided and count <= self._unmasked_rows[-1]
+        fits_graph = self.forward_graphs.replayed and not guided and count <= self._unmasked_rows[-1]
         captured = next((each for each in self._captured_plans if each.covers(plan)), None) if fits_graph else None
         plan = captured or plan
 
@@ -197,11 +196,13 @@ class ModelRunner:
         self, states: Sequence[Tensor], given: Locations[Tensor], spans: list[Span], with_hidden: bool
     ) -> ModelOutput:
         own_states = [state.index_select(0, given["picked"]) for state in states]
-        layout = AttentionLayout(spans, given["tiles"].view(-1), given.get("key_limits"))
+        layout = AttentionLayout(
+            spans, given["tiles"].view(-1), self.forward_graphs.page_table, given.get("key_limits")
+        )
         return self.models.actor.finish(own_states, layout, with_hidden)
 
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
-        """A check that could have a graph runs the same kernels without one, so the batch's size changes no verdict."""
+        """Run a group's checks. They use the same kernels with or without a graph, so the batch changes no verdict."""
         arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
         if not (self.models.fuses_checks and group.capturable and width in CHECK_WIDTHS):
             return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
@@ -232,7 +233,7 @@ def _locations(picked: np.ndarray, spans: list[Span], key_limits: np.ndarray | N
 
 
 def _plans_to_capture(models: Models, methods: Sequence[Method]) -> list[SamplingPlan]:
-    """A lean plan for the policies that read confidence alone, and one for all. Kernels skip unused sampling by row."""
+    """Return a lean plan for the policies that read only confidence, and one for all policies."""
     every = tuple((method, policy) for method in methods if (policy := models.policies[method.name]).capturable)
     lean = tuple((method, policy) for method, policy in every if method.name in ("confidence", "threshold"))
     base = SamplingPlan(sampled=True, truncated=True, shuffled=False, alternatives=0, edits=(), restricted=True)

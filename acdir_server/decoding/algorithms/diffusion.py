@@ -1,0 +1,13 @@
+"""`algorithm: diffusion`, for models that fill masks."""
+
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext
+from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
+from acdir_server.decoding.algorithms.likelihood import MaskedLikelihood
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.jobs import Job
+
+
+def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
+    if job.scoring:
+        return MaskedLikelihood(job, job.scoring, context)
+    return ConstrainedDiffusion(job, job.grammar, context) if job.grammar else MaskedDiffusion(job, context)
