@@ -23,7 +23,9 @@ class ActorCard:
     eos_id: int | None
     supports_cache: bool  # Whether it can keep keys and values from one pass to the next.
     hidden_layers: tuple[int, ...]  # The states that a critic reads, by the layers before them; 0 is the embedding.
-    block_causal: bool = False  # A token sees only its own block and earlier ones, so the cache is exact and always on.
+    algorithms: tuple[str, ...] = ("diffusion",)  # Modules of `decoding.algorithms`. `defaults` names any but this one.
+    # A token sees only its own block and earlier ones, so the cache is exact and always on. Blocks of 1 are causal.
+    block_causal: bool = False
     logit_shift: int = 0  # Row `p - logit_shift` of the logits predicts position p.
     fast_modes: tuple[str, ...] = ALL_FAST_MODES
     schedule: Literal["even", "dream"] = "even"  # How a block's masks are shared out among its steps.

@@ -35,6 +35,7 @@ class TransformerConfig:
     family: ClassVar[str]  # As messages spell it.
     architectures: ClassVar[tuple[str, ...]]  # The names in config.json that select this family.
     model_type: ClassVar[str]
+    claims_model_type: ClassVar[bool] = True  # Whether `model_type` selects it under an unknown architecture's name.
     tensor_names: ClassVar[TensorNames] = TensorNames()
     end_tokens: ClassVar[tuple[str, ...]] = ()  # These end a reply as eos does, if the tokenizer has them.
     bpe_split: ClassVar[str | None] = None  # The pattern that cuts text for BPE, if there may be no tokenizer.json.
@@ -83,7 +84,8 @@ class TransformerConfig:
     @classmethod
     def read(cls, folder: Path) -> Self:
         file = ConfigFile(folder)
-        config = cls(**cls.fields_from(file), source=file.values)
+        source = file.values  # `fields_from` may replace it with a normalised copy.
+        config = cls(**cls.fields_from(file), source=source)
         if config.n_heads % config.n_kv_heads:
             raise file.damaged("the number of key heads must divide that of query heads")
         if config.rotary_size % 2 or not 0 < config.rotary_size <= config.head_size:

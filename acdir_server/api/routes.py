@@ -133,7 +133,7 @@ async def tokenizer_info(request: Request) -> Response:
     """The special tokens and the chat template."""
     config = Context.of(request).config
     tokenizer = config.tokenizer
-    ids = {"eos_token": config.special.eos, "mask_token": config.special.mask}
+    ids = {"eos_token": config.special.eos, "mask_token": None if config.special.mask < 0 else config.special.mask}
     served = {name: None if token is None else tokenizer.decode([token], False) for name, token in ids.items()}
     return json_response(
         {"bos_token": None, "pad_token": None, **tokenizer.named_tokens, **served}

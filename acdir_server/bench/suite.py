@@ -59,6 +59,8 @@ class Suite:
         self.device = choose_device(options.first_device)
         self.options = with_default_model(options, self.device, bench.shape)
         card = EngineConfig(self.options).card
+        if "diffusion" not in card.algorithms:
+            raise UsageError("The cases are for diffusion models. Compare an autoregressive one's settings with --ab.")
         self.options = _with_standard_schedule(self.options, card)
         self._config = config = EngineConfig(self.options)
         cases = all_cases(bench, Planner(config).defaults.gen_length, config.critic_config is not None, card)

@@ -148,6 +148,6 @@ def _edit_logits(logits: Tensor, start: int, given: RowInputs[Tensor], plan: Sam
 def _top_logprobs(logits: Tensor, count: int, mask_id: int) -> Tensor:
     """[rows, 2 * count]: the likeliest tokens, each followed by its log-probability."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    logprobs[:, mask_id].fill_(-torch.inf)
+    logprobs[:, mask_id : mask_id + 1].fill_(-torch.inf)
     values, tokens = logprobs.topk(min(count, logits.shape[1]))
     return torch.stack((tokens.float(), values), dim=-1).flatten(1)

@@ -96,7 +96,10 @@ class Planner:
         """The jobs that score the items, or a `RequestError`. Each result's `likelihoods` name their items."""
         block_length, seed = self.defaults.block_length or USUAL_BLOCK_LENGTH, self._seed(request.seed)
         shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
-        settings = RequestSettings(block_length=block_length, seed=seed, **shared)
+        settings = RequestSettings(algorithm=self.defaults.algorithm, block_length=block_length, seed=seed, **shared)
+        if settings.algorithm == "autoregressive":  # One pass is exact.
+            check_settings(self.config, settings)
+            request = request.model_copy(update={"samples": 1})
         return scoring_jobs(self.config, items, request, settings, retry_count)
 
     def _seed(self, given: int | None) -> int:

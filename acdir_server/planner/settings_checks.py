@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
-from acdir_server.settings import CACHED_MODES, RequestSettings
+from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSettings
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
+_ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
 _BREAK_A_FORM = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
 NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
 
 def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
+    _check_algorithm(config, settings)
     _check_methods(config, settings)
     _check_family(config, settings)
     if 1 < settings.best_of < settings.n:
@@ -37,6 +39,18 @@ def check_ids(config: EngineConfig, ids: Sequence[int] | Mapping[int, float], fi
     size = config.card.vocab_size
     if ids and not 0 <= min(ids) <= max(ids) < size:
         raise RequestError(f"{field} holds a token id that the model lacks. Use ids from 0 to {size - 1}.", field)
+
+
+def _check_algorithm(config: EngineConfig, settings: RequestSettings) -> None:
+    known = config.card.algorithms
+    if settings.algorithm not in known:
+        problem = f"{config.family_name} has no algorithm {settings.algorithm!r}. Use {' or '.join(known)}."
+        raise RequestError(problem, "algorithm")
+    if settings.algorithm == "autoregressive":
+        neutral = _ONE_TOKEN_A_PASS | {"steps": (0, settings.gen_length), "best_of": (0, 1, settings.n)}
+        for name in DIFFUSION_SETTINGS:
+            if getattr(settings, name) not in neutral.get(name, (RequestSettings.model_fields[name].default,)):
+                raise RequestError(f"{name} is for diffusion, and the algorithm is autoregressive. Leave it out.", name)
 
 
 def _check_methods(config: EngineConfig, settings: RequestSettings) -> None:

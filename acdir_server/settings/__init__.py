@@ -32,6 +32,10 @@ MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
 USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
+DIFFUSION_SETTINGS = (  # Other settings of diffusion act only through one of these.
+    *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
+    *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "best_of"),
+)
 
 _LARGEST_COUNT = 2**31 - 1
 _OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
@@ -80,6 +84,11 @@ class DecodingSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
+    algorithm: str = Field(
+        "diffusion",
+        max_length=MAX_NAME_LENGTH,
+        description="`diffusion` or `autoregressive`, among those that the model has. Default: the model's only one.",
+    )
     gen_length: Length = Field(
         USUAL_GEN_LENGTH,
         description="Masks on the canvas, for requests without `max_tokens`. "
@@ -124,7 +133,10 @@ class DecodingSettings(BaseModel):
         "blocks beside them. 0 is the first block only. Any value but 1 changes answers.",
     )
     speculate: int = Field(
-        0, ge=0, le=16, description="With a cache, up to this many guessed later canvases ride on a pass. Lossless."
+        0,
+        ge=0,
+        le=16,
+        description="With a cache, a pass also computes up to this many drafts of later steps. Lossless.",
     )
     temperature: float = Field(0.0, ge=0, le=100, description="Sampling temperature. 0 is greedy.")
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
@@ -198,7 +210,7 @@ class DecodingSettings(BaseModel):
         value = canonical_name(value)
         return "actor_only" if value in _ACTOR_ONLY_SPELLINGS else value
 
-    @field_validator("unmask_policy", mode="before")
+    @field_validator("unmask_policy", "algorithm", mode="before")
     @classmethod
     def _spell_policy(cls, value: Any) -> Any:
         return canonical_name(value)

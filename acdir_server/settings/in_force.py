@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from acdir_server.settings import CACHED_MODES, SCHEDULE_SETTINGS, STEPLESS_POLICIES, DecodingSettings
+from acdir_server.settings import (
+    CACHED_MODES,
+    DIFFUSION_SETTINGS,
+    SCHEDULE_SETTINGS,
+    STEPLESS_POLICIES,
+    DecodingSettings,
+)
 
 # Of all of a model's files. Rows and runs of earlier releases lack them.
 HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash")
@@ -60,6 +66,8 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, (other, wanted) in _NEEDS.items():
         if other in values and values[other] not in (*wanted, *own):
             yield name, f"it needs {other} {' or '.join(map(str, wanted)).lower()}"
+    if values.get("algorithm") == "autoregressive":
+        yield from ((name, "the algorithm is autoregressive") for name in DIFFUSION_SETTINGS if name != "remask_method")
     if values.get("remask_method") == "actor_only":
         yield from ((name, "remask_method is actor_only") for name in _OF_A_CHECK)
     if values.get("edit_threshold", 0) is None:

@@ -13,6 +13,8 @@ from acdir_server.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+NO_MASK = -1  # The `mask` of a model that has none. Sampling rules out no token for it.
+
 
 @dataclass(frozen=True)
 class SpecialIds:
@@ -38,15 +40,23 @@ def special_ids(
     own_mask, own_eos = (None, None) if options.random_weights else (card.mask_id, card.eos_id)
     # BERT's and RoBERTa's files leave the names of their special tokens to transformers' code.
     mask = _first(own_mask, tokenizer.mask_id, options.mask_id, *map(tokenizer.token_id, ("[MASK]", "<mask>")))
-    if mask is None:
+    if "diffusion" not in card.algorithms:
+        mask = NO_MASK
+    elif mask is None:
         raise UsageError("Neither the checkpoint nor its tokenizer names a mask token. Give it with --mask_id.")
+    if options.mask_id is not None and mask == NO_MASK:
+        raise UsageError("This model has no masks. Leave --mask_id out.")
     if options.mask_id not in (None, mask):
         log.warning("--mask_id %s is not used: the checkpoint's own mask token is %s.", options.mask_id, mask)
     listed: tuple[int, ...] = ()
     if options.eos_id < 0 and not options.random_weights:
         listed = (*(family.other_end_ids if family else ()), *_generation_end_ids(folder, card.vocab_size))
     eos = _first(own_eos, tokenizer.eos_id, *tokenizer.frame[1][-1:], *listed) if options.eos_id < 0 else options.eos_id
-    for name, token in (("mask", mask), ("eos", eos), *(("eos", token) for token in listed)):
+    for name, token in (
+        ("mask", None if mask == NO_MASK else mask),
+        ("eos", eos),
+        *(("eos", token) for token in listed),
+    ):
         if token is not None and not (isinstance(token, int) and 0 <= token < card.vocab_size):
             raise UsageError(f"The {name} id {token} is not among the model's {card.vocab_size} tokens. Correct it.")
     names = family.end_tokens if family else ()

@@ -59,6 +59,8 @@ def train_critic(
         placed = ranks.device(options.device, options.devices)
         overrides = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
         config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | overrides))
+        if "diffusion" not in config.card.algorithms:
+            raise UsageError(f"A critic remasks tokens, and {config.family_name} has no masks. Give a diffusion model.")
         planner = Planner(config)
         named = {"gen_length": planner.defaults.gen_length}  # Otherwise block-causal rollouts may fill the context.
         stored_as = {"block_length": planner.defaults.block_length}  # Stored even if Dream decoded a single block.

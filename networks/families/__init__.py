@@ -31,7 +31,7 @@ def read_family_config(folder: Path) -> TransformerConfig | None:
         if set(file.architectures) & set(family.architectures):
             return family.read(folder)
     for family in families:  # A trainer may have renamed the class; but other models borrow a `model_type` too.
-        if file.get("model_type") == family.model_type:
+        if family.claims_model_type and file.get("model_type") == family.model_type:
             try:
                 return family.read(folder)
             except CheckpointError as error:

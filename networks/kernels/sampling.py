@@ -18,7 +18,7 @@ class Draw:
     floor: Tensor  # Logits below this are not sampled.
     ends_last: Tensor  # Not 0: confidence leaves the end tokens out, and is 0 for them.
     current: Tensor  # The token now at the row's position.
-    mask_id: int
+    mask_id: int  # -1 if the model has none. As a slice of columns, that is empty.
     end_ids: Sequence[int]
     sampled: bool  # Whether any temperature is above 0.
 
@@ -51,7 +51,7 @@ class PlainSampling:
     def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
         """Each row's lowest logit that `top_k`, and then `top_p`, keep. Both keep all that tie with it."""
         ranked = logits.to(torch.float32, copy=True)
-        ranked[:, mask_id] = -torch.inf
+        ranked[:, mask_id : mask_id + 1] = -torch.inf
         ranked = ranked.sort(descending=True).values
         last = ranked.shape[1] - 1
         floor = ranked.gather(1, torch.where(top_k > 0, top_k - 1, last).clamp(max=last).long()[:, None])
@@ -74,7 +74,7 @@ class PlainSampling:
             ranked.masked_fill_(logits < draw.floor[:, None], -torch.inf)
         else:
             ranked = logits.clone()
-        ranked[:, draw.mask_id] = -torch.inf
+        ranked[:, draw.mask_id : draw.mask_id + 1] = -torch.inf
         token = ranked.argmax(-1)
         chosen, current = logits.gather(1, torch.stack((token, draw.current.long()), dim=1)).unbind(1)
 
@@ -100,7 +100,7 @@ class PlainSampling:
         logprobs = scaled.masked_fill_(logits < draw.floor[:, None], -torch.inf).log_softmax(-1)
         own, current = logprobs.gather(1, torch.stack((chosen, draw.current), dim=1).long()).unbind(1)
         entropy = -(logprobs.exp() * logprobs.clamp(min=-1e30)).sum(-1)
-        logprobs[:, draw.mask_id] = -torch.inf
+        logprobs[:, draw.mask_id : draw.mask_id + 1] = -torch.inf
         top, first = logprobs.max(-1, keepdim=True)
         second, runner_up = logprobs.scatter_(1, first, -torch.inf).max(-1)
         return torch.stack((own.exp(), entropy, top[:, 0].exp(), runner_up.float(), second.exp(), current), dim=1)

@@ -127,7 +127,7 @@ def distribution_kernel(
     runner_up = tl.max(others, axis=0)
     runner_up_token = tl.min(tl.where(others == runner_up, other_tokens, VOCABULARY - 1), axis=0)
 
-    peak = tl.maximum(top, _kept(tl.load(row_logits + mask_id), floor))
+    peak = tl.maximum(top, _kept(tl.load(row_logits + mask_id, mask=mask_id >= 0, other=float("-inf")), floor))
     mass, weighted = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=2):
         columns = start + tl.arange(0, BLOCK)

@@ -66,12 +66,12 @@ def _check_architecture(found: dict[str, Any], path: Path) -> None:
     masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     decodes = kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    names = "".join(f"{name}, " for name in ConfigFile(path.parent).architectures)
     if (causal and not masked) or decodes or found.get("is_decoder") or found.get("causal"):
         raise CheckpointError(
-            f"{path} describes an autoregressive model ({kind}), which cannot fill masks in parallel. {_remedy()}"
+            f"{path} describes an autoregressive model ({names}{kind}) of a family that ACDiR lacks. {_remedy()}"
         )
     if not masked:
-        names = "".join(f"{name}, " for name in ConfigFile(path.parent).architectures)
         raise CheckpointError(f"{path} describes an unknown architecture ({names}model_type {kind}). {_remedy()}")
 
 

@@ -181,10 +181,10 @@ def test_a_flag_for_llada_stops_the_start(bert, options, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, r"autoregressive model \(gpt2\)"),
-        ({"model_type": "bart"}, r"autoregressive model \(bart\)"),
-        ({"model_type": "t5"}, r"autoregressive model \(t5\)"),
-        ({"is_decoder": True}, r"autoregressive model \(bert\)"),
+        ({"model_type": "gpt2"}, r"autoregressive model \(.*gpt2\)"),
+        ({"model_type": "bart"}, r"autoregressive model \(.*bart\)"),
+        ({"model_type": "t5"}, r"autoregressive model \(.*t5\)"),
+        ({"is_decoder": True}, r"autoregressive model \(.*bert\)"),
         ({"model_type": "own", "auto_map": {"AutoModelForMaskedLM": "code.Model"}}, "unknown architecture"),
         ({"num_attention_heads": 5}, "cannot build"),
         ({"intermediate_size": 40}, "wrong shapes"),

@@ -80,7 +80,7 @@ def build_algorithm(
         context = replace(
             context, judge=judge, accept_score=rules[judge.name].accept_score, retry=rules[judge.name].retry
         )
-    return importlib.import_module("acdir_server.decoding.algorithms.diffusion").build(job, context)
+    return importlib.import_module(f"acdir_server.decoding.algorithms.{settings.algorithm}").build(job, context)
 
 
 def _method(config: EngineConfig, name: str, plugin_options: Mapping[str, Any]) -> Method:

@@ -22,7 +22,7 @@ _VARIANTS: list[dict[str, Any]] = [
 
 
 def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
-    """Capture what follows `encode`. Then run each variant, and crowds, since libraries pick their kernels by size."""
+    """Capture the graphs that follow `forward`. Run each variant, and batches too: kernels are picked by size."""
     actor = core.models.actor
     core.runner.graphs.capturing = True
     with actor.abridged() if isinstance(actor, Transformer) and not actor.capturable else nullcontext():
@@ -32,6 +32,7 @@ def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
 
 
 def _try_methods(core: EngineCore, remask_methods: list[str]) -> None:
+    remask_methods = remask_methods if "diffusion" in core.config.card.algorithms else []
     for method in (each.name for each in default_methods(core.config, ["actor_only", *remask_methods])):
         # One step fills the first block, and the next pass checks all of it. The widest is too wide for a graph.
         for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
@@ -47,6 +48,8 @@ def _try(core: EngineCore, crowd: int, length: int, **given: Any) -> None:
     block_length = min(given.pop("block_length", 32), config.context)
     room = config.context - 1 - (config.context % block_length if config.card.block_causal else 0)
     given |= {"gen_length": min(length, room), "block_length": block_length, "max_total_remask_per_sample": 1}
+    if "diffusion" not in config.card.algorithms:
+        given |= {"cfg_scale": 0, "gen_length": min(2, room), **config.card.defaults}
     settings = RequestSettings(**given, ignore_eos=True, seed=0, plugin_options=config.options.plugin_options)
     prompt = Prompt(ids=(0,), suffix_ids=(), chars=0, sha256="")
     events: list[Event] = []
