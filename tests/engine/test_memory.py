@@ -24,13 +24,13 @@ def cache_of(checkpoint, monkeypatch):
 
 
 def test_requests_queue_for_a_small_cache_and_one_that_can_never_fit_fails_alone(cache_of, caplog):
-    with cache_of(40) as engine:
-        assert "a cache of only 40 tokens" in caplog.text
+    with cache_of(70) as engine:
+        assert "a cache of only 64 tokens" in caplog.text
         request = {"gen_length": 8, "llada_fast_mode": "dual_cache"}
-        fitting = engine.run([job_of(engine, [1] * 32, request) for _ in range(3)])
+        fitting = engine.run([job_of(engine, [1] * 56, request) for _ in range(3)])
         assert len({result.text for result in fitting}) == 1
         events = []
-        engine.worker.submit([job_of(engine, [1] * 33, request)], events.append)
+        engine.worker.submit([job_of(engine, [1] * 57, request)], events.append)
     assert [(each.status, each.too_large) for each in events if isinstance(each, Result)] == [("failed", True)]
 
 

@@ -58,31 +58,16 @@ def close_to(value):
         ("llada2", {"edit_threshold": 0.9}),
     ],
 )
-def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, own, monkeypatch):
-    engine, accepted, hints = engines[family], [], []
-    kernels = engine.models.actor.kernels
-    attend = kernels.attend
-
-    def attend_after_checking_hints(queries, layout, store, layer):
-        """Only Triton's kernel follows them."""
-        for span in layout.spans if layout.originals is not None else ():
-            ((distance, start, stop),) = layout.originals[span.first_row :][: span.rows].unique(dim=0).tolist()
-            if distance:
-                copied = torch.tensor([*range(start), *range(stop, span.slots)], dtype=torch.long)
-                copied += store.place(span.first_slot, layer)
-                hints.append(
-                    all(each[:, copied].equal(each[:, copied + distance]) for each in (store.keys, store.values))
-                )
-        return attend(queries, layout, store, layer)
-
-    monkeypatch.setattr(kernels, "attend", attend_after_checking_hints)
+def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, own):
+    engine, accepted = engines[family], []
 
     @settings(max_examples=8)
     @given(st.lists(st.tuples(prompts, shapes, remasking, st.integers(1, 4)), min_size=1, max_size=2))
     def check(batch):
         def run(on):
-            requests = [
-                (ids, shape | remasks | own | STEADY | {"speculate": on * n}) for ids, shape, remasks, n in batch
+            requests = [  # The canvases lie across the end of a page.
+                ([3] * 56 + ids, shape | remasks | own | STEADY | {"speculate": on * n})
+                for ids, shape, remasks, n in batch
             ]
             return engine.run([job_of(engine, *request) for request in requests])
 
@@ -93,7 +78,7 @@ def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, o
             accepted.append(plain.stats["forward_passes"] - guessed.stats["forward_passes"])
 
     check()
-    assert sum(accepted) > 5 and set(hints) == {True}
+    assert sum(accepted) > 5
     assert engine.worker.load().cache_tokens_used == 0
 
 

@@ -36,6 +36,7 @@ class Capacity:
 def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
     """Set aside what the largest pass needs, and give the cache what is left, as far as a full batch could use it."""
     options, card, footprints = config.options, models.actor.card, _footprints(models)
+    context_slots = config.context + -config.context % PAGE_SIZE  # In whole pages.
     spare = {device: _spare_bytes(config, models, device) for device in footprints}
     for batch_tokens in _batch_sizes(config, models):
         left = {
@@ -54,14 +55,14 @@ def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
             f"{options.max_memory_gib:g} and the free memory allow. Raise it, or lower --max_model_len and "
             "--max_batch_tokens."
         )
+    affordable -= affordable % PAGE_SIZE
     if card.supports_cache and affordable < config.context:
         _note_small_cache(config, affordable)
     if "cache" in options.offload:
-        affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * config.context))
+        affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * context_slots))
     largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
-    cache_slots = min(affordable, (batch_size + 1) * (config.context + -config.context % PAGE_SIZE))
-    cache_slots -= cache_slots % PAGE_SIZE
+    cache_slots = min(affordable, (batch_size + 1) * context_slots)
     if "weights" in options.offload and not options.max_batch_size:  # Requests without a cache must fill its passes.
         batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
     return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots, config.context)
@@ -89,7 +90,7 @@ def _note_small_cache(config: EngineConfig, tokens: int) -> None:
         refusing, remedy = "block_cache and dual_cache refuse", "use --llada_fast_mode full_window"
         always_cached = defaults.llada_fast_mode in CACHED_MODES
     problem = f"Memory holds a cache of only {tokens} tokens, so {refusing} longer requests."
-    if always_cached and tokens < max(defaults.block_length + 1, PAGE_SIZE):
+    if always_cached and tokens <= defaults.block_length:
         raise UsageError(f"{problem} Give the server more memory, lower --max_model_len, or {remedy}.")
     log.warning("%s", problem)
 
