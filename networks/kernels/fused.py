@@ -106,7 +106,8 @@ class FusedKernels(FusedSampling, PlainKernels):
         key_heads, slots_per_head, head_size = slots.keys.shape
         heads, out = queries.shape[1] // head_size, torch.empty_like(queries)
         # For 16-bit types, the best all-rounder on an H200 from one block of queries to thousands.
-        launch = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": pipeline_stages(queries.device, 3)}
+        # Triton splits the stages between the page table's loads and the keys', so five keep three buffers of keys.
+        launch = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": 2 * pipeline_stages(queries.device, 3) - 1}
         if queries.element_size() == 4:
             launch = {"KEYS_AT_ONCE": 32, "num_stages": 1}
         # A program for each tile, if blocks have 32 rows or more. Block-causal ones may have 4.

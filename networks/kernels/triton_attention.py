@@ -91,7 +91,7 @@ def _absorb(scores, value, peak, total, mixed, scale):
 @triton.jit
 def _first_slot(pages, start, PAGE_SIZE: tl.constexpr):
     """Return the slot of the key at position `start`. The keys of one step never cross a page."""
-    return (tl.load(pages + start // PAGE_SIZE) + start % PAGE_SIZE).to(tl.int64)
+    return tl.load(pages + start // PAGE_SIZE) + start % PAGE_SIZE
 
 
 @triton.jit

@@ -21,6 +21,7 @@ _STREAMED_BATCH_TOKENS = (32768, 16384, 8192)  # Only a pass this long hides the
 _STREAMED_CACHE_TOKENS = 32768  # Pinned memory is taken from the whole machine, so not all that a batch could use.
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
+_MOST_CACHE_SLOTS = 2**22  # The attention kernel addresses one head's keys in a layer with 32 bits.
 _ENOUGH_CACHE = 4096  # Tokens. Passes do not shrink to make room for more.
 
 
@@ -62,7 +63,7 @@ def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
         affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * context_slots))
     largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
-    cache_slots = min(affordable, (batch_size + 1) * context_slots)
+    cache_slots = min(affordable, (batch_size + 1) * context_slots, _MOST_CACHE_SLOTS)
     if "weights" in options.offload and not options.max_batch_size:  # Requests without a cache must fill its passes.
         batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
     return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots, config.context)
