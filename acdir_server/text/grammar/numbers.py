@@ -42,6 +42,18 @@ def adapt_numbers(schema: dict[str, Any]) -> None:
             schema.setdefault("minimum", -_at_most(_LARGEST))
     if (low or high) and schema.get("minimum", -math.inf) > schema.get("maximum", math.inf):
         raise _refusal(low or high)
+    _exclude_whole_bound(schema, "exclusiveMinimum", ("maximum", "exclusiveMaximum"))
+    _exclude_whole_bound(schema, "exclusiveMaximum", ("minimum", "exclusiveMinimum"))
+
+
+def _exclude_whole_bound(schema: dict[str, Any], exclusive: str, opposite: tuple[str, str]) -> None:
+    """Move a whole exclusive bound inwards if the range is narrower than 1. llguidance admits `0` in 0 < x < 0.5."""
+    if type(bound := schema.get(exclusive)) not in (int, float) or bound % 1:
+        return
+    widths = [schema[name] - bound for name in opposite if type(schema.get(name)) in (int, float)]
+    if 0 < abs(width := min(widths, key=abs, default=0)) < 1 and bound * width >= 0:  # Only the bound nearer to 0.
+        decimals = 6 - math.floor(math.log10(abs(width)))
+        schema[exclusive] = round(bound + math.copysign(10**-decimals, width), decimals)
 
 
 def _huge_bound(schema: dict[str, Any], inclusive: str, exclusive: str, sign: int) -> int | None:
