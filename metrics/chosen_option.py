@@ -27,9 +27,10 @@ _LEADING = re.compile(
 )
 # What makes a letter a variable: an operator, an index or an argument after it.
 _FORMULA = re.compile(
-    r"\s*(?:=(?!>)|<(?![/|a-z]\w)|[\^>≈∝×·]|/\s*\d|(?:[+*]\s*\w|- [A-Za-z])\s*(?:$|[-+*/=^)]))|_[\w{]|\(\w+\)"
-    r"|\s*\\(?!q?quad|text|math|[Rr]ight|implies|[lc]?dots|checkmark)[a-zA-Z]"
+    r"\s*(?::?=(?!>)|]\s*[=^]|<(?![/|a-z]\w)|[\^>≈∝×·]|/\s*\d|(?:[+*]\s*\w|- [A-Za-z])\s*(?:$|[-+*/=^)]))"
+    r"|_[\w{]|\(\w+\)|\s*\\(?!q?quad|text|math|[Rr]ight|implies|[lc]?dots|checkmark)[a-zA-Z]"
 )
+_ONLY_LETTERS = re.compile(r"(?:[A-Za-z]\b|\b(?:and|or|[Oo]ption)\b|[\s,;&.*$()\[\]{}\\])*")
 _FILLER = r"(?:maybe|perhaps|possibly|probably|also|else|even|rather|it could be|options?|choices?)"
 _NEXT = re.compile(
     rf"(?P<gap>(?:[ \t,;/&、和或*_`\"'$()\[\]]|\b(?i:and|or|then|as well as|{_FILLER})\b){{1,30}}){_LETTER}"
@@ -88,7 +89,7 @@ class _Reader:
         """Yield the parts that may hold the answer, the most binding first."""
         last, *earlier = list(boxes_from_last(reply)) or [""]
         statements = list(_STATED.finditer(reply))[-20:][::-1]
-        if last and not self._leading_letters(_plain(last)):
+        if last and not (_ONLY_LETTERS.fullmatch(_plain(last)) and self._leading_letters(_plain(last))):
             # The box holds a formula or a value, which may be a step. A letter that is stated after it wins.
             later = (reply[found.end() :] for found in statements if found.start() > reply.rfind(last))
             yield from (text for text in later if self._leading_letters(_plain(text)))

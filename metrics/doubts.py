@@ -51,13 +51,18 @@ _PUBLIC_LAYOUTS = {
         "(?:pre_revision|extra_revised|self_reported|revision|writer|expert|non_expert|majority|canary)_.*"
         r"|.*_n?ev_\d|question_writer",
     ),
+    "GSM-Hard": ("input code target", "code"),
     "GSM-Plus": ("perturbation_type seed_question", "perturbation_type|seed_.*"),
     "GSM-Symbolic": ("instance original_question", "instance|original_.*"),
     "HellaSwag": ("ctx endings", "activity_label|ctx_[ab]"),
     "LongBench": ("context input answers", "length|all_classes"),
+    "MathQA": ("annotated_formula linear_formula", "annotated_formula|linear_formula"),
     "MedMCQA": ("opa cop", "exp|choice_type"),
     "MedQA": ("options answer_idx", "meta_info|metamap_phrases"),
     "MMLU-Redux": ("choices error_type", "potential_reason"),
+    "MuSR": ("narrative answer_index", "answer_choice"),
+    "NuminaMath": ("source problem solution", "messages|synthetic|(?:problem|solution)_is_valid"),
+    "OlympiadBench": ("final_answer modality", "modality"),
     "OpenBookQA": ("question_stem answer_key", "fact1|human_score|clarity|turk_id_anonymized"),
     "RULER": ("input outputs", "length|length_w_model_temp|token_position_answer"),
     "SciQ": ("distractor1 support", "support"),
@@ -115,6 +120,7 @@ def _may_be_question(name: str, value: Any, item: Item, used: Collection[str]) -
 
 def _is_repeated(value: Any, item: Item) -> bool:
     """Whether the value is a phrase that the prompt holds anyway."""
-    if not isinstance(value, str) or " " not in (text := fold(value)):
+    if not isinstance(value, str):
         return False
-    return any(text in fold(message["content"]) for message in item.messages)
+    text, turns = fold(value), [fold(message["content"]) for message in item.messages]
+    return any(text == turn or (" " in text and text in turn) for turn in turns)

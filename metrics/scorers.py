@@ -15,7 +15,7 @@ from .rouge import rouge
 from .spelling import bare_forms, fold, plain_characters, plain_numbers
 
 # Raise it when a change alters any score. A resumed run then scores its stored replies again.
-VERSION = 4
+VERSION = 5
 
 _AMOUNT = re.compile(r"-?\d+(?:\.\d+)?(?:(?: \d+)?/\d+)?%?")
 # Sequences, dates, ranges, times, versions and names such as H2O, whose parts a formula would compute or drop.
