@@ -12,8 +12,8 @@ _ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _MARKED = re.compile(r"####[ \t]*(-?\$?\d[\d,]*(?:\.\d+)?)\.?[ \t]*$", re.MULTILINE)
 _STATED = re.compile(r"(?:answer(?: is\b:?|[*\"]*:)|答案(?:[是为][:：]?|[:：]))(?:\s|\*\*)*(?=\S)", re.IGNORECASE)
 _BETWEEN_BOXES = re.compile(r"\}(?:[ \t$,*]|\\[(), ]|\\quad){0,9}(?:(and|or)(?:[ \t$*]|\\\(){1,9})?\\boxed\{")
-_THOUGHT_START = re.compile(r"""(?<![`'"])<think(?:ing)?>""")  # In quotes, the tag is only mentioned.
-_THOUGHT_END = re.compile(r"</think(?:ing)?>")
+_THOUGHT_START = re.compile(r"""(?<![`'"])(?:<think(?:ing)?>|\[THINK]|◁think▷)""")  # A quoted tag is a mention.
+_THOUGHT_END = re.compile(r"</think(?:ing)?>|\[/THINK]|◁/think▷")
 _TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\s*\{([^{}]*)\}")
 
 
@@ -68,16 +68,21 @@ def closing_boxes(reply: str) -> list[str]:
     return [box for part in line.split(r"\boxed")[1:][-20:] if (box := last_boxed(rf"\boxed{part}"))]
 
 
-def after_reasoning(reply: str) -> str:
+def opens_thought(prompt_end: str) -> bool:
+    """Return whether a prompt ends in `<think>`, as the chat templates of some reasoning models make it."""
+    return any(not prompt_end[found.end() :].strip() for found in _THOUGHT_START.finditer(prompt_end))
+
+
+def after_reasoning(reply: str, starts_in_thought: bool = False) -> str:
     """Return what follows a reasoning model's `</think>`, without a thought that is never closed.
 
-    A reply that ends with its `</think>` has finished, and is returned whole.
+    With `starts_in_thought`, the opening tag was in the prompt.
     """
-    *thoughts, rest = _THOUGHT_END.split(reply)
+    *thoughts, rest = _THOUGHT_END.split(f"<think>{reply}" if starts_in_thought else reply)
     if opened := _THOUGHT_START.search(rest):
         has_lost_its_tag = rest.rstrip().endswith("</answer>")
         return rest if has_lost_its_tag else rest[: opened.start()].lstrip("\n")
-    return rest.lstrip("\n") if thoughts and rest.strip() else reply
+    return rest.lstrip("\n") if thoughts else reply
 
 
 def tagged_answer(reply: str) -> str | None:

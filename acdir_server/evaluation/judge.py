@@ -49,12 +49,12 @@ class Judge:
         own = self._options.model_dump(mode="json", exclude_defaults=True) if self._options else None
         return {"scorer_version": self.version, **({"scorer_options": own} if own else {})}
 
-    def __call__(self, reply: str, item: Item) -> Score:
+    def __call__(self, reply: str, item: Item, starts_in_thought: bool = False) -> Score:
         if item.reply_end:
             reply = (reply.lstrip() if item.reply_end.isspace() else reply).partition(item.reply_end)[0]
         if self._plugin:
             return self._ask_plugin(self._plugin, reply, item)
-        reply = after_reasoning(reply)
+        reply = after_reasoning(reply, starts_in_thought)
         if self.name == "code" and item.code:
             with _PARSING:
                 programs = item.code.programs(reply)
@@ -65,11 +65,13 @@ class Judge:
             return Score(float(failure is None), failure or "passed")
         return score_reply(self.name, reply, item)
 
-    async def score(self, reply: str, item: Item) -> Score:
+    async def score(self, reply: str, item: Item, starts_in_thought: bool = False) -> Score:
         """Programs run beside the event loop. Other scorers stay on it: math-verify's time limit needs its thread."""
         if self.name == "code":
-            return await asyncio.get_running_loop().run_in_executor(self._programs, self, reply, item)
-        return self(reply, item)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._programs, self, reply, item, starts_in_thought
+            )
+        return self(reply, item, starts_in_thought)
 
     def _ask_plugin(self, plugin: Plugin, reply: str, item: Item) -> Score:
         arguments = [reply, list(item.references), *([self._options] if self._options is not None else [])]

@@ -46,6 +46,7 @@ def unscored(index: int, item: Item, reply: Completion, started: float, finished
 
 def _sample(reply: Completion) -> dict[str, Any]:
     optional = {"loglikelihoods": reply.loglikelihoods, "trace": reply.trace}
+    flags = {"starts_in_thought": True} if reply.starts_in_thought else {}
     return {
         "correct": False,
         "score": 0.0,
@@ -54,6 +55,7 @@ def _sample(reply: Completion) -> dict[str, Any]:
         "finish_reason": reply.finish_reason,
         "stats": reply.stats,
         **{name: value for name, value in optional.items() if value is not None},
+        **flags,
     }
 
 
@@ -61,8 +63,8 @@ async def scored(prediction: Prediction, item: Item, judge: Judge) -> Prediction
     """A copy with the judge's scores, or a `ScorerError`. Where a stored score changes, `earlier_score` keeps it."""
     samples = [dict(each) for each in samples_of(prediction)]
     for sample in samples if not prediction.get("refusal") else ():
-        values = sample.get("loglikelihoods")
-        found = score_likelihoods(values, item) if values else await judge.score(sample["text"], item)
+        values, in_thought = sample.get("loglikelihoods"), "starts_in_thought" in sample
+        found = score_likelihoods(values, item) if values else await judge.score(sample["text"], item, in_thought)
         if prediction.get("scorer_version") != UNSCORED and found.score != sample["score"]:
             sample["earlier_score"] = sample["score"]
         sample.pop("metrics", None)

@@ -2,12 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from acdir_server.evaluation.options import Plan
 from acdir_server.metrics.datafile import Item
 from acdir_server.metrics.stats_log import without_output_counts
+
+PROMPT_END_TOKENS = 12  # Enough to hold `<think>` and line breaks, spelt in single characters.
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Completion:
     trace: list[dict[str, Any]] | None = None
     loglikelihoods: list[float] | None = None  # Of the item's `continuations`, if it has any.
     further_samples: tuple["Completion", ...] = ()
+    starts_in_thought: bool = False  # The prompt opened `<think>`. Set only if the reply reached its length limit.
     is_cut: bool = False  # Whether the context of the likelihoods lost its beginning, so as to fit.
 
     @classmethod
@@ -29,6 +32,15 @@ class Completion:
         for name in stats.keys() & {"forward_passes", "masked_views", "scored_items", "scored_tokens"}:
             stats[name] = sum(row[name] for row in distinct)
         return cls("", stats=stats, loglikelihoods=values, is_cut=is_cut)
+
+    @property
+    def is_truncated(self) -> bool:
+        return any(each.finish_reason == "length" for each in (self, *self.further_samples))
+
+    def inside_thought(self) -> "Completion":
+        """Return a copy in which each truncated sample is marked as starting inside the prompt's `<think>`."""
+        further = tuple(each.inside_thought() for each in self.further_samples)
+        return replace(self, starts_in_thought=self.finish_reason == "length", further_samples=further)
 
 
 # Takes a problem and its seed. A `GenerationError` fails that problem alone; any other error ends the run.

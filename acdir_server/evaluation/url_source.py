@@ -17,13 +17,17 @@ from acdir_server.evaluation.fitting import short_canvas
 from acdir_server.evaluation.former_defaults import former_fields
 from acdir_server.evaluation.local_source import SHIPPED
 from acdir_server.evaluation.options import Plan
-from acdir_server.evaluation.sources import Ask, Completion
+from acdir_server.evaluation.sources import PROMPT_END_TOKENS, Ask, Completion
+from acdir_server.metrics.chats import final_reply
 from acdir_server.metrics.datafile import Item, ask
+from acdir_server.metrics.extraction import opens_thought
 from acdir_server.settings import DecodingSettings
+from acdir_server.text.prompts import PROMPT_SETTINGS
 
 log = logging.getLogger(__name__)
 
 _USUAL_CONTEXT = 4096
+_SHOW_PROMPTS = ("acdir", "vllm")  # The `owned_by` of servers whose /tokenize renders a chat.
 
 
 class UrlSource:
@@ -39,6 +43,7 @@ class UrlSource:
         self._trace = {"trace": True} if plan.client.trace else {}
         self._has_warned = False
         self._stored_row: Json = {}
+        self._opens_thought: dict[str | None, bool] = {}  # By the final assistant message, which is usually None.
         self.concurrency = options.concurrency or 64
         self.settings = {"url": self._client.shown, "model": self._model, **self._fields}
         self.locations: dict[str, Any] = {}
@@ -143,9 +148,14 @@ class UrlSource:
                     if item.continuations:
                         return await self._score(server, body, item)
                     body |= {"messages": item.messages, **self._trace}
-                    reply = self._read(await server.post("chat/completions", body), listed)
-                    reason = self._short_canvas(reply, default_gen_length)
-                    return Completion("", refusal=reason) if reason else reply
+                    answer = await server.post("chat/completions", body)
+                    reply = self._read(answer, listed)
+                    if reason := self._short_canvas(reply, default_gen_length):
+                        return Completion("", refusal=reason)
+                    may_be_thinking = reply.is_truncated and not _separates_thoughts(answer)
+                    if may_be_thinking and await self._prompt_opens_thought(server, body):
+                        return reply.inside_thought()
+                    return reply
                 except RefusalError as error:
                     if error.exceeds_context:
                         return Completion("", refusal=error.reason)
@@ -158,13 +168,26 @@ class UrlSource:
 
             yield ask_server
 
+    async def _prompt_opens_thought(self, server: AsyncClient, body: Json) -> bool:
+        """Return whether the server's rendering of this chat ends in `<think>`. False if it cannot be seen."""
+        if self._card.get("owned_by") not in _SHOW_PROMPTS:
+            return False
+        if (prefill := final_reply(body["messages"])) not in self._opens_thought:
+            chat = {name: body[name] for name in body.keys() & {"model", "messages", *PROMPT_SETTINGS}}
+            prompt_end = ""
+            with contextlib.suppress(RefusalError, KeyError):
+                tokens = (await server.post("/tokenize", chat))["tokens"][-PROMPT_END_TOKENS:]
+                prompt_end = (await server.post("/detokenize", {"model": body["model"], "tokens": tokens}))["prompt"]
+            self._opens_thought[prefill] = opens_thought(prompt_end)
+        return self._opens_thought[prefill]
+
     def _short_canvas(self, reply: Completion, default_gen_length: int) -> str | None:
         """A server shortens a reply to the room that is left without saying so. Only the sizes show it."""
         context, row = self._card.get("max_model_len"), reply.stats
         if not isinstance(context, int) or "prompt_tokens" not in row:
             return None
         if "gen_length" not in row:  # An autoregressive reply that ended by itself had all the room that it needed.
-            if all(each.finish_reason != "length" for each in (reply, *reply.further_samples)):
+            if not reply.is_truncated:
                 return None
             limit = self._fields.get("max_completion_tokens") or self._fields.get("max_tokens")
             row = row | {"gen_length": context - row["prompt_tokens"], "max_tokens": limit}
@@ -228,6 +251,11 @@ def _request_fields(plan: Plan) -> dict[str, Any]:
     if "gen_length" in fields:
         fields.setdefault("max_tokens", fields["gen_length"])
     return fields | (plan.client.extra_body or {})
+
+
+def _separates_thoughts(answer: Json) -> bool:
+    """Return whether a reasoning parser has moved the thoughts out of `content`."""
+    return any(each["message"].get(name) for each in answer["choices"] for name in ("reasoning_content", "reasoning"))
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
