@@ -6,7 +6,6 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from matplotlib import colormaps, rc_context
@@ -17,7 +16,6 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 from . import niah
-from .files import replace_file
 from .intervals import Interval
 from .plot_text import Lettering
 
@@ -143,7 +141,7 @@ def _write_notes(axes: Axes, lines: Mapping[str, _Placed], names: list[str], let
                 break
 
 
-def draw_needle_map(cells: Sequence[niah.MapCell], path: Path) -> None:
+def needle_map_png(cells: Sequence[niah.MapCell]) -> bytes:
     lengths, depths, grid = niah.map_grid(cells)
     scores = [
         [100 * cell["score"] if cell and cell["refused"] < cell["count"] else math.nan for cell in row] for row in grid
@@ -158,7 +156,7 @@ def draw_needle_map(cells: Sequence[niah.MapCell], path: Path) -> None:
     axes.set_yticks(range(len(depths)), [f"{depth}%" for depth in depths])
     axes.set(xlabel="tokens of prompt and answer", ylabel="depth of the needle")
     figure.colorbar(image, label="needles found, %")
-    replace_file(path, image_bytes(figure, "png"))
+    return image_bytes(figure, "png")
 
 
 def image_bytes(figure: Figure, file_format: str) -> bytes:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,14 @@ from acdir_server.networks.lora.adapter_files import ADAPTER_CONFIG, ADAPTER_WEI
 
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 _FILES_AT_ONCE = 8
+_PLUGIN_CRITIC = "plugin:"
 _CACHED_FROM_BYTES = 2**24  # Smaller files are read every time.
 _SETTLED_NS = 3 * 10**9  # A younger file could be written again within the resolution of its file system's times.
 _known_digests: dict[str, str] = {}  # By `_stamp`, for when the cache on disk cannot be written.
 
 
-def identity(config: EngineConfig) -> dict[str, Any]:
-    """Call this once the weights are on disk."""
+def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any]:
+    """Return the keys that name an engine's models, for `row_identity`. `rules` are its remask rules, by name."""
     import torch
 
     options = config.options
@@ -35,10 +36,54 @@ def identity(config: EngineConfig) -> dict[str, Any]:
         "tokenizer": options.tokenizer_path or None,
         **fingerprints(config),
         "plugins": plugin_fingerprints(config),
+        "plugin_weights": _plugin_weight_hashes(config, rules),
         "random_weights": options.random_weights,
         "rope_scaling": options.rope_scaling,
         "torch_version": str(torch.__version__),
     }
+
+
+def row_identity(engine_facts: Mapping[str, Any], remask_method: str, needs_judge: bool) -> dict[str, Any]:
+    """Return the engine's keys for one stats row. A plug-in's rule with weights of its own is that row's critic."""
+    row = dict(engine_facts)
+    if own := row.pop("plugin_weights", {}).get(remask_method):
+        loaded = row["critic_fingerprint"] if needs_judge else None  # The loaded critic may judge the rule's answers.
+        row |= {"critic": _PLUGIN_CRITIC + remask_method, "critic_hash": own, "critic_fingerprint": loaded}
+    return row
+
+
+def has_plugin_critic(row: Mapping[str, Any]) -> bool:
+    return str(row.get("critic")).startswith(_PLUGIN_CRITIC)
+
+
+def _plugin_weight_hashes(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, str]:
+    """Return, by plug-in, a hash of the tensors in its rule's attributes and its globals, less the loaded critic's."""
+    import torch
+
+    loaded = {each.data_ptr() for each in _tensors(getattr(rules.get("count_set"), "critic", None))}
+    hashes = {}
+    for name in config.rule_plugins.keys() & rules.keys():
+        held = _tensors([vars(rules[name]), vars(config.rule_plugins[name].module)])
+        dense = (each for each in held if each.layout == torch.strided and each.numel() and not each.is_meta)
+        if own := [each for each in dense if each.data_ptr() not in loaded]:
+            digest = hashlib.sha256()
+            for tensor in own:
+                digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+            hashes[name] = digest.hexdigest()[:16]
+    return hashes
+
+
+def _tensors(value: object, depth: int = 5) -> Iterator[Any]:
+    """Yield the tensors in a value, and in the modules, dictionaries and lists that it holds."""
+    import torch
+
+    if isinstance(value, torch.nn.Module):
+        value = value.state_dict()
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(each, depth - 1)
 
 
 def fingerprints(config: EngineConfig) -> dict[str, str | None]:

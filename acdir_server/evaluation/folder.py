@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import Shard
 from acdir_server.evaluation.predictions import Prediction
+from acdir_server.evaluation.report_files import NEEDLE_MAP, check_replaceable
 from acdir_server.evaluation.same_run import OTHER_PROBLEMS, check_served, differences, with_hashes
 from acdir_server.evaluation.stored import StoredPredictions
 from acdir_server.evaluation.summary import FORMAT_VERSION, summarise
@@ -97,6 +98,8 @@ class RunFolder:
             with self.lock("folder"):
                 if self._is_busy(file):
                     raise FolderBusyError(f"Another process is writing {file}. Wait, or choose another --output.")
+                if run["problems"].get("task") == "niah":
+                    check_replaceable(self.path, [NEEDLE_MAP])
                 # A start that failed before its first prediction leaves the folder free for corrected options.
                 if any(each.stat().st_size or self._is_busy(each) for each in self._files()):
                     self.check(run, across_shards=shard.count > 1 or len(self._files()) > file.exists())

@@ -22,9 +22,10 @@ from acdir_server.evaluation.fitting import short_canvas
 from acdir_server.evaluation.former_defaults import restore_former_defaults
 from acdir_server.evaluation.options import LOCAL_OPTIONS, Plan
 from acdir_server.evaluation.same_run import check_served
-from acdir_server.evaluation.sources import Ask, Completion
+from acdir_server.evaluation.sources import PROMPT_END_TOKENS, Ask, Completion
 from acdir_server.jobs import Job, Result, pick_best
 from acdir_server.metrics.datafile import Item
+from acdir_server.metrics.extraction import opens_thought
 from acdir_server.options import PATH_OPTIONS
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings, ScoringSettings
@@ -166,7 +167,10 @@ class LocalSource:
 
     def check_model(self, earlier: dict[str, Any]) -> None:
         """A `run.json` of version 1 has no hashes, but the replies that were added to it since have."""
-        check_served(earlier, earlier | self._fingerprints)
+        unknown = {"critic_hash"} if identity.has_plugin_critic(earlier) else set()  # Until the plug-in is built.
+        check_served(
+            earlier, earlier | {name: each for name, each in self._fingerprints.items() if name not in unknown}
+        )
 
     def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
         return False
@@ -200,7 +204,9 @@ class LocalSource:
         first, *further = (
             Completion(each.text, each.finish_reason, each.stats | cost, trace=each.trace or None) for each in picked
         )
-        return dataclasses.replace(first, further_samples=tuple(further))
+        reply = dataclasses.replace(first, further_samples=tuple(further))
+        prompt_end = self._config.tokenizer.decode(jobs[0].prompt.ids[-PROMPT_END_TOKENS:], skip_special=False)
+        return reply.inside_thought() if opens_thought(prompt_end) else reply
 
     async def _score(self, service: Service, item: Item, settings: ScoringSettings) -> Completion:
         async def tokenize(text: str) -> list[int]:

@@ -1,4 +1,4 @@
-"""Writing a matrix's report without replacing a file that `acdir matrix` did not write, or that was edited since.
+"""Writing reports and figures without replacing a file that ACDiR did not write, or that was edited since.
 
 The folder's `.report_hashes.json` lists the hashes of what was written. Folders of ACDiR versions that kept no such
 list are recognised by how those versions began their files.
@@ -15,6 +15,7 @@ from acdir_server.errors import UsageError
 from acdir_server.metrics.files import replace_file
 
 HASHES = ".report_hashes.json"
+NEEDLE_MAP = "map.png"
 _FIGURE = rb".*?Matplotlib"
 _PATTERNS_WITHOUT_HASHES = {
     "report.json": rb'\{\s+"format_version": \d+,\s+"cells": \[',
@@ -32,9 +33,10 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     found = {name: _hash(_read(folder / name)) for name in names if os.path.lexists(folder / name)}
     written = _written_hashes(folder)
     if foreign := [name for name, digest in found.items() if digest not in written.get(name, ())]:
+        command, parts = ("eval", "problems") if foreign == [NEEDLE_MAP] else ("matrix", "cells")
         raise UsageError(
-            f"The report would replace {', '.join(foreign)} in {folder}, which `acdir matrix` did not write or which "
-            "changed since. Move or delete what is named, or choose another --output. Finished cells are kept."
+            f"The report would replace {', '.join(foreign)} in {folder}, which `acdir {command}` did not write or "
+            f"which changed since. Move or delete what is named, or choose another --output. Finished {parts} are kept."
         )
 
 
@@ -55,11 +57,14 @@ def _written_hashes(folder: Path) -> dict[str, list[str]]:
         own = [name for name, text in contents.items() if re.match(_PATTERNS_WITHOUT_HASHES[name], text, re.DOTALL)]
         # Users draw with Matplotlib too, so a figure counts only beside a report.
         is_report = any(name.startswith("report.") for name in own)
-        return {name: [_hash(contents[name])] for name in own if is_report}
+        written = {name: [_hash(contents[name])] for name in own if is_report}
+        if b'\n  "map": [\n' in _read(folder / "summary.json") and b"Matplotlib" in (png := _read(folder / NEEDLE_MAP)):
+            written[NEEDLE_MAP] = [_hash(png)]
+        return written
     try:
         return {name: list(digests) for name, digests in json.loads(_read(folder / HASHES)).items()}
     except (ValueError, AttributeError, TypeError) as error:
-        raise UsageError(f"{folder / HASHES} is damaged. Delete it, and run the matrix again.") from error
+        raise UsageError(f"{folder / HASHES} is damaged. Delete it, and run the command again.") from error
 
 
 def _read(path: Path) -> bytes:

@@ -18,6 +18,7 @@ from acdir_server.evaluation.local_source import Engines, LocalSource
 from acdir_server.evaluation.options import Plan, Shard
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of, scored, unscored
 from acdir_server.evaluation.progress import show_progress
+from acdir_server.evaluation.report_files import NEEDLE_MAP, replace_report_files
 from acdir_server.evaluation.same_run import check_served, with_hashes
 from acdir_server.evaluation.sources import Ask, Source
 from acdir_server.evaluation.stored import StoredPredictions
@@ -84,6 +85,7 @@ class Evaluation:
                     self._adopt_served(stored.first_stats)
                     await self._check_model(stored, shard)
                     await self._score_again(stored, write)
+                with self._folder.stored() as stored:  # A new snapshot, with the new scores.
                     await self._answer_open_problems(stored, shard, label, write)
                 if self._plan.client.trace and not self._plan.task.by_likelihood and not self._failures:
                     wanted = range(len(self._task.items)) if retrace is None else retrace
@@ -135,7 +137,7 @@ class Evaluation:
         done = [stored.entries[index] for index in ours if index in stored.entries]
         if len(done) == len(ours) or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
             return
-        marks = [None if each.is_refused else each.correct for each in done]
+        marks = [each.correct if each.is_current and not each.is_refused else None for each in done]
         async with self._source.connect() as ask:
             with show_progress(label, len(ours), marks) as advance:
 
@@ -237,9 +239,10 @@ def write_results(folder: RunFolder) -> dict[str, Any]:
     """Write the folder's summary, and a needle task's map."""
     summary = folder.write_summary()
     if summary.get("map"):
-        from acdir_server.metrics.evaluation_plots import draw_needle_map  # Matplotlib is slow to import.
+        from acdir_server.metrics.evaluation_plots import needle_map_png  # Matplotlib is slow to import.
 
-        draw_needle_map(summary["map"], folder.path / "map.png")
+        with folder.lock("finish"):
+            replace_report_files(folder.path, {NEEDLE_MAP: needle_map_png(summary["map"])})
     return summary
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from acdir_server.config.identity import has_plugin_critic
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, RequestSettings
 from acdir_server.settings.in_force import HASHES, SERVED, in_force, may_use_critic
 
 OTHER_PROBLEMS = "the problems differ"
+_FIRST_DEMO_CRITIC = "67308e7b84d80ac2"  # The fingerprint of the bundled critic before it got its answer head.
 _SCHEDULE = ("gen_length", "steps", "block_steps")
 
 
@@ -28,10 +30,20 @@ def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool
         # An engine's settings are all listed, so one that is absent came with an upgrade. An endpoint's are as named.
         old, new = _defaults() | old, _defaults() | new
     return [
-        OTHER_PROBLEMS if name == "problems_sha256" else f"{name} was {old.get(name)!r}, now {new.get(name)!r}"
+        OTHER_PROBLEMS if name == "problems_sha256" else _change(name, old.get(name), new.get(name))
         for name in sorted(names)
         if old.get(name) != new.get(name)
     ]
+
+
+def _change(name: str, old: Any, new: Any) -> str:
+    change = f"{name} was {old!r}, now {new!r}"
+    if (name, old) != ("critic_fingerprint", _FIRST_DEMO_CRITIC):
+        return change
+    return (
+        f"{change} (the run began with the demo critic of an earlier ACDiR, which has since gained an answer head: "
+        "give that release's folder acdir_server/demo/critic as --critic_ckpt_path)"
+    )
 
 
 @functools.cache
@@ -62,10 +74,12 @@ def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
             names = [name for name in names if name not in _SCHEDULE]
     if not may_use_critic(in_force(row)):
         names = [name for name in names if name not in ("critic_fingerprint", "critic_hash")]
+    if has_plugin_critic(row):  # Earlier releases gave the fingerprint of the loaded critic, which did not decide.
+        names = [name for name in names if name != "critic_fingerprint"]
     if all("schema_version" in each for each in (earlier, row)) and "actor_fingerprint" in earlier | row:
         names = [name for name in names if name != "model"]  # The id follows paths and releases, unlike the hashes.
     if names:
-        told = "; ".join(f"{name} was {earlier[name]!r}, now {row[name]!r}" for name in names)
+        told = "; ".join(_change(name, earlier[name], row[name]) for name in names)
         raise UsageError(
             f"These replies come from other settings than the earlier ones: {told}. "
             "Restore the server's flags or the device, or choose another --output."

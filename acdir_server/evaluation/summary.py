@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from acdir_server.config.identity import has_plugin_critic
 from acdir_server.errors import GenerationError
 from acdir_server.evaluation.judge import BUILT_IN
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
@@ -29,6 +30,7 @@ def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[st
         if not each.get("refusal"):
             costs.add(each)
     served = {name: costs.longest[name] for name in SERVED if name in costs.longest}
+    critic = ("critic", "critic_hash", "critic_fingerprint") if has_plugin_critic(costs.longest) else ()
     return {
         "format_version": run["format_version"],
         "version": __version__,
@@ -40,6 +42,7 @@ def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[st
             **run.get("locations", {}),
             **{name: value for name, value in served.items() if run["settings"].get(name) is None},
             **({"model": served["model"]} if served.get("model") else {}),  # The one that answered.
+            **{name: costs.longest[name] for name in critic},
         },
     }
 
