@@ -38,6 +38,8 @@ _POLICIES = {
         "entropy_bounded": "entropy_bounded",
     },
 }
+# These thresholds act under only one policy, so they select it unless the request names a policy.
+_POLICY_OF_THRESHOLD = {"dynamic_threshold": "threshold", "eb_threshold": "entropy_bounded"}
 _SWITCHES = ("dual_cache", "use_cache", "do_sample")
 OFFICIAL_FIELDS = (*_RENAMED, *_POLICIES, "threshold", *_SWITCHES)
 
@@ -63,6 +65,8 @@ def translate_official_fields(data: Mapping[str, Any]) -> dict[str, Any]:
 
 def _meaning(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
     value = data[name]
+    if name in _POLICY_OF_THRESHOLD and not data.keys() & {"unmask_policy", *_POLICIES}:
+        return {_RENAMED[name]: value, "unmask_policy": _POLICY_OF_THRESHOLD[name]}
     if name in _RENAMED:
         return {_RENAMED[name]: value}
     if name == "threshold":

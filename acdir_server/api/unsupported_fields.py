@@ -57,9 +57,10 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), (False,)),
     },
     "A prompt is never cut. Shorten it yourself; /tokenize counts its tokens": {"truncate_prompt_tokens": ()},
-    "Give the chat template's own variables, such as enable_thinking, in chat_template_kwargs": dict.fromkeys(
-        ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "verbosity"), ()
-    ),
+    "Give the chat template's own variables, such as enable_thinking, in chat_template_kwargs": {
+        **dict.fromkeys(("reasoning_effort", "reasoning", "thinking", "enable_thinking"), ()),
+        "verbosity": ("medium",),
+    },
     "A request cannot change the model or its template. Start a server with the one you need": dict.fromkeys(
         ("chat_template", "lora_path", "lora_request"), ()
     ),

@@ -33,6 +33,7 @@ class Prompt:
     chars: int
     sha256: str
     stops: tuple[str, ...] = ()  # Text that ends the reply, beside the request's `stop`.
+    is_prefilled: bool = False  # The reply continues a final assistant message, which no critic judges.
 
 
 def flatten(messages: Sequence[Mapping[str, str]]) -> str:
@@ -53,15 +54,16 @@ def chat_prompt(
     text = flatten(turns)
     if not text.strip():
         raise RequestError("The prompt is empty. Send at least one message with text.", "messages")
+    is_prefilled = turns[-1]["role"] == "assistant" and bool(turns[-1]["content"].strip())
     if settings.flatten_messages or not settings.use_chat_template:
         turns = [{"role": "user", "content": text}]
     if settings.prompt_style == "math":
         _ask_for_steps(turns)
     if settings.use_chat_template:
         ids = _apply_template(tokenizer, turns, settings.chat_template_kwargs, add_generation_prompt)
-        prompt = _prompt(ids, [], text, "messages")
+        prompt = replace(_prompt(ids, [], text, "messages"), is_prefilled=is_prefilled)
         return replace(prompt, stops=(tokenizer.plain_turn_end,)) if tokenizer.plain_turn_end else prompt
-    prompt = _prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages")
+    prompt = replace(_prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages"), is_prefilled=is_prefilled)
     return _framed(tokenizer, prompt, is_text=True) if settings.add_special_tokens else prompt
 
 
