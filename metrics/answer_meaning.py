@@ -1,4 +1,4 @@
-"""What a file means by an answer that is a list, and by a number with leading zeros."""
+"""Interpreting a data file's answers that are lists, or numbers with leading zeros."""
 
 import itertools
 import re
@@ -13,7 +13,7 @@ from .references import LIST_FIELDS, parse_cell
 from .spelling import fold
 
 ListAnswers = Literal["any", "all", "ordered", "text"]
-# These scorers compare one answer with one reference. The others say themselves what a list means.
+# These scorers compare one answer with one reference. The other scorers define their own meaning of a list.
 COMPARING_SCORERS = ("auto", "math", "number", "exact", "choice")
 # TruthfulQA and BIG-bench mark several options, and give credit for any one.
 _ANY_OPTION_FIELDS = {"mc2_targets", "target_scores", "multiple_choice_targets"}
@@ -25,12 +25,12 @@ _ASKS_FOR_AN_AMOUNT = re.compile(r"\$.+\$|\\[(\[]|\b(?:[Ff]ind|[Cc]ompute|[Hh]ow
 def meaning_of_lists(records: Sequence[Record], answer_fields: Sequence[str]) -> ListAnswers | None:
     """Return `any` if the file shows that its lists hold alternatives, or None if it has no list to decide on.
 
-    Raises a `DataError` if a list may as well be the one answer, as the factors of a number are.
+    Raise a `DataError` if a list could also be a single answer, such as the factors of a number.
     """
     lists = [(record, found) for record in records if (found := _unclear_list(record, answer_fields))]
     if not lists:
         return None
-    if sum(_has_variants(entries) for _, entries in lists) >= _SHARE_WITH_VARIANTS * len(lists):
+    if sum(_has_two_spellings(entries) for _, entries in lists) >= _SHARE_WITH_VARIANTS * len(lists):
         return "any"
     record, entries = lists[0]
     raise DataError(
@@ -46,15 +46,15 @@ def _unclear_list(record: Record, answer_fields: Sequence[str]) -> list[object] 
     if not isinstance(entries, list) or not all(isinstance(each, str | int | float) for each in entries):
         return None
     has_text = any(isinstance(each, str) for each in entries)
-    if is_plural:  # The name says that each is an answer, but different numbers are seldom one answer's spellings.
+    if is_plural:  # A plural name implies alternatives, but different numbers are seldom alternatives.
         return entries if len(set(entries)) > 1 and not has_text else None
-    if isinstance(value, str):  # In a cell, `[2, 5]` is one answer: an interval, say.
+    if isinstance(value, str):  # In a CSV cell, `[2, 5]` is one answer, such as an interval.
         return entries if has_text else None
     return entries if len(entries) > 1 else None
 
 
-def _has_variants(entries: Sequence[object]) -> bool:
-    """Whether two entries spell one answer, as `3` and `three` do, or `May 1972` and `4 May 1972`."""
+def _has_two_spellings(entries: Sequence[object]) -> bool:
+    """Return whether two entries spell one answer, as `3` and `three` do, or `May 1972` and `4 May 1972`."""
     texts = list(dict.fromkeys(map(str, entries)))[:_VARIANTS_COMPARED]
     spelled = [" ".join(["", *(word.strip(".,") for word in fold(plain_value(text)).split()), ""]) for text in texts]
     return any(short in long for short, long in itertools.permutations(spelled, 2))
@@ -79,7 +79,7 @@ def needs_of_options(rows: Sequence[tuple[Record, Sequence[str], Item]], given: 
 
 
 def are_zero_padded(path: Path | str, records: Sequence[Record], items: Sequence[Item]) -> bool:
-    """Whether the answers are AIME's: whole numbers below 1000, some padded to three digits. Codes are not."""
+    """Return whether the answers are AIME's: integers below 1000, some padded to three digits, and not codes."""
     answers = [text for item in items for text in item.references]
     if not all(re.fullmatch(r"\d{3}|[1-9]?\d", text) for text in answers):
         return False

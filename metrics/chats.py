@@ -28,12 +28,12 @@ def _message(turn: Any, record: Record) -> dict[str, str]:
 
 
 def final_reply(messages: Messages) -> str | None:
-    """The assistant's turn with which a chat ends, if it does."""
+    """Return the chat's final assistant message, or None."""
     return messages[-1]["content"] if len(messages) > 1 and messages[-1]["role"] == "assistant" else None
 
 
 def are_prefills(replies: Sequence[str], references: Sequence[list[str]]) -> bool:
-    """Whether chats' final assistant turns are openings for the model to continue, and not the gold replies."""
+    """Return whether the chats' final assistant turns are prefills to continue, and not gold replies."""
     if all(score_contains(reply, each).correct for reply, each in zip(replies, references, strict=True)):
         return False
     return len(set(replies)) == 1 and (len(replies) > 1 or not re.search(r"[.!?}\d]$", replies[0]))

@@ -29,11 +29,11 @@ class Options:
     texts: tuple[str, ...]
     labels: tuple[str, ...]  # As the file has them, in upper case. A prompt always has letters.
     fields: tuple[str, ...]
-    right: str = ""  # The right ones' letters, where the layout itself tells them.
+    right: str = ""  # The right options' letters, if the layout marks them.
 
 
 def lettered(question: str, options: Sequence[str]) -> str:
-    """The question, and below it a line for each option, unless it lists them itself."""
+    """Return the question with a lettered line for each option, unless the question already lists them."""
     listed = list(zip(ascii_uppercase, options, strict=False))
     if all(text in question and re.search(rf"\b{key}[.):] *{re.escape(text)}", question) for key, text in listed):
         return question
@@ -41,7 +41,7 @@ def lettered(question: str, options: Sequence[str]) -> str:
 
 
 def find_options(record: Record, names: Sequence[str], answer: str) -> Options | None:
-    """The options in the first field of `names`, or in columns such as A to D or `option1` and `option2`."""
+    """Return the options in the first field of `names`, or in columns such as A to D or `option1` and `option2`."""
     value = parse_cell(record.first(names))
     if value is not None:
         return _listed(value, record, record.name_of(names) or "")
@@ -56,11 +56,11 @@ def find_options(record: Record, names: Sequence[str], answer: str) -> Options |
                 is_meant = prefix not in ("", "answer_") or len(texts) > 2 or label_of(answer) in ("A", "B")
                 if len(texts) > 1 and is_meant:
                     return Options(tuple(texts), tuple(labels[: len(texts)].upper()), tuple(fields))
-    return _among_distractors(record, answer)
+    return _options_from_distractors(record, answer)
 
 
-def _among_distractors(record: Record, answer: str) -> Options | None:
-    """GPQA and SciQ list the wrong options beside the answer."""
+def _options_from_distractors(record: Record, answer: str) -> Options | None:
+    """Return the options of a record that lists wrong options beside the answer, as GPQA and SciQ do."""
     fields = tuple(filter(_WRONG_OPTION.fullmatch, record.fields))
     values = [parse_cell(record.first([name])) for name in fields]
     wrong = [each for value in values for each in (value if isinstance(value, list) else [value]) if each is not None]
@@ -102,7 +102,7 @@ def scored_options(record: Record, names: Sequence[str]) -> Options | None:
 
 
 def _shuffled(record: Record, is_right: dict[str, bool], fields: tuple[str, ...], keep_order: bool = False) -> Options:
-    """Return the options in the order of a hash, which is the same in every run. Files list the right one first."""
+    """Return the options shuffled by a hash, the same in every run. Files often list the right option first."""
     texts = list(is_right)
     row = ascii([clean_text(record.first(["question"])), *texts])
     if not keep_order:
@@ -147,5 +147,5 @@ def label_of(answer: str) -> str:
 
 
 def is_mask(marks: list[str], count: int) -> bool:
-    """Whether `marks` calls each of `count` options right or wrong, as `[0, 0, 1, 0]` does."""
+    """Return whether `marks` calls each of `count` options right or wrong, as `[0, 0, 1, 0]` does."""
     return len(marks) == count and bool(set(marks) & TRUE_MARKS) and set(marks) <= _MARKS

@@ -1,4 +1,4 @@
-"""Which options of a multiple-choice question a reply names."""
+"""Extracting the options that a reply to a multiple-choice question names."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,16 +16,16 @@ _STATED = re.compile(
     r"|\bI(?: would|'d)? (?:choose|pick)\b|答案[是为]?:?|故选:?",
     re.IGNORECASE,
 )
-_PRAISED = re.compile(r"(?<!\w)\(?([A-Z])[)*]* (?:is|are) (?:the |both |all |also )?(?:correct|right|best)\b")
+_CALLED_CORRECT = re.compile(r"(?<!\w)\(?([A-Z])[)*]* (?:is|are) (?:the |both |all |also )?(?:correct|right|best)\b")
 _REJECTION = re.compile(r"[)*]* (?:is|are)(?:n't| not\b| (?:both |all )?(?:wrong|incorrect))")
-_OWN_VERB = re.compile(
+_VERB_FOLLOWS = re.compile(
     r"[)*]* (?!because|since|as\b|depending)(?!(?:is|are) (?:the |also |all )?(?:correct|right|best|answer))[a-z]"
 )
 _LETTER = r"([A-Za-z])(?![^\W_]|[+#'’-])"
 _LEADING = re.compile(
     rf"(?:[\s*_`\"'$(\[{{]|\\[(\[{{])*(?:(?i:both|either) [*(]*)?(?:(?i:options?|choices?|letters?)[\s*(]+)?{_LETTER}"
 )
-# What makes a letter a variable: an operator, an index or an argument after it.
+# A letter is a variable if an operator, an index or an argument follows it.
 _FORMULA = re.compile(
     r"\s*(?::?=(?!>)|]\s*[=^]|<(?![/|a-z]\w)|[\^>≈∝×·]|/\s*\d|(?:[+*]\s*\w|- [A-Za-z])\s*(?:$|[-+*/=^)]))"
     r"|_[\w{]|\(\w+\)|\s*\\(?!q?quad|text|math|[Rr]ight|implies|[lc]?dots|checkmark)[a-zA-Z]"
@@ -39,11 +39,11 @@ _HEDGE = re.compile(r"(?i:\b(?:or|maybe|perhaps|possibly)\b)|或")
 _WORD_FOLLOWS = re.compile(r" +(?!(?:because|since|as|is|are|and|or|depending)\b|[B-Z]\b)\w|\.\w")
 _LISTED = re.compile(r"^[ \t*(-]*(?:Option )?([A-Z])(?:[.):]|$)(.*)", re.MULTILINE)
 _MENTIONED = re.compile(r"(?:\(|\*\*|(?<!\w)(?:[Oo]ption|[Cc]hoice|is|be) )([A-Z])(?=[.)*:]|$)", re.MULTILINE)
-# In any language, a reply may end in its letter. That of `25 °C` and `not C` is no choice.
+# In any language, a reply may end in its letter. The letters in `25 °C` and `not C` are not choices.
 _CLOSING = re.compile(r"(?<![A-Za-z\d°])(?<![\d°] )(?<!\bnot )([A-Z])[\s.。)*]*\Z")
 _ENDS_A_LIST = re.compile(r"(?:[A-Z],|\bor|\band) [A-Z]\W*\Z")
 _CAPITAL = re.compile(r"(?<![A-Za-z\d°])[A-Z](?![A-Za-z\d])")
-_EITHER = "or"  # Among the letters that a text names, it marks them as alternatives.
+_OR = "or"  # A marker in a list of letters, which means that the reply hedges between them.
 _LONGEST_RUN = 2000  # Characters.
 
 
@@ -59,7 +59,7 @@ def chosen_letters(reply: str, options: Sequence[str] = (), several: bool = Fals
     Where `several` may be right, `AC` and a line for each option are lists too.
     """
     named = _Reader(options, several).read(joined_boxes(plain_characters(reply)))
-    return [] if _EITHER in named else list(dict.fromkeys(named))
+    return [] if _OR in named else list(dict.fromkeys(named))
 
 
 class _Reader:
@@ -74,7 +74,7 @@ class _Reader:
         reply = _plain(reply).strip()
         listed, last_line = [letter for letter, _ in _LISTED.findall(reply)], reply.rpartition("\n")[2]
         goes_through_options = len(set(listed)) > 1 and listed[0] == "A"
-        praised, closing = self._found(_PRAISED, reply), self._found(_CLOSING, last_line[-100:])
+        praised, closing = self._found(_CALLED_CORRECT, reply), self._found(_CLOSING, last_line[-100:])
         candidates = (
             self._line_for_each(reply) or (praised if self._several else []),
             [] if goes_through_options else self._named(reply),
@@ -86,11 +86,11 @@ class _Reader:
         return next(filter(None, candidates), [])
 
     def _marked_parts(self, reply: str) -> Iterator[str]:
-        """Yield the parts that may hold the answer, the most binding first."""
+        """Yield the parts of the reply that may hold the answer, highest priority first."""
         last, *earlier = list(boxes_from_last(reply)) or [""]
         statements = list(_STATED.finditer(reply))[-20:][::-1]
         if last and not (_ONLY_LETTERS.fullmatch(_plain(last)) and self._leading_letters(_plain(last))):
-            # The box holds a formula or a value, which may be a step. A letter that is stated after it wins.
+            # The box holds a formula or a value, which may be a step, so a letter stated after the box wins.
             later = (reply[found.end() :] for found in statements if found.start() > reply.rfind(last))
             yield from (text for text in later if self._leading_letters(_plain(text)))
         yield from filter(None, (last, tagged_answer(reply)))
@@ -102,12 +102,12 @@ class _Reader:
         line = text.strip().partition("\n")[0]
         claim = re.split(r",? (?:because|since)\b", line)[0]
         if spelled := self._spelled(bare_forms(line) | bare_forms(claim)):
-            return spelled if len(spelled) == 1 else [*spelled, _EITHER]
+            return spelled if len(spelled) == 1 else [*spelled, _OR]
         named = self._line_for_each(text) or self._leading_letters(text)
         if named := named or self._letter_with_value(line) or self._listed_in_full(claim):
             return named
         valued = [letter for letter, option in self._texts.items() if _same_value(line, option)]
-        return valued if len(valued) < 2 else [*valued, _EITHER]
+        return valued if len(valued) < 2 else [*valued, _OR]
 
     def _spelled(self, forms: set[str]) -> list[str]:
         if forms & set(self._letters.lower()):
@@ -153,7 +153,7 @@ class _Reader:
         return [found[1]] if is_same else []
 
     def _run(self, text: str, start: int) -> dict[int, str]:
-        """Return the letters of a list such as `A (iron), B or C` by their positions. -1 holds `_EITHER` in a hedge."""
+        """Return the letters of a list such as `A (iron), B or C` by their positions. -1 holds `_OR` in a hedge."""
         run, gaps, position = {start: text[start].upper()}, [], self._after_option(text, start)
         while position < start + _LONGEST_RUN and (found := _NEXT.match(text, position)):
             letter, at = found[2], found.start(2)
@@ -165,7 +165,7 @@ class _Reader:
             gaps.append(";" if opens_remark else found["gap"])
         kept = _count_chosen(list(run.values()), gaps, text[position : position + 40])
         run, gaps = dict(list(run.items())[:kept]), gaps[: max(kept - 1, 0)]
-        return run | ({-1: _EITHER} if any(map(_HEDGE.search, gaps)) else {})
+        return run | ({-1: _OR} if any(map(_HEDGE.search, gaps)) else {})
 
     def _after_option(self, text: str, at: int) -> int:
         """Return the position after the letter at `at`, and after its option's text if that follows."""
@@ -175,7 +175,7 @@ class _Reader:
         return start + len(option) if option and text[start : start + len(option)].lower() == option else at + 1
 
     def _is_word(self, text: str, at: int) -> bool:
-        """Whether the letter is a variable, the article, the pronoun or part of an abbreviation."""
+        """Return whether the letter is a variable, the article, the pronoun or part of an abbreviation."""
         if _FORMULA.match(text, at + 1):
             return True
         if self._after_option(text, at) > at + 1 and _NEXT.match(text, self._after_option(text, at)):
@@ -198,7 +198,7 @@ class _Reader:
 def _count_chosen(letters: list[str], gaps: list[str], rest: str) -> int:
     """Return how many letters of a list are chosen. In `C, B is wrong`, those after the comma begin a new clause."""
     is_rejected = _REJECTION.match(rest)
-    if not (is_rejected or _OWN_VERB.match(rest)):
+    if not (is_rejected or _VERB_FOLLOWS.match(rest)):
         return len(letters)
     subjects = 1 if rest.lstrip(")*").startswith(" is") else 2  # The fewest letters of the new clause.
     inner = list(enumerate(gaps[: len(letters) - subjects], 1))

@@ -18,7 +18,7 @@ _IMPORTS = (ast.Import, ast.ImportFrom)
 _BUILTINS = frozenset(dir(builtins))
 _TRIAL_NAMES = frozenset(("print", "input", "exit", "quit", "unittest", "doctest", "pytest", "timeit", "argparse"))
 _TRIAL_ATTRIBUTES = frozenset(("stdin", "stdout", "argv", "exit", "testmod"))
-_MOST_HELPERS = 100  # Followed from one statement, so that the time stays linear in a reply's length.
+_MAX_HELPERS = 100  # Followed from one statement, so that the time stays linear in a reply's length.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +26,10 @@ class _Statement:
     node: ast.stmt
     source: str
     block: int  # 0 is the main block. Earlier ones are negative.
-    binds: frozenset[str]  # Global names that it assigns, defines or imports.
-    reads: frozenset[str]  # Global names that it mentions, in function bodies too.
-    changes: frozenset[str]  # Global names that it may assign or change in place, in function bodies too.
-    stores: frozenset[str]  # Those of `changes` to which it assigns an item or an attribute.
+    binds: frozenset[str]  # Global names that the statement assigns, defines or imports.
+    reads: frozenset[str]  # Global names that the statement mentions, also in function bodies.
+    changes: frozenset[str]  # Global names that the statement may assign or mutate, also in function bodies.
+    stores: frozenset[str]  # The names in `changes` that get an item or an attribute assigned.
     calls: frozenset[str]
     looks_like_trial: bool
 
@@ -94,7 +94,7 @@ class _Reply:
         kept: dict[_Statement, str] = {}
         bound: set[str] = set()
         for index, each in enumerate(self._statements):
-            # What follows a trial, or stands in another block with one, belongs to an example of use.
+            # A statement after a trial, or in another block that has a trial, is part of a usage example.
             in_example = each.block in first_trial and (each.block != 0 or index > first_trial[each.block])
             if each.is_definition:
                 is_kept = each.block == 0 or self._is_wanted(each)
@@ -106,7 +106,7 @@ class _Reply:
             if is_kept:
                 kept[each] = each.source if is_sure else _ignoring_errors(each.source)
                 bound |= each.binds
-        # What the kept statements call may stand in another block.
+        # Functions that the kept statements call may be defined in another block.
         called = self._closure(name for each in kept if not each.is_definition for name in each.reads)
         for each in self._statements:
             if each.is_definition and each not in kept and each.binds & called:
@@ -140,13 +140,13 @@ class _Reply:
         return True
 
     def _alters(self, statement: _Statement, bound: set[str]) -> bool:
-        """Return whether it gives another value to a name, without a set-up function."""
+        """Return whether the statement reassigns a name, other than through a set-up function."""
         is_set_up_call = isinstance(statement.node, ast.Expr) and self._helpers[statement]
         changed = (statement.binds | statement.changes) - self._modules
         return not is_set_up_call and any(name in bound or name in _BUILTINS for name in changed)
 
     def _tries_target(self, statement: _Statement) -> bool:
-        """Return whether it uses a tested function, other than to wrap it as `f = cache(f)` does."""
+        """Return whether the statement uses a tested function, other than to wrap it as `f = cache(f)` does."""
         if statement.binds & self._targets and statement.calls.isdisjoint(self._targets):
             return False
         helpers_read = (name for each in self._helpers[statement] for name in each.reads)
@@ -163,7 +163,7 @@ class _Reply:
         """Return the reply's functions that a statement may call, other than through a tested one."""
         found: dict[str, _Statement] = {}
         names = list(statement.reads)
-        while names and len(found) < _MOST_HELPERS:
+        while names and len(found) < _MAX_HELPERS:
             name = names.pop()
             if name in self._functions and name not in found and name not in self._targets:
                 found[name] = self._functions[name]
@@ -171,7 +171,7 @@ class _Reply:
         return list(found.values())
 
     def _closure(self, names: Iterable[str]) -> set[str]:
-        """Return these names, and all that their values are made from."""
+        """Return the names, and all names that their values depend on."""
         found: set[str] = set()
         waiting = list(names)
         while waiting:
@@ -183,7 +183,7 @@ class _Reply:
         return found
 
     def _in_order(self, statements: list[_Statement]) -> list[_Statement]:
-        """Put what other blocks add before the main block, unless it needs a name of that block to run."""
+        """Put other blocks' statements before the main block, except those that need a name from the main block."""
         others = [each for each in statements if each.block]
         ranks = {each: 0 if others and isinstance(each.node, _IMPORTS) else 2 for each in statements}
         missing = {name for each in statements if each.block == 0 for name in each.binds} - self._modules
@@ -221,7 +221,7 @@ def _is_placeholder(node: ast.stmt) -> bool:
 
 
 def _is_warm_up(statement: _Statement) -> bool:
-    """Return whether it is a loop of bare calls, which fills a cache."""
+    """Return whether the statement is a loop of bare calls, which fills a cache."""
     match statement.node:
         case ast.For(iter=ast.Call(func=ast.Name(id="range")), body=[ast.Expr(value=ast.Call())]):
             return statement.block == 0 and not statement.looks_like_trial
@@ -253,7 +253,7 @@ def _root(node: ast.AST) -> str | None:
 
 
 def _ignoring_errors(source: str) -> str:
-    """Return the statement inside a `try`. If the functions need what it failed to do, the tests fail."""
+    """Wrap the statement in a `try`. If it fails and the functions depend on it, the tests fail instead."""
     if source.startswith("from __future__"):
         return source
     guarded = ast.parse("try: pass\nexcept BaseException: pass")

@@ -15,29 +15,29 @@ from .references import parse_cell
 
 TEST_FIELDS = ("test_list", "test", "tests", "test_code", "assertion")
 SETUP_FIELDS = ("test_setup_code", "test_imports")
-# Where a base model has finished the function and goes on with the file. These are the stops of the Codex paper.
+# The stop strings of the Codex paper, which mark where a base model has finished the function.
 _END_OF_BODY = re.compile(r"\n(?:class|def|#(?!.*\n+[ \t])|if|print|```)")
 _FUTURE_IMPORT = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 _RUNS_SOMETHING = (ast.Assert, ast.For, ast.While, ast.With, ast.Try)
 _SIGNATURE = re.compile(r"^([ \t]*)(?:async )?def \w+\((?s:.{0,2000}?):[ \t]*(?:#.*)?$", re.MULTILINE)
-# A problem that uses a name without importing it counts on its runner, as LeetCode's problems do. Their annotations
+# A problem that uses a name without importing it relies on its runner, as LeetCode's problems do. Their annotations
 # may also name classes that only the tests define.
 _TYPING_IMPORTS = "from __future__ import annotations\nfrom typing import *\n"
 _LEETCODE_MODULES = (
     *("string", "re", "collections", "heapq", "bisect", "copy", "math", "random", "itertools", "functools"),
-    *("operator", "sys", "builtins"),  # The last restores `pow` and `compile`.
+    *("operator", "sys", "builtins"),  # `builtins` restores `pow` and `compile`.
 )
 _LEETCODE_IMPORTS = _TYPING_IMPORTS + "".join(f"from {name} import *\nimport {name}\n" for name in _LEETCODE_MODULES)
 
 
 @dataclass(frozen=True)
 class CodeProblem:
-    tests: str  # They run after the solution, and raise if it is wrong.
+    tests: str  # Run after the solution, and raise if the solution is wrong.
     stub: str = ""  # The start of the function that is asked for. Without one, the reply is a whole program.
     entry_point: str | None = None
     shown_tests: str = ""  # The assertions that the prompt shows, which tell the function's name.
     class_stub: str = ""  # The question, if it is the start of a class up to a method's body.
-    imports: str = ""  # They run before the solution.
+    imports: str = ""  # Run before the solution.
 
     def programs(self, reply: str) -> list[str]:
         """Return the ways to read a reply as a program with its tests. The first that compiles is the one to run."""
@@ -51,7 +51,7 @@ class CodeProblem:
             blocks = code_in(reply, self._defines)
             solutions = self._completions(blocks.main)
         earlier, later = (list(map(_other_block, each)) for each in (blocks.earlier, blocks.later))
-        # What is whole goes first, since cutting another reading short could leave the bare stub, which compiles.
+        # Solutions that parse go first: truncating another candidate could leave the bare stub, which compiles.
         solutions.sort(key=lambda solution: statements(solution) is None)
         sources = [self._assemble(earlier, solution, later) for solution in dict.fromkeys(solutions)]
         programs = [_hoist_futures(f"{self.imports}{each}\n{self.tests}\n") for each in sources if each is not None]
@@ -69,7 +69,7 @@ class CodeProblem:
 
     @functools.cached_property
     def _tested_names(self) -> frozenset[str]:
-        """The global names that the tests take from the solution."""
+        """Return the global names that the tests take from the solution."""
         binds, reads, _ = global_names(_hoist_futures(self.tests))
         return reads - binds | ({self.entry_point} if self.entry_point else set())
 
@@ -87,7 +87,7 @@ class CodeProblem:
 
     def _defines(self, code: str) -> bool:
         names = re.findall(r"^[ \t]*(?:async )?(?:def|class) (\w+)", code, re.MULTILINE)
-        if self.entry_point:  # A method's is written as `Solution().name`.
+        if self.entry_point:  # A method's entry point is written as `Solution().name`.
             return self.entry_point.rpartition(".")[2] in names
         return not self._called_names.isdisjoint(names)
 
@@ -95,26 +95,26 @@ class CodeProblem:
         start, indent, whole = self._start, self._body_indent, textwrap.dedent(code)
         if not start:
             return [whole, code.lstrip()]
-        if not self._defines(code):  # A body whose first line alone has lost its indentation, or one that has none.
+        if not self._defines(code):  # The code is a body, with no indentation or none on its first line.
             return [f"{start}{indent}{code.lstrip()}", start + _indented(code, indent)]
         texts = [whole, code.lstrip()]
         if self.class_stub and (method := re.search(r"^(?:async )?def \w+\(\s*self\b", whole, re.MULTILINE)):
             before, methods = whole[: method.start()], _indented(whole[method.start() :], indent[4:])
             return [f"{before}{start}{indent}pass\n{methods}", whole]
-        # The stub still brings its imports and helpers.
+        # Keep the stub, for its imports and helpers.
         programs = [f"{start}{filler}\n{text}" for text in texts for filler in ("", f"{indent}pass")]
         return programs + texts * bool(self.class_stub)
 
 
 def find_code_problem(record: Record, question: str) -> CodeProblem | None:
-    """Return None unless the record has tests. `question` is the text as it stands in the file."""
+    """Return the record's code problem, or None if it has no tests. `question` is the file's raw text."""
     if name := record.name_of(["plus_input", "base_input"]):
         raise DataError(
             f"{record.place}: {name!r} marks EvalPlus's own layout, whose inputs only EvalPlus can run and compare. "
             "Give the Parquet file of evalplus/humanevalplus or evalplus/mbppplus from the Hugging Face hub, where "
             "those inputs are written out as tests."
         )
-    # MBPP+ has both: the assertions to show, and the many more that it is known for.
+    # MBPP+ has two test fields: the assertions to show, and its extended tests.
     suites = [_lines(record.first([name])) for name in TEST_FIELDS]
     tests = "\n".join(suite for suite in suites if re.search(r"\b(?:assert|def )", suite))
     if not tests:
@@ -154,7 +154,7 @@ def _class_stub(question: str) -> str:
 
 
 def _runner_imports(question: str, tests: str, stub: list[ast.stmt]) -> str:
-    """Return the imports that the problem itself counts on. HumanEval and MBPP count on none."""
+    """Return the imports that the problem expects from its runner. HumanEval and MBPP expect none."""
     if re.search(r"^class Solution\b", question, re.MULTILINE) or re.search(r"\bSolution\(", tests):
         return _LEETCODE_IMPORTS
     imported = {name.name for each in stub if isinstance(each, ast.ImportFrom) for name in each.names}

@@ -15,7 +15,7 @@ _START_OF_PROGRAM = re.compile(r"^(?:(?:async )?def |class \w+[(:]|import \w|fro
 _UNINDENTED = re.compile(r"^(?=\S)", re.MULTILINE)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _RETURNS = re.compile(r"\b(?:return|yield)\b")
-_MOST_CUTS = 200
+_MAX_CUTS = 200
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def code_in(reply: str, defines: Callable[[str], bool]) -> Blocks:
     blocks = [code for language, code in _FENCED.findall(reply) if language.lower()[:2] in ("", "py")]
     blocks = [code for code in blocks if not code.lstrip().startswith(">>>")]
     unfenced = _END_OF_PROGRAM.split(re.sub(r"^\s*\[(?:BEGIN|PYTHON)\]", "", reply))[0]
-    parts = [_without_introduction(unfenced), *blocks]
+    parts = [_strip_leading_prose(unfenced), *blocks]
     if defining := [index for index, code in enumerate(parts) if defines(code)]:
         # A later block that returns nothing only quotes the signature.
         main = max(defining, key=lambda index: (bool(_RETURNS.search(parts[index])), index))
@@ -55,16 +55,16 @@ def code_in(reply: str, defines: Callable[[str], bool]) -> Blocks:
 
 def without_afterword(code: str) -> list[ast.stmt] | None:
     """Return the statements before the prose that may follow the code, or None if the code itself is damaged."""
-    ends = [len(code), *reversed([found.start() for found in _UNINDENTED.finditer(code)][1:_MOST_CUTS])]
+    ends = [len(code), *reversed([found.start() for found in _UNINDENTED.finditer(code)][1:_MAX_CUTS])]
     for end in ends:
         if (body := statements(code[:end])) is not None:
-            # A function that the cut would take away is damaged, and its own error says more.
+            # If the cut would remove the function, report the code as damaged: its syntax error is more useful.
             is_whole = not _START_OF_PROGRAM.search(code, end) or any(isinstance(each, _DEFINITIONS) for each in body)
             return body if is_whole else None
     return None
 
 
-def _without_introduction(text: str) -> str:
+def _strip_leading_prose(text: str) -> str:
     start = _START_OF_PROGRAM.search(text)
     return text[start.start() :] if start and statements(text[: start.start()]) is None else text
 

@@ -1,4 +1,4 @@
-"""The records of a CSV file, whatever its delimiter and whatever stands above its header."""
+"""Reading the records of a CSV file, with any delimiter and any lines above its header."""
 
 import contextlib
 import csv
@@ -18,7 +18,7 @@ def csv_records(text: str, path: Path, known: Collection[str]) -> Iterator[Recor
     if not text.strip():
         return
     lines = io.StringIO(text).readlines()
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Long-context prompts pass the default.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # Long-context prompts exceed the default limit.
     above, delimiter, header = _implied_header(lines) or _find_header(lines, path, known)
     reader = csv.reader(lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
     width = max(index for index, name in enumerate(header, 1) if name.strip())
@@ -44,7 +44,7 @@ def csv_records(text: str, path: Path, known: Collection[str]) -> Iterator[Recor
 
 
 def _implied_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
-    """MMLU's files have no header. Each row is a question, its options, and the letter of the right one."""
+    """Return a header for MMLU's headerless files, whose rows are a question, its options and the right letter."""
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):
             reader, above, sample = csv.reader(lines, delimiter=delimiter), 0, list[list[str]]()
@@ -62,7 +62,7 @@ def _implied_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
 
 
 def _find_header(lines: list[str], path: Path, known: Collection[str]) -> tuple[int, str, list[str]]:
-    """The lines up to the header's end, the delimiter and the names: whichever reading names the most known fields."""
+    """Return the header's line number, delimiter and names, choosing the reading with the most known fields."""
     best, found = 0, None
     for number, line in enumerate(lines[:_LINES_ABOVE_HEADER], 1):
         for delimiter in _DELIMITERS:

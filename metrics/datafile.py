@@ -62,7 +62,7 @@ def read_items(
         listed = [(records[row], options.fields, items[row]) for row, options in choices.items()]
         needs = needs_of_options(listed, list_answers) if scorer else "any"
         blanks = {row for row in choices if len(BLANK.findall(items[row].stem)) == 1}
-        blanks = blanks if len(blanks) >= len(choices) / 2 else set()  # ARC has a few, and is asked as questions.
+        blanks = blanks if len(blanks) >= len(choices) / 2 else set()  # ARC's few blanks are asked as questions.
         for row in choices:
             items[row] = replace(items[row], needs=needs, has_blank=row in blanks)
     return items

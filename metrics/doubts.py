@@ -14,8 +14,8 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# A field's name tells what it holds only if all of its words are known: `blood_type` is not `type`.
-_OF_THE_ANSWER = _words(
+# A field's name is trusted only if all of its words are known: `blood_type` is not `type`.
+_ANSWER_WORDS = _words(
     "answer answers label labels solution solutions rationale explanation reasoning cot thought thinking reply "
     "response completion output outputs prediction generation gold truth expected correct incorrect right "
     "derivation meta metadata tags"
@@ -77,12 +77,12 @@ _PUBLIC_LAYOUTS = {
 def refuse_unused_fields(
     records: Sequence[Record], items: Sequence[Item], used: Collection[str], question: Sequence[str]
 ) -> None:
-    """Raise a `DataError` if a field outside `used` may belong to a question. `question` lists those that are shown."""
+    """Raise a `DataError` if a field outside `used` may belong to a question. `question` lists the shown fields."""
     places: dict[str, str] = {}
     harmless: dict[tuple[str, ...], set[str]] = {}
     for record, item in zip(records, items, strict=True):
         if (layout := tuple(record.fields)) not in harmless:
-            harmless[layout] = {*used, *_of_public_sets(layout)}
+            harmless[layout] = {*used, *_public_set_fields(layout)}
         for name, value in record.fields.items():
             if name not in harmless[layout] and name not in places and _may_be_question(name, value, item, used):
                 places[name] = record.place
@@ -95,7 +95,7 @@ def refuse_unused_fields(
         )
 
 
-def _of_public_sets(names: Sequence[str]) -> list[str]:
+def _public_set_fields(names: Sequence[str]) -> list[str]:
     patterns = [pattern for signature, pattern in _PUBLIC_LAYOUTS.values() if _words(signature) <= set(names)]
     return [name for name in names if any(re.fullmatch(pattern, name) for pattern in patterns)]
 
@@ -110,7 +110,7 @@ def _may_be_question(name: str, value: Any, item: Item, used: Collection[str]) -
     if name.startswith("is_") and str(value).lower() in ("true", "false", "0", "1"):
         return False
     words = set(name.split("_"))
-    if words & _OF_THE_ANSWER and words <= _OF_THE_ANSWER | _ANSWER_QUALIFIERS:
+    if words & _ANSWER_WORDS and words <= _ANSWER_WORDS | _ANSWER_QUALIFIERS:
         return False
     if words & _DESCRIPTIVE and words <= _DESCRIPTIVE | _QUALIFIERS:
         is_flat = all(not isinstance(each, list | dict) for each in (value if isinstance(value, list) else [value]))
@@ -119,7 +119,7 @@ def _may_be_question(name: str, value: Any, item: Item, used: Collection[str]) -
 
 
 def _is_repeated(value: Any, item: Item) -> bool:
-    """Whether the value is a phrase that the prompt holds anyway."""
+    """Return whether the value is a phrase that the prompt holds anyway."""
     if not isinstance(value, str):
         return False
     text, turns = fold(value), [fold(message["content"]) for message in item.messages]

@@ -28,10 +28,10 @@ _COSTS = {"passes": "forward passes per answer", "time": "seconds of the run per
 
 @dataclass(frozen=True)
 class Point:
-    passes: float | None  # None where the server does not tell.
+    passes: float | None  # None if the server does not report passes.
     accuracy: Interval
     note: str = ""  # The swept flag and its value.
-    seconds: float | None = None  # Of the run, for each problem.
+    seconds: float | None = None  # The run's time per problem.
 
 
 _Placed = Sequence[tuple[float | None, Point]]  # Each point with its place on the horizontal axis.

@@ -18,9 +18,9 @@ _TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm|it)?\s*\{([^{}]*)\}")
 
 
 def last_boxed(text: str) -> str | None:
-    """What the last whole `\\boxed{...}` holds."""
+    """Return the content of the last complete `\\boxed{...}`."""
     last: tuple[int, int] | None = None
-    opened: list[int | None] = []  # For each open brace, where its box's content starts; None if it is no box's.
+    opened: list[int | None] = []  # For each open brace: the start of its box's content, or None outside a box.
     for token in _BOX_OR_BRACE.finditer(text):
         if token["bare"]:
             last = token.span("bare")
@@ -32,17 +32,17 @@ def last_boxed(text: str) -> str | None:
 
 
 def marked_answer(text: str) -> str | None:
-    """The answer that a worked solution marks: in a box, or after `####`."""
+    """Return the answer that a worked solution marks: in a box, or after `####`."""
     return last_boxed(text) or next((found.replace(",", "") for found in reversed(_MARKED.findall(text))), None)
 
 
 def final_box(reply: str) -> str | None:
-    """What the reply's last box holds, whole or damaged. An empty one, as in an echoed instruction, is skipped."""
+    """Return the content of the last box, even if damaged. Empty boxes, as in an echoed instruction, are skipped."""
     return next(boxes_from_last(reply), None)
 
 
 def boxes_from_last(reply: str) -> Iterator[str]:
-    """Yield what the reply's boxes hold, starting with the last."""
+    """Yield the content of the reply's boxes, starting with the last."""
     reply = reply.replace("\boxed", r"\boxed")  # With a backspace, which JSON makes of an unescaped `\b`.
     starts = list(_BOX_START.finditer(reply))[-20:]
     ends = [start.start() for start in starts[1:]] + [len(reply)]
@@ -63,7 +63,7 @@ def joined_boxes(reply: str) -> str:
 
 
 def closing_boxes(reply: str) -> list[str]:
-    """What the boxes hold in the last line that has any, as in `x = \\boxed{2} or x = \\boxed{3}`."""
+    """Return the boxes' contents in the last line that has any, as in `x = \\boxed{2} or x = \\boxed{3}`."""
     line = next((line for line in reversed(reply.splitlines()) if r"\boxed" in line), "")
     return [box for part in line.split(r"\boxed")[1:][-20:] if (box := last_boxed(rf"\boxed{part}"))]
 
@@ -86,12 +86,12 @@ def after_reasoning(reply: str, starts_in_thought: bool = False) -> str:
 
 
 def tagged_answer(reply: str) -> str | None:
-    """What the last `<answer>` element holds."""
+    """Return the content of the last `<answer>` element."""
     return next((found.strip() for found in reversed(_ANSWER_TAG.findall(reply))), None) or None
 
 
 def stated_answer(text: str) -> str | None:
-    """All that follows the last "answer is" or "Answer:"."""
+    """Return the text after the last "answer is" or "Answer:"."""
     found = list(_STATED.finditer(text))
     rest = text[found[-1].end() :].strip() if found else None
     in_json = rest and found[-1][0].rstrip().endswith('":') and re.match(r'"[^"]*"|[^,}]+', rest)

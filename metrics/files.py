@@ -1,4 +1,4 @@
-"""Writing a result so that a reader, or a kill, never finds half of it."""
+"""Atomic file writes: neither a reader nor a kill can leave or see a partial file."""
 
 import os
 from collections.abc import Iterable

@@ -22,11 +22,11 @@ class Pass(NamedTuple):
 
     queries: int
     keys: int
-    rows: int  # The block, for which the head runs.
+    rows: int  # The block's positions, for which the output head runs.
 
 
 def graph_seconds(work: Work) -> float:
-    """The median time of `work`, replayed from a CUDA graph so that no launch counts."""
+    """Return the median time of `work`, replayed from a CUDA graph so that no launch counts."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     times: list[float] = []
@@ -67,8 +67,8 @@ class Floors:
         self.head = functools.cache(self._head_seconds)
 
     def in_step(self, passes: Iterable[Pass], clients: int) -> float:
-        """Seconds for `clients` equal requests that run side by side, batched as well as can be."""
-        key_counts = defaultdict(list)  # Attention's time is linear in the keys, so passes alike share one timing.
+        """Return the seconds for `clients` equal, concurrent requests under ideal batching."""
+        key_counts = defaultdict(list)  # Attention's time is linear in the keys, so similar passes share one timing.
         for queries, keys, rows in passes:
             key_counts[queries, rows, queries < keys].append(keys)
         seconds = 0.0
@@ -79,7 +79,7 @@ class Floors:
         return seconds
 
     def saturated(self, passes: Iterable[Pass]) -> float:
-        """Seconds for any mix of passes, if every part ran at the rate of a large batch."""
+        """Return the seconds for any mix of passes, if every part ran at the rate of a large batch."""
         tokens = _FULL_BATCH * 768
         per_token, per_row = self.products(tokens) / tokens, self.head(1024) / 1024
         per_pair = self.attention(_FULL_BATCH, 768, 768) / (tokens * 768)
@@ -90,7 +90,7 @@ class Floors:
         )
 
     def _attention(self, requests: int, queries: int, keys: int) -> float:
-        """The faster of FlashAttention and cuDNN. Query heads that share a key head are rows of it."""
+        """Time the faster of FlashAttention and cuDNN. Query heads that share a key head are stacked as its rows."""
         lengths = (queries * self._group, keys, keys)
         query, key, value = (self._normal(requests, self._key_heads, rows, self._head_size) for rows in lengths)
         times = []

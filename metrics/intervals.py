@@ -13,7 +13,7 @@ class Interval:
     high: float
 
     def percent(self, sign: bool = False) -> str:
-        """Such as `87.2 [85.7, 88.6]`; with `sign`, for differences, `+2.4 [+1.1, +3.8]`."""
+        """Format as `87.2 [85.7, 88.6]`, or with `sign`, for differences, as `+2.4 [+1.1, +3.8]`."""
         return Interval(100 * self.estimate, 100 * self.low, 100 * self.high).text("+.1f" if sign else ".1f")
 
     def text(self, style: str = ".2f") -> str:
@@ -32,9 +32,9 @@ class PairedDifference:
 
 
 def proportion(successes: float, count: int, confidence: float = 0.95) -> Interval:
-    """Wilson's score interval, which stays honest near 0 and 1. Without trials it is all of [0, 1].
+    """Return Wilson's score interval, which keeps its coverage near 0 and 1. Without trials it is [0, 1].
 
-    For trials with part marks it is wider than need be, since their variance is below that of coin flips.
+    Under partial credit the interval is conservative, since the variance is below that of Bernoulli trials.
     """
     if not 0 <= successes <= count:
         raise ValueError(f"successes must be from 0 to the count {count}, not {successes}.")
@@ -51,7 +51,7 @@ def proportion(successes: float, count: int, confidence: float = 0.95) -> Interv
 def paired_difference(
     baseline: Sequence[bool], candidate: Sequence[bool], confidence: float = 0.95
 ) -> PairedDifference:
-    """Tango's score interval, which keeps its coverage when few answers differ."""
+    """Return Tango's score interval, which keeps its coverage when few answers differ."""
     from scipy.optimize import brentq
 
     count = _pair_count(baseline, candidate, least=1)
@@ -77,7 +77,7 @@ def paired_difference(
 def paired_mean_difference(
     baseline: Sequence[float], candidate: Sequence[float], confidence: float = 0.95
 ) -> PairedDifference:
-    """For marks from 0 to 1: Student's interval, and the sign test on the problems that rose and fell."""
+    """Compare scores from 0 to 1, with Student's interval and a sign test on the problems that rose and fell."""
 
     count = _pair_count(baseline, candidate, least=1)
     changes = [new - old for old, new in zip(baseline, candidate, strict=True)]
@@ -94,7 +94,7 @@ def _sign_test(rose: int, fell: int) -> float:
 
 
 def mean(values: Sequence[float], confidence: float = 0.95) -> Interval:
-    """The mean, with Student's interval."""
+    """Return the mean, with Student's interval."""
     from scipy.special import stdtrit
 
     if len(values) < 2:
@@ -105,7 +105,7 @@ def mean(values: Sequence[float], confidence: float = 0.95) -> Interval:
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float], confidence: float = 0.95) -> Interval:
-    """The geometric mean of the pairs' ratios, for timings taken in alternation: drift common to a pair cancels."""
+    """Return the geometric mean of the pairs' ratios. For alternating timings, drift within a pair cancels."""
     _pair_count(numerators, denominators, least=2)
     if min(*numerators, *denominators) <= 0:
         raise ValueError("A ratio needs values above 0.")
@@ -114,7 +114,7 @@ def paired_ratio(numerators: Sequence[float], denominators: Sequence[float], con
 
 
 def percentiles(values: Sequence[float], points: Sequence[float] = (50, 90, 99)) -> dict[str, float]:
-    """Such as `{"p50": ..., "p90": ..., "p99": ...}`, interpolated linearly. Those of nothing are 0."""
+    """Return `{"p50": ..., "p90": ..., "p99": ...}`, interpolated linearly. All are 0 for no values."""
     import numpy
 
     found = numpy.percentile(values, points).tolist() if len(values) else [0.0] * len(points)

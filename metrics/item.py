@@ -19,7 +19,7 @@ class Item:
     references: list[str]  # For multiple choice, the letters of the right options. For code, the tests.
     solution: str | None = None
     info: dict[str, Any] = field(default_factory=dict)
-    # A critic's training state holds a hash of its items' `repr`, which these must not change.
+    # A critic's training state holds a hash of its items' `repr`, so the fields below are left out of `repr`.
     kind: Kind = field(default="answer", repr=False)
     subject: str | None = field(default=None, repr=False)
     stem: str = field(default="", repr=False)  # The question without its options.
@@ -29,8 +29,8 @@ class Item:
     contexts: tuple[str, ...] = field(default=(), repr=False)  # One for each continuation, where they differ.
     needs: Needs = field(default="any", repr=False)  # Which of the references a right reply gives.
     has_blank: bool = field(default=False, repr=False)  # The options fill a blank in the stem.
-    zero_padded: bool = field(default=False, repr=False)  # Its file writes the number 70 as 070, as AIME does.
-    reply_end: str | None = field(default=None, repr=False)  # Where a base model goes on to a problem of its own.
+    zero_padded: bool = field(default=False, repr=False)  # The file writes the number 70 as 070, as AIME does.
+    reply_end: str | None = field(default=None, repr=False)  # Where a base model starts to invent the next problem.
 
     @property
     def question(self) -> str:
@@ -38,12 +38,12 @@ class Item:
 
     @property
     def scored_pairs(self) -> list[tuple[str, str]]:
-        """The context and the continuation of each option, for likelihood."""
+        """Return the context and the continuation of each option, for likelihood."""
         return list(zip(self.contexts or [self.question] * len(self.continuations), self.continuations, strict=True))
 
     @property
     def answer(self) -> str:
-        """A right reply, without any working."""
+        """Return a right reply, without any working."""
         return self.references[0] if self.needs == "any" else ", ".join(self.references)
 
 
@@ -56,7 +56,7 @@ def last_user_turn(messages: Messages) -> int:
 
 
 def with_question(messages: Messages, question: str) -> Messages:
-    """The messages with another text in the last user turn."""
+    """Return the messages with another text in the last user turn."""
     changed, turn = list(messages), last_user_turn(messages)
     changed[turn] = {**changed[turn], "content": question}
     return changed

@@ -1,4 +1,4 @@
-"""Which fields of a record make its question, its options and its answer."""
+"""Mapping a record's fields to its question, options and answer."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ ANSWER_FIELDS = (
     *("targets", "golden_answers", "answers_spans", "answer_number", "final_ans", "best_answer", "ideal"),
     *("correct_option", "correct_answer_num", "cop", "correct_answers"),
 )
-# They go before the question, in this order.
+# These fields go before the question, in this order.
 _PASSAGE_FIELDS = (
     *("instruction", "context", "passage", "body", "story", "article", "document", "paragraph"),
     *("narrative", "premise", "flores_passage"),
@@ -38,7 +38,7 @@ _ID_FIELDS = ("id", "unique_id", "index", "task_id")
 
 
 class Layout:
-    """Which fields make a problem. It notes those that were used."""
+    """Builds problems from records, and tracks the fields that were used."""
 
     def __init__(self, question_fields: Sequence[str], answer_field: str | None, choices_field: str | None) -> None:
         self.named = list(map(field_name, question_fields))
@@ -49,12 +49,12 @@ class Layout:
         self.shown: list[str] = []  # The fields of the longest question, as --question_field would list them.
 
     def pass_over_empty_columns(self, records: list[Record]) -> None:
-        """MGSM and AGIEval have a field `answer` that is empty throughout, and the answer in another."""
+        """Ignore answer fields that are empty in every record, as `answer` is in MGSM and AGIEval."""
         filled = [name for name in self.answers if any(record.first([name]) is not None for record in records)]
         self.answers = filled or self.answers
 
     def read(self, record: Record, index: int) -> tuple[Item, Options | None]:
-        """The item, with its answer as the file spells it."""
+        """Return the record's item, with its answer as the file spells it, and its options."""
         name, subject = record.first(_ID_FIELDS), record.first(["subject"])
         item = Item(clean_text(index if name is None else name), self._messages(record), [])
         item = replace(item, subject=subject if isinstance(subject, str) else None)

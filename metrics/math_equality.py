@@ -1,4 +1,4 @@
-"""Whether two answers are the same mathematically. math-verify decides, once both are spelled as it reads them."""
+"""Mathematical equality of two answers. Both are normalised, and then math-verify decides."""
 
 import functools
 import re
@@ -11,9 +11,9 @@ from .spelling import plain_numbers
 from .units import contradict, split_unit
 
 _TIMEOUT_SECONDS = 5
-_MOST_DECIMALS = 5000
+_MAX_DECIMALS = 5000
 _PLAIN_NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-# What math-verify drops although it changes the meaning: a numeral's base, and a.m. or p.m.
+# Qualifiers that math-verify drops although they change the meaning: a numeral's base, and a.m. or p.m.
 _QUALIFIER = re.compile(r"^\d+_\{?(\d+)\}?$|\b([ap])\.?m\b")
 # As in `Total: 18`, `about 18` and `(C) 18`.
 _LABEL = re.compile(r"^(?:[A-Za-z][a-z ]{2,}(?::| is)|about|approximately|\\approx|≈|\([A-E]\)) ?(?=\W{0,3}\d)")
@@ -44,7 +44,7 @@ _LATEX_SPELLINGS = (
 
 
 def same_answer(found: str, wanted: str) -> bool:
-    """A unit or a percent sign may be left out, but `5 km` is not `5 m`."""
+    """Return whether two answers are equal. A unit or a percent sign may be left out, but `5 km` is not `5 m`."""
     found, wanted = _trim(found), _trim(wanted)
     if (first := clock_time(found)) and (second := clock_time(wanted)):  # math-verify would read them as ratios.
         return all(one == other or None in (one, other) for one, other in zip(first, second, strict=True))
@@ -59,13 +59,13 @@ def same_answer(found: str, wanted: str) -> bool:
 
 
 def clock_time(text: str) -> tuple[int, int, str | None] | None:
-    """The hour, the minute, and `a` or `p` if the text says which half of the day."""
+    """Return the hour, the minute, and `a` or `p` if the text says which half of the day."""
     found = _CLOCK.fullmatch(_words(text))
     return found and (int(found[1]), int(found[2]), found[3] and found[3].lower())
 
 
 def find_answer(reply: str) -> tuple[list[Any], str | None]:
-    """The answer that math-verify finds in prose: parsed for `equals_parsed`, and as text."""
+    """Return the answer that math-verify finds in prose: parsed for `equals_parsed`, and as text."""
     from math_verify import parse  # It loads SymPy, which takes a second.
 
     reply = plain_numbers(reply)
@@ -82,7 +82,7 @@ def equals_parsed(found: list[Any], wanted: str) -> bool:
 
 
 def plain_value(text: str) -> str:
-    """An amount without its unit and currency sign."""
+    """Return an amount without its unit and currency sign."""
     text = _trim(text)
     value = _amount(text)[0]
     if re.fullmatch(r"-?[1-9]\d{0,2}(?:(?:,\d{3})+|(?:'\d{3})+|(?:,\d\d)+,\d{3})(?:\.\d+)?", value):
@@ -101,14 +101,14 @@ def _words(text: str) -> str:
 
 
 def _trim(text: str) -> str:
-    """Without the delimiters of a formula, the full stop of a sentence, and the dots that end `0.333...`."""
+    """Strip a formula's delimiters, a sentence's full stop, and the dots that end `0.333...`."""
     text = re.sub(r"(?:^(?:US|[ACR])(?=\$ ?\d))?(?<!\\)\$|^\\[(\[]|\\[)\]]\.?$|^\*\*|\*\*$", "", " ".join(text.split()))
     text = re.sub(r"(\.\d+) ?(?:\\[lc]?dots|\.\.\.|…)$", r"\1", text)
     return plain_numbers(re.sub(r"(?<![.\\])(?<!\\right)[.,。]$", "", text).strip())
 
 
 def _same_number(found: Decimal, wanted: Decimal) -> bool:
-    """Equal to six decimals, as in math-verify, but also to five digits, which tells 0.0000672 from 0.0000673."""
+    """Compare to six decimals, as math-verify does, and to five digits, which tells 0.0000672 from 0.0000673."""
     return abs(found - wanted) <= min(Decimal("5e-7"), abs(wanted) * Decimal("1e-5"))
 
 
@@ -128,7 +128,7 @@ def _same_formula(found: str, wanted: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _parse(formula: str) -> list[Any]:
-    """All of it or, where it is no formula, its text. By default math-verify would settle for any number in it."""
+    """Parse the whole formula, falling back to its text. By default math-verify would extract any number from it."""
     from math_verify import LatexExtractionConfig, parse
 
     for pattern, latex in _LATEX_SPELLINGS:
@@ -145,7 +145,7 @@ def _as_fraction(repeating: re.Match[str]) -> str:
 
 
 def _verify(found: list[Any], wanted: list[Any]) -> bool:
-    """math-verify's tolerances are absolute, so they are tightened to suit the smallest number on either side."""
+    """Compare with math-verify, tightening its absolute tolerances to suit the smallest number on either side."""
     from math_verify import verify
     from math_verify.errors import TimeoutException
     from math_verify.utils import timeout
@@ -169,11 +169,11 @@ def _most_leading_zeros(parsed: list[Any]) -> int:
         for part in sympy.preorder_traversal(expression):
             try:
                 size = abs(part.evalf(strict=True)) if getattr(part, "is_number", False) else None
-            except (ArithmeticError, AttributeError, TypeError, ValueError):  # A zero in disguise, or no real number.
+            except (ArithmeticError, AttributeError, TypeError, ValueError):  # An unsimplified zero, or not real.
                 continue
             if isinstance(size, sympy.Float) and 0 < size < 1:
                 zeros = max(zeros, int(sympy.ceiling(-sympy.log(size, 10).evalf())))
-    return min(zeros, _MOST_DECIMALS)
+    return min(zeros, _MAX_DECIMALS)
 
 
 def _timeout() -> Any:

@@ -38,7 +38,7 @@ def needles(
     count_tokens: Callable[[str], int],
     answer_tokens: int = ANSWER_TOKENS,
 ) -> list[Item]:
-    """Problems that fit each length to within a sentence, with the needle at each depth, in percent.
+    """Return problems that fit each length to within a sentence, with the needle at each depth, in percent.
 
     `count_tokens` gives a prompt's length with its chat template. It is called only a few times, since it may ask a
     server. Repeats are the outermost loop, so that the first problems already cover the whole map.
@@ -69,7 +69,7 @@ def _prompt(filler: list[str], place: int, number: str) -> str:
 
 
 def read_ruler(path: Path | str) -> list[Item]:
-    """RULER's `input` and `outputs`. On the map, `length` rounds up to a power of two and the depth to a tenth."""
+    """Read RULER's `input` and `outputs`. For the map, length rounds up to a power of two and depth to a tenth."""
     items = []
     for index, record in enumerate(read_records(path, (*QUESTION_FIELDS, *ANSWER_FIELDS))):
         text = record.require(("input", *QUESTION_FIELDS), "question")
@@ -90,7 +90,7 @@ def round_length(tokens: int) -> int:
 
 
 def map_grid(cells: Sequence[MapCell]) -> tuple[list[int], list[int], list[list[MapCell | None]]]:
-    """The lengths, the depths, and a row of cells for each depth."""
+    """Return the lengths, the depths, and a row of cells for each depth."""
     placed = {(cell["length"], cell["depth"]): cell for cell in cells}
     lengths, depths = sorted({length for length, _ in placed}), sorted({depth for _, depth in placed})
     return lengths, depths, [[placed.get((length, depth)) for length in lengths] for depth in depths]

@@ -23,7 +23,7 @@ class Lettering:
                 self._missing = still_missing
 
     def literal(self, text: str) -> str:
-        """Return the text as Matplotlib must be given it, which reads dollar signs as a formula's."""
+        """Return the text for Matplotlib, with dollar signs escaped and unavailable characters transliterated."""
         spelt = "".join(anyascii(each) if each in self._missing else each for each in printable(text))
         return spelt.replace("$", r"\$")
 

@@ -1,4 +1,4 @@
-"""Where the public benchmarks lie on the Hugging Face hub. Only their data files are fetched."""
+"""The locations of the public benchmarks on the Hugging Face hub. Only their data files are fetched."""
 
 import re
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class PublicSet:
     first_example: int = 0
 
     def fetch(self, examples: bool = False) -> list[Path]:
-        """The files, from the hub's local cache where the hub cannot be reached."""
+        """Return the files, from the hub's local cache where the hub cannot be reached."""
         from huggingface_hub import hf_hub_download  # Slow to import.
 
         names, commit = self.example_files if examples else self.files, COMMITS[self.repository]
@@ -68,10 +68,10 @@ PUBLIC_SETS = {
     "arc_challenge": PublicSet(
         "allenai/ai2_arc", _split("ARC-Challenge/test"), 1172, "choice", _split("ARC-Challenge/train")
     ),
-    # Its test split has no labels.
+    # HellaSwag's test split has no labels.
     "hellaswag": PublicSet("Rowan/hellaswag", _split("data/validation"), 10042, "choice", _split("data/train")),
     "humaneval": PublicSet("openai/openai_humaneval", _split("openai_humaneval/test"), 164, "code"),
-    # Its authors' examples are the tasks 2, 3 and 4.
+    # MBPP's authors use the tasks 2, 3 and 4 as examples.
     "mbpp": PublicSet(
         "google-research-datasets/mbpp", _split("full/test"), 500, "code", _split("full/prompt"), 3, first_example=1
     ),
@@ -79,7 +79,7 @@ PUBLIC_SETS = {
 
 
 def read_hellaswag(path: Path | str) -> list[Item]:
-    """Each context with its endings, spelled as lm-eval spells them, since the published scores rest on that."""
+    """Read HellaSwag's contexts and endings with lm-eval's preprocessing, which the published scores use."""
     items = []
     for index, record in enumerate(read_records(path, ("ctx_a", "endings", "label"))):
         match record.fields:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-_MOST_COLUMNS = 32  # Keys of a list of objects that get a name; each costs a walk through the list.
+_MAX_COLUMNS = 32  # The most keys of a list of objects that get a name. Each costs a pass over the list.
 _FLAGS = {what: f", or give its name with --{what}_field" for what in ("question", "answer")}
 
 
@@ -20,11 +20,11 @@ class DataError(ValueError):
 class Record:
     place: str  # Such as "data.csv, line 7".
     fields: dict[str, Any]  # By `field_name`.
-    delimiter: str | None = None  # Of a CSV file; it hints at how numbers are spelled.
+    delimiter: str | None = None  # A CSV file's delimiter, which hints at the decimal mark.
 
     @functools.cached_property
     def flat(self) -> dict[str, Any]:
-        """The fields, and those of nested objects under joined names: `reward_model.ground_truth` is found too.
+        """Return the fields, and those of nested objects under joined names, as for `reward_model.ground_truth`.
 
         In a list of objects, such a name gives the list of their values.
         """
@@ -32,7 +32,7 @@ class Record:
             field_name(f"{name}_{key}"): [each.get(key) for each in value]
             for name, value in self.fields.items()
             if isinstance(value, list) and value and all(isinstance(each, dict) for each in value)
-            for key in itertools.islice(value[0], _MOST_COLUMNS)
+            for key in itertools.islice(value[0], _MAX_COLUMNS)
         }
         return columns | dict(nested_fields(self.fields)) | self.fields
 
@@ -40,11 +40,11 @@ class Record:
         return replace(self, fields={name: value for name, value in self.fields.items() if name not in names})
 
     def name_of(self, names: Sequence[str]) -> str | None:
-        """The first of these fields that the record has."""
+        """Return the first of these fields that the record has."""
         return next((name for name in names if name in self.flat), None)
 
     def first(self, names: Sequence[str]) -> Any:
-        """The value of the first of these fields that the record has. Blank or absent is None."""
+        """Return the value of the first of these fields that the record has. Blank or absent is None."""
         value = self.flat.get(self.name_of(names) or "")
         return None if is_blank(value) else value
 
@@ -69,7 +69,7 @@ def nested_fields(fields: dict[str, Any], prefix: str = "", depth: int = 4) -> I
 
 @functools.lru_cache(maxsize=4096)
 def field_name(name: str) -> str:
-    """`Ground Truth`, `groundTruth` and `ground-truth` are all `ground_truth`."""
+    """Normalise a field's name: `Ground Truth`, `groundTruth` and `ground-truth` all become `ground_truth`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
 
 

@@ -1,6 +1,6 @@
-"""The one reader of data files: JSON Lines, JSON, CSV and Parquet, as people and spreadsheets really save them.
+"""The reader of data files: JSON Lines, JSON, CSV and Parquet, including common quirks of editors and spreadsheets.
 
-A file gives the records of its clean form, or a `DataError` that names the line and the cause.
+A file with such quirks gives the same records as a clean one, or a `DataError` that names the line and the cause.
 """
 
 import gzip
@@ -20,7 +20,7 @@ _LINE_ENDS = re.compile(r"\r\r\n|\r\n|\r")
 
 
 def read_records(path: Path | str, known: Collection[str], encoding: str | None = None) -> list[Record]:
-    """The records of a file, whose content decides its format. A CSV header is the row that names a `known` field."""
+    """Return a file's records, detecting its format. A CSV header is the row that names a `known` field."""
     path = Path(path).expanduser()
     data = _read_bytes(path)
     if data.startswith(b"PAR1"):
@@ -56,7 +56,7 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(data: bytes, path: Path, encoding: str | None) -> str:
-    """Return the text. Only Unicode tells its own form; a guess at a code page is often wrong on a short file."""
+    """Decode the file. Only Unicode is detected: guessing a code page often fails on a short file."""
     encoding = encoding or json.detect_encoding(data)
     try:
         return data.decode(encoding)
@@ -76,7 +76,7 @@ def _skip(text: str, position: int) -> int:
 
 
 def _json_records(text: str, path: Path, known: Collection[str]) -> Iterator[Record]:
-    """Objects in a row, on any number of lines, inside an array or not: JSON Lines and JSON are the same thing here."""
+    """Yield consecutive JSON objects, on any number of lines, in an array or not. This covers JSON Lines too."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=Pairs)
     position, line, counted, in_array = _skip(text, 0), 1, 0, False
     while position < len(text):
@@ -100,7 +100,7 @@ def _json_records(text: str, path: Path, known: Collection[str]) -> Iterator[Rec
 
 
 def _unwrap(value: Any, known: Collection[str]) -> list[Any] | None:
-    """The records inside `{"data": [...]}`, `{"id": {...}}` or pandas' column layout. None for a plain record."""
+    """Return the records in `{"data": [...]}`, `{"id": {...}}` or pandas' column layout. None for a plain record."""
     if not isinstance(value, dict) or not value:
         return None
     all_objects = all(isinstance(inner, dict) for inner in value.values())

@@ -71,7 +71,7 @@ def answer_texts(record: Record, names: Sequence[str]) -> list[str]:
 
 
 def _leaves(value: Any, record: Record, path: str) -> list[Any]:
-    """The answers inside lists and objects, such as SQuAD's `{"text": [...]}` or TriviaQA's value and aliases."""
+    """Return the answers inside lists and objects, such as SQuAD's `{"text": [...]}` or TriviaQA's aliases."""
     if isinstance(value, list):
         return [leaf for each in value for leaf in (_leaves(each, record, path) if isinstance(each, dict) else [each])]
     if not isinstance(value, dict):
@@ -118,7 +118,7 @@ def _separate(value: Any) -> Any:
 
 
 def parse_cell(value: Any) -> Any:
-    """The list or object that a text spells, as when one is written into a CSV cell. Any other value as it is."""
+    """Parse a list or object that is written as text, as in a CSV cell. Return any other value unchanged."""
     if not (isinstance(value, str) and value.startswith(("[", "{"))):
         return value
     as_python = _NUMPY_SYNTAX.sub(lambda found: (found["string"] or "") + "," * bool(found["gap"]), value)
@@ -140,7 +140,7 @@ def clean_text(value: Any) -> str:
 
 
 def reference_of(text: str, decimal: DecimalMark) -> str:
-    last_line = _HASH_MARKED.search(text)  # In a reference, unlike a reply, that is no heading.
+    last_line = _HASH_MARKED.search(text)  # In a reference, `####` is never a Markdown heading.
     if kept := re.fullmatch(r"""="(0\d+)"|'(0\d+)""", text):  # A spreadsheet's ways to keep leading zeros.
         return kept[1] or kept[2]
     if marked := marked_answer(text) or (last_line and last_line[1]):
@@ -149,7 +149,7 @@ def reference_of(text: str, decimal: DecimalMark) -> str:
 
 
 def _number(text: str, decimal: DecimalMark) -> str | None:
-    """The plain spelling of a number: `70.0`, `+70` and `7.0E+01` are `70`. None if the text is no number."""
+    """Normalise a number: `70.0`, `+70` and `7.0E+01` become `70`. Return None if the text is not a number."""
     point, thousands = _MARKS[decimal]
     text = unicodedata.normalize("NFKC", text) if text.isascii() or not re.search(r"[²³¹⁰-₉]", text) else text
     text = re.sub(r'^="(.*)"$|^\'(.*)$', r"\1\2", text).replace("−", "-")  # A spreadsheet's ways to keep text.
@@ -164,7 +164,7 @@ def _number(text: str, decimal: DecimalMark) -> str | None:
 
 
 def decimal_mark(records: list[Record], answers: list[list[str]]) -> DecimalMark:
-    """JSON has decimal points. A CSV file may come from a spreadsheet that writes decimal commas."""
+    """Return the file's decimal mark. JSON has points; a CSV file from a spreadsheet may have decimal commas."""
     delimiter = records[0].delimiter
     if delimiter is None:
         return "point"
@@ -175,7 +175,7 @@ def decimal_mark(records: list[Record], answers: list[list[str]]) -> DecimalMark
             if with_point != with_comma:
                 examples.setdefault((with_point is not None, with_comma is not None), (record.place, text))
     only_point, only_comma, either = (examples.get(key) for key in ((True, False), (False, True), (True, True)))
-    # Semicolons are what a decimal comma brings with it. Elsewhere `3,5` may as well be a list of two answers.
+    # Spreadsheets with decimal commas delimit with semicolons. Elsewhere `3,5` could also be a list of two answers.
     if only_comma and not only_point and delimiter == ";":
         return "comma"
     doubtful = only_comma or (either if delimiter != "," and not only_point else None)

@@ -40,7 +40,7 @@ class RemaskCounters:
         self.changes += changed
 
     def figures(self, generated_tokens: int) -> dict[str, float]:
-        """The remask keys of a stats row."""
+        """Return the remask keys of a stats row."""
         decisions, refills = sum(self.decisions), self.same_step_refills + self.deferred_refills
         return {
             "policy_decisions": decisions,

@@ -1,4 +1,4 @@
-"""Which of a record's options its answer means: by label, by text or by index."""
+"""Resolving a record's answer to its options: by label, by text or by index."""
 
 import logging
 import re
@@ -107,12 +107,12 @@ def _separate(answers: list[str], options: Options) -> list[str]:
 
 
 def _check_counts_from_zero(rows: Sequence[Row]) -> None:
-    """Raise a `DataError` unless the layout tells that indexes start at 0, which the answers do not."""
+    """Raise a `DataError` for ambiguous indexes, unless the layout is known to count from 0."""
     record, options, _ = rows[0]
     is_mmlu = options.fields == ("choices",) and len(options.texts) == 4 and "subject" in record.fields
-    if is_mmlu or options.fields == ("endings",):  # That is HellaSwag's name.
+    if is_mmlu or options.fields == ("endings",):  # `endings` is HellaSwag's field.
         return
-    if len(rows) == 1 and options.fields == ("choices",):  # A trial: one problem gives no score to report.
+    if len(rows) == 1 and options.fields == ("choices",):  # A smoke test: one problem gives no score to report.
         log.warning("%s: the answer counts from 0, as in MMLU. Otherwise give --choice_answers index1.", record.place)
         return
     raise DataError(

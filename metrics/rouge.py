@@ -13,7 +13,7 @@ _TOKEN = regex.compile(
 
 
 def rouge(reply: str, references: Sequence[str]) -> dict[str, float]:
-    """The F1 of each usual kind, against the closest reference."""
+    """Return the F1 of each usual kind, against the closest reference."""
     found = _scorer().score_multi(list(references), reply)
     return {kind: float(found[kind].fmeasure) for kind in _KINDS}
 

@@ -17,7 +17,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 _CHILD = Path(__file__).with_name("sandbox_child.py")
-_FILE_BYTES = 8 * 2**20  # For each file that it writes, its output included.
+_FILE_BYTES = 8 * 2**20  # For each file that a program writes, including its output.
 _MOST_PROCESSES = 512  # Started by one program, in all.
 _WALL_TIME_FACTOR = 4  # A busy machine must not fail a right program, so the real limit is on CPU time.
 _START_SECONDS = 60
@@ -25,8 +25,8 @@ _REMOVAL_TRIES = 3
 
 Guards = tuple[str, ...]
 CONFINED: Guards = ("landlock", "seccomp", "supervisor")
-# For systems that lack a guard, strongest first, each with what a program can then do.
-_WEAKER: dict[Guards, str] = {
+# Fallback guard sets, strongest first, each with the harm that a program can then do.
+_FALLBACK_GUARDS: dict[Guards, str] = {
     ("landlock", "seccomp"): "change the modes and times of your files, and reach Unix sockets and your processes",
     ("landlock",): "change the modes and times of your files, and reach the network and your processes",
     ("seccomp",): "read, change and delete your files, and reach Unix sockets and your processes",
@@ -53,8 +53,8 @@ def choose_guards(allow_unconfined: bool) -> Guards:
         return CONFINED
     if not allow_unconfined:
         raise UnconfinedError(cause)
-    guards = next((each for each in _WEAKER if _probe(each) is None), ())
-    log.warning("This system cannot confine generated code (%s). A program can %s.", cause, _WEAKER[guards])
+    guards = next((each for each in _FALLBACK_GUARDS if _probe(each) is None), ())
+    log.warning("This system cannot confine generated code (%s). A program can %s.", cause, _FALLBACK_GUARDS[guards])
     return guards
 
 

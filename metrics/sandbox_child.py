@@ -1,7 +1,7 @@
-"""The script that `sandbox.py` starts. It forks: the new process runs the program, and this one supervises it.
+"""The script that `sandbox.py` starts. It forks: the child runs the program, and the parent supervises the child.
 
-It reads its order from standard input and prints two lines of JSON: the program's process id, then the outcome.
-The program holds no descriptor of that report. Its process leaves its verdict in shared memory.
+The script reads its job from standard input, and prints two JSON lines: the program's process id, then the outcome.
+The program has no descriptor for that output. Its process stores the verdict in shared memory.
 """
 
 import contextlib
@@ -94,7 +94,7 @@ def _confine(order: dict[str, Any], readable: list[str], supervisor: socket.sock
     os.dup2(output, 1)
     os.dup2(output, 2)
     own_path = list(sys.path)
-    sys.path += order["import_path"]  # The guards' libraries are wherever the evaluating process finds them.
+    sys.path += order["import_path"]  # Import the guards' libraries from the evaluating process's path.
     guards = order["guards"]
     calls = sandbox_rules.call_filter("supervisor" in guards) if "seccomp" in guards else None
     if "landlock" in guards:

@@ -1,4 +1,4 @@
-"""What a generated program may do: the files that Landlock opens to it, and the system calls that seccomp allows.
+"""The sandbox's rules: the files that Landlock allows, and the system calls that seccomp allows.
 
 The libraries are imported where they are used, since a system may lack one guard and still have the other.
 """
@@ -118,7 +118,7 @@ def call_filter(is_supervised: bool) -> Any:
     for name in ("socket", "socketpair"):  # A datagram socket could send to any address without connecting.
         add(ALLOW, name, Arg(0, EQ, socket.AF_UNIX), Arg(1, MASKED_EQ, _SOCKET_TYPE, socket.SOCK_STREAM))
     add(ERRNO(errno.ENETUNREACH), "socket", Arg(0, NE, socket.AF_UNIX))
-    for name in ("setsid", "setpgid"):  # They succeed without effect, so one signal to the group ends every process.
+    for name in ("setsid", "setpgid"):  # Made no-ops, so that one signal to the group ends every process.
         add(ERRNO(0), name)
     for request in (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO, termios.FIONREAD):
         add(ALLOW, "ioctl", Arg(1, EQ, request))

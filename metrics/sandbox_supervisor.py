@@ -27,13 +27,13 @@ _SUN_PATH_OFFSET = 2
 
 class Supervisor:
     def __init__(self, group: int, folder: str, readable: Sequence[str], most_processes: int) -> None:
-        """`group` is the program's process group."""
+        """Set up the supervisor. `group` is the program's process group."""
         self._group, self._folder, self._readable = group, folder, readable
         self._forks_left = most_processes
-        self._shared_memory: set[str] = set()  # Files there that the program named before they existed.
+        self._shared_memory: set[str] = set()  # Shared-memory files that the program created.
 
     def serve(self, listener: int, names: Mapping[int, str]) -> None:
-        """Answer calls until this process ends. `names` are the calls by their numbers."""
+        """Answer system calls until this process ends. `names` maps call numbers to names."""
         while True:
             with contextlib.suppress(FileNotFoundError, InterruptedError):  # A signal ended the call meanwhile.
                 request = bytearray(_REQUEST.size)
@@ -65,7 +65,7 @@ class Supervisor:
             return 0 if self._may_name(name, thread, arguments) else errno.EACCES
         except OSError as error:
             return error.errno or errno.EACCES
-        except (OverflowError, RecursionError):  # A wild pointer, or a long chain of links.
+        except (OverflowError, RecursionError):  # An invalid pointer, or a long chain of links.
             return errno.EACCES
 
     def _is_own(self, path: str) -> bool:

@@ -14,7 +14,7 @@ from .math_equality import clock_time, equals_parsed, find_answer, plain_value, 
 from .rouge import rouge
 from .spelling import bare_forms, fold, plain_characters, plain_numbers
 
-# Raise it when a change alters any score. A resumed run then scores its stored replies again.
+# Raise VERSION when a change alters any score. A resumed run then scores its stored replies again.
 VERSION = 5
 
 _AMOUNT = re.compile(r"-?\d+(?:\.\d+)?(?:(?: \d+)?/\d+)?%?")
@@ -41,7 +41,7 @@ _CONCLUSION = re.compile(r"(?:\b(?:is|are|equals)|=) (\$?-?\d[^=\n]*)$")
 @dataclass(frozen=True)
 class Score:
     score: float  # From 0 to 1. Only 1 counts as correct.
-    extracted: str | None = None  # What was taken for the reply's answer.
+    extracted: str | None = None  # The answer that was extracted from the reply.
     metrics: Mapping[str, float] = field(default_factory=dict)  # Further figures from 0 to 1, averaged in the summary.
 
     @property
@@ -54,7 +54,7 @@ ScorerName = Literal["auto", "math", "number", "exact", "contains", "contains_al
 
 
 def score_math(reply: str, references: Sequence[str]) -> Score:
-    """Mathematical equality. The answer is the marked one, else the one that math-verify finds."""
+    """Score by mathematical equality. The answer is the marked one, else the one that math-verify finds."""
     if _repeats(reply, references):
         return Score(1.0, reply.strip())
     marked = final_box(reply) or marked_answer(reply)
@@ -63,7 +63,7 @@ def score_math(reply: str, references: Sequence[str]) -> Score:
         stated = (stated_answer(reply) or reply).strip().removesuffix("!")
         if _is_bare_answer(stated):  # math-verify would take the last number of `pi/3`, or of `1, 2`.
             marked = stated
-        elif (exact := score_exact(reply, references)).correct:  # A name, say.
+        elif (exact := score_exact(reply, references)).correct:  # For example, a name.
             return exact
     if marked is not None:
         boxes = closing_boxes(reply)
@@ -81,7 +81,7 @@ def _is_bare_answer(text: str) -> bool:
 
 
 def score_number(reply: str, references: Sequence[str]) -> Score:
-    """The last number in the reply."""
+    """Score the last number in the reply."""
     found = _last_number(reply)
     wanted = [_value(number) for text in references if (number := _last_number(plain_value(text)))]
     return Score(float((found is not None and _value(found) in wanted) or _repeats(reply, references)), found)
@@ -96,12 +96,12 @@ def _last_number(text: str) -> str | None:
 def _value(number: str) -> Fraction | str:
     try:
         return Fraction(number)
-    except (ValueError, ZeroDivisionError):  # A time, say.
+    except (ValueError, ZeroDivisionError):  # For example, a time.
         return number
 
 
 def score_exact(reply: str, references: Sequence[str]) -> Score:
-    """The reply, its boxed part or what follows "answer is", whatever the case, spacing and enclosing punctuation."""
+    """Match the reply, its box or the text after "answer is", ignoring case, spacing and enclosing punctuation."""
     found = final_box(reply) or tagged_answer(reply)
     candidates = [found or reply, reply]
     if found is None and (stated := stated_answer(reply)):
@@ -118,34 +118,34 @@ def _forms(texts: Sequence[str]) -> set[str]:
 
 
 def score_choice(reply: str, references: Sequence[str], options: Sequence[str] = ()) -> Score:
-    """The letter of the option that the reply names. With `options`, it may name one by its text."""
+    """Score the option that the reply names by its letter or, given `options`, by its text."""
     letter = chosen_letter(reply, options)
     is_right = letter.lower() in _forms(references) if letter else _repeats(reply, references)
     return Score(float(is_right), letter)
 
 
 def score_contains(reply: str, references: Sequence[str]) -> Score:
-    """A reference occurs in the reply."""
+    """Score 1 if any reference occurs in the reply."""
     found = _occurring(reply, references)
     return Score(float(bool(found)), ", ".join(found) or None)
 
 
 def score_contains_all(reply: str, references: Sequence[str]) -> Score:
-    """The share of the references that occur in the reply, as RULER scores its needles."""
+    """Score the share of the references that occur in the reply, as RULER scores its needles."""
     found = _occurring(reply, references)
     return Score(len(found) / len(references), ", ".join(found) or None)
 
 
 def score_rouge(reply: str, references: Sequence[str]) -> Score:
-    """ROUGE-L's F1 against the closest reference, with the other usual kinds as `metrics`."""
+    """Score ROUGE-L's F1 against the closest reference, with the other usual kinds as `metrics`."""
     metrics = rouge(reply, references)
     return Score(metrics["rougeL"], None, metrics)
 
 
 def score_auto(reply: str, references: Sequence[str]) -> Score:
-    """`math` for numbers and formulas, `choice` for a letter, `exact` for words, and the same digits for `0101`.
+    """Use `math` for numbers and formulas, `choice` for a letter, `exact` for words, and equal digits for `0101`.
 
-    `12 apples` is words or a number.
+    A reference such as `12 apples` matches as words or as a number.
     """
     if any(map(_ZERO_FIRST.fullmatch, references)):
         digits = _score_digits(reply, references)
@@ -176,7 +176,7 @@ def _score_digits(reply: str, references: Sequence[str]) -> Score:
 
 
 def _conclusion(reference: str) -> str:
-    """The end of a sentence such as "It is 17.", else all of the reference."""
+    """Return the end of a sentence such as "It is 17.", else all of the reference."""
     found = _CONCLUSION.search(reference)
     return stated_answer(reference) or (found[1] if found else reference)
 
@@ -193,7 +193,7 @@ def _repeats(reply: str, references: Sequence[str]) -> bool:
 
 
 def _occurring(reply: str, references: Sequence[str]) -> list[str]:
-    """The references in the reply. A number inside a longer number does not count, nor a word inside a longer word."""
+    """Return the references that occur in the reply, other than inside a longer number or word."""
 
     def spelled(text: str) -> str:
         return re.sub(r"\b\d{1,3}(?:,\d{3})+\b", lambda found: found[0].replace(",", ""), fold(text))

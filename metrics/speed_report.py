@@ -32,14 +32,14 @@ def speed_table(rows: Sequence[Row]) -> str:
 
 
 def draw_speed(rows: Sequence[Row], title: str, path: Path) -> None:
-    """A line for each `series`, with a point for each number of clients."""
+    """Plot a line for each `series`, with a point for each number of clients."""
     from matplotlib.figure import Figure  # Slow to import.
 
     series = defaultdict(list)
     for row in rows:
         series[row.get("series")].append(row)
     if len(series) > 1:
-        series.pop(None, None)  # Other workloads, which would not compare.
+        series.pop(None, None)  # Drop other workloads, which are not comparable.
     figure = Figure(figsize=(7.5, 4.5), layout="constrained")
     axes = figure.add_subplot()
     for name, members in series.items():

@@ -1,4 +1,4 @@
-"""The many spellings of one answer: of a text and of a number."""
+"""Normalising the spelling of texts and numbers."""
 
 import re
 import unicodedata
@@ -22,14 +22,14 @@ _SIGNS = str.maketrans({"−": "-", "–": "-", "٫": ".", "٬": ",", "٪": "%",
 
 
 def fold(text: str) -> str:
-    """The text without differences of case, spacing and Unicode form."""
+    """Return the text without differences of case, spacing and Unicode form."""
     return " ".join(plain_characters(unicodedata.normalize("NFKC", text)).casefold().replace("’", "'").split())
 
 
 def bare_forms(text: str) -> set[str]:
-    """The folded text, and what is left as its full stop and each enclosing pair of quotes or brackets come off.
+    """Return the folded text, and each form left by stripping its full stop and enclosing quotes or brackets.
 
-    Brackets come off only around letters or digits: elsewhere they are the answer.
+    Brackets are stripped only around letters or digits. Otherwise the brackets are the answer.
     """
     text = fold(text)
     forms, has_words = {text}, any(map(str.isalnum, text))
@@ -45,20 +45,20 @@ def bare_forms(text: str) -> set[str]:
 
 
 def plain_characters(text: str) -> str:
-    """The text with the digits of any script, dashes and full-width forms as ASCII."""
+    """Return the text with the digits of any script, dashes and full-width forms as ASCII."""
     text = re.sub("[！-～]+", lambda found: unicodedata.normalize("NFKC", found[0]), text.translate(_SIGNS))
     return re.sub(r"(?![0-9])\d", lambda found: str(int(found[0])), text)
 
 
 def plain_numbers(text: str) -> str:
-    """The text with `70\\,000`, `7e4`, `7 x 10^4` and `70 thousand` each written as 70000."""
+    """Return the text with `70\\,000`, `7e4`, `7 x 10^4` and `70 thousand` each written as 70000."""
     text = plain_characters(text)
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0]).replace('−', '-')}}}", text)
     text = re.sub(
         "[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("⁄", "/"), text
     ).strip()
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
-    text = re.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)  # Any that are left are decimal commas.
+    text = re.sub(r"(?<=\d)\{,\}(?=\d)", ".", text)  # The remaining ones are decimal commas.
     if _SPACED.fullmatch(text):
         text = re.sub(r"(?<=\d) (?=\d)", "", text)
     text = _SCIENTIFIC.sub(lambda found: canonical(Decimal(f"{found[1]}e{found[2] or found[3] or found[4]}")), text)

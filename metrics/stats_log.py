@@ -25,13 +25,13 @@ _SUMMED = (
 
 
 def without_output_counts(row: Row) -> Row:
-    """A row that scored likelihoods wrote nothing, and its zeros must not lower the means of those that did."""
+    """Return a likelihood's row without output counts, whose zeros would lower the means of generated replies."""
     counts = ("completion_tokens", "output_chars", "tokens_per_forward", "remask_ratio", "remask_count")
     return {name: value for name, value in row.items() if name not in (*counts, "effective_change_count")}
 
 
 class RowReader:
-    """The rows of a stream that may still be growing. `on_damage` gets a bad line's number and what is wrong."""
+    """Reads rows from a stream that may be growing. `on_damage` gets a bad line's number and the problem."""
 
     def __init__(self, stream: BinaryIO, on_damage: Callable[[int, str], None]) -> None:
         self._stream, self._on_damage = stream, on_damage
@@ -39,7 +39,7 @@ class RowReader:
         self._unfinished = b""
 
     def rows(self, to_end: bool = True) -> Iterator[Row]:
-        """What is there now. Without `to_end`, a line that lacks its end is kept until the rest comes."""
+        """Yield the rows available now. Without `to_end`, a partial last line is buffered until the rest arrives."""
         while piece := self._stream.readline(_LONGEST_LINE):
             self._unfinished = (self._unfinished + piece)[:_LONGEST_LINE]
             if piece.endswith(b"\n"):
@@ -48,7 +48,7 @@ class RowReader:
             yield from self._parse()
 
     def is_stale(self, path: str | os.PathLike[str]) -> bool:
-        """Whether the path now names another file, or this one was emptied, as log rotation does."""
+        """Return whether the path now names another file, or this one was emptied, as log rotation does."""
         try:
             now = os.stat(path)
         except OSError:
@@ -64,7 +64,7 @@ class RowReader:
         row = _load(line)
         if row is None:
             self._on_damage(self._line_number, "is torn or not JSON")
-            # A server that was killed in mid-line appends its next row to the stump.
+            # After a kill in mid-line, a restarted server appends its next row to the partial line.
             row = _load(line[line.rfind('{"') :])
         elif not _is_row(row):
             self._on_damage(self._line_number, "is no stats row: it has no number `elapsed_s`")
@@ -73,7 +73,7 @@ class RowReader:
 
 
 class Group:
-    """The running totals of the rows that share a setting. Only rows that ended well count, except in `statuses`."""
+    """The running totals of the rows that share a setting. Only successful rows count, except in `statuses`."""
 
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
@@ -104,7 +104,7 @@ class Group:
             self._busy_with_tokens.add(end - row["elapsed_s"], end)
 
     def figures(self) -> dict[str, Any]:
-        """None stands for a figure that the rows do not give."""
+        """Return the group's metrics. A metric that the rows do not provide is None."""
         total = self._sums.get
         refills = total("same_token_refill_count", 0) + total("effective_change_count", 0)
         means = ("prompt_tokens", "completion_tokens", "forward_passes", "remask_count", "remask_ratio")
@@ -127,7 +127,7 @@ class Group:
 class StatsSummary:
     """Groups of rows, by the values of `keys`. Settings beyond the first `MOST_GROUPS` share one group.
 
-    A group also tells the `labels` of its first row, which do not split it.
+    A group also reports the `labels` of its first row. Labels do not split groups.
     """
 
     def __init__(self, keys: Sequence[str], labels: Sequence[str] = ()) -> None:
@@ -188,4 +188,4 @@ def _hashable(value: Any) -> Any:
     text = json.dumps(value, sort_keys=True, separators=(",", ":")) if isinstance(value, dict) else str(value)
     if len(text) <= _LONGEST_VALUE:
         return text
-    return f"{text[:_LONGEST_VALUE]}...{zlib.crc32(text.encode(errors='replace')):08x}"  # Long values stay apart.
+    return f"{text[:_LONGEST_VALUE]}...{zlib.crc32(text.encode(errors='replace')):08x}"  # Keeps long values distinct.

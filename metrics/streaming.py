@@ -1,4 +1,4 @@
-"""Figures of an endless stream, in constant memory."""
+"""Statistics of an unbounded stream, in constant memory."""
 
 import bisect
 import math
@@ -20,7 +20,7 @@ class Histogram:
         self._low, self._high = min(self._low, value), max(self._high, value)
 
     def percentile(self, point: float) -> float | None:
-        """The least value that `point` percent of the values do not exceed. None if there are none."""
+        """Return the least value that `point` percent of the values do not exceed. None if there are none."""
         rank = math.ceil(self._counts.total() * point / 100)
         if self._counts and rank >= self._counts.total():
             return self._high
@@ -34,11 +34,11 @@ class Histogram:
 class BusyTime:
     """The time during which at least one request was under way: overlaps count once, and pauses not at all."""
 
-    _MOST_SPANS = 256
+    _MAX_SPANS = 256
 
     def __init__(self) -> None:
-        self._spans: list[tuple[float, float]] = []  # Sorted and apart.
-        self._idle = 0.0  # Pauses that were closed to keep the list short.
+        self._spans: list[tuple[float, float]] = []  # Sorted and disjoint.
+        self._idle = 0.0  # The total of the gaps that were merged to keep the list short.
 
     def add(self, start: float, end: float) -> None:
         spans = self._spans
@@ -47,7 +47,7 @@ class BusyTime:
         if first < last:
             start, end = min(start, spans[first][0]), max(end, spans[last - 1][1])
         spans[first:last] = [(start, max(start, end))]
-        if len(spans) > self._MOST_SPANS:
+        if len(spans) > self._MAX_SPANS:
             # Requests are logged as they end, so the oldest pause is the least likely to be filled by a later one.
             self._idle += spans[1][0] - spans[0][1]
             spans[:2] = [(spans[0][0], spans[1][1])]
@@ -62,5 +62,5 @@ class BusyTime:
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:
-    """None where either is unknown, or there is nothing to divide by."""
+    """Return `top / bottom`, or None if either is unknown or `bottom` is 0."""
     return top / bottom if top is not None and bottom else None

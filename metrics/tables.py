@@ -21,11 +21,11 @@ _FIGURE = re.compile(r"[-+]?\d")
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are plain text: markup in them is escaped. None shows as a dash. Columns of figures align right."""
+    """Return a Markdown table. Markup in cells is escaped, None becomes a dash, and numeric columns align right."""
     lines = [[markdown_text(cell_text(value)) for value in row] for row in (header, *rows)]
     columns = list(zip(*lines, strict=True))
     widths = [max(3, *map(cell_len, column)) for column in columns]
-    right = list(map(_holds_figures, columns))
+    right = list(map(_is_numeric, columns))
     lines.insert(1, ["-" * (width - 1) + (":" if flag else "-") for width, flag in zip(widths, right, strict=True)])
     return "\n".join("| " + " | ".join(map(_pad, line, widths, right)) + " |" for line in lines)
 
@@ -40,9 +40,9 @@ def markdown_text(text: str) -> str:
 
 
 def latex_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A `table` that shrinks to the line's width if need be. It needs the packages booktabs and graphicx."""
+    """Return a LaTeX `table` that shrinks to the line width. It needs the packages booktabs and graphicx."""
     lines = [list(map(cell_text, row)) for row in (header, *rows)]
-    columns = "".join("r" if _holds_figures(column) else "l" for column in zip(*lines, strict=True))
+    columns = "".join("r" if _is_numeric(column) else "l" for column in zip(*lines, strict=True))
     top, *body = (" & ".join(cell.translate(_LATEX_ESCAPES) for cell in line) + r" \\" for line in lines)
     parts = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
     opening = [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{printable(caption).translate(_LATEX_ESCAPES)}}}"]
@@ -51,7 +51,7 @@ def latex_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[obj
 
 
 def csv_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Numbers keep all their digits. An apostrophe goes before a text that a spreadsheet would run as a formula."""
+    """Return CSV with full-precision numbers. Text that a spreadsheet would run as a formula gets an apostrophe."""
 
     def cell(value: object) -> object:
         if not isinstance(value, str):
@@ -63,12 +63,12 @@ def csv_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return text.getvalue()
 
 
-def _holds_figures(column: Sequence[str]) -> bool:
+def _is_numeric(column: Sequence[str]) -> bool:
     return all(cell == MISSING or _FIGURE.match(cell) for cell in column[1:])
 
 
 def printable(text: str) -> str:
-    """The text on one line, without characters that steer a terminal."""
+    """Return the text on one line, without terminal control characters."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -37,7 +37,7 @@ _MEASURES = [
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """`14 crates`, `€14` and `14 (pears)` have the value 14. `2x`, `3 or more` and `7 pm` are values as they stand."""
+    """Split `14 crates`, `€14` or `14 (pears)` into value and unit. `2x`, `3 or more` and `7 pm` have no unit."""
     for latex, symbol in _LATEX_SYMBOLS.items():
         text = regex.sub(latex, symbol, text)
     text = _CURRENCY.sub(r"\1", text)
@@ -46,6 +46,6 @@ def split_unit(text: str) -> tuple[str, str]:
 
 
 def contradict(first: str, second: str) -> bool:
-    """Whether each unit names a measure that the other lacks, as `km` and `metres` do. `km` fits `km a day`."""
+    """Return whether each unit has a measure that the other lacks, like `km` and `metres`. `km` fits `km a day`."""
     one, other = ({each for each in _MEASURES if each.search(unit)} for unit in (first, second))
     return bool(one - other and other - one)

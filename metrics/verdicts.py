@@ -1,4 +1,4 @@
-"""The score of a reply to a problem under a built-in scorer, where options and lists of answers count too."""
+"""Scoring a reply with a built-in scorer, including multiple choice and answers that are lists."""
 
 import re
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def score_reply(scorer: str, reply: str, item: Item) -> Score:
 
 
 def _score_list(reply: str, references: Sequence[str], compare: Scorer, is_ordered: bool) -> Score:
-    """The reply lists every reference and nothing else. `compare` judges each entry."""
+    """Score 1 if the reply lists every reference and nothing else. `compare` scores each entry."""
     wanted = [entry for text in references for entry in _split(text)]  # So `Trinidad and Tobago` is two on both sides.
     readings = _listed_entries(reply)
     for entries in readings:

@@ -1,4 +1,4 @@
-"""What several samples of one problem add up to: a majority's answer, and pass@k."""
+"""Metrics over several samples of one problem: the majority vote and pass@k."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from .spelling import bare_forms
 
 
 def majority(answers: Sequence[str | None], by_value: bool = False) -> int | None:
-    """The index of the commonest answer; the earliest wins a tie. None abstains. `by_value` takes 1/2 for 0.5."""
+    """Return the commonest answer's index; the earliest wins a tie. None abstains. `by_value` equates 1/2 and 0.5."""
     votes: dict[int, int] = {}  # By the index of each distinct answer's first sample.
     for index, answer in enumerate(answers):
         if answer:
@@ -29,7 +29,7 @@ def _is_formula(text: str) -> bool:
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a right one: the Codex paper's estimator."""
+    """Return the chance that k samples, drawn without replacement, include a right one (the Codex estimator)."""
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 

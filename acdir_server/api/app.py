@@ -21,7 +21,7 @@ from acdir_server.version import __version__
 
 class Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """FastAPI's description, with the bodies that the routes read for themselves."""
+        """Return the OpenAPI schema, including the request bodies that the routes parse themselves."""
         if self.openapi_schema:
             return self.openapi_schema
         description = super().openapi()
@@ -36,7 +36,7 @@ class Application(FastAPI):
 
 
 def create_app(planner: Planner, service: Service, options: ServerOptions, stats: StatsFile | None = None) -> FastAPI:
-    """The caller starts `service` with `app.state.context.recorder.on_result`, and closes it and `stats` at the end."""
+    """Build the app. The caller starts `service` with the context's `recorder.on_result`, and closes it and `stats`."""
     app = Application(
         title="ACDiR",
         version=__version__,
@@ -51,7 +51,7 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
     app.include_router(swagger.router)
     context.open_paths.update(playground.FILES, swagger.OPEN_PATHS)
     app.add_middleware(AuthMiddleware, context=context)
-    if options.allowed_origins:  # Outside the gate: a preflight has no key, and errors need the headers too.
+    if options.allowed_origins:  # Outside auth: a preflight has no key, and errors need CORS headers.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
@@ -59,13 +59,13 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
             allow_headers=["*"],
             expose_headers=["x-request-id", "x-should-retry", "retry-after"],
         )
-    app.add_exception_handler(HTTPException, _leave_to_gate)
-    app.add_exception_handler(RequestValidationError, _leave_to_gate)
+    app.add_exception_handler(HTTPException, _reraise)
+    app.add_exception_handler(RequestValidationError, _reraise)
     return app
 
 
-async def _leave_to_gate(request: Request, error: Exception) -> Response:
-    """FastAPI would answer these in a shape of its own."""
+async def _reraise(request: Request, error: Exception) -> Response:
+    """Re-raise FastAPI's errors, so that `AuthMiddleware` sends them in OpenAI's format."""
     if isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         raise RequestError(f"{problem['loc'][-1]}: {problem['msg']}.", str(problem["loc"][-1]))

@@ -1,4 +1,4 @@
-"""What every request passes through: the checks of its sender, the shape of errors, and the count of responses."""
+"""Middleware for every request: it checks the key, Host and Origin, formats errors and counts responses."""
 
 import asyncio
 import contextlib
@@ -62,7 +62,7 @@ class AuthMiddleware:
                 {"type": "http.response.start", "status": error.status, "headers": response.raw_headers}
             )
             await send({"type": "http.response.body", "body": response.body, "more_body": True})
-            # Closing on a client that is still sending would reset the connection, and it would never read the error.
+            # Drain the body: closing during an upload resets the connection before the client reads the error.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LINGER_S):
                     while not body_is_read:
@@ -70,10 +70,10 @@ class AuthMiddleware:
             await send({"type": "http.response.body"})
 
     def _admit(self, scope: Scope, path: str) -> bool:
-        """Raise the request's refusal, or return whether its sender may see more than the open paths show."""
+        """Raise an `ApiError` for a refused request. Return whether the request is authorised beyond the open paths."""
         headers = Headers(scope=scope)
         if refusal := self._browser_checks.host_refusal(headers):
-            if path == "/health":  # A probe may use any name, and gets the bare status.
+            if path == "/health":  # A probe may use any Host, and gets only the status.
                 return False
             raise refusal
         if refusal := self._browser_checks.origin_refusal(scope["method"], headers):
@@ -94,7 +94,7 @@ class AuthMiddleware:
 
 
 def _route_path(scope: Scope) -> str:
-    """The path without --root_path, which a proxy may or may not have stripped."""
+    """Return the path without --root_path, which a proxy may or may not have stripped."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
     return path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path

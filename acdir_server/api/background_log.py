@@ -1,4 +1,4 @@
-"""Logging from a thread of its own. A paused terminal or a pipe that nobody reads must not stop the server."""
+"""Logging from a background thread, so that a paused terminal or a full pipe cannot block the server."""
 
 import contextlib
 import logging

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 LARGE_BODY = 128 * 2**10
 _HELD_BODIES = 16
-_LEAST_HELD_BYTES = 128 * 2**20
+_MIN_HELD_BYTES = 128 * 2**20
 _SILENCE_S = 60
 
 
@@ -22,7 +22,7 @@ class BodyReader:
     """Counts the bytes of all bodies that are being received or wait to be parsed. Only the event loop uses it."""
 
     def __init__(self, max_body_bytes: int) -> None:
-        self._most_held = max(_HELD_BODIES * max_body_bytes, _LEAST_HELD_BYTES)
+        self._max_held = max(_HELD_BODIES * max_body_bytes, _MIN_HELD_BYTES)
         self._held = 0
 
     @asynccontextmanager
@@ -36,10 +36,10 @@ class BodyReader:
             while chunk := await _next_chunk(chunks):
                 if len(body) + len(chunk) > limit:
                     raise ApiError(413, too_large, code="limit_exceeded")
-                # Small bodies have as much again, so that large ones cannot shut them out.
-                if self._held + len(chunk) > self._most_held * (1 if len(body) + len(chunk) > LARGE_BODY else 2):
+                # Small bodies get twice the budget, so that large bodies cannot starve them.
+                if self._held + len(chunk) > self._max_held * (1 if len(body) + len(chunk) > LARGE_BODY else 2):
                     raise OverloadedError(
-                        f"{self._most_held // 2**20} MiB of request bodies are waiting to be read. Try again soon."
+                        f"{self._max_held // 2**20} MiB of request bodies are waiting to be read. Try again soon."
                     )
                 body += chunk
                 self._held += len(chunk)

@@ -8,10 +8,10 @@ from starlette.datastructures import Headers
 from acdir_server.api.errors import ApiError
 from acdir_server.api.options import ServerOptions
 
-# The playground and /docs send it. A browser lets another origin's page do so only after a CORS preflight allows it.
+# Sent by the playground and /docs. A cross-origin page can send this header only after a CORS preflight.
 OWN_PAGE_HEADER = "x-acdir-page"
 _READ_ONLY_METHODS = ("GET", "HEAD", "OPTIONS")
-_LOCAL_NAMES = ("localhost", "host.docker.internal")  # Nobody can register these.
+_LOCAL_NAMES = ("localhost", "host.docker.internal")  # These names cannot be registered in public DNS.
 
 
 class BrowserChecks:
@@ -24,7 +24,7 @@ class BrowserChecks:
     def host_refusal(self, headers: Headers) -> ApiError | None:
         """Return the error for a Host that may be another site's name, pointed at this machine by DNS rebinding."""
         host = headers.get("host")
-        if not (self._checks_host and host):  # Browsers always send one.
+        if not (self._checks_host and host):  # Browsers always send a Host header.
             return None
         name = _host_name(host)
         if name in self._names or name.endswith(".localhost") or _is_ip_address(name):

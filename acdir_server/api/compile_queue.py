@@ -1,4 +1,4 @@
-"""The threads that wait for grammars to compile. No request without a form needs them."""
+"""Thread pools that wait for grammars to compile. Requests without structured output never use them."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -8,19 +8,19 @@ from acdir_server.text.grammar.compiler import Grammar, GrammarCompiler
 
 
 class CompileQueue:
-    """Every form first gets a short time. One that needs more starts again, in a queue of its own."""
+    """Gives each grammar a short time limit first. A grammar that exceeds it restarts in a separate, slow queue."""
 
     def __init__(self, compiler: GrammarCompiler, most_waiting: int) -> None:
         self._compiler = compiler
         self._quick = ThreadPoolExecutor(4, "acdir-grammar")
         self._slow = ThreadPoolExecutor(2, "acdir-grammar-slow")
-        self._waiting, self._most_waiting = 0, most_waiting
+        self._waiting, self._max_waiting = 0, most_waiting
 
     async def compile(self, grammar: Grammar, sequences: int) -> None:
-        """Cancelling this ends the compiling process."""
-        if self._waiting + sequences > self._most_waiting:
+        """Compile the grammar. Cancelling the task kills the compiling process."""
+        if self._waiting + sequences > self._max_waiting:
             raise OverloadedError(
-                f"{self._waiting} sequences wait for their forms to compile, and at most {self._most_waiting} may "
+                f"{self._waiting} sequences wait for their forms to compile, and at most {self._max_waiting} may "
                 "(--max_waiting_sequences). Try again soon."
             )
         loop, compiled = asyncio.get_running_loop(), grammar.bind(self._compiler)

@@ -1,4 +1,4 @@
-"""What the routes of one server share."""
+"""The state that the routes of one server share."""
 
 import time
 from typing import cast
@@ -26,7 +26,7 @@ class Context:
         self.error_log = ErrorLog()
         self.metrics = Metrics(service, stats)
         self.recorder = Recorder(self.metrics, stats, original_lines=self.config.options.preset == "original")
-        self.open_paths = {"/health"}  # Every other path needs the API key, where there is one.
+        self.open_paths = {"/health"}  # All other paths need the API key, if one is set.
 
     @staticmethod
     def of(request: Request) -> "Context":

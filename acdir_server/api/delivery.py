@@ -1,4 +1,4 @@
-"""Sending a ticket's events to the client, and stopping the work when the client has gone."""
+"""Sending an `OutputStream` to the client, and cancelling its jobs when the client disconnects."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,12 +16,12 @@ from acdir_server.engine.service import OutputStream
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError
 from acdir_server.jobs import Delta, Event, Result
 
-_LARGE_REPLY_BYTES = 64 * 2**10  # From here on, rendering moves off the event loop.
+_LARGE_REPLY_BYTES = 64 * 2**10  # Larger replies are rendered off the event loop.
 _LONG_DELTA_TOKENS = 32
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the chunks back.
+    (b"x-accel-buffering", b"no"),  # Turns off nginx's response buffering.
 ]
 
 
@@ -55,7 +55,7 @@ class Delivery(Response):
         self._outputs.cancel()
 
     async def _whole(self) -> Response:
-        results = [await self._settled(each) async for each in self._outputs if isinstance(each, Result)]
+        results = [await self._checked_result(each) async for each in self._outputs if isinstance(each, Result)]
         headers = {"x-request-id": self._request_id}
         if not self._is_large:
             return json_response(self._reply.whole(results), headers=headers)
@@ -91,13 +91,13 @@ class Delivery(Response):
                 yield b": waiting\n\n"
                 continue
             if isinstance(each, Result):
-                results.append(await self._settled(each))
+                results.append(await self._checked_result(each))
             yield await self._render(reply, each)
         if reply.wants_usage:
             yield event(reply.usage_chunk(results))
 
     async def _render(self, reply: ReplyBuilder, each: Event) -> bytes:
-        """Most chunks are small even in a large reply, and a thread would only delay them."""
+        """Return an event's chunk. Only large chunks are rendered in a thread, which would delay small ones."""
         is_long_delta = isinstance(each, Delta) and len(each.logprobs) > _LONG_DELTA_TOKENS
         if not (self._is_large and (is_long_delta or isinstance(each, Result))):
             return event(reply.chunk(each))
@@ -108,7 +108,7 @@ class Delivery(Response):
 
         return await asyncio.to_thread(render)
 
-    async def _settled(self, result: Result) -> Result:
+    async def _checked_result(self, result: Result) -> Result:
         """Wait for the result's stats row to be written. A failed or cancelled result raises its HTTP error."""
         await self._context.recorder.written()
         if result.status == "ok":

@@ -1,4 +1,4 @@
-"""Every error in OpenAI's shape, and a log that a client's endless retries cannot flood."""
+"""Errors in OpenAI's format, and a rate-limited error log."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ from acdir_server.errors import EngineStoppedError, GenerationError, OverloadedE
 
 log = logging.getLogger(__name__)
 
-HUNG_UP = 499  # The customary status for a request whose client has gone. Only the metrics see it.
+HUNG_UP = 499  # nginx's status for a client that disconnected. Only the metrics record it.
 _LONGEST_MESSAGE = 1000
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 

@@ -1,4 +1,4 @@
-"""What happens to a request's fields besides validation: unsupported fields, and unknown names."""
+"""Checks of request fields beyond validation: unsupported fields and unknown names."""
 
 import difflib
 import logging
@@ -23,18 +23,18 @@ BOOK_KEEPING = (
     *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier", "prompt_cache_key"),
     *("prediction", "spaces_between_special_tokens", "eos_early_stop"),
 )
-_FOREIGN = ("top_n",)  # It looks like a misspelling of ours, and is none.
+_NOT_MISSPELLINGS = ("top_n",)  # Other servers' fields that only resemble a misspelt ACDiR field.
 # The flags that choose and load the model. A request may repeat the server's value, but cannot change it.
 _START_OPTIONS = EngineOptions.model_fields.keys() - RequestSettings.model_fields.keys()
 _ROLES = ("system", "developer", "user", "assistant")
-_MOST_UNKNOWN = 64
-_MOST_LOGGED = 256
-# Other servers' switches for a final assistant message, and their values that mean continuing it.
+_MAX_UNKNOWN = 64
+_MAX_LOGGED = 256
+# Other servers' fields for a final assistant message, each with the value that means "continue the message".
 _CONTINUING = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def check_start_options(data: Mapping[str, Any], config: EngineConfig) -> None:
-    """Ignoring a request's `adapter_path` or `preset` would pass off this model's answers as another's."""
+    """Refuse a field such as `adapter_path` that differs from the server's flag: it asks for another model."""
     effective = {
         "model_id": config.model_id,
         "max_model_len": config.context,
@@ -56,12 +56,12 @@ def check_start_options(data: Mapping[str, Any], config: EngineConfig) -> None:
 
 
 def _comparable(name: str, value: Any) -> Any:
-    """Paths are compared as text: a request must not learn which files exist."""
+    """Normalise a path as text, without reading the disk: a request must not learn which files exist."""
     return os.path.abspath(value) if name in PATH_OPTIONS and value and isinstance(value, str) else value
 
 
 def accept_any_role_if_flattened(data: Mapping[str, Any], defaults: RequestSettings) -> None:
-    """Flattening drops the roles, so it does not matter if one is `HUMAN`, or is missing."""
+    """Replace missing or unknown roles such as `HUMAN` if the messages are flattened, which drops roles anyway."""
     messages = data.get("messages")
     if isinstance(messages, list) and data.get("flatten_messages", defaults.flatten_messages) is True:
         for message in messages:
@@ -70,7 +70,7 @@ def accept_any_role_if_flattened(data: Mapping[str, Any], defaults: RequestSetti
 
 
 class FieldChecker:
-    """Judges the fields that a request's model does not know."""
+    """Checks the fields that a request's pydantic model does not declare."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
@@ -78,8 +78,8 @@ class FieldChecker:
     def check(self, data: Mapping[str, Any], model: type[BaseModel]) -> None:
         known = [each for name, field in model.model_fields.items() for each in field_names(name, field)]
         others = sorted(data.keys() - {*known, *BOOK_KEEPING, *_START_OPTIONS})
-        if len(others) > _MOST_UNKNOWN:
-            raise RequestError(f"The request has {len(others)} unknown fields. Send at most {_MOST_UNKNOWN}.")
+        if len(others) > _MAX_UNKNOWN:
+            raise RequestError(f"The request has {len(others)} unknown fields. Send at most {_MAX_UNKNOWN}.")
         for name in others:
             if name in UNSUPPORTED:
                 check_neutral(name, data[name])
@@ -87,7 +87,7 @@ class FieldChecker:
                 _check_continuation(name, data)
             elif meant := _misspelling_of(name, [*known, *UNSUPPORTED, *OFFICIAL_FIELDS]):
                 raise RequestError(f"{name!r} is not a field. Did you mean {meant!r}?", name, "unknown_parameter")
-            elif name[:100] not in self._logged and len(self._logged) < _MOST_LOGGED:
+            elif name[:100] not in self._logged and len(self._logged) < _MAX_LOGGED:
                 self._logged.add(name[:100])
                 log.warning("Ignoring the unknown request field %r, here and from now on.", name[:100])
 
@@ -103,9 +103,9 @@ def _check_continuation(name: str, data: Mapping[str, Any]) -> None:
 
 
 def _misspelling_of(name: str, known: list[str]) -> str | None:
-    if name in _FOREIGN or len(name) > 64:
+    if name in _NOT_MISSPELLINGS or len(name) > 64:
         return None
     name = name.lower().replace("-", "_")
-    # In a short name one swap of letters is already a large share, which the ratio would miss.
+    # difflib's ratio misses two swapped letters in a short name, so anagrams are checked first.
     swapped = [each for each in known if sorted(each) == sorted(name)]
     return next(iter(swapped or difflib.get_close_matches(name, known, n=1, cutoff=0.8)), None)

@@ -26,7 +26,7 @@ class ScoringItem(BaseModel):
     @field_validator("context", "continuation", mode="wrap")
     @classmethod
     def _check(cls, given: Any, _: Any) -> Any:
-        # By hand, because a union would report every element of a long list.
+        # Checked manually: pydantic's union would report an error for every element of a long list.
         if not (isinstance(given, str) or is_ids(given)):
             raise ValueError("give a string, or a list of token ids")
         return given
@@ -74,7 +74,7 @@ class LikelihoodReply:
         self._config = config
 
     def whole(self, results: Sequence[Result]) -> Json:
-        """Items that share a context share their stats row, and count that context once."""
+        """Return the reply. Items with the same context share a stats row, and `usage` counts that context once."""
         data = [asdict(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
         rows, first = [result.stats for result in results], self.jobs[0]
         tokens = sum(row["prompt_tokens"] + row["scored_tokens"] for row in rows)

@@ -8,8 +8,8 @@ from acdir_server.api.schemas import split_prompts
 from acdir_server.api.wire import too_deep, too_many_entries
 from acdir_server.errors import RequestError
 
-_MOST_IN_ONE = 2**14  # No form within its limit of characters has a longer list.
-_FIELDS_WITH_IDS = ("prompt", "tokens", "items")  # Their models stop at the first bad id, and the context bounds them.
+_MAX_IN_ONE = 2**14  # No schema within its character limit has a longer list.
+_FIELDS_WITH_IDS = ("prompt", "tokens", "items")  # Validation stops at the first bad id; the context bounds the count.
 _FIELDS_WITH_FLAGS = ("messages", "items", "stop", "logit_bias", "prompt")
 
 
@@ -22,15 +22,15 @@ def check_count(count: int, what: str, flag: str, options: ServerOptions, param:
 
 
 def most_entries(options: ServerOptions) -> int:
-    """Return how many entries a body may have. Raising the flag of a list makes room for its entries."""
+    """Return how many entries a body may have. Raising a list's limit flag also raises this total."""
     flagged = 16 * options.max_messages + 4 * options.max_items + options.max_logit_biases
     return 2**16 + flagged + options.max_prompts + options.max_stop_strings
 
 
 def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
-    """Count every list and object. That comes before validation, which would give each bad entry an error."""
+    """Check the size of every list and object before validation, which would create an error for each bad entry."""
     _check_flagged_lists(data, options)
-    if len(data) > _MOST_IN_ONE:
+    if len(data) > _MAX_IN_ONE:
         raise RequestError(f"The body has {len(data)} fields. Send only those of this route.", code="limit_exceeded")
     entries, limit = len(data), most_entries(options)
     level = [(name, value) for name, value in data.items() if isinstance(value, dict | list)]
@@ -39,10 +39,10 @@ def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
         for field, container in level:
             if field in _FIELDS_WITH_IDS and isinstance(container, list) and set(map(type, container)) == {int}:
                 continue
-            if len(container) > _MOST_IN_ONE and not (depth == 1 and field in _FIELDS_WITH_FLAGS):
+            if len(container) > _MAX_IN_ONE and not (depth == 1 and field in _FIELDS_WITH_FLAGS):
                 raise RequestError(
                     f"A list or object in {field:.100} has {len(container)} entries, and may have at most "
-                    f"{_MOST_IN_ONE}{', unless all are token ids' if field in _FIELDS_WITH_IDS else ''}. Send fewer.",
+                    f"{_MAX_IN_ONE}{', unless all are token ids' if field in _FIELDS_WITH_IDS else ''}. Send fewer.",
                     field,
                     "limit_exceeded",
                 )

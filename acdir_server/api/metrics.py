@@ -11,7 +11,7 @@ from acdir_server.jobs import Result
 from acdir_server.utils.stats_file import StatsFile
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-# A key of the stats row, the counter that sums it, and its help.
+# Each entry: a stats row key, the counter that sums the key, and the counter's help text.
 _SUMS = (
     ("prompt_tokens", "acdir_prompt_tokens", "Prompt tokens, once for each choice."),
     ("completion_tokens", "acdir_completion_tokens", "Tokens in replies."),

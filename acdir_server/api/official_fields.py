@@ -1,4 +1,4 @@
-"""The official samplers' argument names as request fields. Ignoring one would change a result unseen."""
+"""The official samplers' argument names as request fields. Ignoring such a field would silently change a result."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,13 +45,13 @@ OFFICIAL_FIELDS = (*_RENAMED, *_POLICIES, "threshold", *_SWITCHES)
 
 
 def translate_official_fields(data: Mapping[str, Any]) -> dict[str, Any]:
-    """The request in our names. Two fields that disagree are refused."""
+    """Return the request with ACDiR's field names. Raise a `RequestError` if two fields disagree."""
     translated = {name: value for name, value in data.items() if name not in OFFICIAL_FIELDS}
-    if data.get("do_sample") is False:  # transformers ignores a temperature then.
+    if data.get("do_sample") is False:  # transformers ignores the temperature when do_sample is false.
         translated.pop("temperature", None)
     sources: dict[str, str] = {}
     for name in (each for each in OFFICIAL_FIELDS if data.get(each) is not None):
-        for field, value in _meaning(name, data).items():
+        for field, value in _translate(name, data).items():
             if translated.setdefault(field, value) != value:
                 raise RequestError(
                     f"{name} sets {field} to {value!r:.80}, and {sources.get(field, 'the request')} sets it to "
@@ -63,7 +63,7 @@ def translate_official_fields(data: Mapping[str, Any]) -> dict[str, Any]:
     return translated
 
 
-def _meaning(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
+def _translate(name: str, data: Mapping[str, Any]) -> dict[str, Any]:
     value = data[name]
     if name in _POLICY_OF_THRESHOLD and not data.keys() & {"unmask_policy", *_POLICIES}:
         return {_RENAMED[name]: value, "unmask_policy": _POLICY_OF_THRESHOLD[name]}

@@ -92,7 +92,7 @@ class ServerOptions(BaseModel):
     @field_validator("allowed_origins")
     @classmethod
     def _spell_origins(cls, given: list[str]) -> list[str]:
-        """As browsers send them: in lower case, and without a closing slash or the scheme's default port."""
+        """Normalise origins as browsers send them: lower case, with no trailing slash or default port."""
         origins = [each.strip().lower().rstrip("/") for entry in given for each in entry.split(",") if each.strip()]
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in origins):
             raise ValueError("give each as scheme://host or scheme://host:port, without a path, or give *")

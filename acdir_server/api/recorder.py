@@ -1,4 +1,4 @@
-"""What is kept of each result: its stats row, the metrics, and a line in the log when its request has ended."""
+"""Recording each result: its stats row, the metrics, and a log line when its request ends."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from acdir_server.utils.stats_file import StatsFile
 log = logging.getLogger(__name__)
 
 PREVIEW_VARIABLE = "ACDIR_SERVER_PROMPT_PREVIEW_CHARS"
-ORIGINAL_LOG = "acdir_server.original"  # Under --preset original, its lines go to standard output.
+ORIGINAL_LOG = "acdir_server.original"  # Under --preset original, this logger writes to standard output.
 _WRITE_WAIT_S = 0.25
 _SUMMED = (
     "completion_tokens",
@@ -87,12 +87,12 @@ class Recorder:
         self._log_original("request item done", request_id, {key: row[key] for key in _ITEM_KEYS if key in row})
         if len(request.rows) == request.choices:
             figures = _figures(self._open.pop(request_id))
-            log.info("request %s %s", request_id, _spelt(figures))
+            log.info("request %s %s", request_id, _format_figures(figures))
             self._log_original("request done", request_id, figures)
 
     def _log_original(self, what: str, request_id: str, figures: Mapping[str, Any]) -> None:
         if self._original_log:
-            self._original_log.info("%s request_id=%s %s", what, request_id, _spelt(figures))
+            self._original_log.info("%s request_id=%s %s", what, request_id, _format_figures(figures))
 
 
 def _figures(request: _OpenRequest) -> dict[str, Any]:
@@ -114,5 +114,5 @@ def _figures(request: _OpenRequest) -> dict[str, Any]:
     return figures
 
 
-def _spelt(figures: Mapping[str, Any]) -> str:
+def _format_figures(figures: Mapping[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in figures.items())

@@ -1,4 +1,4 @@
-"""An engine's events in the shapes of OpenAI's chat and completion replies."""
+"""The parts that chat and completion replies share: choices, stream chunks and usage."""
 
 import codecs
 from collections import defaultdict
@@ -40,7 +40,7 @@ class ReplyBuilder:
         return reply | {"choices": list(reply["choices"])}
 
     def whole_lazily(self, results: Sequence[Result]) -> Json:
-        """`choices` is an iterator. As Python objects, log-probabilities take ten times the memory of their JSON."""
+        """Return the reply with `choices` as an iterator: as objects, logprobs take ten times the memory of JSON."""
         picked = pick_best(sorted(results, key=lambda result: result.job.item_index))
         choices = (
             self._choice(result.job, self._whole_text(result), result.logprobs) | _ending(result) | {"index": index}
@@ -61,7 +61,7 @@ class ReplyBuilder:
         return self._chunk([]) | {"usage": self._usage(results)}
 
     def _usage(self, results: Sequence[Result]) -> Json:
-        """A prompt counts once, however many choices it has. Under `best_of`, every candidate's tokens count."""
+        """Return `usage`. Each prompt counts once; under `best_of`, every candidate's tokens count."""
         by_prompt = defaultdict(list)
         for each in results:
             by_prompt[each.job.item_index // each.job.settings.candidates].append(each.stats)
@@ -107,7 +107,7 @@ class ChatReply(ReplyBuilder):
         return {"message": {"role": "assistant", "content": result.text, "refusal": None}}
 
     def _piece(self, job: Job, text: str | None) -> Json:
-        """The role comes with a choice's first event: benchmarks take any chunk for the first token."""
+        """Return a delta. The role goes in the first one, since benchmarks time any chunk as the first token."""
         if job not in self._begun:
             self._begun.add(job)
             return {"delta": {"role": "assistant", "content": text or ""}}
@@ -132,7 +132,7 @@ class CompletionReply(ReplyBuilder):
     def __init__(self, body: CompletionRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         super().__init__(body, jobs, config)
         self._echoed = split_prompts(body.prompt).copy() if body.echo else None
-        # For each choice, the characters that its tokens have made so far, and the bytes of an unfinished one.
+        # For each choice: the number of characters decoded so far, and a decoder that holds a partial character.
         self._lengths: dict[int, int] = defaultdict(int)
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
@@ -142,7 +142,7 @@ class CompletionReply(ReplyBuilder):
         if not self._echoed:
             return ""
         index = job.item_index // job.settings.candidates
-        if not isinstance(self._echoed[index], str):  # Decoded once for all its choices.
+        if not isinstance(self._echoed[index], str):  # Decode a prompt once for all its choices.
             self._echoed[index] = self.tokenizer.decode(self._echoed[index], skip_special=False)
         return str(self._echoed[index])
 
@@ -163,11 +163,11 @@ class CompletionReply(ReplyBuilder):
                 {self._name(token): _finite(value) for token, value in [*each.top, (each.token_id, each.logprob)]}
                 for each in logprobs
             ],
-            "text_offset": [self._advance(job, each.token_id) for each in logprobs],
+            "text_offset": [self._next_offset(job, each.token_id) for each in logprobs],
         }
 
-    def _advance(self, job: Job, token_id: int) -> int:
-        """Where the next token starts, counted from the start of the prompt."""
+    def _next_offset(self, job: Job, token_id: int) -> int:
+        """Return the token's character offset from the start of the prompt, and advance past the token."""
         start = self._lengths[job.item_index]
         if token_id not in self.tokenizer.special_ids:
             text = self._decoders[job.item_index].decode(self.tokenizer.token_bytes(token_id))
@@ -175,7 +175,7 @@ class CompletionReply(ReplyBuilder):
         return job.prompt.chars + start
 
     def _name(self, token_id: int) -> str:
-        """Names are the keys of `top_logprobs`, so tokens that are not valid UTF-8 need distinct ones too."""
+        """Return the token's key in `top_logprobs`. Tokens that are not valid UTF-8 get distinct keys too."""
         raw = self.tokenizer.token_bytes(token_id)
         try:
             return raw.decode() or f"token_id:{token_id}"
@@ -194,6 +194,6 @@ def _ending(result: Result) -> Json:
 
 def usage_object(prompt: int, completion: int, cached: int, config: EngineConfig) -> Json:
     usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    if config.card.block_causal:  # Only there can requests share a prefix.
+    if config.card.block_causal:  # Only block-causal models have a prefix cache.
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
     return usage

@@ -1,4 +1,4 @@
-"""The limit on a reply's size. Each field has a limit of its own, but a reply grows with their products."""
+"""The limit on a reply's size. Each field has its own limit, but a reply grows with the product of the fields."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ ROW_BYTES = 2500
 _LOGPROB = 70
 _TRACED_TOKEN = 100
 _TRACED_STEP = 100
-_TRACED_REMASKS = 600  # A position's remasks and refills at their most, with the passes that they add.
+_TRACED_REMASKS = 600  # The worst case for one position's remasks and refills, with the passes that they add.
 _TRACED_EDITS = 200
 _TRACED_SCORE = 45
 
@@ -57,7 +57,7 @@ def _cut(job: Job, length: int) -> Job:
 
 
 def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[str, int]:
-    """By the field that causes them. The generated text is left out: it grows only with the model's work."""
+    """Return the estimated bytes by the field that causes them. Generated text is excluded: compute bounds it."""
     settings = jobs[0].settings
     tokens = sum(job.settings.gen_length for job in jobs)
     sizes = {

@@ -1,4 +1,4 @@
-"""From a request's bytes to its jobs. The work runs in threads, so that a large request stalls no other."""
+"""Parsing a request's bytes into jobs. Parsing runs in threads, so that a large request blocks no other."""
 
 import asyncio
 import logging
@@ -42,12 +42,12 @@ class RequestParser:
         self._grammars = CompileQueue(planner.config.grammars, options.max_waiting_sequences)
         self._fields = FieldChecker()
         self._warned_of: set[str] = set()
-        # Large bodies queue among themselves, so that they can never occupy the threads that small ones need.
+        # Large bodies have their own pool, so that they never occupy the threads that small bodies need.
         self._small = ThreadPoolExecutor(2, "acdir-intake")
         self._large = ThreadPoolExecutor(1, "acdir-intake-large")
 
     async def read(self, request: Request, work: Callable[[dict[str, Any]], T], flag: str = "max_body_bytes") -> T:
-        """What `work` makes of the request's JSON object. `flag` may name a second limit on its size."""
+        """Parse the body and return `work(data)`. `flag` may name a second limit on the body's size."""
         limit, flag = min((getattr(self._options, name), name) for name in (flag, "max_body_bytes"))
         async with self._bodies.read(request, limit, flag) as body:
             threads = self._large if len(body) > LARGE_BODY else self._small
@@ -58,7 +58,7 @@ class RequestParser:
         return outcome
 
     def _parse_and_work(self, body: bytearray, work: Callable[[dict[str, Any]], T]) -> T | ApiError:
-        """A refusal is returned as a new error, since the traceback of the raised one keeps the parsed body alive."""
+        """Run `work` on the parsed body. An error is returned as a copy: its traceback would keep the body alive."""
         try:
             data = parse_object(body, self._options.max_json_depth, most_entries(self._options))
             check_lists(data, self._options)
@@ -119,7 +119,7 @@ class RequestParser:
         return body, jobs
 
     def _warn_of_idle_fields(self, request: RequestSettings, effective: RequestSettings) -> None:
-        """Once for each field. Clients send many at their defaults, which says nothing."""
+        """Warn once for each field that has no effect. Fields at their default are skipped: clients send many."""
         config, defaults = self._planner.config, self._planner.defaults
         values = vars(effective) | {"family": config.family_name, "plugins": plugin_fingerprints(config)}
         for name, reason in idle_settings(values).items():
@@ -129,7 +129,7 @@ class RequestParser:
                 log.warning("A request's %s has no effect: %s. This is logged once.", name, reason)
 
     def _refuse_hopeless(self, given: Input) -> None:
-        """Refuse a prompt far beyond the context without tokenising it all. The planner judges the close cases."""
+        """Refuse a prompt far beyond the context without tokenising all of it. The planner checks the close cases."""
         config = self._planner.config
         if isinstance(given, Raw) and not isinstance(given.prompt, str) and len(given.prompt) > 2 * config.context:
             hopeless = True

@@ -56,7 +56,7 @@ async def loglikelihood(request: Request) -> Response:
 
 
 def _submit(context: Context, reply: ReplyBuilder | LikelihoodReply) -> Response:
-    # Others may have queued while this request was tokenised. Nothing is awaited from this check to the submit.
+    # Check again: other requests may have queued during tokenising. Do not await between the check and the submit.
     context.parser.check_room(len(reply.jobs), context.service.load().waiting)
     outputs = context.service.submit(reply.jobs)
     context.recorder.on_accepted(reply.jobs, reply.body.inputs())

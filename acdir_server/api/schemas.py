@@ -1,4 +1,4 @@
-"""Request bodies: OpenAI's fields on top of our settings."""
+"""Request bodies that the endpoints share: OpenAI's fields on top of ACDiR's settings."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -65,7 +65,7 @@ class StreamOptions(BaseModel):
 
 
 class GenerationRequest(RequestSettings):
-    """What chat and completion requests share. `fields.py` deals with the fields that are not named here."""
+    """The fields that chat and completion requests share. `fields.py` checks undeclared fields."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -85,7 +85,7 @@ class GenerationRequest(RequestSettings):
         raise NotImplementedError
 
     def alternatives(self) -> int | None:
-        """How many alternatives each token's log-probability comes with; None for no log-probabilities."""
+        """Return the number of top logprobs for each token, or None if logprobs are off."""
         raise NotImplementedError
 
     def settings(self) -> RequestSettings:
@@ -130,7 +130,7 @@ class CompletionRequest(GenerationRequest):
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _check_prompt(cls, prompt: Any, _: Any) -> Any:
-        # By hand, because a union would report every element of a long list once for each of its members.
+        # Checked manually: pydantic's union would report every element of a long list once for each member type.
         prompts = split_prompts(prompt)
         if not prompts or not all(isinstance(each, str) or is_ids(each) for each in prompts):
             raise ValueError("give a string, a list of token ids, or a list of either")
@@ -159,7 +159,7 @@ class CompletionRequest(GenerationRequest):
 
 
 def split_prompts(prompt: Any) -> list[Any]:
-    """The `prompt` field as a list of prompts."""
+    """Return the `prompt` field as a list of prompts."""
     return prompt if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)) else [prompt]
 
 

@@ -1,4 +1,4 @@
-"""The life of the server process: the port, the signals, the drain and the exit status."""
+"""The server process: its port, signals, graceful shutdown and exit status."""
 
 import asyncio
 import contextlib
@@ -21,14 +21,14 @@ from acdir_server.errors import UsageError
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_IDLE_CONNECTION_S = 620  # Longer than clients and proxies keep theirs, so that none reuses one just as we close it.
+_IDLE_CONNECTION_S = 620  # Longer than clients' and proxies' keep-alive, so none reuses a closing connection.
 _FAILURE_NOTICE_S = 1.0  # How long /health reports a failed engine before the process exits.
 _LAST_REPLIES_S = 2.0
 _EXIT_S = 60
 
 
 def listen(options: ServerOptions) -> socket.socket:
-    """Take the port now, before the weights load. Early clients wait in its backlog until the server is ready."""
+    """Bind the port before the weights load. Early clients wait in the backlog until the server is ready."""
     try:
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, ValueError) as error:
@@ -69,7 +69,7 @@ def url_of(listener: socket.socket) -> str:
 
 class _Protocol(H11Protocol):
     def send_400_response(self, msg: str) -> None:
-        """Even a request that is not HTTP gets its error in OpenAI's shape."""
+        """Send the 400 for invalid HTTP in OpenAI's error format."""
         body = bytes(ApiError(400, "The request is not valid HTTP, or its headers are too long.").response().body)
         head = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
         if self.cycle is None or not self.cycle.response_started or self.cycle.response_complete:
@@ -80,7 +80,7 @@ class _Protocol(H11Protocol):
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn would end the process by the signal, before the last stats rows are written."""
+        """Install no handlers: Uvicorn's would kill the process before the last stats rows are written."""
         yield
 
 
@@ -97,7 +97,7 @@ async def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], No
 
     def on_failure(reason: str) -> None:
         log.critical("The server exits. %s", reason)
-        signal.alarm(_EXIT_S)  # Its default action ends even a process whose GPU driver hangs at exit.
+        signal.alarm(_EXIT_S)  # SIGALRM kills the process even if the GPU driver hangs at exit.
         for _ in (stop, hurry):  # There is nothing left to drain.
             loop.call_later(_FAILURE_NOTICE_S, stop_or_hurry)
 
@@ -128,7 +128,7 @@ async def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], No
         await asyncio.wait([serving, hurry], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
     finally:
         await service.close()
-    # Every request now has its last event. Only a client that does not read, or does not finish sending, is left.
+    # Every request has its last event now. Only clients that have stalled while reading or sending remain.
     await asyncio.wait([serving], timeout=_LAST_REPLIES_S)
     for connection in list(server.server_state.connections):
         connection.transport.abort()

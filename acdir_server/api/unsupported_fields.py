@@ -1,13 +1,13 @@
 """Fields of OpenAI's API, vLLM, SGLang, transformers and the official samplers that ACDiR cannot honour.
 
-Each would change the answer, so a request gets a 400 unless its value asks for nothing.
+Each would change the answer, so a request gets a 400 unless the field has a neutral value.
 """
 
 from typing import Any
 
 from acdir_server.errors import RequestError
 
-# By the reason and remedy: each field, with the values that ask for nothing.
+# By error message: each field with its neutral values.
 _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
     "ACDiR has no tool calls. Leave it out": {
         "tools": ([],),

@@ -27,9 +27,9 @@ def event(content: Any) -> bytes:
 
 
 def encode_in_pieces(content: Any) -> bytes:
-    """Large content as JSON, for a thread: one call of the encoder would hold the GIL until all of it is done.
+    """Encode large content as JSON in small pieces, since a single encoder call would hold the GIL throughout.
 
-    An iterator is encoded as a list, so that its items need not exist at the same time.
+    An iterator is encoded as a list, so that its items need not all be in memory.
     """
     return b"".join(piece.encode() for piece in _pieces(content))
 

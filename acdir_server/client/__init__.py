@@ -1,4 +1,4 @@
-"""The one OpenAI client, which `acdir eval`, `bench` and `chat` share. It needs no torch."""
+"""The OpenAI client that `acdir eval`, `bench` and `chat` share. It does not import torch."""
 
 from acdir_server.client.client import AsyncClient, Client
 from acdir_server.client.responses import Json, RefusalError

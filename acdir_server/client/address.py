@@ -19,7 +19,7 @@ def base_url(text: str) -> httpx.URL:
 
 
 def shown_url(url: httpx.URL) -> str:
-    return str(url.copy_with(userinfo=b"", query=None)).rstrip("/")  # Either may hold a secret.
+    return str(url.copy_with(userinfo=b"", query=None)).rstrip("/")  # User info and query may hold a secret.
 
 
 def is_loopback(url: httpx.URL) -> bool:

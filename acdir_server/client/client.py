@@ -1,7 +1,7 @@
 """Requests to an OpenAI server, one at a time or many at once.
 
-Bodies and replies are plain dictionaries: building a typed object for each chunk would show in `acdir bench`.
-A route is relative to the base URL, as `chat/completions` is; one that begins with a slash lies beside /v1.
+Bodies and replies are plain dictionaries: building a typed object for each chunk would slow `acdir bench`.
+A route such as `chat/completions` is relative to the base URL. A route with a leading slash is outside /v1.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from acdir_server.metrics.tables import printable
 log = logging.getLogger(__name__)
 
 _CONNECT_S = 30
-_FIRST_CONTACT_S = 900  # A server takes its port before it loads its weights.
+_FIRST_CONTACT_S = 900  # A server binds its port before it loads its weights.
 _NAMED_MODELS = 10
 
 
@@ -32,7 +32,7 @@ class UnknownModelError(UsageError):
 
 
 class Client:
-    """A server's address and key, and the requests that block. `connect` gives the concurrent ones."""
+    """A synchronous client for one server. `connect` returns an `AsyncClient` for concurrent requests."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Client:
         retries: int = 0,
         use_proxy: bool = True,
     ) -> None:
-        """`retries` is for `AsyncClient.post`. `use_proxy` follows the environment's proxy variables."""
+        """Configure the client. `retries` is for `AsyncClient.post`; `use_proxy` obeys the proxy variables."""
         self._base = base_url(url)
         self.shown = shown_url(self._base)  # The address without secrets, for messages and records.
         self.retries = retries
@@ -60,7 +60,7 @@ class Client:
         return self._base.copy_with(path=path.removesuffix("/v1") + route if route[0] == "/" else f"{path}/{route}")
 
     def probe(self, route: str, body: Json | None = None) -> httpx.Response:
-        """A GET, or a POST of `body`, before the work begins. No server or a wrong key is a `UsageError`."""
+        """Send a GET, or POST `body`, during set-up. Raise a `UsageError` if no server answers or the key is wrong."""
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         timeout = httpx.Timeout(self._timeout_s or _FIRST_CONTACT_S, connect=_CONNECT_S)
         options: dict[str, Any] = {**self._http, "timeout": timeout}
@@ -82,7 +82,7 @@ class Client:
         return cards[0]
 
     def _unlisted_card(self, model: str, cards: list[Json]) -> Json:
-        """A server may know a model by other names than the listed one. One without a list is taken at its word."""
+        """Return the entry of an unlisted name, which may be an alias. A server that lists no models takes any name."""
         response = self.probe(f"models/{quote(model, safe='/:@')}")
         if response.is_success and "id" in (card := json_of(response)):
             return card
@@ -94,7 +94,7 @@ class Client:
         )
 
     def stream(self, route: str, body: Json) -> Generator[Json, None, None]:
-        """The chunks of a streamed reply. Closing the generator hangs up, which cancels the request."""
+        """Yield the chunks of a streamed reply. Closing the generator disconnects, which cancels the request."""
         from acdir_server.client.streams import chunks  # The harnesses never stream, and may lack httpx-sse.
 
         try:
@@ -108,7 +108,7 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def connect(self, concurrency: int) -> AsyncIterator["AsyncClient"]:
-        """Keeps `concurrency` connections open between requests. The caller limits how many are under way."""
+        """Yield a client that keeps `concurrency` connections alive. The caller limits the requests in flight."""
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=concurrency)
         async with httpx.AsyncClient(limits=limits, **self._http) as http:
             yield AsyncClient(self, http)
@@ -123,7 +123,7 @@ class AsyncClient:
         self._has_warned = False
 
     async def post(self, route: str, body: Json) -> Json:
-        """The reply's JSON object. Lost connections and temporary errors are tried again."""
+        """Return the reply's JSON object. Lost connections and temporary errors are tried again."""
         send = retrying(self._client.retries, self._warn_of_retry)
         try:
             response: httpx.Response = await send(self._http.post, self._client.url_of(route), content=json.dumps(body))
@@ -136,7 +136,7 @@ class AsyncClient:
         return reply
 
     async def loglikelihood(self, items: Sequence[Json], **settings: Any) -> list[Json]:
-        """An entry for each `context` and `continuation`, in order. Only ACDiR has this route."""
+        """Return an entry for each `context` and `continuation`, in order. Only ACDiR has this route."""
         entries = (await self.post("loglikelihood", {"items": list(items), **settings})).get("data")
         if not isinstance(entries, list) or len(entries) != len(items):
             raise GenerationError(f"{self._client.shown} did not score every item. Check that it is an ACDiR server.")
@@ -148,7 +148,7 @@ class AsyncClient:
         return list(reply["tokens"])
 
     async def stream(self, route: str, body: Json) -> AsyncIterator[Json]:
-        """The chunks of a streamed reply. It is never tried again."""
+        """Yield the chunks of a streamed reply. The request is never retried."""
         from acdir_server.client.streams import async_chunks  # As in `Client.stream`.
 
         try:

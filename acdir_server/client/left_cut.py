@@ -11,7 +11,7 @@ Text = str | list[int]
 Pair = tuple[Text, Text]  # A context and its continuation.
 Tokenize = Callable[[str], Awaitable[list[int]]]
 
-MOST_FRAME_TOKENS = 4  # What a family adds around a text, such as Dream's eos or BERT's [CLS] and [SEP].
+MOST_FRAME_TOKENS = 4  # The most tokens added around a text, such as Dream's eos or BERT's [CLS] and [SEP].
 
 
 def as_items(pairs: Sequence[Pair]) -> list[dict[str, Text]]:
@@ -31,7 +31,7 @@ async def score_with_left_cut(
 ) -> tuple[T, int]:
     """Return what `score` gives, and the number of contexts that were cut. A continuation is never cut.
 
-    Only the model knows how many tokens it adds around a pair, so each refusal leaves room for one more.
+    Only the model knows how many tokens it adds around a pair, so each retry cuts one more token.
     """
     try:
         return await score(pairs), 0

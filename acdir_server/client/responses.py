@@ -1,4 +1,4 @@
-"""Reading a server's responses: their JSON, and what went wrong in words."""
+"""Reading a server's responses: their JSON and their error messages."""
 
 import contextlib
 import re
@@ -35,7 +35,7 @@ def broken_off(server: str, cause: str) -> GenerationError:
 
 
 def check_choice(server: str, choice: Json, text: str | None) -> None:
-    """Raise if the server gave up on a choice that it sent with status 200. Its text is then no answer."""
+    """Raise a `GenerationError` if a choice failed although the status was 200. Its text is not an answer."""
     reason = choice.get("finish_reason")
     if str(reason).lower() in _FAILED or choice.get("error") or (text is None and not reason):
         told = message_of(choice, f"finish_reason is {reason!r}")
@@ -43,7 +43,7 @@ def check_choice(server: str, choice: Json, text: str | None) -> None:
 
 
 def first_contact(shown: str, send: Callable[[], httpx.Response]) -> httpx.Response:
-    """A request made before the work begins, when a server that is not there is a mistake, not an outage."""
+    """Send a set-up request. At this stage a missing server is a usage error, not an outage to retry."""
     try:
         response = send()
     except httpx.HTTPError as error:
@@ -64,7 +64,7 @@ def json_of(response: httpx.Response) -> Json:
 
 
 def usage_of(body: Json) -> dict[str, int]:
-    """The token counts that a reply gives. Other makers' servers may give none."""
+    """Return a reply's token counts. Third-party servers may give none."""
     usage = body["usage"] if isinstance(body.get("usage"), dict) else {}
     return {name: usage[name] for name in ("prompt_tokens", "completion_tokens") if isinstance(usage.get(name), int)}
 

@@ -1,4 +1,4 @@
-"""Which failed requests are sent again, and after how long. The statuses and headers are those of the OpenAI SDK."""
+"""The retry policy for failed requests. The statuses and headers are those of the OpenAI SDK."""
 
 import contextlib
 import email.utils
@@ -11,11 +11,11 @@ import tenacity
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60
 _LONGEST_RETRY_AFTER_S = 600
-_JITTER = 0.25  # A share of the pause. Requests that failed together then do not return together.
+_JITTER = 0.25  # A fraction of the pause, so that requests that failed together do not retry together.
 
 
 def retrying(retries: int, on_retry: Callable[[tenacity.RetryCallState], None]) -> tenacity.AsyncRetrying:
-    """Return the policy for one request. After the last try, it returns that response or raises that error."""
+    """Return the retry policy for one request. After the last try, its response is returned or its error raised."""
     return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(httpx.HTTPError) | tenacity.retry_if_result(_is_temporary),
         stop=tenacity.stop_after_attempt(retries + 1),

@@ -1,4 +1,4 @@
-"""What tells one served model from another, in every stats row. Names alone do not: two critics may both be `final`."""
+"""The hashes that identify a served model in every stats row. Names are not enough: two critics may both be `final`."""
 
 import contextlib
 import hashlib
@@ -19,8 +19,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 _FILES_AT_ONCE = 8
 _PLUGIN_CRITIC = "plugin:"
 _CACHED_FROM_BYTES = 2**24  # Smaller files are read every time.
-_SETTLED_NS = 3 * 10**9  # A younger file could be written again within the resolution of its file system's times.
-_known_digests: dict[str, str] = {}  # By `_stamp`, for when the cache on disk cannot be written.
+_SETTLED_NS = 3 * 10**9  # A newer file could be rewritten within the resolution of its timestamps.
+_known_digests: dict[str, str] = {}  # By `_stamp`. Used when the disk cache cannot be written.
 
 
 def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def _tensors(value: object, depth: int = 5) -> Iterator[Any]:
 
 
 def fingerprints(config: EngineConfig) -> dict[str, str | None]:
-    """Return each part's sampled `_fingerprint` and its whole `_hash`. Runs of earlier releases have only the first."""
+    """Return each part's sampled `_fingerprint` and full `_hash`. Earlier releases stored only fingerprints."""
     paths = {"actor": config.actor_folder, "critic": config.critic_path, "adapter": config.adapter_folder}
     return {f"{name}_fingerprint": fingerprint(path) for name, path in paths.items()} | _hashes(config)
 
@@ -111,14 +111,14 @@ def critic_hash(path: Path | None) -> str | None:
 
 
 def _tokenizer_files(folder: Path) -> list[Path]:
-    """Beside a tokenizer.json the older vocabulary files are never read, and a hub cache may or may not hold them."""
+    """Return the tokenizer's files. With a tokenizer.json, older vocabulary files are unread, and may not be cached."""
     older = {"vocab.json", *VOCABULARY_FILES}
     patterns = {*TOKENIZER_FILES, *older} - (older if (folder / "tokenizer.json").exists() else set())
     return sorted({file for pattern in patterns for file in folder.glob(pattern)})
 
 
 def _hash_of(files: Iterable[Path]) -> str | None:
-    """Return a hash of every byte of those files that exist. Stored runs hold it, so it must not change."""
+    """Return a hash of every byte of the files that exist. Stored runs hold the result, so it must not change."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         digests = list(pool.map(_cached_digest, filter(Path.is_file, files)))
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16] if digests else None
@@ -134,7 +134,7 @@ def _cached_digest(file: Path) -> str:
     with contextlib.suppress(OSError, ValueError):
         if re.fullmatch("[0-9a-f]{64}", digest := _cache_entry(stamp).read_text()):
             return digest
-    digest = _known_digests[stamp] = _digest(file)  # A write meanwhile gives the file another stamp.
+    digest = _known_digests[stamp] = _digest(file)  # A concurrent write changes the file's stamp.
     with contextlib.suppress(OSError, ValueError):
         replace_file(_cache_entry(stamp), digest)
     return digest
@@ -146,7 +146,7 @@ def _digest(file: Path) -> str:
 
 
 def _stamp(file: Path) -> str:
-    """The change time is included because a copy can restore the modification time, and nothing can restore that."""
+    """Return the file's cache key. It includes ctime, because a copy can restore mtime but not ctime."""
     status = file.stat()
     facts = (file.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
@@ -159,14 +159,14 @@ def _cache_entry(stamp: str) -> Path:
 
 
 def plugin_fingerprints(config: EngineConfig) -> dict[str, str]:
-    """Of the plug-ins that can change an answer, which scorers cannot."""
+    """Return the source hashes of rule and policy plug-ins. Scorers are excluded: they cannot change an answer."""
     return {name: each.sha256[:16] for name, each in sorted((config.rule_plugins | config.policy_plugins).items())}
 
 
 def fingerprint(path: Path | None) -> str | None:
     """Return a hash of evenly spaced samples of a model's files.
 
-    Evaluation folders and training state of earlier releases hold no other, so it must not change.
+    Evaluation folders and training state of earlier releases hold only this hash, so it must not change.
     """
     if path is None:
         return None

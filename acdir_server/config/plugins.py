@@ -1,4 +1,4 @@
-"""Loading users' rules, policies and scorers. Only flags and installed packages name code, never a request.
+"""Loading users' rules, policies and scorers. Only flags and installed packages can name code; requests cannot.
 
 A plug-in is a module, named by its file's stem or its entry point. It defines one or more of:
 
@@ -39,7 +39,7 @@ _ATTRIBUTES: dict[Kind, str] = {"rule": "build", "policy": "policy", "scorer": "
 class Plugin:
     name: str  # In lower case, with underscores for dashes.
     module: ModuleType
-    sha256: str  # Of its source file.
+    sha256: str  # The hash of the source file.
 
     def provides(self, kind: Kind) -> bool:
         return hasattr(self.module, _ATTRIBUTES[kind])
@@ -50,7 +50,7 @@ class Plugin:
         return {each for item in model.model_fields.items() for each in field_names(*item)} if model else set()
 
     def options(self, given: Mapping[str, Any]) -> BaseModel | None:
-        """Its own keys of `plugin_options`, validated. None if it defines no `Options`."""
+        """Return this plug-in's validated keys of `plugin_options`, or None if it defines no `Options`."""
         if not hasattr(self.module, "Options"):
             return None
         own = self.option_names
@@ -60,20 +60,20 @@ class Plugin:
             raise RequestError(f"plugin_options of {self.name}: {explain(error)}.", "plugin_options") from error
 
     def effective_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """As JSON that a request can send again: its own keys as they were given, and the defaults of the others."""
+        """Return this plug-in's options as JSON that a request can resend: the given keys, plus defaults."""
         options = self.options(given)
         defaults = options.model_dump(mode="json", by_alias=True, exclude=options.model_fields_set) if options else {}
         return defaults | {key: value for key, value in given.items() if key in self.option_names}
 
 
 def load_plugins(sources: Sequence[str] = ()) -> dict[str, Plugin]:
-    """The installed plug-ins and those that `--plugins` names, by name. A file is read anew at every call."""
+    """Return the installed plug-ins and those in `--plugins`, by name. Files are read again at every call."""
     plugins = {}
     for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
             plugin = _load(entry.name, entry.module, importlib.import_module)
             plugins[plugin.name] = plugin
-        except UsageError as error:  # Nobody asked for it, so it must not stop every command.
+        except UsageError as error:  # A broken plug-in that no flag named must not stop every command.
             log.warning("Leaving out an installed plug-in. %s", error)
     named: dict[str, str] = {}
     for source in dict.fromkeys(sources):
@@ -92,7 +92,7 @@ def is_file_name(source: str) -> bool:
 
 
 def of_kind(plugins: Mapping[str, Plugin], kind: Kind, built_in: Iterable[str]) -> dict[str, Plugin]:
-    """The plug-ins of one kind. None may hide a built-in one, or rows of two methods would share a name."""
+    """Return the plug-ins of one kind. Built-in names are refused: two methods' rows would share a name."""
     found = {name: plugin for name, plugin in plugins.items() if plugin.provides(kind)}
     if taken := sorted(found.keys() & set(built_in)):
         raise UsageError(f"The plug-in {taken[0]} has the name of a built-in {kind}. Rename its file.")
@@ -114,7 +114,7 @@ def _load(stem: str, source: str, read: Callable[[str], ModuleType]) -> Plugin:
         module = read(source)
     except UsageError:
         raise
-    except (Exception, SystemExit) as error:  # It is the user's code, and can raise anything.
+    except (Exception, SystemExit) as error:  # User code can raise anything.
         frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         raise UsageError(
@@ -133,14 +133,14 @@ def _load(stem: str, source: str, read: Callable[[str], ModuleType]) -> Plugin:
 
 
 def _run_file(source: str) -> ModuleType:
-    """It gets a private module name, so that a file called `random.py` hides no module. Its neighbours import."""
+    """Run a plug-in file under a private module name, so `random.py` shadows nothing. It can import its siblings."""
     path = Path(source).expanduser().resolve()
     if not path.is_file():
         raise UsageError(f"The plug-in {source} is no file. Give a .py file, or the name of a module.")
     _extend_path(path.parent)
     module = ModuleType(f"acdir_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # Pydantic and dataclasses look it up.
+    sys.modules[module.__name__] = module  # Pydantic and dataclasses look the module up by name.
     exec(compile(path.read_bytes(), str(path), "exec"), vars(module))  # Cached bytecode could miss a quick edit.
     return module
 

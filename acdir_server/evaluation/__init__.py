@@ -1,1 +1,1 @@
-"""Offline evaluation: a task, a source of replies, a resumable folder of predictions, and matrices of those."""
+"""Offline evaluation: tasks, sources of replies, resumable folders of predictions, and matrices of runs."""

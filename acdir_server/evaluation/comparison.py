@@ -1,4 +1,4 @@
-"""The results of a matrix's cells, as their folders hold them, and each cell beside its baseline."""
+"""Reading the results of a matrix's cells from their folders, and comparing each cell with its baseline."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
 from acdir_server.evaluation.summary import is_scored, summarise
 from acdir_server.metrics.intervals import PairedDifference, paired_difference, paired_mean_difference
 
-Key = tuple[str, ...]  # A problem's id, references and index. Settings may word it differently, and still pair.
+Key = tuple[str, ...]  # A problem's id, references and index. Cells with different prompts still pair.
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class CellResult:
     """A finished cell."""
 
     summary: dict[str, Any]
-    # By problem: whether it is right or, with several samples or part marks, its mean. None if it is not scored.
+    # By problem: 0 or 1, or the mean under several samples or partial credit. None if the problem is not scored.
     verdicts: dict[Key, float | None]
     replies_sha256: str = ""
     note: str | None = None
@@ -39,7 +39,7 @@ class CellResult:
 
     @classmethod
     def read(cls, path: Path) -> "CellResult | None":
-        """None unless the folder holds a finished run that has a score."""
+        """Return the folder's result, or None unless it holds a finished run with a score."""
         folder = RunFolder(path)
         try:
             run = folder.run()
@@ -65,7 +65,7 @@ class Comparison:
 
 
 def compare(matrix: Matrix, results: Mapping[Path, CellResult]) -> dict[str, list[Comparison]]:
-    """By task. `results` are by the cells' folders."""
+    """Return the comparisons by task. `results` is keyed by cell folder."""
     by_task: dict[str, list[Comparison]] = {}
     for cell in matrix.cells:
         line, baseline = Comparison(cell, results.get(cell.folder)), matrix.baseline_of(cell)
@@ -78,7 +78,7 @@ def compare(matrix: Matrix, results: Mapping[Path, CellResult]) -> dict[str, lis
 def _paired(
     line: Comparison, baseline: Cell, all_old: dict[Key, float | None], all_new: dict[Key, float | None]
 ) -> Comparison:
-    if len(all_old.keys() & all_new.keys()) < min(len(all_old), len(all_new)):  # Other problems, as from another seed.
+    if len(all_old.keys() & all_new.keys()) < min(len(all_old), len(all_new)):  # The cells have different problems.
         return line
     old, new = ({key: mark for key, mark in each.items() if mark is not None} for each in (all_old, all_new))
     if not (keys := [key for key in new if key in old]):
@@ -94,7 +94,7 @@ def _paired(
 
 
 def changed_problems(matrix: Matrix, results: Mapping[Path, CellResult]) -> dict[Path, set[int]]:
-    """By folder, the indexes of the problems that a cell rescued or broke, or that another did against it."""
+    """Return, by folder, the problems that a cell rescued or broke. A baseline gets those of its compared cells."""
     changed: dict[Path, set[int]] = {}
     for line in (line for lines in compare(matrix, results).values() for line in lines):
         for cell in (line.cell, line.baseline) if line.baseline else ():
@@ -103,7 +103,7 @@ def changed_problems(matrix: Matrix, results: Mapping[Path, CellResult]) -> dict
 
 
 def sweeps_without_effect(lines: list[Comparison]) -> Iterator[str]:
-    """A sentence for each swept flag whose values all gave the very same replies."""
+    """Yield a sentence for each swept flag whose values all gave identical replies."""
     for setting in dict.fromkeys(line.cell.setting for line in lines):
         points = [(line.cell.swept, line.result) for line in lines if line.cell.setting == setting and line.result]
         for flag in points[0][0] if points else ():

@@ -1,4 +1,4 @@
-"""How MMLU, ARC and HellaSwag are scored unless the user says: as the models' authors do.
+"""The default scorer for MMLU, ARC and HellaSwag, which follows the models' authors.
 
 An Instruct model writes the letter in its chat template. A base model's options are compared by likelihood.
 """
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def with_default_scorer(plan: Plan, is_chat_model: Callable[[], bool]) -> Plan:
-    """Return the plan with the scorer that suits the model. `is_chat_model` is called only if that decides."""
+    """Return the plan with the scorer that suits the model. `is_chat_model` is called only when needed."""
     task = plan.task
     is_asked_for = task.scorer or task.likelihood_of or "likelihood_samples" in task.model_fields_set
     if plan.is_version_1 or is_asked_for or not task.by_likelihood:

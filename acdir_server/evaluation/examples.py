@@ -16,7 +16,7 @@ def by_subject(items: Sequence[Item]) -> dict[str | None, list[Item]]:
 
 
 class Examples:
-    """A problem's examples are the first of its subject or, failing that, of the file. It is never among them."""
+    """Picks a problem's few-shot examples: the first of its subject, else of the file, never the problem itself."""
 
     def __init__(self, pool: list[Item], count: int) -> None:
         self._pool, self._count, self._by_subject = pool, count, by_subject(pool)

@@ -1,7 +1,7 @@
-"""A run's folder: `run.json` says what is run, and predictions are appended as they come, one file a shard.
+"""A run's folder: `run.json` describes the run, and each shard appends predictions to its own file.
 
 Any number of processes may share a folder, and any may be killed at any moment. A prediction exists once its line is
-whole. When all are there, the shards' files become one `predictions.jsonl`, in the order of the problems.
+complete. When all exist, the shards' files are merged into one `predictions.jsonl`, in problem order.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class RunFolder:
         self.path = path
 
     def run(self) -> dict[str, Any]:
-        """What `run.json` holds: `problems`, `settings` and `locations`."""
+        """Return the content of `run.json`: `problems`, `settings` and `locations`."""
         file = self.path / "run.json"
         try:
             run = json.loads(file.read_bytes())
@@ -49,7 +49,7 @@ class RunFolder:
         return run
 
     def begun(self) -> dict[str, Any] | None:
-        """Return what `run.json` holds, if the folder has predictions. Until then its options may change."""
+        """Return `run.json` if the folder has predictions, else None. Until then the run's options may change."""
         if not (self.path / "run.json").exists():
             return None
         with self.lock("folder"):
@@ -60,12 +60,12 @@ class RunFolder:
             return StoredPredictions(self._files(), self._scorer_version())
 
     def predictions(self) -> dict[int, Prediction]:
-        """All of them in memory at once. `stored` reads one at a time."""
+        """Load all predictions into memory. `stored` reads one at a time."""
         with self.stored() as stored:
             return {each["index"]: each for each in stored}
 
     def check(self, run: dict[str, Any], across_shards: bool = False) -> None:
-        """Refuse to mix runs. Each shard may have a server of its own."""
+        """Raise a `UsageError` if `run` differs from the stored run. Each shard may have its own server."""
         stored = self.run()
         changes = differences(stored, run, across_shards)
         if (
@@ -92,7 +92,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writer(self, run: dict[str, Any], shard: Shard) -> Iterator[Callable[[Prediction], None]]:
-        """Start or resume `run` here, and be the only one who appends to the shard's file."""
+        """Start or resume `run`, lock the shard's file, and yield a function that appends a prediction."""
         file = self.path / (PREDICTIONS if shard.count == 1 else f"predictions.{shard.index}-of-{shard.count}.jsonl")
         with contextlib.ExitStack() as stack:
             with self.lock("folder"):
@@ -106,11 +106,11 @@ class RunFolder:
                     self._note_scorer_version(run["problems"].get("scorer_version"))
                 else:
                     if (self.path / "run.json").exists() or (self.path / "summary.json").exists():
-                        self.run()  # It refuses another program's files, which must not be replaced.
+                        self.run()  # Raises for another program's files, which must not be replaced.
                     replace_file(self.path / "run.json", json.dumps(run, indent=2) + "\n")
                 stack.enter_context(self.lock(file.name))
                 stream = stack.enter_context(file.open("a+b"))
-                _cut_torn_line(stream)
+                _drop_partial_line(stream)
 
             def write(prediction: Prediction) -> None:
                 stream.write(json.dumps(prediction).encode() + b"\n")
@@ -119,7 +119,7 @@ class RunFolder:
             yield write
 
     def write_summary(self) -> dict[str, Any]:
-        """Summarise all that is here. If that is everything, join the shards."""
+        """Write and return the summary of the stored predictions. Merge the shards if the run is complete."""
         with self.lock("finish"), self.stored() as stored:
             summary = summarise(self.run(), stored)
             if summary["complete"]:
@@ -132,7 +132,7 @@ class RunFolder:
         return summary
 
     def finish(self) -> tuple[dict[str, Any], list[Prediction]]:
-        """`write_summary`, and all predictions in memory."""
+        """Write the summary, and return it with all predictions."""
         return self.write_summary(), list(self.predictions().values())
 
     def absorb(self, other: "RunFolder") -> None:
@@ -160,7 +160,7 @@ class RunFolder:
         return self.run()["problems"].get("scorer_version") if (self.path / "run.json").exists() else None
 
     def _note_scorer_version(self, version: str | None) -> None:
-        """From here on, predictions that another version scored do not count until they are scored again."""
+        """Store the scorer's version. Predictions of another version do not count until they are scored again."""
         if version != self._scorer_version():
             run = self.run()
             run["problems"]["scorer_version"] = version
@@ -192,7 +192,7 @@ def explain_disk_errors(output: Path) -> Iterator[None]:
         ) from error
 
 
-def _cut_torn_line(stream: BinaryIO) -> None:
+def _drop_partial_line(stream: BinaryIO) -> None:
     end = stream.seek(0, os.SEEK_END)
     while end > 0:
         start = stream.seek(max(end - _CHUNK_BYTES, 0))

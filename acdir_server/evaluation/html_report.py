@@ -17,7 +17,7 @@ from acdir_server.evaluation.folder import RunFolder
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
 from acdir_server.metrics.tables import cell_text
 
-MOST_SHOWN = 50  # Of the rescued problems of one cell, and of its broken ones.
+MOST_SHOWN = 50  # Applies separately to a cell's rescued and broken problems.
 _LONGEST_DIFF = 3000  # Words. The comparison takes quadratic time.
 _PNG_WIDTH = slice(16, 20)  # Where a PNG file holds its width in pixels.
 
@@ -69,7 +69,7 @@ def _pair(folder: Path, line: Comparison) -> dict[str, Any]:
 
 
 def _problem(change: str, old: Prediction, new: Prediction) -> dict[str, Any]:
-    """Of several samples, it shows the first pair that changed as the problem did."""
+    """Return a problem's data for the page. Of several samples, use the first pair that changed in this direction."""
     sign = 1 if change == "rescued" else -1
     pairs = list(itertools.product(samples_of(old), samples_of(new)))
     pairs = [*zip(samples_of(old), samples_of(new), strict=False), *pairs]
@@ -120,7 +120,7 @@ def _replay(sample: dict[str, Any]) -> tuple[dict[int, str], list[_Rewrite]]:
 
 
 def _differing(left: str, right: str) -> tuple[set[int], set[int]]:
-    """In each text, the offsets of the characters of the words that the other lacks."""
+    """Return, for each text, the character offsets of the words that the other text lacks."""
     words = [list(re.finditer(r"\w+|\S", text))[:_LONGEST_DIFF] for text in (left, right)]
     first, second = ([word[0] for word in each] for each in words)
     matcher = difflib.SequenceMatcher(None, first, second, autojunk=False)
@@ -133,11 +133,11 @@ def _differing(left: str, right: str) -> tuple[set[int], set[int]]:
 
 
 def _pieces(text: str, differing: set[int], tokens: dict[int, str], rewrites: list[_Rewrite]) -> list[dict[str, Any]]:
-    """The text in runs of one look. A rewritten token is a run of its own, with the tokens that it replaced."""
+    """Split the text into runs of one style. Each rewritten token is its own run, with the tokens that it replaced."""
     position_at: dict[int, int] = {}
     rewritten, offset = {each.position for each in rewrites}, 0
     for position, token in sorted(tokens.items()):
-        # A token that is part of a character, or that the reply leaves out, is not found. The next one is.
+        # Skip a token that is not found: it is part of a character, or the reply omits it.
         core = token.strip()
         start = text.find(core, offset, offset + len(token) + 8)
         if core and start >= 0:

@@ -8,8 +8,8 @@ from acdir_server.evaluation.options import Plan
 from acdir_server.settings import DecodingSettings
 from acdir_server.settings.in_force import idle_settings, in_force
 
-_OF_REQUESTS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace")
-_OF_GENERATION = {*DecodingSettings.model_fields, *_OF_REQUESTS, "preset"}
+_REQUEST_OPTIONS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace")
+_GENERATION_OPTIONS = {*DecodingSettings.model_fields, *_REQUEST_OPTIONS, "preset"}
 _SAMPLE = "Give a --temperature such as 0.7"
 _NEEDED_SCORER = {
     **dict.fromkeys(("likelihood_of", "likelihood_samples"), "likelihood"),
@@ -18,7 +18,7 @@ _NEEDED_SCORER = {
 
 
 def idle_options(plan: Plan, scorer: str, settings: Mapping[str, Any]) -> list[str]:
-    """`settings` are the effective ones, as far as they are known."""
+    """Return a warning for each option without effect. `settings` are the effective settings known so far."""
     named = plan.task.model_fields_set | plan.client.model_fields_set | plan.engine.model_fields_set
     reasons = dict(_reasons(plan, scorer, settings))
     return [f"{name} has no effect: {reason}." for name, reason in sorted(reasons.items()) if name in named]
@@ -28,7 +28,7 @@ def _reasons(plan: Plan, scorer: str, settings: Mapping[str, Any]) -> Iterator[t
     yield from ((name, f"it needs the scorer {each}") for name, each in _NEEDED_SCORER.items() if each != scorer)
     if scorer == "likelihood":
         agreeing = {"cfg_scale", *settings, *([] if plan.engine.use_chat_template else ["use_chat_template"])}
-        yield from ((name, "options are scored by likelihood") for name in _OF_GENERATION - agreeing)
+        yield from ((name, "options are scored by likelihood") for name in _GENERATION_OPTIONS - agreeing)
         return
     yield from idle_settings(settings).items()
     if plan.engine.with_preset().no_sample and plan.engine.temperature:
@@ -40,7 +40,7 @@ def _reasons(plan: Plan, scorer: str, settings: Mapping[str, Any]) -> Iterator[t
 
 
 def check_samples(plan: Plan, settings: Mapping[str, Any]) -> None:
-    """Refuse several samples that would all be one reply: pass@k and the vote would only repeat the accuracy."""
+    """Refuse several samples under greedy decoding: pass@k and the vote would only repeat the accuracy."""
     if _repeats_one_reply(plan, settings) and not plan.is_version_1:
         cause, remedy = ("top_k 1", "Raise --top_k") if settings.get("temperature") else ("temperature 0", _SAMPLE)
         raise UsageError(f"With {cause}, all {plan.samples} samples are the same reply. {remedy}, or leave --n out.")

@@ -1,4 +1,4 @@
-"""From a scorer's name to the scores of replies: the built-in scorers, users' plug-ins, and code."""
+"""Scoring replies with a built-in scorer, a user's plug-in, or by running code."""
 
 import asyncio
 import numbers
@@ -29,7 +29,7 @@ class ScorerError(GenerationError):
 
 
 class Judge:
-    """Call it with a reply and its problem. `engine` brings `plugins` and `plugin_options`."""
+    """A callable that scores a reply to a problem. `engine` supplies `plugins` and `plugin_options`."""
 
     def __init__(self, scorer: str, options: TaskOptions, engine: EngineOptions) -> None:
         self._guards = _code_guards(options) if scorer == "code" else sandbox.CONFINED
@@ -38,7 +38,7 @@ class Judge:
         self._programs = ThreadPoolExecutor(_PROGRAMS_AT_ONCE)
         self._plugin = scorer_plugin(scorer, engine)
         self._options = self._plugin.options(engine.plugin_options) if self._plugin else None
-        # Stored scores of another version are made again from the stored replies.
+        # Stored replies are scored again when this version changes.
         self.version = self._plugin.sha256[:16] if self._plugin else str(scorers.VERSION)
         if options.list_answers and not self._plugin:
             self.version += f", {options.list_answers}"
@@ -66,7 +66,7 @@ class Judge:
         return score_reply(self.name, reply, item)
 
     async def score(self, reply: str, item: Item, starts_in_thought: bool = False) -> Score:
-        """Programs run beside the event loop. Other scorers stay on it: math-verify's time limit needs its thread."""
+        """Score a reply. Code runs in a thread; other scorers stay here, as math-verify needs the main thread."""
         if self.name == "code":
             return await asyncio.get_running_loop().run_in_executor(
                 self._programs, self, reply, item, starts_in_thought
@@ -77,7 +77,7 @@ class Judge:
         arguments = [reply, list(item.references), *([self._options] if self._options is not None else [])]
         try:
             given = plugin.module.score(*arguments)
-        except (Exception, SystemExit) as error:  # It is the user's code, and can raise anything.
+        except (Exception, SystemExit) as error:  # User code can raise anything.
             raise ScorerError(f"The scorer {plugin.name} raised {type(error).__name__}: {error}") from error
         found = given if isinstance(given, Score) else Score(given)
         if not all(map(_is_share, (found.score, *found.metrics.values()))):
@@ -87,7 +87,7 @@ class Judge:
 
 
 def _code_guards(options: TaskOptions) -> sandbox.Guards:
-    """Return the guards under which programs run, or refuse to run any."""
+    """Return the sandbox guards for generated code, or raise a `UsageError` if code may not run."""
     if not options.allow_code_execution:
         raise UsageError(
             "This task is scored by running the code that the model writes. Add --allow_code_execution, "
@@ -118,14 +118,14 @@ def score_likelihoods(values: Sequence[float], item: Item) -> Score:
     acc = float(likeliest in item.references)
     if all(text == f" {letter}" for text, letter in zip(item.continuations, ascii_uppercase, strict=False)):
         return Score(acc, likeliest)
-    lengths = [max(len(text) - 1, 1) for text in item.continuations]  # Without the space that begins each.
+    lengths = [max(len(text) - 1, 1) for text in item.continuations]  # Without each continuation's leading space.
     per_character = best([value / length for value, length in zip(values, lengths, strict=True)])
     acc_norm = float(per_character in item.references)
     return Score(acc_norm, per_character, {"acc_norm": acc_norm, "acc": acc})
 
 
 def scorer_plugin(scorer: str | None, engine: EngineOptions) -> Plugin | None:
-    """None for a built-in scorer."""
+    """Return the scorer's plug-in, or None for a built-in scorer."""
     plugins = of_kind(load_plugins(engine.plugins), "scorer", BUILT_IN)
     if scorer not in (None, *BUILT_IN, *plugins):
         known = ", ".join([*BUILT_IN, *plugins])
@@ -134,7 +134,7 @@ def scorer_plugin(scorer: str | None, engine: EngineOptions) -> Plugin | None:
 
 
 def without_scorer_options(scorer: str | None, engine: EngineOptions) -> EngineOptions:
-    """The options for the engine or the server, which would refuse the keys that only the scorer takes."""
+    """Return the options without the scorer's own `plugin_options`, which an engine or a server would refuse."""
     if not engine.plugin_options or (plugin := scorer_plugin(scorer, engine)) is None:
         return engine
     loaded = load_plugins(engine.plugins)

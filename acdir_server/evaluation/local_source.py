@@ -33,7 +33,7 @@ from acdir_server.settings.in_force import may_use_critic
 
 log = logging.getLogger(__name__)
 
-# These decide where and how fast an engine runs. A run may resume with others.
+# These options affect only where and how fast an engine runs, so a run may resume with other values.
 _PLACEMENT = (
     "device",
     "kernels",
@@ -44,9 +44,9 @@ _PLACEMENT = (
     "devices",
     "offload",
 )
-# These act on requests before they reach the engine.
+# These options act on requests before they reach the engine.
 _PLANNING = ("respect_request_temperature", "respect_request_max_tokens")
-# These rules and policies change only with ACDiR's version, which must not keep a run from resuming.
+# Built-in rules and policies are not hashed, so that an upgrade of ACDiR does not keep a run from resuming.
 SHIPPED = (
     *("count_set", "low_confidence", "random", "confidence", "threshold"),
     *("entropy", "entropy_bounded", "margin", "sequential"),
@@ -54,7 +54,7 @@ SHIPPED = (
 
 
 class Engines:
-    """The one loaded engine. It is kept for as long as evaluations differ only in their decoding settings."""
+    """Holds one loaded engine, and reuses it while evaluations differ only in their decoding settings."""
 
     def __init__(self, local_rank: int | None = None) -> None:
         self._local_rank = local_rank
@@ -62,7 +62,7 @@ class Engines:
         self._service: Service | None = None
 
     async def service(self, config: EngineConfig, fingerprints: dict[str, str | None]) -> Service:
-        """`fingerprints` are those in the run's record. The files are checked against them once they are loaded."""
+        """Return a service for `config`. After loading, check the model's files against the run's `fingerprints`."""
         options = config.options.model_dump(include=set(LOCAL_OPTIONS) - set(_PLANNING))
         plugins = identity.plugin_fingerprints(config)
         key = (
@@ -74,7 +74,7 @@ class Engines:
         )
         if self._service is None or self._service.failure or key != self._key:
             await self.close()
-            from acdir_server.engine.local import LocalService  # It imports torch.
+            from acdir_server.engine.local import LocalService  # Imports torch.
 
             placed = self._placed(config)
             service = LocalService(placed)
@@ -87,7 +87,7 @@ class Engines:
         return self._service
 
     def _placed(self, config: EngineConfig) -> EngineConfig:
-        from acdir_server.engine.loading.devices import device_of_rank  # It imports torch.
+        from acdir_server.engine.loading.devices import device_of_rank  # Imports torch.
 
         device = device_of_rank(config.options.device, self._local_rank, config.options.devices)
         return (
@@ -100,7 +100,7 @@ class Engines:
         if self._service is not None:
             await self._service.close()
             self._service = None
-            # The next engine sizes itself by the memory that is free.
+            # The next engine sizes its cache from the free memory.
             gc.collect()
             if "torch" in sys.modules:
                 sys.modules["torch"].cuda.empty_cache()
@@ -139,7 +139,7 @@ class LocalSource:
         return plan.likelihood_request() | blocks
 
     def _decoding_settings(self) -> dict[str, Any]:
-        """The effective settings of a short prompt, so that two spellings of one schedule count as the same run."""
+        """Return the effective settings for a short prompt, so that equivalent schedules count as the same run."""
         settings = self._planner.jobs(["?"], self._request)[0].settings
         return settings.model_dump(
             mode="json", exclude={"n", "seed", "logit_bias", "top_logprobs", "trace", "trace_scores"}
@@ -166,7 +166,7 @@ class LocalSource:
         return self.settings
 
     def check_model(self, earlier: dict[str, Any]) -> None:
-        """A `run.json` of version 1 has no hashes, but the replies that were added to it since have."""
+        """Compare the model with stored replies, which may have hashes even if a version 1 `run.json` has none."""
         unknown = {"critic_hash"} if identity.has_plugin_critic(earlier) else set()  # Until the plug-in is built.
         check_served(
             earlier, earlier | {name: each for name, each in self._fingerprints.items() if name not in unknown}
@@ -200,7 +200,7 @@ class LocalSource:
         results = await _results(service, jobs)
         picked = pick_best(results)
         passes = sum(each.stats["forward_passes"] for each in results) / len(picked)
-        cost = {"forward_passes": passes} if len(picked) < len(results) else {}  # The other candidates' too.
+        cost = {"forward_passes": passes} if len(picked) < len(results) else {}  # Includes the discarded candidates.
         first, *further = (
             Completion(each.text, each.finish_reason, each.stats | cost, trace=each.trace or None) for each in picked
         )
@@ -226,7 +226,7 @@ class LocalSource:
 
 
 def _source_hashes(config: EngineConfig, rule: str | None, policy: str | None) -> dict[str, str]:
-    """Of the user's own rule and policy: a plug-in, or a file that was added to the package's folder."""
+    """Return source hashes of the user's rule and policy: plug-ins, or files added to the package's folder."""
     hashes = {name: config.plugins[name].sha256 for name in (rule, policy) if name and name in config.plugins}
     for name, folder in ((rule, "rules"), (policy, "policies")):
         file = Path(decoding.__file__).parent / folder / f"{name}.py"
@@ -236,7 +236,7 @@ def _source_hashes(config: EngineConfig, rule: str | None, policy: str | None) -
 
 
 async def _results(service: Service, jobs: list[Job]) -> list[Result]:
-    """In the order of the jobs. All of them ended well."""
+    """Run the jobs and return their results in order. Raise if any job failed."""
     outputs = service.submit(jobs)
     try:
         results = [event async for event in outputs if isinstance(event, Result)]

@@ -26,7 +26,7 @@ _PATHS = ("data", "fewshot_data", "plugins", *PATH_OPTIONS)
 
 
 class _Setting(BaseModel):
-    """Its other keys are flags."""
+    """A `[settings.NAME]` table. Keys that are not declared here are flags."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -36,7 +36,7 @@ class _Setting(BaseModel):
     published: dict[str, float] = {}
 
     def sweeps(self) -> dict[tuple[str, ...], list[Any]]:
-        """The values by flag, or by flag and key, as for `sweep.plugin_options.NAME`."""
+        """Return the values by flag, or by flag and key, as for `sweep.plugin_options.NAME`."""
         nested = {name: each if isinstance(each, dict) else {"": each} for name, each in self.sweep.items()}
         return {(name, key) if key else (name,): values for name in nested for key, values in nested[name].items()}
 
@@ -55,8 +55,8 @@ class _File(BaseModel):
 @dataclass(frozen=True)
 class Cell:
     task: str
-    setting: str  # A sweep's cells share it.
-    point: str  # The swept values, or nothing.
+    setting: str  # Shared by all cells of a sweep.
+    point: str  # The swept values; empty without a sweep.
     plan: Plan
     baseline: str | None
     published: float | None
@@ -74,16 +74,16 @@ class Cell:
 @dataclass(frozen=True)
 class Matrix:
     output: Path
-    cells: list[Cell]  # Setting by setting, so that neighbours can share an engine.
+    cells: list[Cell]  # Ordered by setting, so that consecutive cells can share an engine.
 
     def baseline_of(self, cell: Cell) -> Cell | None:
-        """A baseline that is a sweep pairs each point with its own point of the same values."""
+        """Return the cell's baseline. If the baseline is a sweep, use its point with the same values."""
         names = (cell.baseline, f"{cell.baseline}@{cell.point}") if cell.baseline else ()
         found = (other for other in self.cells if other.task == cell.task and other.name in names)
         return next((other for other in found if other is not cell), None)
 
     def select(self, names: list[str]) -> list[Cell]:
-        """The cells of these settings, points or tasks."""
+        """Return the cells of these settings, points or tasks."""
         known = {name for cell in self.cells for name in (cell.setting, cell.name, cell.task)}
         if unknown := [name for name in names if name not in known]:
             raise UsageError(f"--only {unknown[0]} is not in the matrix. Use: {', '.join(sorted(known))}.")
@@ -91,7 +91,7 @@ class Matrix:
 
 
 def read_matrix(path: Path, flags: Mapping[str, Any]) -> Matrix:
-    """A setting wins over `flags`, those over a task, and that over `defaults`."""
+    """Read a matrix file. Precedence, highest first: the setting, `flags`, the task, `defaults`."""
     try:
         file = _File.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
@@ -141,7 +141,7 @@ def _cells(path: Path, file: _File, name: str, setting: _Setting, flags: Mapping
 
 
 def _plan(inherited: dict[str, Any], own: dict[str, Any]) -> Plan:
-    """One matrix may hold engines and endpoints. Each inherits only the options of its own kind."""
+    """Return a cell's plan. A local cell inherits no URL options, and a URL cell no local options."""
     foreign = LOCAL_OPTIONS if {**inherited, **own}.get("url") else URL_OPTIONS
     given = _merged({name: value for name, value in inherited.items() if name not in foreign}, own)
     task, client, engine = ({name: given[name] for name in given if name in m.model_fields} for m in OPTION_MODELS)
@@ -149,7 +149,7 @@ def _plan(inherited: dict[str, Any], own: dict[str, Any]) -> Plan:
 
 
 def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """The last layer wins. `plugin_options` merge key by key: a task may set its scorer's, and a setting its rule's."""
+    """Merge layers; the last wins. `plugin_options` merge by key, as tasks and settings may each set some."""
     merged = {name: value for layer in layers for name, value in layer.items()}
     given = [layer["plugin_options"] for layer in layers if "plugin_options" in layer]
     if len(given) > 1:
@@ -168,18 +168,18 @@ def _flags(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
             raise UsageError(f"{place}: {key} is not an option. {hint}")
         if name in ("allow_code_execution", "allow_unconfined_code"):
             raise UsageError(f"{place}: a file cannot allow code to run. Give --{name} to the command.")
-        flags[name] = _beside(path, value) if name in _PATHS else value
+        flags[name] = _resolve_paths(path, value) if name in _PATHS else value
     return flags
 
 
-def _beside(file: Path, value: Any) -> Any:
+def _resolve_paths(file: Path, value: Any) -> Any:
     if isinstance(value, list):
-        return [_beside(file, each) for each in value]
+        return [_resolve_paths(file, each) for each in value]
     return str(file.parent / value) if isinstance(value, str) and value and (file.parent / value).exists() else value
 
 
 def shown(value: Any) -> str:
-    """A swept value as it stands in a cell's name."""
+    """Return a swept value as it stands in a cell's name."""
     if isinstance(value, list):
         return ",".join(map(shown, value))
     return str(value).lower() if isinstance(value, bool) else str(value) or "none"

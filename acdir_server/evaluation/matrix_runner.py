@@ -26,11 +26,11 @@ class MatrixRun:
     def __init__(self, matrix: Matrix, local_rank: int | None = None) -> None:
         self._matrix = matrix
         self._engines = Engines(local_rank)
-        self._errors: dict[Path, Exception] = {}  # By the cells' folders.
+        self._errors: dict[Path, Exception] = {}  # Keyed by cell folder.
         self._warned: set[tuple[str, str]] = set()
 
     async def run(self) -> None:
-        # All are checked first, so that a wrong path shows while someone is still watching.
+        # Check all cells first, so that a wrong path is reported at the start.
         ready, is_version_1 = [], self._has_version_1_cell()
         for cell in self._matrix.cells:
             try:
@@ -42,7 +42,7 @@ class MatrixRun:
         try:
             for number, (cell, evaluation) in enumerate(ready, 1):
                 await self._complete(cell, evaluation, f"[{number}/{len(ready)}] ")
-            for cell, evaluation in ready:  # Another process had these, and may be done with them by now.
+            for cell, evaluation in ready:  # Retry cells that another process had locked.
                 if isinstance(self._errors.get(cell.folder), FolderBusyError):
                     await self._complete(cell, evaluation)
             if any(cell.plan.client.trace for cell, _ in ready):
@@ -54,16 +54,16 @@ class MatrixRun:
             await self._engines.close()
 
     def _has_version_1_cell(self) -> bool:
-        """If the folder has one, cells that are not yet begun get its defaults, so that all can be compared."""
+        """Return whether any cell has format version 1. New cells then get its defaults, to stay comparable."""
         for file in self._matrix.output.glob("*/*/run.json"):
-            with contextlib.suppress(UsageError, OSError):  # That cell reports its own damage.
+            with contextlib.suppress(UsageError, OSError):  # A damaged cell reports its own error later.
                 if (run := RunFolder(file.parent).begun()) and run["format_version"] == 1:
                     log.info("An earlier release began %s, so new cells get its defaults too.", self._matrix.output)
                     return True
         return False
 
     def results(self) -> dict[Path, CellResult]:
-        """What the folders hold now, whoever ran it. A cell that failed here says so beside its stored result."""
+        """Return the results in the folders, from any process. A cell that failed in this run gets a note."""
         found = {}
         for cell in self._matrix.cells:
             if result := CellResult.read(self._matrix.output / cell.folder):

@@ -1,4 +1,4 @@
-"""What an evaluation is told: the task, how to ask, and which share of the work is this process's."""
+"""An evaluation's options: the task, the requests, and this process's shard."""
 
 import os
 import re
@@ -164,7 +164,7 @@ class ClientOptions(BaseModel):
     @field_validator("url")
     @classmethod
     def _empty_is_none(cls, value: str | None) -> str | None:
-        return value or None  # TOML has no null with which a matrix's setting could undo a default.
+        return value or None  # TOML has no null, so a matrix's setting clears a default URL with "".
 
 
 URL_OPTIONS = ("model", "api_key", "extra_body", "timeout", "retries")
@@ -180,7 +180,7 @@ class Plan:
     task: TaskOptions
     client: ClientOptions
     engine: EngineOptions
-    is_version_1: bool = False  # The run was begun in that format, and ends under the defaults of that time.
+    is_version_1: bool = False  # The run began in format version 1, and keeps that version's defaults.
 
     def __post_init__(self) -> None:
         if self.client.url is None and (names := sorted(self.client.model_fields_set.intersection(URL_OPTIONS))):
@@ -202,7 +202,7 @@ class Plan:
         return n
 
     def request(self) -> dict[str, Any]:
-        """The fields of every request, wherever it goes. A canvas that was asked for is never shortened to fit."""
+        """Return the fields of every request, local or remote. An explicit canvas is never shortened to fit."""
         fields = self.client.model_dump(include={"max_tokens", "top_p", "top_k", "stop", "best_of"}, exclude_none=True)
         if self.samples > 1:
             fields["n"] = self.samples
@@ -213,7 +213,7 @@ class Plan:
         return fields
 
     def likelihood_request(self) -> dict[str, Any]:
-        """The fields of every request of a task that is scored by likelihood."""
+        """Return the fields of every request of a task that is scored by likelihood."""
         bos = {} if self.engine.add_special_tokens else {"add_special_tokens": False}
         return {"samples": self.task.likelihood_samples, "cfg_scale": self.engine.cfg_scale, **bos}
 
@@ -227,11 +227,11 @@ class Plan:
 class Shard:
     index: int = 0
     count: int = 1
-    local_rank: int | None = None  # Under torchrun: which of this machine's GPUs is ours.
+    local_rank: int | None = None  # Under torchrun: the index of this process's GPU.
 
     @classmethod
     def choose(cls, flag: str | None, environment: Mapping[str, str] = os.environ) -> "Shard":
-        """The flag's `I/N`, else torchrun's rank, else everything."""
+        """Return the shard from the flag's `I/N`, else from torchrun's rank, else the whole run."""
         text, source, local_rank = flag or "0/1", "--shard", None
         # A job scheduler sets RANK and WORLD_SIZE too, also where only one process runs this command.
         if flag is None and all(map(environment.get, ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"))):

@@ -1,4 +1,4 @@
-"""A prediction: the line that a folder keeps for one problem. With several samples, its top level is the first."""
+"""Predictions: the JSON line stored for each problem. With several samples, the top level is the first sample."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def samples_of(prediction: Prediction) -> list[dict[str, Any]]:
 
 
 def mean_of(prediction: Prediction, key: str) -> float:
-    """`correct` or `score`, over the samples."""
+    """Return the mean of `correct` or `score` over the samples."""
     samples = samples_of(prediction)
     return sum(each[key] for each in samples) / len(samples) if len(samples) > 1 else prediction[key]
 
@@ -60,7 +60,7 @@ def _sample(reply: Completion) -> dict[str, Any]:
 
 
 async def scored(prediction: Prediction, item: Item, judge: Judge) -> Prediction:
-    """A copy with the judge's scores, or a `ScorerError`. Where a stored score changes, `earlier_score` keeps it."""
+    """Return a scored copy, or raise a `ScorerError`. If a stored score changes, `earlier_score` keeps the old one."""
     samples = [dict(each) for each in samples_of(prediction)]
     for sample in samples if not prediction.get("refusal") else ():
         values, in_thought = sample.get("loglikelihoods"), "starts_in_thought" in sample
@@ -77,7 +77,7 @@ async def scored(prediction: Prediction, item: Item, judge: Judge) -> Prediction
 
 
 def _vote(samples: Sequence[dict[str, Any]], scorer: str) -> dict[str, bool]:
-    """Only where a scorer finds the answer without looking at the references, and two answers can be the same."""
+    """Return the majority's verdict, if the scorer extracts comparable answers without reading the references."""
     if scorer in ("code", "rouge", "contains", "contains_all"):
         return {}
     answers = [each["extracted"] for each in samples]

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
+"""Progress on standard error: a bar on a terminal, and periodic lines in a log."""
 
 import contextlib
 import sys
@@ -13,9 +13,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextlib.contextmanager
 def show_progress(label: str, total: int, marks: Sequence[float | None]) -> Iterator[Callable[[float | None], None]]:
-    """Gives a function to call with each problem's mark: the share of right samples, or None if it did not fit.
+    """Yield a function to call with each problem's mark: its share of right samples, or None if it did not fit.
 
-    `marks` are those of the problems that are done already.
+    `marks` belong to the problems that are already done.
     """
     done, answered, correct = len(marks), len(marks) - marks.count(None), sum(filter(None, marks))
     columns = (

@@ -1,7 +1,7 @@
-"""How a problem is put to the model: its instruction, the examples before it, and the options that likelihood scores.
+"""Building a problem's prompt: its instruction, its few-shot examples, and the options that likelihood scores.
 
-A chat model gets the examples as earlier turns. Without a chat template, and for likelihood, all is one text in the
-form that lm-eval uses, on which the published scores of base models rest.
+A chat model gets the examples as earlier turns. Without a chat template, and for likelihood, the prompt is one text
+in lm-eval's format, which the published scores of base models use.
 """
 
 import re
@@ -30,7 +30,7 @@ _MBPP_TASK = "You are an expert Python programmer, and here is your task: {} You
 @dataclass(frozen=True)
 class Wording:
     task: str
-    instruction: str | None = None  # None is that of the problem's kind.
+    instruction: str | None = None  # None selects the default for the problem's kind.
     is_chat: bool = True
     likelihood_of: Literal["letter", "text"] | None = None
 
@@ -60,7 +60,7 @@ class Wording:
         return with_question(item.messages, f"{question}\n\n{instruction}" if instruction else question)
 
     def _as_text(self, item: Item, examples: Sequence[Item]) -> Item:
-        """The instruction goes first here: the text must end where the answer begins."""
+        """Return the item as plain text. The instruction goes first, so that the text ends where the answer begins."""
         heading = self.instruction
         if heading is None and self.task == "mmlu" and item.subject:
             heading = _MMLU_HEADING.format(item.subject.replace("_", " "))
@@ -133,6 +133,6 @@ def _chat_reply(example: Item) -> str:
         return f"```python\n{(example.code.stub + (example.solution or '')).strip()}\n```"
     if example.kind != "answer" or not example.solution:
         return example.answer
-    # GSM8K's calculator notes and answer mark are not what the instruction asks for.
+    # Convert GSM8K's calculator notes and `####` line to the format that the instruction asks for.
     solution = re.sub(r"<<[^<>]*>>", "", example.solution)
     return re.sub(r"^#### *(.+)\Z", r"The answer is \\boxed{\1}.", solution, flags=re.MULTILINE)

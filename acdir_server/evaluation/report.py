@@ -35,7 +35,7 @@ _COSTS = {
 
 
 def tables(matrix: Matrix, outcomes: Mapping[Path, CellResult]) -> str:
-    """A table for each task. `outcomes` are by the cells' folders."""
+    """Return a Markdown table for each task. `outcomes` is keyed by cell folder."""
     sections = []
     for task, lines in compare(matrix, outcomes).items():
         sections += [f"## {markdown_text(task)}", markdown_table(*_table(lines, _row))]
@@ -79,7 +79,7 @@ def _figure_names(formats: Sequence[str], against: Axis) -> dict[str, str]:
 
 
 def _table(lines: list[Comparison], row_of: Callable[[Comparison, list[str], list[str]], dict[str, Any]]) -> Table:
-    """It has a column for each flag that any line sweeps and each metric that any has, and none that is empty."""
+    """Return a table with a column for each swept flag and each metric of any line. Empty columns are dropped."""
     swept = list(dict.fromkeys(flag for line in lines for flag in line.cell.swept))
     summaries = [line.result.summary for line in lines if line.result]
     metrics = list(dict.fromkeys(name for summary in summaries for name in percent_metrics(summary)))
@@ -91,7 +91,7 @@ def _table(lines: list[Comparison], row_of: Callable[[Comparison, list[str], lis
 
 
 def _row(line: Comparison, swept: list[str], metrics: list[str]) -> dict[str, Any]:
-    """For people. The keys of swept flags begin with `=`, since one may be named as another column is."""
+    """Return a formatted row. Keys of swept flags begin with `=`, to avoid clashes with other columns."""
     cell, paired, summary = line.cell, line.paired, line.result.summary if line.result else {}
     measured = percent_metrics(summary)
     return {
@@ -113,7 +113,7 @@ def _row(line: Comparison, swept: list[str], metrics: list[str]) -> dict[str, An
 
 
 def _numbers(line: Comparison, swept: list[str], metrics: list[str]) -> dict[str, Any]:
-    """For programs: one number in each cell, and shares in percent."""
+    """Return a machine-readable row: one number in each cell, and shares in percent."""
     cell, paired, summary = line.cell, line.paired, line.result.summary if line.result else {}
     measure, value = headline_of(summary) if summary else (None, None)
     ends = {"": "estimate", "_low": "low", "_high": "high"}
@@ -181,7 +181,7 @@ def _draw(by_task: dict[str, list[Comparison]], formats: Iterable[str], against:
             if line.result:
                 summary, (curve, note) = line.result.summary, _curve_of(line.cell, [each.cell for each in lines])
                 measures[task], value = headline_of(summary)
-                # A mask costs a whole pass.
+                # Each masked copy costs one forward pass.
                 passes = summary.get("masked_views_mean") or summary["forward_passes_mean"]
                 point = Point(passes, value, note, ratio(summary["elapsed_s"], summary["count"]))
                 panels.setdefault(task, {}).setdefault(curve, []).append(point)
@@ -190,7 +190,7 @@ def _draw(by_task: dict[str, list[Comparison]], formats: Iterable[str], against:
 
 
 def _curve_of(cell: Cell, cells: list[Cell]) -> tuple[str, str]:
-    """The name of a cell's curve, and its point's note. A curve runs along one sweep: the longest numeric one."""
+    """Return a cell's curve name and its point's label. A curve follows the longest numeric sweep."""
 
     def rank(flag: str) -> tuple[bool, int]:
         values = {shown(each.swept[flag]) for each in cells if each.setting == cell.setting}

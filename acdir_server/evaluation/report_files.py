@@ -28,8 +28,8 @@ _PATTERNS_WITHOUT_HASHES = {
 
 
 def check_replaceable(folder: Path, names: Iterable[str]) -> None:
-    """Raise a `UsageError` if one of these files exists and is not as a report left it."""
-    # The list is read last, because a concurrent writer extends it before it replaces a file.
+    """Raise a `UsageError` if one of the files exists and ACDiR did not write its present content."""
+    # Read the hash list last: a concurrent writer extends the list before it replaces a file.
     found = {name: _hash(_read(folder / name)) for name in names if os.path.lexists(folder / name)}
     written = _written_hashes(folder)
     if foreign := [name for name, digest in found.items() if digest not in written.get(name, ())]:

@@ -1,4 +1,4 @@
-"""One evaluation: ask what is still open, score it, and write it down."""
+"""Running one evaluation: request the open problems, score the replies, and store them."""
 
 import asyncio
 import dataclasses
@@ -33,15 +33,15 @@ Write = Callable[[Prediction], None]
 
 
 def item_seed(seed: int, index: int) -> int:
-    """It depends on nothing else, so shards and resumed runs sample as one whole run does."""
+    """Return a problem's seed. It depends only on the arguments, so shards and resumed runs sample like a whole run."""
     return random.Random(f"{seed}:{index}").getrandbits(31)
 
 
 class Evaluation:
-    """Building one checks the options and reads the problems. No weights load until a problem needs them."""
+    """One evaluation. The constructor checks options and reads problems; weights load when a problem needs them."""
 
     def __init__(self, plan: Plan, output: Path, engines: Engines, warn: Callable[[str], None] = log.warning) -> None:
-        """`warn` hears of each option that has no effect."""
+        """Prepare the evaluation. `warn` is called for each option that has no effect."""
         self._folder = RunFolder(output)
         with explain_disk_errors(output):
             begun = self._folder.begun()
@@ -71,18 +71,18 @@ class Evaluation:
             self._warn_of_idle_options()
 
     async def run(self, shard: Shard, label: str) -> tuple[dict[str, Any], list[Prediction]]:
-        """`complete`, and all predictions in memory."""
+        """Run `complete`, and return its summary with all predictions."""
         return await self.complete(shard, label), list(self._folder.predictions().values())
 
     async def complete(self, shard: Shard, label: str, retrace: Collection[int] | None = None) -> dict[str, Any]:
-        """The summary of the whole folder, once this shard's problems are done.
+        """Finish this shard's problems, and return the summary of the whole folder.
 
-        Under `--trace`, those of `retrace` that were answered without it are decoded again. Default: all.
+        Under `--trace`, problems in `retrace` (default: all) that have no trace are decoded again.
         """
         with explain_disk_errors(self._folder.path), self._folder.writer(self._run, shard) as write:
             try:
                 with self._folder.stored() as stored:
-                    self._adopt_served(stored.first_stats)
+                    self._record_served(stored.first_stats)
                     await self._check_model(stored, shard)
                     await self._score_again(stored, write)
                 with self._folder.stored() as stored:  # A new snapshot, with the new scores.
@@ -100,7 +100,7 @@ class Evaluation:
         return summary
 
     async def _check_model(self, stored: StoredPredictions, shard: Shard) -> None:
-        """Refuse to go on with another model's replies, or to report them. New replies are checked as they come."""
+        """Raise if the stored replies come from another model. New replies are checked as they arrive."""
         answered = [index for index, entry in stored.entries.items() if not entry.is_refused]
         if not answered or self._is_model_checked:
             return
@@ -122,7 +122,7 @@ class Evaluation:
         self._is_model_checked = True
 
     async def _score_again(self, stored: StoredPredictions, write: Write) -> None:
-        """Replies that another version of the scorer judged, or that it failed on, of whatever shard."""
+        """Rescore the replies of any shard that another scorer version judged, or on which the scorer failed."""
         stale = [index for index, entry in stored.entries.items() if not entry.is_current]
         if stale:
             log.warning("%s: scoring %d stored replies with the present scorer.", self._folder.path, len(stale))
@@ -146,7 +146,7 @@ class Evaluation:
                     try:
                         prediction = await scored(prediction, self._task.items[index], self._judge)
                     except ScorerError:
-                        write(prediction)  # The next run only has to score it.
+                        write(prediction)  # Keep the reply, so that the next run only has to score it.
                         raise
                     write(prediction)
                     advance(None if prediction["refusal"] else mean_of(prediction, "correct"))
@@ -154,7 +154,7 @@ class Evaluation:
                 await self._for_each([index for index in ours if index not in stored.entries], answer)
 
     async def _add_traces(self, indexes: Sequence[int], label: str, write: Write) -> None:
-        """A trace is kept only if it leads to the stored reply. No score changes."""
+        """Decode problems again for their traces. Keep a trace only if the text is the same; no score changes."""
         with self._folder.stored() as stored:
             lacking = [index for index in indexes if not stored.entries[index].has_trace]
             lacking = [index for index in lacking if "schema_version" in stored[index]["stats"]]  # ACDiR's replies.
@@ -176,7 +176,7 @@ class Evaluation:
                 await self._for_each(lacking, trace)
 
     async def _for_each(self, indexes: Sequence[int], handle: Callable[[int], Awaitable[None]]) -> None:
-        """Many at once. A `GenerationError` fails its problem alone, which the next run takes up again."""
+        """Call `handle` concurrently. A `GenerationError` fails only its problem, which the next run retries."""
         queue = iter(indexes)
 
         async def work() -> None:
@@ -201,7 +201,7 @@ class Evaluation:
             await asyncio.gather(*workers, return_exceptions=True)
 
     async def _ask(self, ask: Ask, index: int) -> Prediction:
-        """Ask one problem. Its last examples are dropped, one by one, until it fits the context."""
+        """Request one problem. Drop its last few-shot examples, one by one, until the prompt fits the context."""
         task, started, seed = self._task, time.time(), item_seed(self._plan.engine.seed, index)
         item, shots = task.items[index], task.num_fewshot
         reply = await ask(item, seed)
@@ -209,18 +209,18 @@ class Evaluation:
             shots -= 1
             item = task.with_examples(index, shots)
             reply = await ask(item, seed)
-        self._adopt_served(reply.stats)
+        self._record_served(reply.stats)
         check_served(self._served, reply.stats)
         self._is_model_checked |= bool(reply.stats)
         shortened = {"dropped_examples": task.num_fewshot - shots, "context_cut": reply.is_cut}
         prediction = unscored(index, item, reply, started, time.time())
         return prediction | {name: value for name, value in shortened.items() if value and not reply.refusal}
 
-    def _adopt_served(self, stats: dict[str, Any]) -> None:
+    def _record_served(self, stats: dict[str, Any]) -> None:
         check_samples(self._plan, stats)
         is_first = stats and not self._served
         self._served = with_hashes(self._served, stats)
-        if is_first:  # Only now are a server's own settings known.
+        if is_first:  # A server's own settings are first known from this reply.
             self._warn_of_idle_options()
 
     def _warn_of_idle_options(self) -> None:
@@ -247,5 +247,5 @@ def write_results(folder: RunFolder) -> dict[str, Any]:
 
 
 def finish(folder: RunFolder) -> tuple[dict[str, Any], list[Prediction]]:
-    """`write_results`, and all predictions in memory."""
+    """Run `write_results`, and return the summary with all predictions."""
     return write_results(folder), list(folder.predictions().values())

@@ -1,4 +1,4 @@
-"""Whether two sets of options, or two replies, belong to the same run."""
+"""Checking that two sets of options, or two replies, belong to the same run."""
 
 import functools
 import json
@@ -18,16 +18,16 @@ _SCHEDULE = ("gen_length", "steps", "block_steps")
 
 
 def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool = False) -> list[str]:
-    """What differs between two `run.json`, in words. The scorer's version may: replies can be scored again."""
+    """Describe each difference between two `run.json`. The scorer's version is ignored: replies can be rescored."""
     old, new = ({**each["problems"], **each["settings"]} for each in (stored, json.loads(json.dumps(run))))
     names = (old.keys() | new.keys()) - {"scorer_version", *(["url"] if across_shards else [])}
     names -= {name for name in HASHES if name not in old or name not in new}
-    if stored["format_version"] == 1:  # `restore_former_defaults` sets it, for a run that could not.
+    if stored["format_version"] == 1:  # Version 1 lacked this option; `restore_former_defaults` sets it.
         names -= {"add_special_tokens"}
     if ("url" in old) != ("url" in new):
         names = {"url"}
     elif "url" not in old:
-        # An engine's settings are all listed, so one that is absent came with an upgrade. An endpoint's are as named.
+        # A local run lists every setting, so a missing one was added by an upgrade. A URL run lists only named ones.
         old, new = _defaults() | old, _defaults() | new
     return [
         OTHER_PROBLEMS if name == "problems_sha256" else _change(name, old.get(name), new.get(name))
@@ -49,26 +49,26 @@ def _change(name: str, old: Any, new: Any) -> str:
 @functools.cache
 def _defaults() -> dict[str, Any]:
     fields = {**EngineOptions.model_fields, **RequestSettings.model_fields}
-    del fields["plugins"]  # In `run.json` it holds their hashes, if there are any.
+    del fields["plugins"]  # In `run.json` this key holds the plug-ins' hashes, if any.
     return {name: to_jsonable_python(field.get_default(call_default_factory=True)) for name, field in fields.items()}
 
 
 def with_hashes(earlier: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
-    """Return the stats that later replies must match: the first row's, with the hashes of the first that has any."""
+    """Return the stats that later replies must match: the first row, plus the first hashes seen in any row."""
     return {name: row[name] for name in HASHES if name in row} | earlier if earlier else row
 
 
 def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
     """Refuse a reply made with other settings than the earlier ones, as after a server's restart with other flags."""
-    if "remask_method" in earlier:  # A row of an earlier version lacks the settings that came later.
-        later = DecodingSettings.model_fields.keys() - {"add_special_tokens"}  # Dream's rows had it off.
+    if "remask_method" in earlier:  # Rows of earlier versions lack the newer settings.
+        later = DecodingSettings.model_fields.keys() - {"add_special_tokens"}  # Off in Dream's earlier rows.
         earlier = {name: _defaults()[name] for name in later} | earlier
     names = [name for name in SERVED if name in earlier and name in row and earlier[name] != row[name]]
     if names:
         old, new = in_force(earlier), in_force(row)
         names = [name for name in names if old.get(name) != new.get(name)]
     if "gen_length" in names:
-        # A canvas shrinks where a long prompt fills the context. Then that sequence is the longer of the two.
+        # A long prompt shortens the canvas. In that case the row with the shorter canvas has the longer total.
         short, long = sorted((earlier, row), key=lambda each: each["gen_length"])
         if sum(short.get(name, 0) - long.get(name, 0) for name in ("prompt_tokens", "gen_length")) >= 0:
             names = [name for name in names if name not in _SCHEDULE]
@@ -77,7 +77,7 @@ def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
     if has_plugin_critic(row):  # Earlier releases gave the fingerprint of the loaded critic, which did not decide.
         names = [name for name in names if name != "critic_fingerprint"]
     if all("schema_version" in each for each in (earlier, row)) and "actor_fingerprint" in earlier | row:
-        names = [name for name in names if name != "model"]  # The id follows paths and releases, unlike the hashes.
+        names = [name for name in names if name != "model"]  # Unlike the hashes, the id varies by path and release.
     if names:
         told = "; ".join(_change(name, earlier[name], row[name]) for name in names)
         raise UsageError(

@@ -1,4 +1,4 @@
-"""What answers an evaluation's questions: an engine in this process, or an endpoint."""
+"""The interface to an evaluation's source of replies: an engine in this process, or an endpoint."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
@@ -16,17 +16,17 @@ PROMPT_END_TOKENS = 12  # Enough to hold `<think>` and line breaks, spelt in sin
 class Completion:
     text: str
     finish_reason: str | None = None
-    stats: dict[str, Any] = field(default_factory=dict)  # The stats row, or what `usage` tells of it.
+    stats: dict[str, Any] = field(default_factory=dict)  # The stats row, or the counts from `usage`.
     refusal: str | None = None  # Why the problem does not fit the context. Asking again would not help.
     trace: list[dict[str, Any]] | None = None
-    loglikelihoods: list[float] | None = None  # Of the item's `continuations`, if it has any.
+    loglikelihoods: list[float] | None = None  # One for each of the item's `continuations`.
     further_samples: tuple["Completion", ...] = ()
     starts_in_thought: bool = False  # The prompt opened `<think>`. Set only if the reply reached its length limit.
-    is_cut: bool = False  # Whether the context of the likelihoods lost its beginning, so as to fit.
+    is_cut: bool = False  # Whether the likelihoods' context was cut on the left to fit.
 
     @classmethod
     def of_likelihoods(cls, values: list[float], rows: Iterable[dict[str, Any]], is_cut: bool) -> "Completion":
-        """Options that shared their passes share a stats row. The distinct rows become one, whose counts add up."""
+        """Build a completion from likelihoods. Options may share a stats row; the distinct rows' counts are summed."""
         distinct = list({row.get("item_index"): row for row in rows}.values())
         stats = without_output_counts(distinct[0])
         for name in stats.keys() & {"forward_passes", "masked_views", "scored_items", "scored_tokens"}:
@@ -49,7 +49,7 @@ Ask = Callable[[Item, int], Awaitable[Completion]]
 
 class Source(Protocol):
     plan: Plan  # With the scorer that suits the model.
-    settings: dict[str, Any]  # All that can change an answer. A run resumes only if these are equal.
+    settings: dict[str, Any]  # Everything that can change an answer. A run resumes only if these are equal.
     locations: dict[str, Any]  # Paths, for the record. They may differ between machines.
     concurrency: int
 
@@ -57,13 +57,13 @@ class Source(Protocol):
     def context(self) -> int: ...
 
     def count_tokens(self, question: str) -> int:
-        """The length of the prompt that this question becomes."""
+        """Return the number of tokens in this question's prompt."""
 
     def decoding(self) -> dict[str, Any]:
         """Return the effective decoding settings, as far as they are known before the first reply."""
 
     def check_model(self, earlier: dict[str, Any]) -> None:
-        """Refuse if the model is seen, without asking a problem, not to be the one that gave the stats `earlier`."""
+        """Raise if the model differs from the one in the stats `earlier`, as far as is known without a request."""
 
     def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
         """Return whether only a new reply can show that the model and its settings are those of `earlier`."""

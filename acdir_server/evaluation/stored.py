@@ -1,4 +1,4 @@
-"""The predictions in a folder's files, read one at a time. Only the place of each is held in memory."""
+"""Reading a folder's predictions one at a time. Only their file offsets are kept in memory."""
 
 import contextlib
 import json
@@ -25,9 +25,9 @@ class Entry(NamedTuple):
 
 
 class StoredPredictions:
-    """A snapshot: the files stay open until `close`, so it does not matter if they are joined or replaced meanwhile.
+    """A snapshot of the predictions. The files stay open until `close`, so merging or replacing them is harmless.
 
-    A problem that was scored again or traced has several lines. The first current one counts, or a traced one.
+    A rescored or traced problem has several lines. The first current line counts, unless a later one has a trace.
     """
 
     def __init__(self, files: Iterable[Path], scorer_version: str | None) -> None:
@@ -41,7 +41,7 @@ class StoredPredictions:
     def _scan(self, stream: BinaryIO, scorer_version: str | None) -> None:
         offset = 0
         for number, line in enumerate(stream, 1):
-            if not line.endswith(b"\n"):  # It is being written, or was torn by a kill.
+            if not line.endswith(b"\n"):  # The line is being written, or a kill cut it short.
                 break
             if prediction := _parse(line):
                 is_current = prediction.get("scorer_version") == scorer_version
@@ -66,7 +66,7 @@ class StoredPredictions:
         return json.loads(self.line(index))
 
     def __iter__(self) -> Iterator[Prediction]:
-        """The current predictions, in the order of the problems."""
+        """Yield the current predictions, in the order of the problems."""
         return map(self.__getitem__, self.current())
 
     def __enter__(self) -> Self:

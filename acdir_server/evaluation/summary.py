@@ -1,4 +1,4 @@
-"""From predictions to `summary.json`, and to the lines that a person reads."""
+"""Summarising predictions, for `summary.json` and for the terminal."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -17,14 +17,14 @@ from acdir_server.metrics.voting import pass_at, usual_ks
 from acdir_server.settings.in_force import SERVED
 from acdir_server.version import __version__
 
-FORMAT_VERSION = 2  # Of new folders. A folder keeps the version in which it was begun.
+FORMAT_VERSION = 2  # For new folders. An existing folder keeps its version.
 
 _AVERAGED = ("forward_passes", "masked_views", "completion_tokens", "remask_count", "effective_change_count")
 
 
 def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[str, Any]:
-    """Return the summary. Speed and passes are over the answered problems; None where a server is silent."""
-    marks, costs = _Marks(run["problems"], run["format_version"]), _Costs()
+    """Return the summary. Speed and passes cover the answered problems, and are None if the server omits them."""
+    marks, costs = _Scores(run["problems"], run["format_version"]), _Costs()
     for each in predictions:
         marks.add(each)
         if not each.get("refusal"):
@@ -41,19 +41,19 @@ def summarise(run: dict[str, Any], predictions: Iterable[Prediction]) -> dict[st
             **run["settings"],
             **run.get("locations", {}),
             **{name: value for name, value in served.items() if run["settings"].get(name) is None},
-            **({"model": served["model"]} if served.get("model") else {}),  # The one that answered.
+            **({"model": served["model"]} if served.get("model") else {}),  # The model that answered.
             **{name: costs.longest[name] for name in critic},
         },
     }
 
 
 def is_scored(prediction: Prediction, format_version: int) -> bool:
-    """A problem that did not fit the context is left out of the scores. In version 1 it counts as wrong."""
+    """Return whether a prediction is scored. One that did not fit the context is not, except as wrong in version 1."""
     return not prediction.get("refusal") or format_version == 1
 
 
-class _Marks:
-    """How well the problems were answered. A problem's mark is the mean over its samples."""
+class _Scores:
+    """Accumulates scores. A problem's score is the mean over its samples."""
 
     def __init__(self, problems: dict[str, Any], format_version: int) -> None:
         self._problems, self._format_version = problems, format_version
@@ -62,7 +62,7 @@ class _Marks:
         self._correct: float = 0
         self._metrics: dict[str, float] = defaultdict(float)
         self._by_subject: dict[str, list[float]] = defaultdict(list)
-        self._by_place: dict[tuple[int, int], list[tuple[bool, float | None]]] = defaultdict(list)  # Of needles.
+        self._by_place: dict[tuple[int, int], list[tuple[bool, float | None]]] = defaultdict(list)  # For needle tasks.
 
     def add(self, prediction: Prediction) -> None:
         is_refused = bool(prediction.get("refusal"))
@@ -75,9 +75,9 @@ class _Marks:
         if "depth" in prediction and (length := prediction.get("length") or (measured and niah.round_length(measured))):
             self._by_place[length, prediction["depth"]].append((is_refused, score))
         if score is not None:
-            self._add_marks(prediction, score)
+            self._add_scores(prediction, score)
 
-    def _add_marks(self, prediction: Prediction, score: float) -> None:
+    def _add_scores(self, prediction: Prediction, score: float) -> None:
         samples = samples_of(prediction)
         self._scores.append(score)
         self._correct += mean_of(prediction, "correct")
@@ -133,7 +133,7 @@ class _Marks:
 
 
 class _Costs:
-    """What the answered problems took. Means are for one sample."""
+    """Accumulates the passes, tokens and time of the answered problems. Means are per sample."""
 
     def __init__(self) -> None:
         self.longest: dict[str, Any] = {}  # The row with the longest canvas, which no long prompt has shortened.
@@ -186,14 +186,14 @@ def accuracy_of(summary: dict[str, Any]) -> Interval:
 
 
 def headline_of(summary: dict[str, Any]) -> tuple[str, Interval]:
-    """The figure to report, and its name: the accuracy or, where marks are a matter of degree, the mean score."""
+    """Return the headline metric's name and value: the accuracy, or the mean score under partial credit."""
     if summary.get("score_interval"):
         return "score", Interval(summary["score_mean"], *summary["score_interval"])
     return "accuracy", accuracy_of(summary)
 
 
 def percent_metrics(summary: dict[str, Any]) -> dict[str, float]:
-    """The further figures, by their headings in a table."""
+    """Return the other metrics in percent, by table heading."""
     return {f"{name}, %": 100 * value for name, value in summary.get("metrics", {}).items()}
 
 

@@ -1,4 +1,4 @@
-"""From a task's options to its problems, as they are put to the model, and the name of its scorer."""
+"""Building a task from its options: its problems with their prompts, and its scorer's name."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 DEMO_PROBLEMS = 200
 _SCORER_BY_TASK = {"demo": "number", "niah": "contains_all"}
 _SCORER_BY_KIND = {"answer": "math", "choice": "likelihood", "code": "code", "summary": "rouge"}
-_LACKS = {"choice": "options", "code": "tests"}
+_NEEDED_PART = {"choice": "options", "code": "tests"}
 _LONGEST_SHORT_ANSWER = 8  # Words.
 
 
@@ -39,11 +39,11 @@ class Task:
     items: list[Item]
     scorer: str
     num_fewshot: int = 0
-    # Gives the problem of an index with only its first so many examples.
+    # Takes a problem's index and a count, and returns the problem with that many few-shot examples.
     with_examples: Callable[[int, int], Item] | None = None
 
     def identity(self) -> dict[str, Any]:
-        """The content decides what is the same task, not a file's name or format."""
+        """Return the task's identity. It hashes the content, so a file's name and format do not matter."""
         digest = hashlib.sha256(b"[")
         for index, item in enumerate(self.items):
             content = [item.messages, item.references, *item.continuations, *item.contexts]
@@ -71,7 +71,7 @@ def build_task(
     use_chat_template: bool = True,
     items: Sequence[Item] | None = None,
 ) -> Task:
-    """`items` stand in for the task's own problems, and are worded as those would be."""
+    """Build a task. If given, `items` replace the task's own problems, and get the same prompts."""
     try:
         items = (_problems(options, seed) if items is None else items)[: options.limit]
         scorer = _scorer(options, items)
@@ -101,9 +101,9 @@ def _scorer(options: TaskOptions, items: Sequence[Item]) -> str:
     if scorer == "auto" and kinds & {"code", "summary"}:
         scorer = "code" if "code" in kinds else "rouge"
     needed = {"likelihood": "choice", "code": "code"}.get(scorer) or (public and public.kind)
-    if needed in _LACKS and (odd := next((item for item in items if item.kind != needed), None)):
+    if needed in _NEEDED_PART and (odd := next((item for item in items if item.kind != needed), None)):
         raise UsageError(
-            f"The problem {odd.id!r} of {options.data or options.task} has no {_LACKS[needed]}, which the task "
+            f"The problem {odd.id!r} of {options.data or options.task} has no {_NEEDED_PART[needed]}, which the task "
             f"{options.task} needs with the scorer {scorer}. Check the file's layout, or choose another."
         )
     for item in (item for item in items if item.needs != "any"):
@@ -193,5 +193,5 @@ def _demo(options: TaskOptions, count: int, seed: int, split: str) -> list[Item]
     return [Item(str(index), ask(each.question), [each.answer], each.solution) for index, each in enumerate(problems)]
 
 
-# Every cell of a matrix asks for the same ones.
+# Cached, because every cell of a matrix generates the same problems.
 _demo_problems = functools.lru_cache(maxsize=4)(demo_task.problems)

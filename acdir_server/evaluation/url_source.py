@@ -32,7 +32,7 @@ _SHOW_PROMPTS = ("acdir", "vllm")  # The `owned_by` of servers whose /tokenize r
 
 class UrlSource:
     def __init__(self, plan: Plan, begun: dict[str, Any] | None = None) -> None:
-        """`begun` is the `run.json` of the run that is resumed."""
+        """Set up the client. `begun` is the `run.json` of the run that is resumed."""
         options = plan.client
         self._client = Client(options.url or "", options.api_key, timeout_s=options.timeout, retries=options.retries)
         self._begun = begun
@@ -53,22 +53,22 @@ class UrlSource:
         try:
             return self._client.model_card(self._model)
         except UnknownModelError:
-            if self._begun and self._begun["format_version"] == 1:  # Any name was sent then. The replies are checked.
+            if self._begun and self._begun["format_version"] == 1:  # Version 1 sent any name. Replies are checked.
                 return {"id": self._model, "is_unknown": True}
             raise
 
     @functools.cached_property
     def _about(self) -> Json:
-        """What an ACDiR server tells of itself. Empty for another maker's server."""
+        """Return an ACDiR server's description of itself. Empty for a third-party server."""
         return json_of(self._client.probe("/playground/about")) if self._card.get("owned_by") == "acdir" else {}
 
     @property
     def _defaults(self) -> Json:
-        """The decoding settings of the server's own flags."""
+        """Return the decoding settings of the server's own flags."""
         return self._about.get("defaults", {})
 
     def _is_chat_model(self, plan: Plan) -> bool:
-        """Other makers' servers have no likelihoods, so their models always write the letter."""
+        """Return whether the model should write the letter, as on third-party servers, which lack likelihoods."""
         try:
             if self._card.get("owned_by") != "acdir":
                 return True
@@ -98,7 +98,7 @@ class UrlSource:
         return settings | {"plugins": dict.fromkeys(selected - {None, "actor_only", *SHIPPED})}
 
     def check_model(self, earlier: dict[str, Any]) -> None:
-        """The oldest stats rows tell their model only by its id, so the server must still know that id."""
+        """Check that the server still knows the model id. The oldest stats rows have no other identity."""
         self._stored_row = earlier if "block_steps" in earlier else {}
         if "schema_version" in earlier and "actor_fingerprint" not in earlier:
             try:
@@ -110,7 +110,7 @@ class UrlSource:
                 ) from error
 
     def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
-        """ACDiR reports its weights and settings with each reply. Other servers tell no more than a name."""
+        """Return whether to check with a reply. ACDiR's replies name weights and settings; others give only an id."""
         return "schema_version" in earlier or "is_unknown" in self._card or self._card["id"] != earlier.get("model")
 
     @property
@@ -119,7 +119,7 @@ class UrlSource:
         return context if isinstance(context, int) else _USUAL_CONTEXT
 
     def count_tokens(self, question: str) -> int:
-        """From the `usage` of a one-token reply, which needs no tokenizer and includes the server's template."""
+        """Count tokens from the `usage` of a one-token reply. This needs no tokenizer, and includes the template."""
         fields = {
             name: value for name, value in self._fields.items() if name not in ("gen_length", "steps", "n", "best_of")
         }
@@ -182,7 +182,7 @@ class UrlSource:
         return self._opens_thought[prefill]
 
     def _short_canvas(self, reply: Completion, default_gen_length: int) -> str | None:
-        """A server shortens a reply to the room that is left without saying so. Only the sizes show it."""
+        """Return why the canvas was too short, or None. A server shortens it silently, so the sizes are compared."""
         context, row = self._card.get("max_model_len"), reply.stats
         if not isinstance(context, int) or "prompt_tokens" not in row:
             return None
@@ -221,7 +221,7 @@ class UrlSource:
                 log.warning("The server is not ACDiR, and may be ignoring %s.", ", ".join([*own, *self._trace]))
         stats = {**row, "model": body.get("model")}
         if (self._fields.get("best_of") or 0) > self._samples:
-            stats.pop("forward_passes", None)  # Those of the other candidates are not told.
+            stats.pop("forward_passes", None)  # The discarded candidates' passes are unknown.
         return Completion(text or "", choice.get("finish_reason"), stats, trace=stats.pop("trace", None))
 
     async def _score(self, server: AsyncClient, fields: Json, item: Item) -> Completion:
@@ -242,7 +242,7 @@ class UrlSource:
 
 
 def _request_fields(plan: Plan) -> dict[str, Any]:
-    """Only what was named is sent, so a strict server sees plain OpenAI requests. Replies are greedy unless told."""
+    """Return only the fields that the user named, so strict servers accept them. The default is greedy decoding."""
     if plan.task.by_likelihood:
         return plan.likelihood_request() | (plan.client.extra_body or {})
     options = plan.engine.with_preset()

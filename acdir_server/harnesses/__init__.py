@@ -1,4 +1,4 @@
 """Model classes for lm-eval and OpenCompass, which generate and score through a running server.
 
-They run in the harness's environment, and need nothing of ours but the client.
+The classes run in the harness's environment, and import only ACDiR's client.
 """

@@ -35,7 +35,7 @@ class ACDiRLM(LM):
         max_gen_toks: int = 256,
         **fields: Any,
     ) -> None:
-        """`fields` go into every generation request. `mc_num` and `cfg` are the official script's names."""
+        """Connect. `fields` go into every generation request. `mc_num` and `cfg` are the official script's names."""
         super().__init__()
         samples, cfg_scale = fields.pop("mc_num", samples), fields.pop("cfg", cfg_scale)
         self._model = RemoteModel(base_url, api_key, num_concurrent)
@@ -48,7 +48,7 @@ class ACDiRLM(LM):
 
     @property
     def tokenizer_name(self) -> str:
-        """A hash of how the server renders chats. lm-eval's --cache_requests keeps rendered prompts under it."""
+        """Return a hash of how the server renders chats. lm-eval's --cache_requests keeps rendered prompts under it."""
         sample = self._model.render([{"role": role, "content": "a"} for role in ("user", "assistant", "user")])
         described = json.dumps([self._model.tokenizer_info(), sample], sort_keys=True)
         return f"acdir-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
@@ -61,7 +61,7 @@ class ACDiRLM(LM):
         return self._model.render(chat_history)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        """`is_greedy` costs a pass for each token. Unless told, only tasks without options get it, such as LAMBADA."""
+        """Score requests. `is_greedy` costs a pass a token, so by default only optionless tasks (LAMBADA) get it."""
         options = Counter((each.task_name, each.doc_id) for each in requests)
         groups: dict[bool, list[Instance]] = {}
         for each in requests:
@@ -85,12 +85,12 @@ class ACDiRLM(LM):
         own = {_RENAMED.get(name, name): value for name, value in task_settings.items()}
         if own.pop("do_sample", None) is False:
             own["temperature"] = 0
-        if "max_new_tokens" in own:  # In a task this is a limit, as in transformers, and not Dream's canvas.
+        if "max_new_tokens" in own:  # In a task this is a limit, as in transformers, not Dream's canvas.
             own["max_tokens"] = own.pop("max_new_tokens")
         return {"max_tokens": self._max_tokens, **own, **self._fields}
 
     def _collect(self, method: str, requests: Sequence[Instance], results: Iterable[T]) -> list[T]:
-        """With --use_cache, each result is stored as it comes, so an interrupted run goes on from there."""
+        """Return the results, caching each as it arrives, so that an interrupted --use_cache run can resume."""
         collected = []
         for request, result in zip(requests, tqdm(results, method, len(requests)), strict=True):
             self.cache_hook.add_partial(method, request.args, result)

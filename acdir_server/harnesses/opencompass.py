@@ -15,7 +15,7 @@ _ROLES = {"HUMAN": "user", "BOT": "assistant", "SYSTEM": "system"}
 
 
 class ACDiR(BaseAPIModel):
-    """With a `meta_template` prompts go as chats, and without one as raw text, for a base model."""
+    """Sends prompts as chats if there is a `meta_template`, and otherwise as raw text, for a base model."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class ACDiR(BaseAPIModel):
         scoring_seed: int = 1234,
         answer_after: str | None = None,
     ) -> None:
-        """`get_ppl` scores what follows the last `answer_after`, such as "Answer:". With "" that is the whole text."""
+        """Connect. `get_ppl` scores the text after the last `answer_after`, such as "Answer:"; "" scores all of it."""
         self._model = RemoteModel(base_url, api_key, max_workers)
         context = max_seq_len or self._model.card["max_model_len"]
         super().__init__(path, max_seq_len=context, meta_template=meta_template)
@@ -53,7 +53,7 @@ class ACDiR(BaseAPIModel):
         return len(self._model.tokenize(prompt))
 
     def get_ppl(self, inputs: Sequence[Prompt], mask_length: Sequence[int] | None = None) -> np.ndarray:
-        """The mean negative log-likelihood of each text's scored tokens."""
+        """Return the mean negative log-likelihood of each text's scored tokens."""
         lengths = [None] * len(inputs) if mask_length is None else mask_length
         pairs = [self._split(self._text(each), length) for each, length in zip(inputs, lengths, strict=True)]
         entries = self._model.score(pairs, **self._scoring)

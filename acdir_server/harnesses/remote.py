@@ -1,4 +1,4 @@
-"""A server as the harnesses use it: blocking calls, each of which sends many requests at once."""
+"""The harnesses' interface to a server: blocking calls, each of which sends many requests concurrently."""
 
 import asyncio
 import itertools
@@ -22,7 +22,7 @@ DEFAULT_URL = "http://127.0.0.1:23333/v1"
 T = TypeVar("T")
 Messages = list[dict[str, str]]
 
-_RETRIES = 13  # With the client's growing pauses, that outlasts a server's restart of six minutes.
+_RETRIES = 13  # With exponential backoff, this outlasts a server restart of six minutes.
 _ITEMS_PER_REQUEST = 16
 _CLOSE_S = 2
 
@@ -32,8 +32,8 @@ class RemoteModel:
         client = Client(base_url or os.environ.get("ACDIR_URL") or DEFAULT_URL, api_key, retries=_RETRIES)
         self._client = client
         self.card = client.model_card()
-        self.cut_prompts = 0  # Prompts and contexts that lost their beginning, so as to fit the model.
-        # The loop has a thread of its own, so that connections stay open between calls, also in a notebook.
+        self.cut_prompts = 0  # The number of prompts and contexts that were cut on the left to fit.
+        # The loop runs in its own thread, so that connections stay open between calls, also in a notebook.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="acdir-client", daemon=True).start()
         connections = AsyncExitStack()
@@ -42,21 +42,21 @@ class RemoteModel:
         self._slots = asyncio.Semaphore(concurrency)
 
     def generate(self, requests: Sequence[tuple[str | Messages, Mapping[str, Any]]]) -> Iterator[str]:
-        """The text for each prompt and its request fields, in order. A string gets no chat template."""
-        return self._reporting_cuts(self._all([partial(self._generate, *request) for request in requests]))
+        """Yield the text for each prompt and its request fields, in order. A string gets no chat template."""
+        return self._reporting_cuts(self._run_all([partial(self._generate, *request) for request in requests]))
 
     def score(self, pairs: Sequence[Pair], **settings: Any) -> Iterator[Json]:
-        """An entry of `/v1/loglikelihood` for each context and continuation, in order."""
-        batches = self._all([partial(self._score, batch, settings) for batch in _batches(pairs)])
+        """Yield an entry of `/v1/loglikelihood` for each context and continuation, in order."""
+        batches = self._run_all([partial(self._score, batch, settings) for batch in _batches(pairs)])
         return self._reporting_cuts(itertools.chain.from_iterable(batches))
 
     def tokenize(self, prompt: str | Messages) -> list[int]:
-        [tokens] = self._all([partial(self._http.tokenize, prompt)])
+        [tokens] = self._run_all([partial(self._http.tokenize, prompt)])
         return tokens
 
     def render(self, messages: Messages) -> str:
-        """The chat in the server's template. A final assistant message is left open."""
-        [reply] = self._all([partial(self._http.post, "/detokenize", {"tokens": self.tokenize(messages)})])
+        """Return the chat in the server's template. A final assistant message is left open."""
+        [reply] = self._run_all([partial(self._http.post, "/detokenize", {"tokens": self.tokenize(messages)})])
         return str(reply["prompt"])
 
     def tokenizer_info(self) -> Json:
@@ -64,7 +64,7 @@ class RemoteModel:
 
     async def _generate(self, prompt: str | Messages, fields: Mapping[str, Any]) -> str:
         if isinstance(prompt, str):
-            reply = await self._http.post("completions", {"prompt": await self._with_room(prompt, fields), **fields})
+            reply = await self._http.post("completions", {"prompt": await self._fit_prompt(prompt, fields), **fields})
         else:
             reply = await self._http.post("chat/completions", {"messages": prompt, **fields})
         choice = reply["choices"][0]
@@ -72,10 +72,10 @@ class RemoteModel:
         check_choice(self._client.shown, choice, text)
         return text or ""
 
-    async def _with_room(self, prompt: str, fields: Mapping[str, Any]) -> str | list[int]:
+    async def _fit_prompt(self, prompt: str, fields: Mapping[str, Any]) -> str | list[int]:
         """Return the prompt, cut on the left if it leaves the reply too little of the context.
 
-        `max_tokens` is only a limit, and may be huge, so it claims at most half of the context.
+        `max_tokens` is only a limit, and may be huge, so at most half of the context is reserved for it.
         """
         context = self.card["max_model_len"]
         canvas = fields.get("gen_length") or fields.get("max_new_tokens")
@@ -103,8 +103,8 @@ class RemoteModel:
         if cut := self.cut_prompts - before:
             log.warning("%d prompts were cut on the left to fit a context of %d.", cut, self.card["max_model_len"])
 
-    def _all(self, calls: Sequence[Callable[[], Awaitable[T]]]) -> Iterator[T]:
-        futures = [self._start(self._in_a_slot(call)) for call in calls]
+    def _run_all(self, calls: Sequence[Callable[[], Awaitable[T]]]) -> Iterator[T]:
+        futures = [self._start(self._with_semaphore(call)) for call in calls]
         try:
             for future in futures:
                 yield future.result()
@@ -112,7 +112,7 @@ class RemoteModel:
             for future in reversed(futures):
                 future.cancel()
 
-    async def _in_a_slot(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def _with_semaphore(self, call: Callable[[], Awaitable[T]]) -> T:
         async with self._slots:
             return await call()
 
@@ -127,7 +127,7 @@ def _close(connections: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None
 
 
 def _batches(pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
-    """The options of one question go in one request, where they share their passes."""
+    """Yield batches of pairs with the same context, so that a question's options share their passes."""
     for _, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
         same_context = list(group)
         for start in range(0, len(same_context), _ITEMS_PER_REQUEST):

@@ -8,7 +8,7 @@ TextOrIds = str | Sequence[int]
 
 
 def split_ids(tokenizer: Tokenizer, context: TextOrIds, continuation: TextOrIds) -> tuple[list[int], list[int]]:
-    """Two texts are encoded together, and cut after as many ids as the context has without its trailing whitespace."""
+    """Encode two texts together, and split the ids at the length of the context without trailing whitespace."""
     if not (isinstance(context, str) and isinstance(continuation, str)):
         context_ids, own = (
             tokenizer.encode(each) if isinstance(each, str) else each for each in (context, continuation)
@@ -16,5 +16,5 @@ def split_ids(tokenizer: Tokenizer, context: TextOrIds, continuation: TextOrIds)
         return list(context_ids), list(own)
     context_ids = tokenizer.encode(context.rstrip())
     own = tokenizer.encode(context + continuation)[len(context_ids) :]
-    # Where the whole continuation merges into the context's last token, that cut would score nothing.
+    # If the whole continuation merges into the context's last token, encode it alone so that something is scored.
     return context_ids, own or tokenizer.encode(context[len(context.rstrip()) :] + continuation)

@@ -1,4 +1,4 @@
-"""From messages or raw text to the ids of a prompt."""
+"""Building a prompt's token ids from messages or raw text."""
 
 import hashlib
 import re
@@ -80,7 +80,7 @@ def raw_prompt(
 
 
 def _framed(tokenizer: Tokenizer, prompt: Prompt, is_text: bool) -> Prompt:
-    """Put the tokenizer's frame around prompt, canvas and suffix, unless the user has written it."""
+    """Add the tokenizer's special tokens around prompt, canvas and suffix, unless the user has written them."""
     opening, closing = map(tuple, tokenizer.frame)
     ids = tuple(tokenizer.with_raw_bos(list(prompt.ids))) if is_text else prompt.ids
     suffix_ids = prompt.suffix_ids
@@ -119,8 +119,8 @@ def _encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
 def _apply_template(
     tokenizer: Tokenizer, turns: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool | None
 ) -> list[int]:
-    """Only the template may write special tokens. Those in the user's text are escaped while it renders."""
-    mark = uuid.uuid4().hex  # No user's text can hold it.
+    """Render and encode a chat. Special-token strings in user text are escaped, so only the template writes any."""
+    mark = uuid.uuid4().hex  # Random, so that no user's text contains it.
     special = tokenizer.special_pattern
 
     def escape(value: Any) -> Any:

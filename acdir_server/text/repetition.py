@@ -11,7 +11,7 @@ _SAME_SENTENCE_SHARE = 0.85
 
 
 def truncate_repetition(text: str, max_sentences: int = 6) -> str:
-    """`text` on one line, up to its first loop, and with at most `max_sentences` sentences."""
+    """Return `text` on one line, up to its first loop, and with at most `max_sentences` sentences."""
     text = " ".join(text.split())
     text = re.sub(r" (?=[,.;:!?])|(?<=[(\[{]) ", "", text)
     words = _cut_loop(_cut_noise(text).split())
@@ -43,7 +43,7 @@ def _cut_noise(text: str) -> str:
 
 
 def _cut_loop(words: list[str]) -> list[str]:
-    """Cut where the second copy starts, of the shortest run of words that repeats back to back."""
+    """Find the shortest run of words that repeats back to back, and cut before its second copy."""
     keyed = [(place, key) for place, key in enumerate(map(_key, words)) if key]
     keys = [key for _, key in keyed]
     for width in range(1, _LONGEST_LOOP + 1):
@@ -72,7 +72,7 @@ def _cut_sentences(text: str, max_sentences: int) -> str:
 
 
 def _cut_phrase(words: list[str], width: int, occurrences: int) -> list[str]:
-    """Cut at the window of `width` words that comes once too often."""
+    """Cut where a phrase of `width` words has occurred `occurrences` times."""
     keys = [_key(word).split() for word in words]
     starts: dict[tuple[str, ...], list[int]] = {}
     for start in range(len(words) - width + 1):

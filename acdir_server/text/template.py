@@ -1,4 +1,4 @@
-"""A checkpoint's chat template. It is a stranger's program, so it runs in Jinja's sandbox."""
+"""A checkpoint's chat template. It is untrusted code, so it runs in Jinja's sandbox."""
 
 import json
 import time
@@ -50,7 +50,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool, variables: Mapping[str, Any]
     ) -> str:
-        """`variables` are a request's `chat_template_kwargs`."""
+        """Render the messages. `variables` are a request's `chat_template_kwargs`."""
         # transformers always passes `tools` and `documents`, and templates test them with `is not none`.
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
         if taken := sorted(variables.keys() & {*given, *self._template.globals}):

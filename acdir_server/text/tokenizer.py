@@ -19,12 +19,12 @@ _LONG_TEXT = 2048  # Characters.
 
 
 def well_formed(text: str) -> str:
-    """`text` with U+FFFD for each lone surrogate, which JSON can carry and UTF-8 cannot."""
+    """Return `text` with U+FFFD for each lone surrogate, which JSON can carry and UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 class Tokenizer:
-    """Text to ids and back. Nothing in it changes after it is built, so any thread may use it."""
+    """Encodes and decodes text. It is immutable once built, so any thread may use it."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Tokenizer:
         end_tokens: Iterable[str] = (),
         raw_bos: str | None = None,
     ) -> None:
-        """With `bpe_split`, the pattern that cuts text into words, vocab.json and merges.txt do for tokenizer.json."""
+        """Load a folder. Given the regex `bpe_split`, vocab.json and merges.txt can replace tokenizer.json."""
         try:
             self._backend = _load(folder, bpe_split)
             config = _read_config(folder)
@@ -71,11 +71,11 @@ class Tokenizer:
         return self._backend.token_to_id(text) if text else None
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Special-token strings become their ids."""
+        """Encode text, turning special-token strings into their ids."""
         return _encode(self._backend, text, add_special_tokens)
 
     def encode_plain(self, text: str) -> list[int]:
-        """Special-token strings stay text."""
+        """Encode text, keeping special-token strings as ordinary text."""
         return _encode(self._plain_backend, text, False)
 
     def with_raw_bos(self, ids: list[int]) -> list[int]:
@@ -83,7 +83,7 @@ class Tokenizer:
         return ids if self.raw_bos_id is None or (ids and ids[0] in self.special_ids) else [self.raw_bos_id, *ids]
 
     def far_exceeds(self, texts: Iterable[str], limit: int) -> bool:
-        """Whether the texts hold over twice `limit` tokens. It reads only as far as it must to tell."""
+        """Return whether the texts hold over twice `limit` tokens. Tokenising stops as soon as that is known."""
         texts = list(texts)
         if sum(map(len, texts)) <= 8 * limit:
             return False
@@ -96,13 +96,13 @@ class Tokenizer:
         return False
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        """Ids without a token decode to nothing, and invalid UTF-8 to U+FFFD."""
+        """Decode ids. Unknown ids decode to nothing, and invalid UTF-8 to U+FFFD."""
         size = self.size
         known = [each % size for each in ids] if self._wrap_ids else [each for each in ids if 0 <= each < size]
         return self._backend.decode(known, skip_special_tokens=skip_special)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A token's own bytes, which may be part of a character."""
+        """Return a token's bytes, which may be part of a character."""
         token_id = token_id % self.size if self._wrap_ids else token_id
         if token_id in self._added:
             return self._added[token_id].encode()
@@ -119,7 +119,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _plain_backend(self) -> tokenizers.Tokenizer:
-        # A copy, because the switch belongs to the whole tokenizer and other threads are using the first.
+        # Use a copy: `encode_special_tokens` affects the whole tokenizer, which other threads are using.
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         return backend
@@ -129,11 +129,11 @@ def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) 
     text = well_formed(text)
     if len(text) < _LONG_TEXT:
         return backend.encode(text, add_special_tokens=add_special_tokens).ids
-    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # This one frees the GIL.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids  # This call frees the GIL.
 
 
 def _frame(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The ids that the model expects before and after any text: [CLS] and [SEP] for BERT, none for LLaDA."""
+    """Return the ids that the model expects before and after any text: [CLS] and [SEP] for BERT, none for LLaDA."""
     sample = backend.encode("a")
     own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else ([], [])
@@ -187,14 +187,14 @@ def _add_declared_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like. The files give each as a string or as an object with `content`."""
+    """Return `bos_token`, `eos_token` and so on. The files give each as a string or an object with `content`."""
     named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
     return {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
 
 
 @functools.cache
 def _byte_table() -> dict[str, bytes]:
-    """Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on."""
+    """Return byte-level BPE's table: a printable byte is its own character, and the others start at U+0100."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(b): bytes([b]) for b in printable} | {chr(256 + i): bytes([b]) for i, b in enumerate(others)}

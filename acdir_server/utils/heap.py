@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 
-_LEAST_PAUSE_S = 1.0
+_MIN_PAUSE_S = 1.0
 _PAUSE_PER_TRIM = 200  # Trimming then takes at most 0.5% of the time, however large the heap is.
 
 
 def tune_heap() -> None:
-    """Call this once, when the models have loaded."""
+    """Freeze the garbage collector's objects and start trimming the heap. Call it once, after the models load."""
     gc.collect()
     gc.freeze()  # A full collection over torch's objects would pause every thread for a tenth of a second.
     # glibc keeps freed memory that lies below a live allocation. Other C libraries have no such function.
@@ -24,4 +24,4 @@ def _keep_trimming(malloc_trim: Callable[[int], int]) -> None:
     while True:
         began = time.thread_time()
         malloc_trim(0)  # ctypes releases the GIL.
-        time.sleep(max(_LEAST_PAUSE_S, _PAUSE_PER_TRIM * (time.thread_time() - began)))
+        time.sleep(max(_MIN_PAUSE_S, _PAUSE_PER_TRIM * (time.thread_time() - began)))

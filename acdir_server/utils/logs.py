@@ -9,7 +9,7 @@ LOG_LEVEL_VARIABLE = "ACDIR_SERVER_LOG_LEVEL"
 
 
 def set_up_logging() -> None:
-    """Our own loggers speak at the level that the environment names. Libraries only warn."""
+    """Set ACDiR's loggers to the level in the environment. Libraries log only warnings and errors."""
     name = os.environ.get(LOG_LEVEL_VARIABLE, "").strip().upper() or "INFO"
     level = logging.getLevelNamesMapping().get("DEBUG" if name == "TRACE" else name)
     if level is None:

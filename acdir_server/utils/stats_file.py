@@ -1,4 +1,4 @@
-"""Lines that reach a file from a thread of their own, so that a slow or full disk holds up no request."""
+"""Writing lines to a file from a background thread, so that a slow or full disk blocks no request."""
 
 import contextlib
 import json
@@ -22,14 +22,14 @@ _OWNER_ONLY = 0o600
 
 
 class LineQueue:
-    """Hands lines to `write` in order. A line that meets an `OSError` is tried again; a full queue drops new ones."""
+    """Passes lines to `write` in order, retrying after an `OSError`. A full queue drops new lines."""
 
     def __init__(self, write: Callable[[bytes], None], capacity: int) -> None:
         self.dropped = 0
         self._write = write
         self._capacity = capacity
         self._lines: deque[tuple[bytes, Future[None]]] = deque()
-        self._bytes_put = self._bytes_written = 0  # Each thread writes only one, so no lock is needed.
+        self._bytes_put = self._bytes_written = 0  # Each has a single writer thread, so no lock is needed.
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._work, name="acdir-lines", daemon=True)
@@ -39,12 +39,12 @@ class LineQueue:
         return len(self._lines)
 
     def put(self, line: bytes) -> Future[None] | None:
-        """A future that ends when the line is written, or None if it was dropped."""
+        """Queue a line. Return a future that completes when it is written, or None if it was dropped."""
         if len(self._lines) >= self._capacity or (self._lines and self._waiting_bytes() > MAX_WAITING_BYTES):
             self.dropped += 1
             return None
         written: Future[None] = Future()
-        written.set_running_or_notify_cancel()  # So that a waiter who gives up cannot cancel it.
+        written.set_running_or_notify_cancel()  # A waiter that times out must not cancel the future.
         self._bytes_put += len(line)
         self._lines.append((line, written))
         self._wake.set()
@@ -80,7 +80,7 @@ class StatsFile:
         self.failing = False
         self._descriptor: int | None = None
         self._end: int | None = None  # The file's size after our last write.
-        self._unwritten = b""  # The rest of a row that the disk took only part of.
+        self._unwritten = b""  # The remainder of a partly written row.
         try:
             self._open()
         except (OSError, ValueError) as error:
@@ -100,7 +100,7 @@ class StatsFile:
         if lost := len(self.queue) + self.queue.dropped:
             log.error("%d stats rows could not be written to %s.", lost, self.path)
         if not self.queue:  # Otherwise the thread may still be inside a write.
-            self._shut()
+            self._close_file()
 
     def _write(self, line: bytes) -> None:
         try:
@@ -119,7 +119,7 @@ class StatsFile:
         found = os.fstat(descriptor)
         if stat.S_ISREG(found.st_mode) and found.st_size != self._end:
             # Another process wrote last. If a killed writer left half a line there, close that line first.
-            self._unwritten = (b"\n" if self._ends_torn(found.st_size) else b"") + line
+            self._unwritten = (b"\n" if self._ends_mid_line(found.st_size) else b"") + line
         self._unwritten = self._unwritten or line
         self._end = found.st_size
         while self._unwritten:
@@ -127,7 +127,7 @@ class StatsFile:
             self._unwritten = self._unwritten[count:]
             self._end += count
 
-    def _ends_torn(self, size: int) -> bool:
+    def _ends_mid_line(self, size: int) -> bool:
         try:
             with self.path.open("rb") as file:
                 return size > 0 and os.pread(file.fileno(), 1, size - 1) not in (b"\n", b"")
@@ -138,7 +138,7 @@ class StatsFile:
         with contextlib.suppress(OSError):
             if self._descriptor is not None and os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
                 return self._descriptor
-        self._shut()
+        self._close_file()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         # Without O_NONBLOCK, opening a pipe that nobody reads would wait for ever.
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, _OWNER_ONLY)
@@ -146,7 +146,7 @@ class StatsFile:
         _make_private(self._descriptor)
         return self._descriptor
 
-    def _shut(self) -> None:
+    def _close_file(self) -> None:
         if self._descriptor is not None:
             with contextlib.suppress(OSError):
                 os.close(self._descriptor)
@@ -154,8 +154,8 @@ class StatsFile:
 
 
 def _make_private(descriptor: int) -> None:
-    """Give mode 600 to a file that every user may read or write. A file that is shared with only a group stays so."""
+    """Set mode 600 on a file that all users may access. A file shared with only a group is left unchanged."""
     mode = os.fstat(descriptor).st_mode
     if stat.S_ISREG(mode) and mode & stat.S_IRWXO:
-        with contextlib.suppress(OSError):  # It is another user's, or its file system has no modes.
+        with contextlib.suppress(OSError):  # Fails on another user's file, or a file system without modes.
             os.fchmod(descriptor, _OWNER_ONLY)

@@ -15,7 +15,7 @@ _CODAS = [*"bdgklmnprstx", *[""] * 12, "ck", "ll", "nd", "ng", "nt", "rt"]
 
 
 def _parse(tokens: list[str]) -> list[Template]:
-    """Consumes reversed tokens up to the closing brace, and returns the alternatives found."""
+    """Consume reversed tokens up to the closing brace, and return the alternatives found."""
     options: list[Template] = [[]]
     while tokens and (token := tokens.pop()) != "}":
         if token == "|":
@@ -44,7 +44,7 @@ def rules() -> dict[str, list[Template]]:
 
 @functools.cache
 def _verb_forms(verb: str) -> tuple[str, str, str]:
-    """(third person, past, participle)"""
+    """Return a verb's third person, past and participle."""
     stem = verb[:-1] + "i" if re.search("[^aeiou]y$", verb) else verb
     third = "has" if verb == "have" else stem + ("es" if re.search("(i|o|s|x|ch|sh)$", stem) else "s")
     for ((_, entry),) in rules()["irregular_verb"]:

@@ -22,14 +22,14 @@ class Problem:
 
 
 def split_of(question: str) -> str:
-    """The question alone decides its split, so no choice of seeds can leak a test question into training."""
+    """Return a question's split. It depends only on the text, so no seed can leak a test question into training."""
     return {0: "test", 1: "validation"}.get(zlib.crc32(question.encode()) % 8, "train")
 
 
 def problem_stream(
     seed: int = 0, split: str = "test", operations: tuple[int, int] = DEFAULT_OPERATIONS
 ) -> Iterator[Problem]:
-    """Endless problems. `operations` sets the difficulty: the fewest and the most equations in a solution."""
+    """Yield problems without end. `operations` is the fewest and the most equations in a solution."""
     if split not in SPLITS:
         raise ValueError(f"Unknown split {split!r}. Choose one of: {', '.join(SPLITS)}.")
     if not 1 <= operations[0] <= operations[1] <= MAX_OPERATIONS:
@@ -42,13 +42,13 @@ def problem_stream(
 def problems(
     count: int, seed: int = 0, split: str = "test", operations: tuple[int, int] = DEFAULT_OPERATIONS
 ) -> list[Problem]:
-    """The first `count` problems of `problem_stream`: a longer list begins with every shorter one."""
+    """Return the first `count` problems of `problem_stream`. A longer list begins with every shorter one."""
     if count < 0:
         raise ValueError(f"count must be 0 or more, not {count}.")
     return list(itertools.islice(problem_stream(seed, split, operations), count))
 
 
 def final_answer(text: str) -> str | None:
-    """The last number in a reply, without thousands separators, or None. GSM8K is commonly scored the same way."""
+    """Return a reply's last number, without thousands separators, or None. GSM8K is commonly scored this way."""
     numbers = _NUMBER.findall(text)
     return numbers[-1].replace(",", "") if numbers else None

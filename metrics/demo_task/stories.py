@@ -13,7 +13,7 @@ _TENS_WORDS = {30: "thirty", 40: "forty", 50: "fifty", 60: "sixty"}
 _SCENES = {"owner": 34, "money": 14, "stock": 15, "crowd": 12, "tally": 7, "task": 5, "compare": 6, "bill": 6}
 _SCENES |= {"sum": 3, "age": 2, "measure": 3, "rate": 8}
 _COMPARISONS = ("compare", "age")  # Each clause brings in someone new, measured against the one before.
-# Name -> (weight, equations). A scene uses those for which the grammar has a rule.
+# Name -> (weight, equations). A scene uses the events for which the grammar has a rule.
 _OPENINGS = {"start": (10, 0), "product": (3, 1), "product_each_first": (1, 1), "both": (1.5, 1)}
 _OPENINGS |= {"share_out": (0.3, 1), "short": (2, 1)}
 _EVENTS = {
@@ -35,7 +35,7 @@ _ENDINGS = {"share": (3, 1), "pack": (2, 1), "sell": (1.5, 1), "goal": (1, 1), "
 _SIGN_NAMES = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 
 
-class _Impossible(Exception):
+class _UnsuitableEvent(Exception):
     """The event drawn does not suit the running total."""
 
 
@@ -73,7 +73,7 @@ class _Story:
 
     def _amount(self, limit: int = MAX_TOTAL) -> int:
         if limit < 1:
-            raise _Impossible
+            raise _UnsuitableEvent
         amount = self.generator.randint(1, min(limit, self.largest))
         if amount > 20 and self.generator.random() < (0.7 if amount > 99 else 0.15):
             amount -= amount % self.generator.choice((5, 10))
@@ -85,19 +85,19 @@ class _Story:
     def _divisor(self) -> int:
         divisors = [k for k in (2, 3, 4, 5, 6, 7, 8, 9, 10, 12) if self.total % k == 0 and 2 <= self.total // k <= 99]
         if not divisors:
-            raise _Impossible
+            raise _UnsuitableEvent
         return self.generator.choice(divisors)
 
     def _work(self, left: int, sign: str, right: int) -> int:
         result = {"+": left + right, "-": left - right, "*": left * right, "/": left // right}[sign]
         too_wide = (sign == "*" and max(left, right) > 99) or (sign == "/" and (left % right or result > 99))
         if too_wide or not 1 <= result <= MAX_TOTAL:
-            raise _Impossible
+            raise _UnsuitableEvent
         self.equations.append((left, sign, right, result))
         return result
 
     def _calculate(self, event: str) -> tuple[int, int, int, int]:
-        """Records an event's equations. Returns the new total, and the numbers for the slots <a>, <b> and <c>."""
+        """Record an event's equations. Return the new total, and the numbers for the slots <a>, <b> and <c>."""
         total, work = self.total, self._work
         sign = "+" if event.startswith("add") else "-"
         room = MAX_TOTAL if sign == "+" else total - 1
@@ -145,13 +145,13 @@ class _Story:
         return _NUMBER_WORDS[number] if number <= 20 else _TENS_WORDS.get(number, str(number))
 
     def draw(self, events: dict[str, tuple[float, int]], operations: int) -> str | None:
-        """Adds one of `events`, keeping within `operations` equations. Returns its name, or None if none suits."""
+        """Add one of `events`, keeping within `operations` equations. Return its name, or None if none suits."""
         done = len(self.equations)
         names = [e for e, (_, cost) in events.items() if done + cost <= operations and f"{self.scene}_{e}" in rules()]
         for event in self.generator.choices(names, [events[name][0] for name in names], k=4) if names else ():
             try:
                 self.total, *numbers = self._calculate(event)
-            except _Impossible:
+            except _UnsuitableEvent:
                 del self.equations[done:]
                 continue
             slots, say = self.narrator.slots, self.narrator.say
@@ -167,7 +167,7 @@ class _Story:
         return None
 
     def add_up_both(self) -> str | None:
-        """Ends a comparison of two people with what they have together."""
+        """End a comparison of two people with their combined total."""
         if self.equations[0][0] + self.total > MAX_TOTAL:
             return None
         self.total = self._work(self.equations[0][0], "+", self.total)
@@ -178,7 +178,7 @@ class _Story:
         return f"{currency}{number}" if len(currency) == 1 else f"{self._spell(number)} {currency}"
 
     def question(self, ending: str | None) -> str:
-        """Joins the clauses into sentences. A clause that starts with @ has the hero as its subject."""
+        """Join the clauses into sentences. A clause that starts with @ has the hero as its subject."""
         say, chance = self.narrator.say, self.generator.random
         if self.scene == "rate":
             return _tidy(f"{self.clauses[0].replace('@', say('name'))}?")
@@ -207,7 +207,7 @@ class _Story:
         return _tidy(f"{text}. {ask}")
 
     def direct_question(self) -> str:
-        """The story's only equation, asked for without the story."""
+        """Return a question that asks for the story's only equation, without the story."""
         left, sign, right, _ = self.equations[0]
         slots, say = self.narrator.slots, self.narrator.say
         slots["a"], slots["b"] = self._spell(left), self._spell(right)
@@ -233,7 +233,7 @@ def _tidy(text: str) -> str:
 
 
 def tell_story(generator: random.Random, operations: int) -> tuple[str, str, str]:
-    """A (question, solution, answer) whose solution has exactly `operations` equations."""
+    """Return a (question, solution, answer) whose solution has exactly `operations` equations."""
     while True:
         story = _Story(generator)
         closes = generator.random() < (0.6 if story.scene in ("compare", "measure") else 0.25)

@@ -20,7 +20,7 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-# By URL path. They are read once, so an upgrade on disk cannot change the page of a running server.
+# By URL path. The files are read once, so an upgrade on disk cannot change a running server's page.
 FILES = {
     "/" if file.name == "index.html" else f"/playground/{file.name}": (file.read_bytes(), _TYPES[file.suffix])
     for file in (_FOLDER / "static").iterdir()
@@ -69,7 +69,7 @@ async def plan(request: Request) -> Response:
 
 
 def unavailable_settings(config: EngineConfig) -> dict[str, str]:
-    """The page's fields that have no effect on this server, and why."""
+    """Return the page's fields that have no effect on this server, and why."""
     reasons = {
         "temperature": not config.options.respect_request_temperature
         and "This server ignores a request's temperature.",
@@ -80,10 +80,10 @@ def unavailable_settings(config: EngineConfig) -> dict[str, str]:
 
 
 def offered_examples(config: EngineConfig) -> list[dict[str, Any]]:
-    """An example that says what the critic will do needs the weights and settings of which that is true."""
+    """Return the examples. Those that predict the critic's outcome need the bundled weights and default settings."""
     if not config.is_demo:
         return EXAMPLES["any"]
     options = config.options
     other_weights = options.critic_ckpt_path is not None or options.adapter_path or options.random_weights
-    as_bundled = not (other_weights or any(config.layers[-2:]))  # Those of the environment and the flags.
+    as_bundled = not (other_weights or any(config.layers[-2:]))  # The layers from the environment and the flags.
     return [example for example in EXAMPLES["demo"] if as_bundled or "outcome" not in example]

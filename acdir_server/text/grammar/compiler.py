@@ -1,4 +1,4 @@
-"""Compiling a request's form, in a process of its own."""
+"""Compiling a request's grammar in a child process."""
 
 import threading
 import weakref
@@ -11,7 +11,7 @@ from acdir_server.text.grammar import limits
 from acdir_server.text.grammar.process import ForkServer, Process, ProcessEndedError
 from acdir_server.text.tokenizer import Tokenizer
 
-_PROCESS_BYTES = 8 * 2**20  # What a process counts for, besides its grammar.
+_PROCESS_BYTES = 8 * 2**20  # The memory charged for a process, in addition to its grammar.
 _TOO_COSTLY = f"it is too complex to compile in {limits.COMPILE_S:g} s and {limits.MEMORY_BYTES // 2**30} GiB"
 _TOO_SLOW = (
     f"finding its next token took over {limits.TOKEN_S:g} s or {limits.MEMORY_BYTES // 2**30} GiB, or over "
@@ -26,7 +26,7 @@ def refusal(cause: str) -> RequestError:
 
 
 class CompiledGrammar:
-    """The process that serves the cursors of one request. If it was not kept after compiling, a call compiles again."""
+    """The child process for one request's cursors. If the process was stopped after compiling, `call` recompiles."""
 
     def __init__(self, compiler: "GrammarCompiler", constraint: StructuredOutputs) -> None:
         self._compiler, self._constraint = compiler, constraint
@@ -35,7 +35,7 @@ class CompiledGrammar:
         self._cancelled = False
 
     def start(self, seconds: float) -> int | None:
-        """Compile, and return the bytes that it takes, or None if it passed a limit."""
+        """Compile the grammar. Return its memory in bytes, or None if compiling exceeded a limit."""
         self._process = process = Process()
         if self._cancelled:
             return None
@@ -95,7 +95,7 @@ class Grammar:
         return self._unused
 
     def use(self) -> CompiledGrammar:
-        """Return the compiled form. From now on only cursors keep it, so that a stored result holds no process."""
+        """Return the compiled grammar. Only cursors keep it alive from now on, so a stored result holds no process."""
         if self._compiler is None:
             raise ValueError("The grammar has not been compiled.")
         compiled = self._unused or (self._in_use and self._in_use()) or CompiledGrammar(self._compiler, self.constraint)
@@ -104,7 +104,7 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Any thread may use it. The thread only waits, without the GIL."""
+    """Compiles grammars. It is thread-safe, and a calling thread waits without holding the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int], mask_id: int) -> None:
         self.fork_server = ForkServer(tokenizer, vocab_size, end_ids, mask_id)
@@ -117,11 +117,11 @@ class GrammarCompiler:
         return grammar
 
     def compile_quickly(self, grammar: Grammar) -> bool:
-        """Return whether the grammar compiled in the time that ordinary ones take."""
+        """Compile under the short time limit, and return whether that succeeded."""
         compiled = grammar.bind(self)
         size = compiled.start(limits.QUICK_COMPILE_S)
         if size is None or not self._keep(compiled, size, limits.ALL_MEMORY_BYTES // 2):
-            compiled.stop()  # The engine can afford to compile a quick one again, once its request runs.
+            compiled.stop()  # The engine recompiles a quick grammar when its request runs.
         return size is not None
 
     def compile_slowly(self, grammar: Grammar) -> None:

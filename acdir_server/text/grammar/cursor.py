@@ -12,17 +12,17 @@ _NUMBERS = itertools.count()
 
 
 class GrammarCursor:
-    """Each call first goes back to the `length` tokens that still stand, and may raise a `RequestError`."""
+    """One reply's position in a grammar. Each call first rolls back to `length` tokens; it may raise `RequestError`."""
 
     def __init__(self, grammar: Grammar, end_ids: Sequence[int]) -> None:
         self._compiled = grammar.use()
         self._number = next(_NUMBERS)
         self._end_ids = end_ids
-        self._length = -1  # That `_forced` follows. It comes with the reply to `take`, which saves a round trip.
+        self._length = -1  # The length for which `_forced` is valid. `take` returns both, saving a round trip.
         self._forced: list[int] = []
 
     def take(self, length: int, tokens: Sequence[int]) -> int:
-        """Add the tokens for as long as they fit, and count those. An end token that fits makes all after it fit."""
+        """Consume tokens while the grammar allows them; return the count. All tokens after a valid end token count."""
         text = list(itertools.takewhile(lambda token: token not in self._end_ids, tokens))
         taken, self._forced, may_end = self._compiled.call("take", self._number, length, text)
         self._length = length + taken

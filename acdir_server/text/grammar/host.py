@@ -1,6 +1,6 @@
 """The program of the child processes: one that holds the vocabulary, and a fork of it for each grammar.
 
-The kernel enforces the limits. A fork that passes one is killed, and its caller finds the socket closed.
+The kernel enforces the limits. A fork that exceeds a limit is killed, and its caller finds the socket closed.
 """
 
 import gc
@@ -46,7 +46,7 @@ def main(descriptor: int) -> None:
 def _limit_memory() -> None:
     wanted = psutil.Process().memory_info().vms + limits.MEMORY_BYTES
     inherited = [each for each in resource.getrlimit(resource.RLIMIT_AS) if each != resource.RLIM_INFINITY]
-    with suppress(ValueError):  # macOS has no such limit. There the limits on time bound the memory.
+    with suppress(ValueError):  # macOS has no such limit. There the time limits bound the memory.
         resource.setrlimit(resource.RLIMIT_AS, (min([wanted, *inherited]),) * 2)
 
 
@@ -60,7 +60,7 @@ def _run_fork(connection: Connection, vocabulary: Vocabulary) -> NoReturn:
 
 
 def _exit_on_hang_up(connection: Connection) -> NoReturn:
-    """llguidance frees the GIL while it compiles, so this thread can end a compile that nobody waits for."""
+    """Exit when the caller disconnects. This works during a compile, because llguidance releases the GIL."""
     poll = select.poll()
     poll.register(connection, select.POLLHUP)
     poll.poll()

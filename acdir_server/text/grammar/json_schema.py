@@ -1,4 +1,4 @@
-"""Rewriting what pydantic, Zod and the OpenAI SDK put in schemas into what llguidance can enforce.
+"""Rewriting schemas from pydantic, Zod and the OpenAI SDK into keywords that llguidance can enforce.
 
 A rewrite may admit fewer values than the original, but never more.
 """
@@ -27,7 +27,7 @@ _NARROWER_FORMATS = {
     **dict.fromkeys(("uri-reference", "iri", "iri-reference", "url", "multi-host-uri"), "uri"),
     **{"idn-email": "email", "name-email": "email", "idn-hostname": "hostname", "ipvanyaddress": "ipv4"},
 }
-_FREE_FORMATS = ("password", "binary", "path", "file-path", "directory-path")  # Every string has them.
+_FREE_FORMATS = ("password", "binary", "path", "file-path", "directory-path")  # Any string matches these formats.
 _FORMAT_PATTERNS = {
     **{f"uuid{version}": _UUID % version for version in range(1, 9)},
     **dict.fromkeys(("base64", "byte"), "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"),
@@ -59,7 +59,7 @@ def adapt_schema(original: Schema) -> Schema:
 
 
 def _measure_depth(schema: Schema, root: Schema, above: int, reached: dict[int, tuple[Schema, int]]) -> int:
-    """Return the levels from this subschema down, and note every subschema in `reached`. A cycle counts once."""
+    """Return this subschema's depth, and record every subschema in `reached`. A cycle counts once."""
     if id(schema) not in reached and above < SCHEMA_DEPTH:
         reached[id(schema)] = (schema, 0)
         below = [_measure_depth(each, root, above + 1, reached) for each in _children(schema, root)]
@@ -134,7 +134,7 @@ def _adapt_format(schema: Schema) -> None:
     if not isinstance(name := schema.get("format"), str):
         return
     name = schema["format"] = _NARROWER_FORMATS.get(name, name)
-    if name in _FORMAT_PATTERNS and _looks_around(schema):  # As Zod's patterns for these do.
+    if name in _FORMAT_PATTERNS and _looks_around(schema):  # Zod's patterns for these formats use look-around.
         schema["pattern"] = _FORMAT_PATTERNS[name]
         del schema["format"]
     elif name not in _ENFORCED_FORMATS:
@@ -175,7 +175,7 @@ def _adapt_one_of(schema: Schema, root: Schema) -> None:
     for first, second in itertools.combinations(branches, 2):
         for one, other in itertools.product(first, second):
             if _types(one) & _types(other) and not _differ(one, other):
-                if (tag := _telling_tag(one, other, root)) is None:
+                if (tag := _discriminator(one, other, root)) is None:
                     return
                 tags += [(one, tag), (other, tag)]
     for branch, tag in tags:
@@ -185,7 +185,7 @@ def _adapt_one_of(schema: Schema, root: Schema) -> None:
 
 
 def _alternatives(schema: Any, root: Schema, seen: set[int]) -> list[Schema]:
-    """Return a branch, or the branches of the union that it is. An empty schema stands for one that is not known."""
+    """Return a schema's branches, flattening nested unions. An empty schema stands for an unknown branch."""
     schema = _resolved(schema, root)
     if not isinstance(schema, dict) or id(schema) in seen:
         return [{}]
@@ -207,8 +207,8 @@ def _differ(one: Any, other: Any) -> bool:
     return bool(first and second) and not any(each in second for each in first)
 
 
-def _telling_tag(one: Schema, other: Schema, root: Schema) -> str | None:
-    """Return a property whose values tell two objects apart, and if possible one that is required already."""
+def _discriminator(one: Schema, other: Schema, root: Schema) -> str | None:
+    """Return a property whose values distinguish two objects, preferring one that is already required."""
     first, second = one.get("properties"), other.get("properties")
     if _types(one) & _types(other) != {"object"} or not (isinstance(first, dict) and isinstance(second, dict)):
         return None

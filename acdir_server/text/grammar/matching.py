@@ -1,4 +1,4 @@
-"""The calls of llguidance. They run only in the processes of `host`. A `ValueError` holds the reason for a refusal."""
+"""The llguidance calls, which run only in `host`'s processes. A `ValueError` holds the reason for a refusal."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _JSON_OPTIONS: Any = {
     "coerce_one_of": False,
     "lenient": False,
 }
-# llguidance's messages that name its own states or options, and what they mean to a user.
+# Patterns of llguidance's internal error messages, each with a message for users.
 _REWORDED = {
     r"^NoExtension.*": "no text has this form",
     r"^Unsatisfiable schema: (.*)": r"no text has this form (\1)",
@@ -35,7 +35,7 @@ _REWORDED = {
 
 
 class Vocabulary:
-    """The tokenizer that `TokenizerWrapper` takes. It spells forced text exactly, and in ordinary tokens."""
+    """The tokenizer for `TokenizerWrapper`. It encodes forced text exactly, and without special tokens."""
 
     def __init__(self, tokenizer_json: str, size: int, end_ids: list[int], special_ids: Sequence[int]) -> None:
         self.end_ids = end_ids
@@ -54,7 +54,7 @@ class Vocabulary:
         self.tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=end_ids)
 
     def __call__(self, text: str) -> list[int]:
-        """Tokenise as the model does, unless that normalises the text or reads an added token in it."""
+        """Tokenise as the model does, or greedily if the model would normalise the text or find an added token."""
         exact, tokens = text.encode(), self._own.tokenize_str(text)
         return tokens if self.text(tokens) == exact else self.tokenizer.greedy_tokenize(text)
 
@@ -69,7 +69,7 @@ class _Reply:
 
 
 class Matcher:
-    """A compiled form, and the state of each reply that follows it. A call first goes back to `length` tokens."""
+    """A compiled grammar, and the state of each of its replies. Each call first rolls back to `length` tokens."""
 
     def __init__(self, vocabulary: Vocabulary, form: dict[str, Any]) -> None:
         if vocabulary.problem:
@@ -83,7 +83,7 @@ class Matcher:
         self._replies: dict[int, _Reply] = {}
 
     def take(self, number: int, length: int, tokens: list[int]) -> tuple[int, list[int], bool]:
-        """Add tokens while they fit. Returns their count, the tokens forced next, and whether the text may end here."""
+        """Consume tokens while allowed. Return their count, the next forced tokens, and whether the text may end."""
         reply = self._reply(number, length)
         matcher = reply.matcher
         taken = 0 if matcher.is_stopped() or not tokens else matcher.try_consume_tokens(tokens)
@@ -100,7 +100,7 @@ class Matcher:
         return bits
 
     def finish(self, number: int, whole_reply: list[int] | None) -> str | None:
-        """Forget a reply, and return how it breaks the schema, if it does."""
+        """Free a reply's state, and return its schema violation, or None."""
         self._replies.pop(number, None)
         if whole_reply is None or self._schema is None:
             return None
@@ -117,11 +117,11 @@ class Matcher:
 
 
 def _check(matcher: LLMatcher) -> None:
-    """Raise the error that a matcher only keeps."""
+    """Raise a `ValueError` if the matcher has stored an error."""
     if matcher.is_error():
         cause = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
         cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
-        cause = cause if len(cause) < 400 else f"{cause[:150]} ... {cause[-200:]}"  # It quotes the form first.
+        cause = cause if len(cause) < 400 else f"{cause[:150]} ... {cause[-200:]}"  # The error begins with the grammar.
         for pattern, meaning in _REWORDED.items():
             if found := re.match(pattern, cause):
                 raise ValueError(found.expand(meaning))
@@ -133,7 +133,7 @@ def _source(form: dict[str, Any]) -> str:
         return LLMatcher.grammar_from_regex(form["regex"])
     schema = form.get("json", {"type": "object"})
     if choices := form.get("choice") or exact_choices(schema):
-        # As one terminal, since the parser takes at most 2,000 alternatives.
+        # Use one terminal, since the parser takes at most 2,000 alternatives.
         return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, choices)))
     try:
         adapted = adapt_schema(schema)

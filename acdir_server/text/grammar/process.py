@@ -1,4 +1,4 @@
-"""Starting the child processes of `host`, and calling them. Closing its socket ends a child."""
+"""Starting and calling the child processes of `host`. A child exits when its socket is closed."""
 
 import os
 import select
@@ -15,16 +15,16 @@ from typing import Any
 
 from acdir_server.text.tokenizer import Tokenizer
 
-_SILENCE_S = 120  # On the clock. The limits on processor time end a child long before, unless it was suspended.
+_REPLY_TIMEOUT_S = 120  # Wall time. The CPU limits end a child long before this, unless the child was suspended.
 _ROOT = str(Path(__file__).parents[3])
 
 
 class ProcessEndedError(Exception):
-    """The child has passed a limit, crashed or been cancelled."""
+    """The child exceeded a limit, crashed or was cancelled."""
 
 
 class Process:
-    """The connection to one child. The child ends when this object is cancelled or dropped, or its process exits."""
+    """The connection to one child. The child exits when this object is cancelled or dropped, or the parent exits."""
 
     def __init__(self) -> None:
         self._socket, self.far_end = socket.socketpair()
@@ -40,7 +40,7 @@ class Process:
         with self._lock:
             try:
                 self._connection.send(message)
-                if not self._poll.poll(1000 * _SILENCE_S):
+                if not self._poll.poll(1000 * _REPLY_TIMEOUT_S):
                     raise TimeoutError
                 return self._connection.recv()
             except (EOFError, OSError):
@@ -56,7 +56,7 @@ class Process:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def hand_over(self, other: "Process") -> None:
-        """Send the other's far end to this child, which forks to serve it."""
+        """Send the other process's socket to this child, which forks to serve that socket."""
         socket.send_fds(self._socket, [b"."], [other.far_end.fileno()])
 
 
@@ -69,7 +69,7 @@ def _close(connection: Connection, own: socket.socket, far_end: socket.socket) -
 class ForkServer:
     """A child that indexes the vocabulary once, and forks for each grammar. It starts when the first one comes.
 
-    It is a fresh interpreter: forking a process with threads and a GPU is unsafe, and `multiprocessing` would run the
+    The child is a fresh interpreter: forking with threads and a GPU is unsafe, and `multiprocessing` would run the
     user's script again.
     """
 
@@ -80,10 +80,10 @@ class ForkServer:
         self._process: Process | None = None
 
     def fork(self, process: Process) -> None:
-        """Give `process` its child."""
+        """Fork a child for `process`."""
         with self._lock, process.far_end:
             if server := self._process:
-                with suppress(OSError):  # It was killed from outside, so another is started.
+                with suppress(OSError):  # If the fork server was killed, start a new one.
                     return server.hand_over(process)
             self._process = server = self._start()
             server.hand_over(process)

@@ -13,11 +13,11 @@ LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 
 
 def first_error(value: Any, schema: dict[str, Any]) -> ValidationError | None:
-    """Return None also where jsonschema cannot read a schema that llguidance can. The grammar has held by then."""
+    """Return the first error, or None. A schema that jsonschema cannot read gives None: the grammar enforced it."""
     with suppress(Exception):
         base = validators.validator_for(schema, Draft202012Validator)
-        own = {name: each for name, each in schema.items() if name != "$schema"}  # Or `$ref: "#"` would return to base.
-        extended = validators.extend(base, {"multipleOf": _leave_to_grammar, "pattern": _pattern})
+        own = {name: each for name, each in schema.items() if name != "$schema"}  # Else `$ref: "#"` would use `base`.
+        extended = validators.extend(base, {"multipleOf": _skip_keyword, "pattern": _pattern})
         return next(extended(own, registry=Registry()).iter_errors(value), None)  # An empty registry fetches nothing.
     return None
 
@@ -30,11 +30,11 @@ def violation(text: bytes, schema: dict[str, Any]) -> str | None:
     return None
 
 
-def _leave_to_grammar(*_: Any) -> None:
-    """jsonschema divides in binary, where 0.3 is no multiple of 0.1. The grammar enforces `multipleOf` in decimal."""
+def _skip_keyword(*_: Any) -> None:
+    """Skip `multipleOf`, which the grammar enforces in decimal. In jsonschema's floats, 0.3 is no multiple of 0.1."""
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
-    """Only a pattern with look-around is searched. The grammar enforces the others, whose syntax `re` may misread."""
+    """Check only patterns with look-around. The grammar enforces the others, whose syntax `re` may misread."""
     if isinstance(value, str) and LOOK_AROUND.search(pattern) and not re.search(pattern, value):
         yield ValidationError("no match")
