@@ -8,15 +8,22 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from acdir_server.api import playground, routes, swagger
+from acdir_server.api import chat, completions, likelihood, models, monitoring, playground, swagger, tokenization
 from acdir_server.api.auth import AuthMiddleware
 from acdir_server.api.context import Context
 from acdir_server.api.options import ServerOptions
+from acdir_server.api.schemas import ErrorReply
 from acdir_server.engine.service import Service
 from acdir_server.errors import RequestError
 from acdir_server.planner import Planner
 from acdir_server.utils.stats_file import StatsFile
 from acdir_server.version import __version__
+
+_ENDPOINTS = (chat, completions, likelihood, models, tokenization, monitoring)
+_BODIES = (
+    *(chat.ChatRequest, completions.CompletionRequest, likelihood.LoglikelihoodRequest),
+    *(tokenization.TokenizeRequest, tokenization.DetokenizeRequest),
+)
 
 
 class Application(FastAPI):
@@ -26,7 +33,7 @@ class Application(FastAPI):
             return self.openapi_schema
         description = super().openapi()
         _, bodies = models_json_schema(
-            [(body, "validation") for body in routes.BODIES], ref_template="#/components/schemas/{model}"
+            [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
         )
         description.setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
         if self.state.context.options.api_key:
@@ -46,7 +53,8 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
         root_path=options.root_path,
     )
     app.state.context = context = Context(planner, service, options, stats)
-    app.include_router(routes.router)
+    for endpoint in _ENDPOINTS:
+        app.include_router(endpoint.router, responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}})
     app.include_router(playground.router)
     app.include_router(swagger.router)
     context.open_paths.update(playground.FILES, swagger.OPEN_PATHS)

@@ -9,8 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from acdir_server.api.context import Context
 from acdir_server.api.errors import as_api_error
-from acdir_server.api.likelihood import LikelihoodReply
-from acdir_server.api.replies import ReplyBuilder
+from acdir_server.api.replies import Reply, ReplyBuilder
 from acdir_server.api.wire import encode_in_pieces, event, json_response
 from acdir_server.engine.service import OutputStream
 from acdir_server.errors import EngineStoppedError, GenerationError, RequestError
@@ -28,7 +27,7 @@ _STREAM_HEADERS = [
 class Delivery(Response):
     """The response to an accepted request. When it ends for any reason, its unfinished jobs are cancelled."""
 
-    def __init__(self, context: Context, outputs: OutputStream, reply: ReplyBuilder | LikelihoodReply) -> None:
+    def __init__(self, context: Context, outputs: OutputStream, reply: Reply) -> None:
         super().__init__()
         self._context = context
         self._outputs = outputs
@@ -122,3 +121,11 @@ class Delivery(Response):
         if result.too_large:
             raise RequestError(str(result.error), code="limit_exceeded")
         raise GenerationError(result.error or "Generation failed.")
+
+
+def submit(context: Context, reply: Reply) -> Response:
+    # Check again: other requests may have queued during tokenising. Do not await between the check and the submit.
+    context.parser.check_room(len(reply.jobs), context.service.load().waiting)
+    outputs = context.service.submit(reply.jobs)
+    context.recorder.on_accepted(reply.jobs, reply.body.inputs())
+    return Delivery(context, outputs, reply)

@@ -1,14 +1,20 @@
-"""The body and the reply of `/v1/loglikelihood`."""
+"""`/v1/loglikelihood`: its request, reply and route."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from acdir_server.api.context import Context
+from acdir_server.api.delivery import submit
+from acdir_server.api.limits import check_count
+from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.replies import Json, usage_object
 from acdir_server.api.reply_size import ROW_BYTES
-from acdir_server.api.schemas import is_ids
+from acdir_server.api.request_parser import retry_count
+from acdir_server.api.schemas import is_ids, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result
@@ -17,6 +23,8 @@ from acdir_server.settings import RequestSettings, ScoringSettings
 
 MAX_MASKED_TOKENS = 2**25  # 1,024 continuations of 256 tokens, at the default 128 samples.
 _EXAMPLE: list[Any] = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]
+
+router = APIRouter()
 
 
 class ScoringItem(BaseModel):
@@ -47,12 +55,12 @@ class LoglikelihoodRequest(ScoringSettings):
         return ScoringSettings(**self.model_dump(include=set(ScoringSettings.model_fields)))
 
 
-def refuse_generation_settings(data: Mapping[str, Any]) -> None:
+def _refuse_generation_settings(data: Mapping[str, Any]) -> None:
     if names := sorted(data.keys() & {"stream", *RequestSettings.model_fields} - ScoringSettings.model_fields.keys()):
         raise RequestError(f"{names[0]} does not apply to scoring. Leave it out.", names[0], "unsupported_parameter")
 
 
-def check_masked_tokens(jobs: Sequence[Job]) -> None:
+def _check_masked_tokens(jobs: Sequence[Job]) -> None:
     scorings = [job.scoring for job in jobs if job.scoring]
     total = sum(
         masks * len(ids) for each in scorings for masks, ids in zip(each.masks, each.continuations, strict=True)
@@ -88,3 +96,27 @@ class LikelihoodReply:
         }
 
     whole_lazily = whole
+
+
+@router.post("/v1/loglikelihood", openapi_extra=openapi_body(LoglikelihoodRequest))
+async def loglikelihood(request: Request) -> Response:
+    """Score continuations of contexts."""
+    context = Context.of(request)
+    waiting = context.service.load().waiting
+    body, jobs = await context.parser.read(request, lambda data: _plan(context, data, waiting, retry_count(request)))
+    _check_masked_tokens(jobs)
+    return submit(context, LikelihoodReply(body, jobs, context.config))
+
+
+def _plan(
+    context: Context, data: Mapping[str, Any], waiting: int, retries: int
+) -> tuple[LoglikelihoodRequest, list[Job]]:
+    _refuse_generation_settings(translate_official_fields(data))
+    body = LoglikelihoodRequest.model_validate(context.parser.checked_fields(data, LoglikelihoodRequest))
+    for each in body.inputs():
+        context.parser.refuse_overlong(each)
+    context.parser.check_room(1, waiting)
+    items = [(item.context, item.continuation) for item in body.items]
+    jobs = context.planner.scoring_jobs(items, body.settings(), retries)
+    check_count(len(jobs), "different contexts", "max_waiting_sequences", context.options, "items")
+    return body, jobs

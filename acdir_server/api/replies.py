@@ -1,17 +1,28 @@
 """The parts that chat and completion replies share: choices, stream chunks and usage."""
 
-import codecs
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from acdir_server.api.reply_size import estimate_reply_bytes
-from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
+from acdir_server.api.schemas import GenerationRequest
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.jobs import Delta, Event, Job, Result, Step, TokenLogprob, pick_best
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+class Reply(Protocol):
+    """The interface through which `Delivery` sends any endpoint's reply."""
+
+    body: Any
+    jobs: Sequence[Job]
+    estimated_bytes: int
+
+    def whole(self, results: Sequence[Result]) -> Json: ...
+
+    def whole_lazily(self, results: Sequence[Result]) -> Json: ...
 
 
 class ReplyBuilder:
@@ -94,96 +105,7 @@ class ReplyBuilder:
         raise NotImplementedError
 
 
-class ChatReply(ReplyBuilder):
-    id_prefix = "chatcmpl-acdir-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
-        super().__init__(body, jobs, config)
-        self._begun: set[Job] = set()
-
-    def _whole_text(self, result: Result) -> Json:
-        return {"message": {"role": "assistant", "content": result.text, "refusal": None}}
-
-    def _piece(self, job: Job, text: str | None) -> Json:
-        """Return a delta. The role goes in the first one, since benchmarks time any chunk as the first token."""
-        if job not in self._begun:
-            self._begun.add(job)
-            return {"delta": {"role": "assistant", "content": text or ""}}
-        return {"delta": {} if text is None else {"content": text}}
-
-    def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
-        content = [
-            self._token(each.token_id, each.logprob) | {"top_logprobs": [self._token(*other) for other in each.top]}
-            for each in logprobs
-        ]
-        return {"content": content, "refusal": None}
-
-    def _token(self, token_id: int, logprob: float) -> Json:
-        raw = self.tokenizer.token_bytes(token_id)
-        return {"token": raw.decode(errors="replace"), "logprob": _finite(logprob), "bytes": list(raw)}
-
-
-class CompletionReply(ReplyBuilder):
-    id_prefix = "cmpl-acdir-"
-    whole_object = chunk_object = "text_completion"
-
-    def __init__(self, body: CompletionRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
-        super().__init__(body, jobs, config)
-        self._echoed = split_prompts(body.prompt).copy() if body.echo else None
-        # For each choice: the number of characters decoded so far, and a decoder that holds a partial character.
-        self._lengths: dict[int, int] = defaultdict(int)
-        self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
-            lambda: codecs.getincrementaldecoder("utf-8")("replace")
-        )
-
-    def _echo(self, job: Job) -> str:
-        if not self._echoed:
-            return ""
-        index = job.item_index // job.settings.candidates
-        if not isinstance(self._echoed[index], str):  # Decode a prompt once for all its choices.
-            self._echoed[index] = self.tokenizer.decode(self._echoed[index], skip_special=False)
-        return str(self._echoed[index])
-
-    def _whole_text(self, result: Result) -> Json:
-        return {"text": self._echo(result.job) + result.text}
-
-    def _opening(self, job: Job) -> Json | None:
-        return {"text": self._echo(job)} if self._echoed else None
-
-    def _piece(self, job: Job, text: str | None) -> Json:
-        return {"text": text or ""}
-
-    def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
-        return {
-            "tokens": [self._name(each.token_id) for each in logprobs],
-            "token_logprobs": [_finite(each.logprob) for each in logprobs],
-            "top_logprobs": [
-                {self._name(token): _finite(value) for token, value in [*each.top, (each.token_id, each.logprob)]}
-                for each in logprobs
-            ],
-            "text_offset": [self._next_offset(job, each.token_id) for each in logprobs],
-        }
-
-    def _next_offset(self, job: Job, token_id: int) -> int:
-        """Return the token's character offset from the start of the prompt, and advance past the token."""
-        start = self._lengths[job.item_index]
-        if token_id not in self.tokenizer.special_ids:
-            text = self._decoders[job.item_index].decode(self.tokenizer.token_bytes(token_id))
-            self._lengths[job.item_index] += len(text)
-        return job.prompt.chars + start
-
-    def _name(self, token_id: int) -> str:
-        """Return the token's key in `top_logprobs`. Tokens that are not valid UTF-8 get distinct keys too."""
-        raw = self.tokenizer.token_bytes(token_id)
-        try:
-            return raw.decode() or f"token_id:{token_id}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-def _finite(logprob: float) -> float:
+def finite_logprob(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 

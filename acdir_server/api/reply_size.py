@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from acdir_server.api.options import ServerOptions
-from acdir_server.api.schemas import CompletionRequest, GenerationRequest, split_prompts
+from acdir_server.api.schemas import GenerationRequest
 from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
@@ -67,8 +67,8 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
         "plugin_options": len(jobs) * len(json.dumps(settings.plugin_options)),
         "structured_outputs": len(jobs) * len(json.dumps(settings.model_dump(mode="json")["structured_outputs"])),
     }
-    if isinstance(body, CompletionRequest) and body.echo:
-        prompts = zip(split_prompts(body.prompt), jobs[:: settings.candidates], strict=True)
+    if echoed := body.echoed_prompts():
+        prompts = zip(echoed, jobs[:: settings.candidates], strict=True)
         sizes["echo"] = settings.n * sum(max(len(json.dumps(prompt)), job.prompt.chars) for prompt, job in prompts)
     if settings.top_logprobs is not None:
         sizes["top_logprobs"] = tokens * (1 + settings.top_logprobs) * _LOGPROB

@@ -14,7 +14,6 @@ from acdir_server.api.bodies import LARGE_BODY, BodyReader, while_connected
 from acdir_server.api.compile_queue import CompileQueue
 from acdir_server.api.errors import ApiError, as_api_error
 from acdir_server.api.fields import FieldChecker, accept_any_role_if_flattened, check_start_options
-from acdir_server.api.likelihood import LoglikelihoodRequest, refuse_generation_settings
 from acdir_server.api.limits import check_count, check_lists, most_entries
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
@@ -69,13 +68,10 @@ class RequestParser:
             return as_api_error(error)
 
     async def plan(self, request: Request, model: type[Body], waiting: int) -> tuple[Body, list[Job]]:
-        body, jobs = await self.read(request, lambda data: self._plan(data, model, waiting, _retry_count(request)))
+        body, jobs = await self.read(request, lambda data: self._plan(data, model, waiting, retry_count(request)))
         if jobs[0].grammar:
             await while_connected(request, self._grammars.compile(jobs[0].grammar, len(jobs)))
         return body, jobs
-
-    async def plan_scoring(self, request: Request, waiting: int) -> tuple[LoglikelihoodRequest, list[Job]]:
-        return await self.read(request, lambda data: self._plan_scoring(data, waiting, _retry_count(request)))
 
     def check_room(self, count: int, waiting: int) -> None:
         limit = self._options.max_waiting_sequences
@@ -84,34 +80,20 @@ class RequestParser:
                 f"{waiting} sequences are waiting, and at most {limit} may (--max_waiting_sequences). Try again soon."
             )
 
-    def _checked(self, data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
+    def checked_fields(self, data: Mapping[str, Any], model: type[BaseModel]) -> dict[str, Any]:
         translated = translate_official_fields(data)
-        if model is LoglikelihoodRequest:
-            refuse_generation_settings(translated)
         self._fields.check(translated, model)
         check_start_options(translated, self._planner.config)
         return translated
 
-    def _plan_scoring(
-        self, data: Mapping[str, Any], waiting: int, retries: int
-    ) -> tuple[LoglikelihoodRequest, list[Job]]:
-        body = LoglikelihoodRequest.model_validate(self._checked(data, LoglikelihoodRequest))
-        for each in body.inputs():
-            self._refuse_hopeless(each)
-        self.check_room(1, waiting)
-        items = [(item.context, item.continuation) for item in body.items]
-        jobs = self._planner.scoring_jobs(items, body.settings(), retries)
-        check_count(len(jobs), "different contexts", "max_waiting_sequences", self._options, "items")
-        return body, jobs
-
     def _plan(self, data: Mapping[str, Any], model: type[Body], waiting: int, retries: int) -> tuple[Body, list[Job]]:
-        body = model.model_validate(self._checked(data, model))
+        body = model.model_validate(self.checked_fields(data, model))
         settings, inputs = body.settings(), body.inputs()
         count, field = body.candidates, "best_of" if body.candidates > body.n else "n"
         check_count(count, f"choices for each prompt, {field}", "max_n", self._options, field)
         check_count(count * len(inputs), "choices in all", "max_waiting_sequences", self._options, field)
         for each in inputs:
-            self._refuse_hopeless(each)
+            self.refuse_overlong(each)
         self.check_room(count * len(inputs), waiting)
         planned = self._planner.jobs(inputs, settings, retries, compile_grammar=False)
         jobs = fit_reply_size(body, [replace(job, streamed=body.stream) for job in planned], self._options)
@@ -128,7 +110,7 @@ class RequestParser:
                 self._warned_of.add(name)
                 log.warning("A request's %s has no effect: %s. This is logged once.", name, reason)
 
-    def _refuse_hopeless(self, given: Input) -> None:
+    def refuse_overlong(self, given: Input) -> None:
         """Refuse a prompt far beyond the context without tokenising all of it. The planner checks the close cases."""
         config = self._planner.config
         if isinstance(given, Raw) and not isinstance(given.prompt, str) and len(given.prompt) > 2 * config.context:
@@ -143,7 +125,7 @@ class RequestParser:
             )
 
 
-def _retry_count(request: Request) -> int:
+def retry_count(request: Request) -> int:
     attempt = request.headers.get("x-stainless-retry-count", "")
     return int(attempt) if attempt.isascii() and attempt.isdigit() and len(attempt) < 10 else 0
 

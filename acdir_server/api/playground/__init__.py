@@ -6,8 +6,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from acdir_server.api.chat import ChatRequest
 from acdir_server.api.context import Context
-from acdir_server.api.schemas import ChatRequest
 from acdir_server.api.wire import json_response
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.settings import STEPLESS_POLICIES, DecodingSettings
