@@ -89,13 +89,20 @@ class _Reader:
         """Yield the parts of the reply that may hold the answer, highest priority first."""
         last, *earlier = list(boxes_from_last(reply)) or [""]
         statements = list(_STATED.finditer(reply))[-20:][::-1]
-        if last and not (_ONLY_LETTERS.fullmatch(_plain(last)) and self._leading_letters(_plain(last))):
+        if last and not self._is_choice(_plain(last)):
             # The box holds a formula or a value, which may be a step, so a letter stated after the box wins.
             later = (reply[found.end() :] for found in statements if found.start() > reply.rfind(last))
             yield from (text for text in later if self._leading_letters(_plain(text)))
         yield from filter(None, (last, tagged_answer(reply)))
         yield from (reply[found.end() :] for found in statements)
         yield from (box for box in earlier if bare_forms(_plain(box)) & set(self._letters.lower()))
+
+    def _is_choice(self, box: str) -> bool:
+        """Return whether a box holds only options' letters, or a letter with its option's text."""
+        found = _LEADING.match(box)
+        if not (found and self._leading_letters(box)):
+            return False
+        return bool(_ONLY_LETTERS.fullmatch(box)) or self._after_option(box, found.start(1)) > found.end()
 
     def _named(self, text: str) -> list[str]:
         """Return what the text begins with: options in full, such as `B cells`, else letters, else a value."""

@@ -57,17 +57,17 @@ def has_plugin_critic(row: Mapping[str, Any]) -> bool:
 
 
 def _plugin_weight_hashes(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, str]:
-    """Return, by plug-in, a hash of the tensors in its rule's attributes and its globals, less the loaded critic's."""
+    """Hash the tensors in each plug-in's rule and globals. Skip a plug-in that holds only the loaded critic's."""
     import torch
 
     loaded = {each.data_ptr() for each in _tensors(getattr(rules.get("count_set"), "critic", None))}
     hashes = {}
     for name in config.rule_plugins.keys() & rules.keys():
         held = _tensors([vars(rules[name]), vars(config.rule_plugins[name].module)])
-        dense = (each for each in held if each.layout == torch.strided and each.numel() and not each.is_meta)
-        if own := [each for each in dense if each.data_ptr() not in loaded]:
+        dense = [each for each in held if each.layout == torch.strided and each.numel() and not each.is_meta]
+        if any(each.data_ptr() not in loaded for each in dense):
             digest = hashlib.sha256()
-            for tensor in own:
+            for tensor in dense:
                 digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
             hashes[name] = digest.hexdigest()[:16]
     return hashes

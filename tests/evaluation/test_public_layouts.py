@@ -24,4 +24,4 @@ def test_fields_that_no_prompt_needs_do_not_stop_the_run(tmp_path, name):
 def test_a_letter_that_is_stated_after_a_boxed_formula_wins(tmp_path, formula):
     [right, wrong] = read_rows(tmp_path, *({"question": "q", "choices": list("wxyz"), "answer": key} for key in "DB"))
     assert is_right(rf"\boxed{{{formula}}} Answer: D", right) and not is_right(rf"\boxed{{{formula}}} Answer: D", wrong)
-    assert is_right(r"\boxed{D}. A common wrong guess at the answer is B.", right)
+    assert all(is_right(rf"\boxed{{{box}}}. Some think the answer is B.", right) for box in ("D", "(D) z"))
