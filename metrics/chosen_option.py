@@ -129,7 +129,7 @@ class _Reader:
         """Return the options of `iron and zinc`, or of `AC`."""
         if not self._several:
             return []
-        run = line.strip(" .*`$\"'()[]")
+        run = line.strip(" .*`$\"'()[]").replace("+", "")
         if run and set(run) <= set(self._letters):
             return list(run)
         parts = [part for part in re.split(r"[,;&]|\band\b", line.rpartition(" are ")[2]) if part.strip()]

@@ -25,3 +25,8 @@ def test_a_letter_that_is_stated_after_a_boxed_formula_wins(tmp_path, formula):
     [right, wrong] = read_rows(tmp_path, *({"question": "q", "choices": list("wxyz"), "answer": key} for key in "DB"))
     assert is_right(rf"\boxed{{{formula}}} Answer: D", right) and not is_right(rf"\boxed{{{formula}}} Answer: D", wrong)
     assert all(is_right(rf"\boxed{{{box}}}. Some think the answer is B.", right) for box in ("D", "(D) z"))
+
+
+def test_several_options_may_be_joined_by_a_plus(tmp_path):
+    [item] = read_rows(tmp_path, {"question": "q", "choices": list("wxyz"), "answer": ["A", "C"]})
+    assert is_right("Answer: A+C", item) and not is_right("Answer: A+B+C", item)

@@ -48,7 +48,7 @@ def adapt_numbers(schema: dict[str, Any]) -> None:
 
 def _exclude_whole_bound(schema: dict[str, Any], exclusive: str, opposite: tuple[str, str]) -> None:
     """Move a whole exclusive bound inwards if the range is narrower than 1. llguidance admits `0` in 0 < x < 0.5."""
-    if type(bound := schema.get(exclusive)) not in (int, float) or bound % 1:
+    if not isinstance(bound := schema.get(exclusive), int | float) or isinstance(bound, bool) or bound % 1:
         return
     widths = [schema[name] - bound for name in opposite if type(schema.get(name)) in (int, float)]
     if 0 < abs(width := min(widths, key=abs, default=0)) < 1 and bound * width >= 0:  # Only the bound nearer to 0.
