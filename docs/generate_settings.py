@@ -5,9 +5,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from acdir_server.api.chat import ChatRequest
+from acdir_server.api.completions import CompletionRequest
 from acdir_server.api.likelihood import LoglikelihoodRequest
 from acdir_server.api.options import ServerOptions
-from acdir_server.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
+from acdir_server.api.schemas import GenerationRequest
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.engine.stats_row import settings_row
 from acdir_server.options import PRESETS, EngineOptions

@@ -49,7 +49,7 @@ class EngineCore:
             "offload": config.options.offload,
             "dtype": str(models.dtype).removeprefix("torch."),
             "quantization": config.options.quantization,
-            **identity(config),
+            **identity(config, models.rules),
         }
         self._reporters: dict[DecodingAlgorithm, WorkReporter] = {}
         self._added_at: dict[DecodingAlgorithm, int] = {}  # By the count of passes.

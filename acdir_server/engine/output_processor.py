@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from acdir_server.config.identity import row_identity
 from acdir_server.decoding.algorithms.base import Change, DecodingAlgorithm
 from acdir_server.decoding.algorithms.likelihood import Scorer
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
@@ -22,7 +23,8 @@ def empty_result(
     job: Job, status: Status, engine_facts: Mapping[str, Any], error: str | None, too_large: bool = False
 ) -> Result:
     """For a job that never ran, or whose own report failed."""
-    stats = {**blank_row(job, status, error), **engine_facts}
+    identity = row_identity(engine_facts, job.settings.remask_method, job.settings.needs_judge)
+    stats = {**blank_row(job, status, error), **identity}
     return Result(job, status, "", None, [], [], stats, error=error, too_large=too_large)
 
 
@@ -122,13 +124,14 @@ class Reporter(WorkReporter):
             if len(text) > self._sent_chars or self._logprobs(self._sent_tokens, len(token_ids)):
                 self._send(text, len(token_ids))
         scores, kept = sequence.answer_scores, sequence.kept_try
+        has_given_text = sequence.is_dictated or self.job.prompt.is_prefilled
         stats |= {
             "output_chars": len(text),
             "completion_tokens": len(token_ids),
             "generated_tokens": len(sequence.last_commits),
             "tokens_per_forward": len(token_ids) / stats["forward_passes"] if sequence.passes else 0.0,
             "output_sha256": text_sha256(text),
-            "answer_score": None if kept is None or sequence.is_dictated else scores[kept],
+            "answer_score": None if kept is None or has_given_text else scores[kept],
             "tries": len(scores) + (kept is None and sequence.passes > 0),
             "kept_try": kept,
             "edit_count": sequence.edit_count,

@@ -30,8 +30,9 @@ def trace_record(number: int, change: Change, sequence: MaskedDiffusion, tokeniz
     if settings.trace_scores:
         record["scores"] = [{"position": position, "score": score} for position, score in change.scores]
     if change.judgement:
-        record["answer_score"] = None if change.dictated else change.judgement.score
-        if settings.trace_scores and not change.dictated:
+        has_given_text = change.dictated or sequence.job.prompt.is_prefilled
+        record["answer_score"] = None if has_given_text else change.judgement.score
+        if settings.trace_scores and not has_given_text:
             record["answer_token_scores"] = change.judgement.token_scores.tolist()
         if change.reopened:
             record["reopened"] = list(change.reopened)

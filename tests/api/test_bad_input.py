@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from starlette.requests import ClientDisconnect, Request
 
 from acdir_server.api import bodies
+from acdir_server.api.chat import ChatRequest
+from acdir_server.api.completions import CompletionRequest
 from acdir_server.api.errors import ApiError
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.request_parser import RequestParser
-from acdir_server.api.schemas import ChatRequest, CompletionRequest
 from acdir_server.api.wire import encode_in_pieces
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import OverloadedError

@@ -294,7 +294,7 @@ def test_an_option_is_known_by_its_whole_text_or_its_value(reply, letter):
 def test_only_what_follows_the_reasoning_is_scored():
     judge, item = Judge("auto", TaskOptions(task="demo"), EngineOptions()), Item("1", [], ["4"])
     assert judge(r"<think>\boxed{3}?</think> It is 4.", item).correct
-    assert judge(r"<think>\boxed{4}</think>", item).correct
+    assert not judge(r"<think>\boxed{4}</think>", item).correct
 
 
 @pytest.mark.parametrize(
