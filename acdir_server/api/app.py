@@ -8,25 +8,32 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from acdir_server.api import playground, routes, swagger
+from acdir_server.api import chat, completions, likelihood, models, monitoring, playground, swagger, tokenization
 from acdir_server.api.auth import AuthMiddleware
 from acdir_server.api.context import Context
 from acdir_server.api.options import ServerOptions
+from acdir_server.api.schemas import ErrorReply
 from acdir_server.engine.service import Service
 from acdir_server.errors import RequestError
 from acdir_server.planner import Planner
 from acdir_server.utils.stats_file import StatsFile
 from acdir_server.version import __version__
 
+_ENDPOINTS = (chat, completions, likelihood, models, tokenization, monitoring)
+_BODIES = (
+    *(chat.ChatRequest, completions.CompletionRequest, likelihood.LoglikelihoodRequest),
+    *(tokenization.TokenizeRequest, tokenization.DetokenizeRequest),
+)
+
 
 class Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """FastAPI's description, with the bodies that the routes read for themselves."""
+        """Return the OpenAPI schema, including the request bodies that the routes parse themselves."""
         if self.openapi_schema:
             return self.openapi_schema
         description = super().openapi()
         _, bodies = models_json_schema(
-            [(body, "validation") for body in routes.BODIES], ref_template="#/components/schemas/{model}"
+            [(body, "validation") for body in _BODIES], ref_template="#/components/schemas/{model}"
         )
         description.setdefault("components", {}).setdefault("schemas", {}).update(bodies["$defs"])
         if self.state.context.options.api_key:
@@ -36,7 +43,7 @@ class Application(FastAPI):
 
 
 def create_app(planner: Planner, service: Service, options: ServerOptions, stats: StatsFile | None = None) -> FastAPI:
-    """The caller starts `service` with `app.state.context.recorder.on_result`, and closes it and `stats` at the end."""
+    """Build the app. The caller starts `service` with the context's `recorder.on_result`, and closes it and `stats`."""
     app = Application(
         title="ACDiR",
         version=__version__,
@@ -46,12 +53,13 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
         root_path=options.root_path,
     )
     app.state.context = context = Context(planner, service, options, stats)
-    app.include_router(routes.router)
+    for endpoint in _ENDPOINTS:
+        app.include_router(endpoint.router, responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}})
     app.include_router(playground.router)
     app.include_router(swagger.router)
     context.open_paths.update(playground.FILES, swagger.OPEN_PATHS)
     app.add_middleware(AuthMiddleware, context=context)
-    if options.allowed_origins:  # Outside the gate: a preflight has no key, and errors need the headers too.
+    if options.allowed_origins:  # Outside auth: a preflight has no key, and errors need CORS headers.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
@@ -59,13 +67,13 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
             allow_headers=["*"],
             expose_headers=["x-request-id", "x-should-retry", "retry-after"],
         )
-    app.add_exception_handler(HTTPException, _leave_to_gate)
-    app.add_exception_handler(RequestValidationError, _leave_to_gate)
+    app.add_exception_handler(HTTPException, _reraise)
+    app.add_exception_handler(RequestValidationError, _reraise)
     return app
 
 
-async def _leave_to_gate(request: Request, error: Exception) -> Response:
-    """FastAPI would answer these in a shape of its own."""
+async def _reraise(request: Request, error: Exception) -> Response:
+    """Re-raise FastAPI's errors, so that `AuthMiddleware` sends them in OpenAI's format."""
     if isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         raise RequestError(f"{problem['loc'][-1]}: {problem['msg']}.", str(problem["loc"][-1]))

@@ -54,7 +54,7 @@ class EngineCore:
             "offload": config.options.offload,
             "dtype": str(models.dtype).removeprefix("torch."),
             "quantization": config.options.quantization,
-            **identity(config),
+            **identity(config, models.rules),
         }
         self._outputs = OutputProcessor(self.facts)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from acdir_server.config.identity import row_identity
 from acdir_server.decoding.algorithms.base import Change, ScoringAlgorithm
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.engine.request import Request
@@ -31,7 +32,8 @@ def empty_result(
     job: Job, status: Status, engine_facts: Mapping[str, Any], error: str | None, too_large: bool = False
 ) -> Result:
     """Return the result of a job that never ran, or whose own output failed."""
-    stats = {**blank_row(job, status, error), **engine_facts}
+    identity = row_identity(engine_facts, job.settings.remask_method, job.settings.needs_judge)
+    stats = {**blank_row(job, status, error), **identity}
     return Result(job, status, "", None, [], [], stats, error=error, too_large=too_large)
 
 

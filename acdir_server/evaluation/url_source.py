@@ -17,18 +17,22 @@ from acdir_server.evaluation.fitting import short_canvas
 from acdir_server.evaluation.former_defaults import former_fields
 from acdir_server.evaluation.local_source import SHIPPED
 from acdir_server.evaluation.options import Plan
-from acdir_server.evaluation.sources import Ask, Completion
+from acdir_server.evaluation.sources import PROMPT_END_TOKENS, Ask, Completion
+from acdir_server.metrics.chats import final_reply
 from acdir_server.metrics.datafile import Item, ask
+from acdir_server.metrics.extraction import opens_thought
 from acdir_server.settings import DecodingSettings
+from acdir_server.text.prompts import PROMPT_SETTINGS
 
 log = logging.getLogger(__name__)
 
 _USUAL_CONTEXT = 4096
+_SHOW_PROMPTS = ("acdir", "vllm")  # The `owned_by` of servers whose /tokenize renders a chat.
 
 
 class UrlSource:
     def __init__(self, plan: Plan, begun: dict[str, Any] | None = None) -> None:
-        """`begun` is the `run.json` of the run that is resumed."""
+        """Set up the client. `begun` is the `run.json` of the run that is resumed."""
         options = plan.client
         self._client = Client(options.url or "", options.api_key, timeout_s=options.timeout, retries=options.retries)
         self._begun = begun
@@ -39,6 +43,7 @@ class UrlSource:
         self._trace = {"trace": True} if plan.client.trace else {}
         self._has_warned = False
         self._stored_row: Json = {}
+        self._opens_thought: dict[str | None, bool] = {}  # By the final assistant message, which is usually None.
         self.concurrency = options.concurrency or 64
         self.settings = {"url": self._client.shown, "model": self._model, **self._fields}
         self.locations: dict[str, Any] = {}
@@ -48,22 +53,22 @@ class UrlSource:
         try:
             return self._client.model_card(self._model)
         except UnknownModelError:
-            if self._begun and self._begun["format_version"] == 1:  # Any name was sent then. The replies are checked.
+            if self._begun and self._begun["format_version"] == 1:  # Version 1 sent any name. Replies are checked.
                 return {"id": self._model, "is_unknown": True}
             raise
 
     @functools.cached_property
     def _about(self) -> Json:
-        """What an ACDiR server tells of itself. Empty for another maker's server."""
+        """Return an ACDiR server's description of itself. Empty for a third-party server."""
         return json_of(self._client.probe("/playground/about")) if self._card.get("owned_by") == "acdir" else {}
 
     @property
     def _defaults(self) -> Json:
-        """The decoding settings of the server's own flags."""
+        """Return the decoding settings of the server's own flags."""
         return self._about.get("defaults", {})
 
     def _is_chat_model(self, plan: Plan) -> bool:
-        """Other makers' servers have no likelihoods, so their models always write the letter."""
+        """Return whether the model should write the letter, as on third-party servers, which lack likelihoods."""
         try:
             if self._card.get("owned_by") != "acdir":
                 return True
@@ -93,7 +98,7 @@ class UrlSource:
         return settings | {"plugins": dict.fromkeys(selected - {None, "actor_only", *SHIPPED})}
 
     def check_model(self, earlier: dict[str, Any]) -> None:
-        """The oldest stats rows tell their model only by its id, so the server must still know that id."""
+        """Check that the server still knows the model id. The oldest stats rows have no other identity."""
         self._stored_row = earlier if "block_steps" in earlier else {}
         if "schema_version" in earlier and "actor_fingerprint" not in earlier:
             try:
@@ -105,7 +110,7 @@ class UrlSource:
                 ) from error
 
     def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
-        """ACDiR reports its weights and settings with each reply. Other servers tell no more than a name."""
+        """Return whether to check with a reply. ACDiR's replies name weights and settings; others give only an id."""
         return "schema_version" in earlier or "is_unknown" in self._card or self._card["id"] != earlier.get("model")
 
     @property
@@ -114,7 +119,7 @@ class UrlSource:
         return context if isinstance(context, int) else _USUAL_CONTEXT
 
     def count_tokens(self, question: str) -> int:
-        """From the `usage` of a one-token reply, which needs no tokenizer and includes the server's template."""
+        """Count tokens from the `usage` of a one-token reply. This needs no tokenizer, and includes the template."""
         fields = {
             name: value for name, value in self._fields.items() if name not in ("gen_length", "steps", "n", "best_of")
         }
@@ -143,9 +148,14 @@ class UrlSource:
                     if item.continuations:
                         return await self._score(server, body, item)
                     body |= {"messages": item.messages, **self._trace}
-                    reply = self._read(await server.post("chat/completions", body), listed)
-                    reason = self._short_canvas(reply, default_gen_length)
-                    return Completion("", refusal=reason) if reason else reply
+                    answer = await server.post("chat/completions", body)
+                    reply = self._read(answer, listed)
+                    if reason := self._short_canvas(reply, default_gen_length):
+                        return Completion("", refusal=reason)
+                    may_be_thinking = reply.is_truncated and not _separates_thoughts(answer)
+                    if may_be_thinking and await self._prompt_opens_thought(server, body):
+                        return reply.inside_thought()
+                    return reply
                 except RefusalError as error:
                     if error.exceeds_context:
                         return Completion("", refusal=error.reason)
@@ -158,13 +168,26 @@ class UrlSource:
 
             yield ask_server
 
+    async def _prompt_opens_thought(self, server: AsyncClient, body: Json) -> bool:
+        """Return whether the server's rendering of this chat ends in `<think>`. False if it cannot be seen."""
+        if self._card.get("owned_by") not in _SHOW_PROMPTS:
+            return False
+        if (prefill := final_reply(body["messages"])) not in self._opens_thought:
+            chat = {name: body[name] for name in body.keys() & {"model", "messages", *PROMPT_SETTINGS}}
+            prompt_end = ""
+            with contextlib.suppress(RefusalError, KeyError):
+                tokens = (await server.post("/tokenize", chat))["tokens"][-PROMPT_END_TOKENS:]
+                prompt_end = (await server.post("/detokenize", {"model": body["model"], "tokens": tokens}))["prompt"]
+            self._opens_thought[prefill] = opens_thought(prompt_end)
+        return self._opens_thought[prefill]
+
     def _short_canvas(self, reply: Completion, default_gen_length: int) -> str | None:
-        """A server shortens a reply to the room that is left without saying so. Only the sizes show it."""
+        """Return why the canvas was too short, or None. A server shortens it silently, so the sizes are compared."""
         context, row = self._card.get("max_model_len"), reply.stats
         if not isinstance(context, int) or "prompt_tokens" not in row:
             return None
         if "gen_length" not in row:  # An autoregressive reply that ended by itself had all the room that it needed.
-            if all(each.finish_reason != "length" for each in (reply, *reply.further_samples)):
+            if not reply.is_truncated:
                 return None
             limit = self._fields.get("max_completion_tokens") or self._fields.get("max_tokens")
             row = row | {"gen_length": context - row["prompt_tokens"], "max_tokens": limit}
@@ -198,7 +221,7 @@ class UrlSource:
                 log.warning("The server is not ACDiR, and may be ignoring %s.", ", ".join([*own, *self._trace]))
         stats = {**row, "model": body.get("model")}
         if (self._fields.get("best_of") or 0) > self._samples:
-            stats.pop("forward_passes", None)  # Those of the other candidates are not told.
+            stats.pop("forward_passes", None)  # The discarded candidates' passes are unknown.
         return Completion(text or "", choice.get("finish_reason"), stats, trace=stats.pop("trace", None))
 
     async def _score(self, server: AsyncClient, fields: Json, item: Item) -> Completion:
@@ -219,7 +242,7 @@ class UrlSource:
 
 
 def _request_fields(plan: Plan) -> dict[str, Any]:
-    """Only what was named is sent, so a strict server sees plain OpenAI requests. Replies are greedy unless told."""
+    """Return only the fields that the user named, so strict servers accept them. The default is greedy decoding."""
     if plan.task.by_likelihood:
         return plan.likelihood_request() | (plan.client.extra_body or {})
     options = plan.engine.with_preset()
@@ -228,6 +251,11 @@ def _request_fields(plan: Plan) -> dict[str, Any]:
     if "gen_length" in fields:
         fields.setdefault("max_tokens", fields["gen_length"])
     return fields | (plan.client.extra_body or {})
+
+
+def _separates_thoughts(answer: Json) -> bool:
+    """Return whether a reasoning parser has moved the thoughts out of `content`."""
+    return any(each["message"].get(name) for each in answer["choices"] for name in ("reasoning_content", "reasoning"))
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

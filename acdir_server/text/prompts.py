@@ -1,4 +1,4 @@
-"""From messages or raw text to the ids of a prompt."""
+"""Building a prompt's token ids from messages or raw text."""
 
 import hashlib
 import re
@@ -33,6 +33,7 @@ class Prompt:
     chars: int
     sha256: str
     stops: tuple[str, ...] = ()  # Text that ends the reply, beside the request's `stop`.
+    is_prefilled: bool = False  # The reply continues a final assistant message, which no critic judges.
 
 
 def flatten(messages: Sequence[Mapping[str, str]]) -> str:
@@ -53,15 +54,16 @@ def chat_prompt(
     text = flatten(turns)
     if not text.strip():
         raise RequestError("The prompt is empty. Send at least one message with text.", "messages")
+    is_prefilled = turns[-1]["role"] == "assistant" and bool(turns[-1]["content"].strip())
     if settings.flatten_messages or not settings.use_chat_template:
         turns = [{"role": "user", "content": text}]
     if settings.prompt_style == "math":
         _ask_for_steps(turns)
     if settings.use_chat_template:
         ids = _apply_template(tokenizer, turns, settings.chat_template_kwargs, add_generation_prompt)
-        prompt = _prompt(ids, [], text, "messages")
+        prompt = replace(_prompt(ids, [], text, "messages"), is_prefilled=is_prefilled)
         return replace(prompt, stops=(tokenizer.plain_turn_end,)) if tokenizer.plain_turn_end else prompt
-    prompt = _prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages")
+    prompt = replace(_prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages"), is_prefilled=is_prefilled)
     return _framed(tokenizer, prompt, is_text=True) if settings.add_special_tokens else prompt
 
 
@@ -78,7 +80,7 @@ def raw_prompt(
 
 
 def _framed(tokenizer: Tokenizer, prompt: Prompt, is_text: bool) -> Prompt:
-    """Put the tokenizer's frame around prompt, canvas and suffix, unless the user has written it."""
+    """Add the tokenizer's special tokens around prompt, canvas and suffix, unless the user has written them."""
     opening, closing = map(tuple, tokenizer.frame)
     ids = tuple(tokenizer.with_raw_bos(list(prompt.ids))) if is_text else prompt.ids
     suffix_ids = prompt.suffix_ids
@@ -117,8 +119,8 @@ def _encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
 def _apply_template(
     tokenizer: Tokenizer, turns: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool | None
 ) -> list[int]:
-    """Only the template may write special tokens. Those in the user's text are escaped while it renders."""
-    mark = uuid.uuid4().hex  # No user's text can hold it.
+    """Render and encode a chat. Special-token strings in user text are escaped, so only the template writes any."""
+    mark = uuid.uuid4().hex  # Random, so that no user's text contains it.
     special = tokenizer.special_pattern
 
     def escape(value: Any) -> Any:

@@ -131,9 +131,10 @@ class MaskedDiffusion(GenerationAlgorithm):
 
     def stats(self) -> dict[str, Any]:
         tries, generated = self.tries, len(self.canvas.commits)
+        has_given_text = self.is_dictated or self.job.prompt.is_prefilled
         return {
             "generated_tokens": generated,
-            "answer_score": None if tries.kept is None or self.is_dictated else self.rank_score,
+            "answer_score": None if tries.kept is None or has_given_text else self.rank_score,
             "tries": len(tries.scores) + (tries.kept is None and self.passes > 0),
             "kept_try": tries.kept,
             "edit_count": self.edit_count,
