@@ -15,8 +15,9 @@ from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.suite import Suite
 from acdir_server.bench.workloads import FIXED, multiple_choice, random_prompts
 from acdir_server.commands import main
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
-from acdir_server.planner import Raw
+from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
 
 
@@ -128,7 +129,8 @@ def test_the_plain_loop_decodes_what_the_engine_does(family_checkpoint, family):
 )
 def test_a_shape_gets_the_standard_schedule_and_its_own_cases(shape, schedule, case):
     suite = Suite(EngineOptions(device="cpu"), BenchOptions(shape=shape, cases=[case]))
-    assert (suite.options.block_length, suite.options.block_steps) == schedule
+    (job,) = Planner(EngineConfig(suite.options)).jobs([Raw([0])], RequestSettings(gen_length=128))
+    assert (job.settings.block_length, job.settings.block_steps) == schedule
     assert suite.report["weights"] == "random"
 
 

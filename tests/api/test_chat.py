@@ -139,9 +139,9 @@ def test_neutral_values_pass(server):
     ("fields", "told"),
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"tool_choice": "required"}, "tools"),
-        ({"messages": [{"role": "tool", "content": "3"}]}, "tools"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice is not supported. ACDiR has no tool calls"),
+        ({"messages": [{"role": "tool", "content": "3"}]}, "no tool calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "no tool calls"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "images",
@@ -150,6 +150,7 @@ def test_neutral_values_pass(server):
         ({"frequency_penalty": 0.5}, "penalty"),
         ({"presence_penalty": -1}, "penalty"),
         ({"repetition_penalty": 1.1}, "penalty"),
+        ({"top_a": 9}, "top_a is not supported"),
         ({"top_logprobs": 3}, "logprobs to true"),
         ({"block_lenght": 8}, "Did you mean 'block_length'?"),
         ({"maxTokens": 8}, "Did you mean 'max_tokens'?"),
@@ -172,7 +173,7 @@ def test_what_cannot_be_honoured_is_refused_with_the_reason(server, fields, told
 def test_an_unknown_field_is_logged_once(server):
     name = f"colour_{uuid.uuid4().hex}"
     for _ in range(3):
-        last = server.chat(max_tokens=1, top_a=9, add_generation_prompt=True, **{name: 1})["id"]
+        last = server.chat(max_tokens=1, add_generation_prompt=True, **{name: 1})["id"]
     wait_for(lambda: last.removeprefix("chatcmpl-acdir-") in server.log())
     assert server.log().count(name) == 1
 
@@ -223,7 +224,8 @@ def test_unseeded_repeats_differ_and_a_rows_settings_reproduce_it(tiny_server):
     choices = [tiny_server.choice(**NOISY, block_length=4, llada_fast_mode="dual_cache") for _ in range(3)]
     assert len({text_of(choice) for choice in choices}) == 3
     row = choices[0]["acdir"]
-    settings = {name: row[name] for name in (*DecodingSettings.model_fields, "seed", "ignore_eos", "max_tokens")}
+    decoding = DecodingSettings.model_fields.keys() - {"tokens_per_step"}  # The row has it as `block_steps`.
+    settings = {name: row[name] for name in (*decoding, "seed", "ignore_eos", "max_tokens")}
     assert text_of(tiny_server.choice(**settings)) == text_of(choices[0])
 
 

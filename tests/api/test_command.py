@@ -89,7 +89,7 @@ def bad_start(monkeypatch, capsys):
     ("flags", "told"),
     [
         ("--block_lenght 8", "Did you mean --block_length?"),
-        ("--block_length 0", "--block_length '0'"),
+        ("--block_length -1", "--block_length '-1'"),
         ("--temperature nan", "--temperature"),
         ("--port 70000", "--port"),
         ("--api_key k --allow_unauthenticated", "contradicts"),

@@ -141,7 +141,7 @@ def test_the_official_names_of_policies(given, policy):
         ({"alg": "entropy", "threshold": 0.9}, "and alg sets it to 'entropy'"),
         ({"cfg": 1, "cfg_scale": 2}, "Send only one"),
         ({"alg_temp": 0.5}, "not sampled"),
-        ({"block_size": 0}, "block_length"),
+        ({"block_size": -1}, "block_length"),
     ],
 )
 def test_official_fields_that_cannot_be_honoured_are_refused(server, fields, said):

@@ -84,5 +84,6 @@ def test_with_truncation_on_the_text_is_one_last_chunk(server):
 def test_a_trace_streams_live_in_chunks_with_an_empty_delta(tiny_server):
     plain, chunks = check_stream(tiny_server, chat_body(trace=True, max_tokens=16, count_logit_bias="0,50,0"))
     *during, last = [chunk["choices"][0] for chunk in chunks if "acdir" in chunk["choices"][0]]
-    assert all(choice["delta"] == {} for choice in during) and any(each["acdir"]["step"]["remasks"] for each in during)
+    assert [choice["delta"] for choice in during] == [{"role": "assistant", "content": ""}] + [{}] * (len(during) - 1)
+    assert any(each["acdir"]["step"]["remasks"] for each in during)
     assert [each["acdir"]["step"] for each in during] == last["acdir"]["trace"] == plain["choices"][0]["acdir"]["trace"]

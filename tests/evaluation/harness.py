@@ -98,7 +98,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path in self.server.files:
             content = self.server.files[self.path]
-            self._send(200, content, {"etag": hashlib.sha1(content).hexdigest(), "x-repo-commit": "1" * 40})
+            commit = self.path.partition("/resolve/")[2].partition("/")[0]
+            self._send(200, content, {"etag": hashlib.sha1(content).hexdigest(), "x-repo-commit": commit})
         elif self.server.key and self.headers["authorization"] != f"Bearer {self.server.key}":
             self._send(*refusal(401, "Wrong key."))
         elif self.path == "/v1/models":

@@ -19,7 +19,7 @@ def test_a_matrix_compares_acc_norm_and_rescores_a_folder_that_led_with_acc(acdi
     def answer(body):  # The long option is never the likeliest. With guidance it is so per character.
         values = {" no": -2, " certainly": -4 if body["cfg_scale"] else -40}
         data = [
-            {"index": index, "loglikelihood": values[each["continuation"]], "stats": {}}
+            {"index": index, "loglikelihood": values[each["continuation"]], "acdir": {"model": body["model"]}}
             for index, each in enumerate(body["items"])
         ]
         return 200, {"data": data}, {}

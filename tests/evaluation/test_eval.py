@@ -80,7 +80,7 @@ def test_a_damaged_prediction_is_made_again(acdir, whole_run, tmp_path, caplog):
 def test_a_finished_run_loads_no_model_and_may_move(acdir, whole_run, checkpoint, tmp_path, monkeypatch):
     monkeypatch.delattr("acdir_server.engine.local.LocalService")
     shutil.copytree(whole_run.folder, "run")
-    moved = ["--ckpt_path", shutil.copytree(checkpoint, "moved"), "--max_batch_size", 3, "--steps", 8]
+    moved = ["--ckpt_path", shutil.copytree(checkpoint, "moved"), "--max_batch_size", 3, "--steps", 16]
     acdir("eval", *whole_run.flags, *moved, "--output", "run")
     assert predictions_of("run") == predictions_of(whole_run.folder)
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from acdir_server.metrics.demo_task.splits import split_of
-from acdir_server.metrics.public_sets import PUBLIC_SETS
+from acdir_server.metrics.public_sets import COMMITS, PUBLIC_SETS
 
 from acdir_server.text.prompts import MATH_INSTRUCTION
 from tests.evaluation.harness import (
@@ -40,14 +40,17 @@ def test_public_sets_come_from_the_hub_and_then_from_its_cache(endpoint, tmp_pat
             command(*arguments), cwd=ROOT, env=environment | variables, capture_output=True, text=True
         )
 
-    for task, public in PUBLIC_SETS.items():
-        if task in HUB_FILES and task != "aime2025":
-            endpoint.files |= {f"/datasets/{public.repository}/resolve/main/{n}": HUB_FILES[task] for n in public.files}
+    def files_of(task):
+        public = PUBLIC_SETS[task]
+        folder = f"/datasets/{public.repository}/resolve/{COMMITS[public.repository]}"
+        return {f"{folder}/{name}": HUB_FILES[task] for name in public.files}
+
+    endpoint.files = files_of("gsm8k") | files_of("math500") | files_of("math")
     first = run("matrix", tmp_path / "all.toml", "--output", tmp_path / "out")
     assert first.returncode == 1 and "did not supply the data set math-ai/aime25" in first.stderr
     assert "give a copy with --data" in first.stderr
 
-    endpoint.files = {"/datasets/math-ai/aime25/resolve/main/test.jsonl": HUB_FILES["aime2025"]}
+    endpoint.files = files_of("aime2025")
     second = run("eval", "--task", "aime2025", "--url", endpoint.url, "--output", tmp_path / "out/aime2025/it")
     assert second.returncode == 0, second.stderr
     summaries = {task: summary_of(tmp_path / "out" / task / "it") for task in HUB_FILES}

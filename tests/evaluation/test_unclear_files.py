@@ -71,7 +71,7 @@ PUBLIC = {
     "SciQ": (fields("question,support", correct_answer="ash", distractor1="elm", distractor2="yew"), None),
     "AQuA": (fields("question,rationale", options=["A)1", "B)2"], correct="B"), ["B"]),
     "WinoGrande": (fields("qID,sentence", option1="ash", option2="elm", answer="2"), ["B"]),
-    "MBPP": (fields("source_file,task_id,prompt,code,test_imports", test_list=["assert f()"]), None),
+    "MBPP": (fields("source_file,task_id,prompt,code", test_imports=[], test_list=["assert f()"]), None),
     "AIME": (fields("id,problem,solution,url,year", answer="070"), ["070"]),
     "AIME 1983": (fields("ID,Year,Problem Number,Question,Part", Answer=70), ["70"]),
     "AMC": (fields("id,problem,question,url", answer=7.0), ["7"]),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.playground.browser import add_to_requests, choose, expect, finish, visit
+from tests.playground.browser import add_to_requests, ask, choose, expect, finish, visit
 
 SHOWN = """(form) => Object.fromEntries([...form.querySelectorAll(":is(select, [type=number]):enabled")]
     .map((field) => [field.name, field.value || field.placeholder]))"""
@@ -31,6 +31,17 @@ def test_every_default_shown_is_the_one_used(locked, family_server, family):
         row = server.rows(seed=seed)[-1]
         assert {"gen_length", "block_length", "temperature", "unmask_policy"} <= shown.keys()
         assert shown == {name: as_shown(row[name]) for name in shown}
+
+
+def test_the_canvas_shown_is_the_one_that_the_traces_size_leaves(locked, family_server):
+    page, server = locked, family_server("sdar")
+    visit(page, server)
+    add_to_requests(page, stop_token_ids=list(range(256)))
+    ask(page, "Hello", remask_method="low_confidence", block_length=32, block_steps=32, trace_scores=True, seed=99)
+    finish(page)
+    length = server.rows(seed=99, remask_method="low_confidence")[0]["gen_length"]
+    expect(page.locator("[name=gen_length]")).to_have_attribute("placeholder", str(length))
+    assert length < 30_000
 
 
 def as_shown(value):

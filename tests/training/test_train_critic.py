@@ -140,8 +140,7 @@ def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_pat
     [
         (["--supervised_steps", 0, "--reward_steps", 0], "nothing to train"),
         (["--critic_heads", 3], "multiple of --critic_heads"),
-        (["--data", ""], "Give --data FILE"),
-        (["--data", "", "--task", "gsm8k"], "Give --data FILE"),
+        (["--data", ""], "--data is empty"),
         (["--scorer", "likelihood"], "Use --scorer choice"),
         (["--scorer", "exakt"], "is unknown"),
         (["--data", "absent.jsonl"], "absent.jsonl"),
@@ -150,6 +149,13 @@ def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_pat
 )
 def test_a_run_that_cannot_work_is_refused_before_it_writes(command, tmp_path, refusal, flags, told):
     assert told in refusal(*command(tmp_path / "critic", *flags))
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flags", [[], ["--task", "gsm8k"]])
+def test_a_run_without_data_is_refused_before_it_writes(actor, tmp_path, refusal, flags):
+    arguments = ["train-critic", "--ckpt_path", str(actor), "--output", str(tmp_path / "critic"), *flags]
+    assert "Give --data FILE" in refusal(*arguments)
     assert not any(tmp_path.iterdir())
 
 
