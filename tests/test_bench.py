@@ -53,6 +53,7 @@ def test_the_plain_loop_and_the_server_score_the_same_options(checkpoint):
         assert send(server.url, calls, 2).tokens == baselines.plain_loop(calls).tokens == 8
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_costs_no_other_case(bench, tmp_path, capsys):
     assert bench("--cases", "fp8_full_window", "within_20_gib", "--output", tmp_path / "bench.json") != 0
     printed = capsys.readouterr()
@@ -60,6 +61,7 @@ def test_a_server_that_cannot_start_costs_no_other_case(bench, tmp_path, capsys)
     assert "| within_20_gib " in printed.out
 
 
+@pytest.mark.slow
 def test_ab_finds_that_more_steps_are_slower_also_against_a_url(bench, checkpoint, tmp_path, monkeypatch):
     def send_with_passes_as_seconds(url, calls, clients):
         before = Child(url, 0).health()["passes"]

@@ -258,7 +258,7 @@ def test_a_product_of_allowed_values_is_refused_before_any_work(server, param, f
         {"logprobs": 20},
         {"trace": True},
         {"trace": True, "remask_method": "random", "remask_rate": 1},
-        {"prompt": [[5] * 2000], "echo": True},
+        pytest.param({"prompt": [[5] * 2000], "echo": True}, marks=pytest.mark.slow),
     ],
     ids=lambda fields: "+".join(fields),
 )

@@ -60,6 +60,7 @@ def test_the_start_says_that_this_is_a_demonstration(server):
 
 
 @pytest.mark.parametrize("max_tokens", [424, 32768])
+@pytest.mark.slow
 def test_any_large_max_tokens_gets_good_answers(server, max_tokens):
     asked = problems(4, seed=max_tokens)
     replies = [text_of(server.choice(each.question, max_tokens=max_tokens)) for each in asked]

@@ -17,6 +17,7 @@ def commits_of(choice):
     return [commit for step in choice["acdir"]["trace"] for commit in step["commits"]]
 
 
+@pytest.mark.slow
 def test_the_golden_cases_all_at_once(tiny_llada, golden, tmp_path):
     def ask(case):
         choice = server.choice(case["messages"], **settings_of(case))
@@ -46,6 +47,7 @@ def test_a_prompt_of_any_length_gets_the_same_text_alone_and_among_others(server
         assert spelt.replace("<|eot_id|>", "").replace("<|endoftext|>", "") == text_of(choice)
 
 
+@pytest.mark.slow
 def test_nothing_follows_the_end_token_and_later_blocks_are_not_decoded(server):
     fields = {"gen_length": 96, "block_length": 16, "remask_method": "actor_only"}
     short, whole = server.choice(**fields), server.choice(**fields, ignore_eos=True, logprobs=True)
@@ -69,6 +71,7 @@ def test_no_mask_is_left_even_in_one_step_with_a_bias_for_it(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads a process's peak memory from /proc")
+@pytest.mark.slow
 def test_sampling_holds_logits_only_for_the_rows_being_decided_and_needs_no_transformers(tmp_path):
     def peak_bytes():
         return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])

@@ -100,6 +100,7 @@ def test_official_fields_give_the_same_reply_as_ours(server):
     assert ours.items() <= choice["acdir"].items() and choice["message"] == server.choice(**ours)["message"]
 
 
+@pytest.mark.slow
 def test_dreams_own_arguments_give_its_golden_answers(shared, tmp_path):
     cases = {case["name"]: case for case in json.loads((shared / "dream" / "golden.json").read_text())["cases"]}
     with Server(tmp_path, "--ckpt_path", shared / "dream" / "tiny-dream") as server:

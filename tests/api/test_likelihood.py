@@ -11,6 +11,7 @@ from tests.api.harness import LOGLIKELIHOOD, Server, error_of, wait_for
 ITEM = {"context": "12 + 30 =", "continuation": " 42"}
 
 
+@pytest.mark.slow
 def test_the_golden_values_come_over_http(shared, tiny_llada, tmp_path):
     cases = json.loads((shared / "likelihood" / "golden-llada.json").read_text())["cases"]
     with Server(tmp_path, "--ckpt_path", tiny_llada) as server:

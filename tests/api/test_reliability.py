@@ -218,6 +218,7 @@ def test_an_engine_that_cannot_go_on_fails_its_requests_and_health_and_exits(tmp
     assert [row["status"] for row in server.rows()] == ["failed"] * 3 and "launch failure" in server.log()
 
 
+@pytest.mark.slow
 def test_a_pass_that_hangs_fails_the_engine_too_and_idleness_does_not(tmp_path):
     with faulty_server(tmp_path, "--stall_timeout_s", 3) as server:
         time.sleep(3.5)
@@ -246,6 +247,7 @@ def test_sigterm_drains_and_loses_no_row(tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--drain_timeout_s", 0.1], []], ids=["time-out", "second signal"])
+@pytest.mark.slow
 def test_a_drain_that_is_cut_short_still_loses_no_row(tmp_path, flags):
     with faulty_server(tmp_path, *flags) as server, server.pending(chat_body(**ENDLESS, n=2)) as connection:
         server.wait_until(running=2)

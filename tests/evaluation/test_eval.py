@@ -52,6 +52,7 @@ def test_the_bundled_demo_needs_no_flags_but_the_task(acdir):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_with_nothing_lost_or_repeated(acdir, whole_run, tmp_path, ending):
     file = tmp_path / "run" / "predictions.jsonl"
     line = command("eval", *whole_run.flags, "--concurrency", 1, "--output", file.parent)
@@ -138,6 +139,7 @@ def test_merged_folders_equal_the_whole_run(acdir, whole_run):
     assert results_of("run") == results_of(whole_run.folder)
 
 
+@pytest.mark.slow
 def test_torchruns_ranks_share_the_work(whole_run, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     place = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

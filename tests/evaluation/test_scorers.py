@@ -17,6 +17,7 @@ from acdir_server.options import EngineOptions
 
 
 @pytest.mark.parametrize(("name", "count"), [("gsm8k/test", 1319), ("gsm8k/train", 7473), ("math500/test", 500)])
+@pytest.mark.slow
 def test_every_reference_solution_is_right_and_is_wrong_against_another_answer(shared, name, count):
     path = shared / "data" / f"{name}.jsonl"
     rows, items = list(map(json.loads, path.read_bytes().splitlines())), read_items(path)
@@ -29,6 +30,7 @@ def test_every_reference_solution_is_right_and_is_wrong_against_another_answer(s
         assert not score_math(solution, [other]).correct, (item.id, other)
 
 
+@pytest.mark.slow
 def test_an_answer_that_is_off_in_its_last_digit_is_wrong(shared):
     for reference in {item.references[0] for item in read_items(shared / "data" / "math500" / "test.jsonl")}:
         near = re.sub(r"\d(?=\D*$)", lambda digit: str((int(digit[0]) + 1) % 10), reference)

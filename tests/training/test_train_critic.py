@@ -73,6 +73,7 @@ def test_the_critic_serves_and_records_how_it_was_made(actor, trained):
     assert any("--max_tries 6" in point["flags"] for point in facts["comparison"])
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_critic(command, trained, tmp_path, capsys, caplog):
     output = tmp_path / "critic"
     process = subprocess.Popen([sys.executable, "-m", "acdir_server", *command(output)], env=environment())
@@ -115,6 +116,7 @@ def test_a_critic_without_one_gets_an_answer_head_and_keeps_its_token_network(ac
     assert all(torch.equal(tensor, after[name]) for name, tensor in before.items()) and len(after) > len(before)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
