@@ -15,8 +15,9 @@ from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.suite import Suite
 from acdir_server.bench.workloads import FIXED, multiple_choice, random_prompts
 from acdir_server.commands import main
+from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
-from acdir_server.planner import Raw
+from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
 
 
@@ -52,6 +53,7 @@ def test_the_plain_loop_and_the_server_score_the_same_options(checkpoint):
         assert send(server.url, calls, 2).tokens == baselines.plain_loop(calls).tokens == 8
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_costs_no_other_case(bench, tmp_path, capsys):
     assert bench("--cases", "fp8_full_window", "within_20_gib", "--output", tmp_path / "bench.json") != 0
     printed = capsys.readouterr()
@@ -59,6 +61,7 @@ def test_a_server_that_cannot_start_costs_no_other_case(bench, tmp_path, capsys)
     assert "| within_20_gib " in printed.out
 
 
+@pytest.mark.slow
 def test_ab_finds_that_more_steps_are_slower_also_against_a_url(bench, checkpoint, tmp_path, monkeypatch):
     def send_with_passes_as_seconds(url, calls, clients):
         before = Child(url, 0).health()["passes"]
@@ -128,7 +131,8 @@ def test_the_plain_loop_decodes_what_the_engine_does(family_checkpoint, family):
 )
 def test_a_shape_gets_the_standard_schedule_and_its_own_cases(shape, schedule, case):
     suite = Suite(EngineOptions(device="cpu"), BenchOptions(shape=shape, cases=[case]))
-    assert (suite.options.block_length, suite.options.block_steps) == schedule
+    (job,) = Planner(EngineConfig(suite.options)).jobs([Raw([0])], RequestSettings(gen_length=128))
+    assert (job.settings.block_length, job.settings.block_steps) == schedule
     assert suite.report["weights"] == "random"
 
 

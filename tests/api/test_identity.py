@@ -100,6 +100,7 @@ def test_official_fields_give_the_same_reply_as_ours(server):
     assert ours.items() <= choice["acdir"].items() and choice["message"] == server.choice(**ours)["message"]
 
 
+@pytest.mark.slow
 def test_dreams_own_arguments_give_its_golden_answers(shared, tmp_path):
     cases = {case["name"]: case for case in json.loads((shared / "dream" / "golden.json").read_text())["cases"]}
     with Server(tmp_path, "--ckpt_path", shared / "dream" / "tiny-dream") as server:
@@ -141,7 +142,7 @@ def test_the_official_names_of_policies(given, policy):
         ({"alg": "entropy", "threshold": 0.9}, "and alg sets it to 'entropy'"),
         ({"cfg": 1, "cfg_scale": 2}, "Send only one"),
         ({"alg_temp": 0.5}, "not sampled"),
-        ({"block_size": 0}, "block_length"),
+        ({"block_size": -1}, "block_length"),
     ],
 )
 def test_official_fields_that_cannot_be_honoured_are_refused(server, fields, said):

@@ -73,6 +73,7 @@ def test_the_critic_serves_and_records_how_it_was_made(actor, trained):
     assert any("--max_tries 6" in point["flags"] for point in facts["comparison"])
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_critic(command, trained, tmp_path, capsys, caplog):
     output = tmp_path / "critic"
     process = subprocess.Popen([sys.executable, "-m", "acdir_server", *command(output)], env=environment())
@@ -115,6 +116,7 @@ def test_a_critic_without_one_gets_an_answer_head_and_keeps_its_token_network(ac
     assert all(torch.equal(tensor, after[name]) for name, tensor in before.items()) and len(after) > len(before)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -140,8 +142,7 @@ def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_pat
     [
         (["--supervised_steps", 0, "--reward_steps", 0], "nothing to train"),
         (["--critic_heads", 3], "multiple of --critic_heads"),
-        (["--data", ""], "Give --data FILE"),
-        (["--data", "", "--task", "gsm8k"], "Give --data FILE"),
+        (["--data", ""], "--data is empty"),
         (["--scorer", "likelihood"], "Use --scorer choice"),
         (["--scorer", "exakt"], "is unknown"),
         (["--data", "absent.jsonl"], "absent.jsonl"),
@@ -150,6 +151,13 @@ def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_pat
 )
 def test_a_run_that_cannot_work_is_refused_before_it_writes(command, tmp_path, refusal, flags, told):
     assert told in refusal(*command(tmp_path / "critic", *flags))
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flags", [[], ["--task", "gsm8k"]])
+def test_a_run_without_data_is_refused_before_it_writes(actor, tmp_path, refusal, flags):
+    arguments = ["train-critic", "--ckpt_path", str(actor), "--output", str(tmp_path / "critic"), *flags]
+    assert "Give --data FILE" in refusal(*arguments)
     assert not any(tmp_path.iterdir())
 
 
