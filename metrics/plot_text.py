@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from anyascii import anyascii
 from matplotlib import font_manager, rcParams
 
-from .tables import printable
+from .printable import printable
 
 
 class Lettering:

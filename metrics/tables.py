@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
+from .printable import printable
+
 MISSING = "-"
 _MARKUP = re.compile(r"[\\|<*`]|\](?=\()")
 _LATEX_ESCAPES = str.maketrans(
@@ -65,11 +67,6 @@ def csv_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _is_numeric(column: Sequence[str]) -> bool:
     return all(cell == MISSING or _FIGURE.match(cell) for cell in column[1:])
-
-
-def printable(text: str) -> str:
-    """Return the text on one line, without terminal control characters."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def cell_text(value: object) -> str:

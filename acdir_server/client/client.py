@@ -18,7 +18,7 @@ from acdir_server.client.address import base_url, bearer, is_loopback, shown_url
 from acdir_server.client.responses import Json, RefusalError, broken_off, cause_of, first_contact, json_of, refusal
 from acdir_server.client.retries import retrying
 from acdir_server.errors import GenerationError, UsageError
-from acdir_server.metrics.tables import printable
+from acdir_server.metrics.printable import printable
 
 log = logging.getLogger(__name__)
 

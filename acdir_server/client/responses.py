@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 from acdir_server.errors import GenerationError, UsageError
-from acdir_server.metrics.tables import printable
+from acdir_server.metrics.printable import printable
 
 Json = dict[str, Any]
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|maximum model length|prompt is too long", re.IGNORECASE)

@@ -9,7 +9,7 @@ from acdir_server.commands.flags import add_model_flags
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.evaluation.matrix import OPTION_MODELS, read_matrix
 from acdir_server.evaluation.options import Shard
-from acdir_server.metrics.tables import printable
+from acdir_server.metrics.printable import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from acdir_server.errors import UsageError
+from acdir_server.metrics.printable import printable
 from acdir_server.metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
-from acdir_server.metrics.tables import markdown_table, printable
+from acdir_server.metrics.tables import markdown_table
 from acdir_server.settings.in_force import SERVED, in_force
 
 FORMAT_VERSION = 1

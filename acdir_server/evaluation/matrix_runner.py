@@ -15,7 +15,7 @@ from acdir_server.evaluation.matrix import Cell, Matrix
 from acdir_server.evaluation.options import Shard
 from acdir_server.evaluation.runner import Evaluation
 from acdir_server.evaluation.summary import check_some_fit
-from acdir_server.metrics.tables import printable
+from acdir_server.metrics.printable import printable
 
 log = logging.getLogger(__name__)
 

@@ -60,7 +60,8 @@ class UrlSource:
     @functools.cached_property
     def _about(self) -> Json:
         """Return an ACDiR server's description of itself. Empty for a third-party server."""
-        return json_of(self._client.probe("/playground/about")) if self._card.get("owned_by") == "acdir" else {}
+        may_be_acdir = self._card.get("owned_by") == "acdir" or "is_unknown" in self._card
+        return json_of(self._client.probe("/playground/about")) if may_be_acdir else {}
 
     @property
     def _defaults(self) -> Json:

@@ -114,6 +114,8 @@ def test_a_schema_admits_its_values_and_no_others(engine, schema, right, wrong):
 @pytest.mark.parametrize("schema", [each[0] for each in CASES.values()], ids=CASES)
 def test_sampled_replies_are_valid(engine, schema):
     closers = {engine.config.tokenizer.encode(each)[0]: 3 for each in '"}]@.'}
+    if schema is CASES["two patterns"][0]:  # Only `b"` ends it, which a random model seldom writes.
+        closers |= {engine.config.tokenizer.encode(each)[0]: 12 for each in 'b"'}
     results = engine.generate_many(
         ["a"], guided_json=schema, n=8, temperature=2, seed=0, gen_length=96, logit_bias=closers
     )
