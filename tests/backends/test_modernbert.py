@@ -1,4 +1,4 @@
-"""A server on real pretrained weights. .ci/checks/modernbert.sh runs this."""
+"""A server on real pretrained weights. .ci/checks/pretrained.sh runs this."""
 
 import os
 
