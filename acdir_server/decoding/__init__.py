@@ -1,1 +1,1 @@
-"""The decoding algorithm: the schedule of a canvas, and the choices of a pass as functions on batched tensors."""
+"""Decoding: the algorithms, the canvas and its schedule, and batched sampling and remasking on the device."""

@@ -1,4 +1,4 @@
-"""Cache policies: which tokens a pass computes, what they attend to, what is kept, and what a change invalidates.
+"""Cache policies: which tokens a pass computes and attends to, and which KV entries are kept or invalidated.
 
 Positions here count from the first token of the prompt.
 """
@@ -22,9 +22,9 @@ class Segment(NamedTuple):
     stop: int
     seen: int
     tokens: np.ndarray = _NO_TOKENS
-    page_table: int | None = None  # Which of the request's page tables stores the keys. None keeps nothing.
+    page_table: int | None = None  # The index of the request's page table, or None for no KV cache.
     block_length: int = 0  # The attention kind: 0 is bidirectional, 1 is causal, and more is block-causal.
-    unstored: int = 0  # This many first tokens are computed for their logits alone, and leave the cache as it is.
+    unstored: int = 0  # Leading tokens that are computed only for their logits, and not written to the cache.
     twin_of: int | None = None  # Under guidance: the segment that this one repeats with its prompt masked.
     is_prefill: bool = False  # Whether the pass only fills the cache, and decides nothing.
 
@@ -32,23 +32,23 @@ class Segment(NamedTuple):
 class Focus(NamedTuple):
     """The part of the sequence that a step works on."""
 
-    start: int  # Of the block, or of the check's window if that begins earlier.
-    stop: int  # Of the block. It tells one block from another.
+    start: int  # The block's start, or the start of the check's window if that is earlier.
+    stop: int  # The block's end, which also identifies the block.
     first_read: int  # No position before this gets logits.
 
 
 class CachePolicy(ABC):
-    """One for each sequence."""
+    """One request's use of the KV cache."""
 
     keeps_cache: ClassVar[bool] = False
-    prompt_blocks_stop = 0  # This many tokens of the prompt have keys that other requests can share.
-    exact: ClassVar[bool] = False  # Whether logits always equal those of a pass over all that the model can see.
+    prompt_blocks_stop = 0  # The length of the prompt prefix that other requests can share through the prefix tree.
+    exact: ClassVar[bool] = False  # Whether the logits always equal those of an uncached pass over the full context.
 
     @abstractmethod
     def segment(self, tokens: np.ndarray, focus: Focus) -> Segment: ...
 
     def exact_segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
-        """Return a segment without approximation, from which the whole answer is judged."""
+        """Return a segment without approximation, for judging the whole answer."""
         return Segment(0, len(tokens), len(tokens), tokens, 0 if self.keeps_cache else None)
 
     def store(self, segment: Segment) -> None:  # noqa: B027
@@ -69,7 +69,7 @@ class FullWindow(CachePolicy):
 
 
 class TruncateFuture(CachePolicy):
-    """Later blocks do not exist. A tokenizer's closing tokens, such as BERT's [SEP], follow the block."""
+    """Hides later blocks. A tokenizer's closing tokens, such as BERT's [SEP], follow the current block."""
 
     def __init__(self, closing_tokens: int) -> None:
         self._closing_tokens = closing_tokens
@@ -80,9 +80,9 @@ class TruncateFuture(CachePolicy):
 
 
 class BlockCache(CachePolicy):
-    """Fast-dLLM's prefix cache. A block's first pass refreshes it, and later ones compute the block and all after it.
+    """Fast-dLLM's prefix cache. A block's first pass refreshes the cache; later passes compute from the block onward.
 
-    A whole refresh computes everything. A cheap one reaches only to the blocks on either side.
+    A full refresh computes every token. A partial refresh computes only the block and its two neighbours.
     """
 
     keeps_cache = True
@@ -120,7 +120,7 @@ class BlockCache(CachePolicy):
 
 
 class DualCache(BlockCache):
-    """Fast-dLLM's dual cache: what follows the block comes from the cache too."""
+    """Fast-dLLM's dual cache: the tokens after the block are cached too."""
 
     def _stop(self, tokens: np.ndarray, block_stop: int) -> int:
         return block_stop
@@ -138,13 +138,13 @@ class CausalCache(CachePolicy):
         """`prompt_length` leaves out any last tokens of the prompt whose logits are read."""
         self.block_length = block_length
         self.prompt_blocks_stop = self._round_down(prompt_length)
-        self.valid = 0  # The cache holds the keys of this many first tokens as they are now.
+        self.valid = 0  # The number of leading tokens whose cached keys are up to date.
         self._chunk = max(self._round_down(chunk_tokens), block_length)
 
     def segment(self, tokens: np.ndarray, focus: Focus) -> Segment:
         start, stop = min(self.valid, focus.start), focus.stop
         start -= start % self.block_length
-        # The block before the step's own is stored by the step's pass. Earlier ones can be prefilled in chunks.
+        # The step's pass also stores the previous block. Earlier blocks can be prefilled in chunks.
         earlier = max(self.prompt_blocks_stop, self._round_down(min(focus.start, focus.first_read)) - self.block_length)
         if stop - start > self._chunk and start < earlier:
             stop = min(start + self._chunk, earlier)

@@ -1,4 +1,4 @@
-"""The positions of a reply, with their tokens and what is known of each."""
+"""A reply's tokens and per-position state."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from acdir_server.text.prompts import Prompt
 
 
 class Canvas:
-    """Positions count from the first token after the prompt. An undecided one shows the model `filler`."""
+    """Positions count from the first token after the prompt. Undecided positions hold `filler`."""
 
     def __init__(self, prompt: Prompt, length: int, filler: int) -> None:
         parts = (prompt.ids, np.full(length, filler), prompt.suffix_ids)
-        self.sequence = np.concatenate([np.asarray(part, np.int32) for part in parts])  # All that the model reads.
+        self.sequence = np.concatenate([np.asarray(part, np.int32) for part in parts])  # The model's input.
         self.decided = np.zeros(length, bool)
         self.commits: dict[int, Commit] = {}  # Each position's last commit, which outlasts a remask.
         self.remasked: dict[int, int] = {}  # The positions that await a refill, and the tokens that they held.
@@ -42,13 +42,13 @@ class Canvas:
         self.commit_probability[position], self.commit_pass[position] = math.exp(commit.logprob), pass_index
 
     def remask(self, position: int) -> None:
-        """Take a token back, for the next pass to refill."""
+        """Mask a committed token again, for the next pass to refill."""
         self.remasked[position] = self.sequence.item(self._offset + position)
         self.sequence[self._offset + position], self.decided[position] = self._filler, False
         self.times_remasked[position] += 1
 
     def erase(self, positions: Sequence[int]) -> None:
-        """Make positions as if they had never been committed."""
+        """Reset positions to their state before any commit."""
         self.tokens[positions], self.decided[positions] = self._filler, False
         for position in positions:
             del self.commits[position]
@@ -61,5 +61,5 @@ class Canvas:
         return snapshot
 
     def restore(self, snapshot: Self) -> None:
-        """Take on a snapshot's state. The snapshot stays as it is, and can be restored again."""
+        """Copy a snapshot's state into this canvas. The snapshot can be restored again."""
         vars(self).update({name: copy(value) for name, value in vars(snapshot).items()})

@@ -1,4 +1,4 @@
-"""The checks of one pass: gather each sequence's window, ask its rule, and read the answer back."""
+"""The remask checks of one pass: gather each sequence's window, run its rule, and read the result back."""
 
 import math
 from collections import defaultdict
@@ -17,14 +17,14 @@ from acdir_server.decoding.rows import Kind, LogitRows
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY
 from acdir_server.decoding.window import WindowInputs, build_window, window_inputs
 
-_PICKS = 2  # That the device makes. The host adds any further ones.
+_DEVICE_PICKS = 2  # Remasks that the device selects. The host selects any further ones.
 _WIDE = 128
 
 
 def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Sequence[int]) -> list["CheckGroup"]:
-    """Padding changes how sums are rounded. So with `widths`, a window's group depends on its own width alone.
+    """Group the checks by rule and width. Padding changes rounding, so `widths` fixes each window's padded width.
 
-    Without them, a group is padded to its widest window, and only very wide ones are kept apart.
+    Without `widths`, a group is padded to its widest window, and only very wide windows are grouped apart.
     """
 
     def size_class(width: int) -> int:
@@ -65,10 +65,10 @@ class CheckGroup:
         self.members = members
         self.sequences = [cast(MaskedDiffusion, rows.sequences[index]) for index in members]
         counts = rows.sizes[members, self.kind, None]
-        widest = max(counts.max(), _PICKS)
+        widest = max(counts.max(), _DEVICE_PICKS)
         columns = np.arange(next((width for width in widths if width >= widest), widest))
         self.present = columns < counts
-        # Padding repeats the sequence's own first token, so not even a NaN can cross to a neighbour.
+        # Padding repeats the sequence's own first token, so a NaN cannot leak into another sequence.
         self.row = rows.kind_starts[members, self.kind, None] + columns * self.present
         self.positions, self.tokens = rows.position[self.row], rows.token[self.row]
 
@@ -77,7 +77,7 @@ class CheckGroup:
         return self.rule.capturable
 
     def arrays(self) -> WindowInputs[np.ndarray]:
-        """What `judge` is given."""
+        """Return the host arrays to upload for `judge`."""
         keys = self.rows.keys[self.members, None]
         inputs = window_inputs(self.sequences, keys, self.row, self.positions, self.tokens, self.present)
         for index, sequence in enumerate(self.sequences):
@@ -90,9 +90,9 @@ class CheckGroup:
     def judge(
         self, choices: Tensor, hidden: Tensor | None, given: WindowInputs[Tensor], act: Callable[..., Tensor] = answer
     ) -> Tensor:
-        """From what `unmask` returned and the hidden states of all rows, one row on the device for each sequence.
+        """Run the rule on the result of `unmask` and the hidden states. Returns one device row per sequence.
 
-        It holds the rule's `answer`, then each token's score, whether each is allowed, and a certain verdict's count.
+        A row holds the rule's `answer`, the token scores, the `allowed` mask, and a `CertainVerdict`'s count.
         A captured check passes the fused kernel as `act`.
         """
         window = build_window(
@@ -109,9 +109,9 @@ class CheckGroup:
         for index, (count, candidates, log_probability, *picks) in enumerate(answers[:, :ANSWER_SIZE].tolist()):
             sequence, scores = self.sequences[index], answers[index, ANSWER_SIZE : ANSWER_SIZE + width]
             columns = [int(column) for column in picks[: int(count)]]
-            if count == _PICKS and sequence.remask_room > _PICKS:
+            if count == _DEVICE_PICKS and sequence.remask_room > _DEVICE_PICKS:
                 columns += self._further_picks(answers[index], columns, int(candidates))[
-                    : sequence.remask_room - _PICKS
+                    : sequence.remask_room - _DEVICE_PICKS
                 ]
             remasks = [
                 Remask(
@@ -132,14 +132,14 @@ class CheckGroup:
             outputs[owner].finite &= math.isfinite(check.log_probability)
 
     def _further_picks(self, own: np.ndarray, picked: list[int], candidates: int) -> list[int]:
-        """A count of two means two or more. The others follow by score, from the window that was chosen."""
+        """Return the chosen window's other remasks, by score. The device's count of two means two or more."""
         width = self.row.shape[1]
         scores, allowed, wanted = np.split(own[ANSWER_SIZE:], [width, 2 * width])
         in_window = np.flatnonzero(allowed)[-candidates:]  # A narrower window drops the earliest.
         ranked = in_window[np.argsort(-scores[in_window], kind="stable")].tolist()
         others = [column for column in ranked if column not in picked]
         if len(wanted):
-            return others[: max(int(wanted[0]) - _PICKS, 0)]
+            return others[: max(int(wanted[0]) - _DEVICE_PICKS, 0)]
         return [column for column in others if scores[column] > self.rule.remask_above]
 
     def _scores_by_position(self, index: int, scores: np.ndarray) -> list[tuple[int, float]]:
@@ -148,7 +148,7 @@ class CheckGroup:
 
 
 class JudgeGroup(CheckGroup):
-    """Finished answers that one call of a rule judges. That happens once in a try, so it has no CUDA graph."""
+    """Finished answers that one call of a rule judges. Judging runs once per try, so it has no CUDA graph."""
 
     kind = Kind.JUDGED
 
@@ -164,7 +164,7 @@ class JudgeGroup(CheckGroup):
     def judge(
         self, choices: Tensor, hidden: Tensor | None, given: WindowInputs[Tensor], act: Callable[..., Tensor] = answer
     ) -> Tensor:
-        """For each sequence, the probability that its answer is right, and then each token's score."""
+        """Return, for each sequence, the probability that its answer is right and then its token scores."""
         window = build_window(
             self.rule, self.configured, self.sequences, self.positions, self.tokens, choices, hidden, given
         )

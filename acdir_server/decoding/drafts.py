@@ -1,4 +1,4 @@
-"""Speculation's drafts: later canvases that the next steps will probably lead to.
+"""Speculative decoding. A draft is a canvas that the next steps will probably produce.
 
 A draft has a fork of the algorithm that has taken an assumed step. Its segments, logits request and noise equal the
 algorithm's after that step. So the draft's output can then be applied as the next step's, losslessly.
@@ -15,7 +15,7 @@ from acdir_server.decoding.policy import Policy
 
 
 class Draft:
-    """The segments are ready at once, so that the device can compute them while the host makes the fork."""
+    """One speculated step. The fork is built lazily, so the host makes it while the device computes the segments."""
 
     def __init__(self, original: MaskedDiffusion, previous: "Draft | None", commits: list[Commit]) -> None:
         self.original, self._previous, self._commits = original, previous, commits

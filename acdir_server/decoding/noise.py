@@ -1,4 +1,4 @@
-"""Noise that depends on the seed, the pass and the position only, so a request's neighbours cannot change it."""
+"""Noise that depends on the seed, the pass and the position only, so the batch cannot change it."""
 
 from collections.abc import Iterable
 from enum import IntEnum, auto
@@ -9,7 +9,7 @@ from acdir_server.decoding.algorithms.base import DecodingAlgorithm
 
 
 class Use(IntEnum):
-    """Each use gets noise of its own."""
+    """Selects an independent noise stream."""
 
     TOKEN = auto()
     UNMASK_ORDER = auto()
@@ -29,18 +29,18 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 
 def pass_keys(sequences: Iterable[DecodingAlgorithm]) -> np.ndarray:
-    """One key for each sequence's next pass."""
+    """Return the noise key of each sequence's next pass."""
     seeds, passes = np.array([((each.settings.seed or 0) % 2**64, each.passes) for each in sequences], np.uint64).T
     return _mix(_mix(seeds) ^ passes)
 
 
 def noise_bits(keys: np.ndarray, positions: np.ndarray, use: Use) -> np.ndarray:
-    """32 random bits, as int32, for each pair of pass key and position."""
+    """Return 32 random bits, as int32, for each pair of pass key and position."""
     return _mix(keys ^ (positions.astype(np.uint64) | np.uint64(use << 32))).astype(np.int32)
 
 
 def uniform(keys: np.ndarray, positions: np.ndarray, use: Use) -> np.ndarray:
-    """Strictly between 0 and 1, in float32."""
+    """Return float32 noise strictly between 0 and 1."""
     return (((noise_bits(keys, positions, use) & (2**23 - 1)) + 0.5) / 2**23).astype(np.float32)
 
 

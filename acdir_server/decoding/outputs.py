@@ -1,4 +1,4 @@
-"""Everything that one pass decides, first on the device and then, after one small copy, sequence by sequence."""
+"""Copies a pass's results from the device in one transfer, and splits them into a `StepOutput` per sequence."""
 
 import math
 from collections.abc import Iterator
@@ -16,20 +16,20 @@ from acdir_server.decoding.unmask import COMMITTED, CONFIDENCE, CURRENT_LOGPROB,
 
 class PendingOutputs:
     def __init__(self, rows: LogitRows, choices: Tensor, groups: list[CheckGroup], answers: list[Tensor]) -> None:
-        """`choices` is what `unmask` returned, and `answers` what each group's `judge` did."""
+        """`choices` is the result of `unmask`, and `answers` holds the result of each group's `judge`."""
         self._rows = rows
         self._groups = groups
         self._shapes = [each.shape for each in (choices, *answers)]
         self._values = torch.cat([each.flatten() for each in (choices, *answers)]) if answers else choices.flatten()
-        self._arrival = None
-        if self._values.is_cuda:  # Queued now, so that work which is queued later does not hold it up.
-            self._values, self._arrival = self._values.to("cpu", non_blocking=True), torch.cuda.Event()
-            self._arrival.record()
+        self._copy_done = None
+        if self._values.is_cuda:  # Queue the copy now, so that it does not wait behind the look-ahead pass.
+            self._values, self._copy_done = self._values.to("cpu", non_blocking=True), torch.cuda.Event()
+            self._copy_done.record()
 
     def wait(self) -> list[StepOutput]:
-        """Blocks until the device has finished the pass."""
-        if self._arrival:
-            self._arrival.synchronize()
+        """Block until the device has finished the pass, and return the outputs."""
+        if self._copy_done:
+            self._copy_done.synchronize()
         rows, values, parts = self._rows, self._values.numpy(), []
         for shape in self._shapes:
             parts.append(values[: shape.numel()].reshape(shape))
@@ -45,12 +45,12 @@ class PendingOutputs:
         )
         for owner, position, row in taken:
             outputs[owner].commits.append(_commit(position, row, rows.sequences[owner].settings.top_logprobs))
-        for owner, (query, sequence) in enumerate(zip(rows.queries, rows.sequences, strict=True)):
+        for owner, (request, sequence) in enumerate(zip(rows.queries, rows.sequences, strict=True)):
             if sequence.reads_proposals:
-                own = choices[rows.starts[owner] :][: len(query.open)]
-                outputs[owner].proposals = _Proposals(query.open, own, sequence.settings.top_logprobs)
-            if len(query.asked):
-                asked = slice(rows.stops[owner] - len(query.asked), rows.stops[owner])
+                own = choices[rows.starts[owner] :][: len(request.open)]
+                outputs[owner].proposals = _Proposals(request.open, own, sequence.settings.top_logprobs)
+            if len(request.asked):
+                asked = slice(rows.stops[owner] - len(request.asked), rows.stops[owner])
                 pairs = zip(rows.position[asked].tolist(), choices[asked].tolist(), strict=True)
                 outputs[owner].candidates = [_commit(*pair, sequence.settings.top_logprobs) for pair in pairs]
                 if sequence.needs_distribution:
@@ -62,7 +62,7 @@ class PendingOutputs:
 
 @dataclass(frozen=True)
 class _Proposals:
-    """Made as they are read: the device waits meanwhile, and speculation reads only a few, of one output in several."""
+    """Builds commits lazily, because the device is idle meanwhile and speculation reads only a few."""
 
     positions: list[int]
     choices: np.ndarray

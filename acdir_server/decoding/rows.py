@@ -1,4 +1,4 @@
-"""The rows of a pass that get logits: the queries of all its sequences, one after another."""
+"""The rows of a pass that get logits: the `LogitsRequest`s of all sequences, concatenated."""
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
@@ -37,7 +37,7 @@ class LogitRows:
         self.kind = np.repeat(np.tile(np.arange(len(Kind)), len(sequences)), self.sizes.ravel())
         self.is_open, self.is_refill, self.is_visible = (self.kind == kind for kind in range(3))
         self.is_asked = self.kind == Kind.ASKED
-        # A row that is checked or judged is only asked for the actor's first choice, and its plain probabilities.
+        # Checked and judged rows are not sampled: they need only the argmax and the unmodified probabilities.
         self.writes = ~self.is_visible & (self.kind != Kind.JUDGED)
         self.segment, self.position = np.zeros((2, len(self.owner)), np.int64)
         self.token = np.empty(len(self.owner), np.int32)
@@ -58,5 +58,5 @@ class LogitRows:
         return self.starts[index] + (self.queries[index].open + self.queries[index].refills).index(position)
 
     def setting(self, read: Callable[[RequestSettings], float]) -> np.ndarray:
-        """Each row's value of a setting."""
+        """Return each row's value of a setting."""
         return np.array([read(sequence.settings) for sequence in self.sequences])[self.owner]

@@ -1,4 +1,4 @@
-"""On the host: what the requests of a pass ask of `unmask`, as a plan for all and as inputs for each row."""
+"""The host's inputs for `unmask`: one plan for the whole pass, and the sampling parameters of each row."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,26 +12,26 @@ from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.settings import RequestSettings
 
-Array = TypeVar("Array")  # NumPy's on the host, and a tensor once uploaded.
+Array = TypeVar("Array")  # A NumPy array on the host, and a tensor once uploaded.
 
 
 @dataclass(frozen=True)
 class SamplingPlan:
-    """The optional work that some request of a pass asks for. Passes with equal plans run the same operations."""
+    """The optional operations that any request in a pass needs. Passes with equal plans run the same kernels."""
 
     sampled: bool
     truncated: bool  # By `top_k` or `top_p`.
     shuffled: bool  # Whether a policy reads noise.
     alternatives: int
-    edits: tuple[tuple[int, int, RequestSettings], ...]  # The rows, from and to, whose logits these settings change.
-    distribution: bool = False  # Whether anyone reads entropy, the runner-up or a reshaped confidence.
+    edits: tuple[tuple[int, int, RequestSettings], ...]  # The start and stop of rows whose logits the settings change.
+    distribution: bool = False  # Whether entropy, the runner-up or a reshaped confidence is needed.
     policies: tuple[tuple[Method, Policy], ...] = ()
     min_p: bool = False
     restricted: bool = False  # Whether any row may take only some tokens.
 
     @classmethod
     def of(cls, rows: LogitRows, policies: Mapping[str, Policy] | None = None) -> "SamplingPlan":
-        """Without `policies`, the built-in ones."""
+        """Return the plan for these rows. `policies` defaults to the built-in ones."""
         card = rows.sequences[0].context.card
         settings = [sequence.settings for sequence in rows.sequences]
         places = zip(rows.starts.tolist(), rows.stops.tolist(), settings, strict=True)
@@ -50,11 +50,11 @@ class SamplingPlan:
             or (card.confidence != "plain" and (sampled or truncated)),
             policies=tuple(used.items()),
             min_p=any(each.temperature and each.min_p for each in settings),
-            restricted=any(query.allowed is not None for query in rows.queries),
+            restricted=any(request.allowed is not None for request in rows.queries),
         )
 
     def covers(self, other: "SamplingPlan") -> bool:
-        """Whether running this plan gives all that the other asks for."""
+        """Return whether this plan computes everything that `other` needs."""
         options = ("sampled", "truncated", "shuffled", "distribution", "min_p", "restricted")
         return (
             all(getattr(self, name) >= getattr(other, name) for name in options)
@@ -71,11 +71,11 @@ class RowInputs(TypedDict, Generic[Array]):
     floor: Array
     ends_last: Array
     current: Array
-    policy: Array  # Its index in the plan.
+    policy: Array  # An index into `SamplingPlan.policies`.
     position: Array
     first_row: Array
     group: Array
-    in_share: Array  # Whether the row that is ranked into this place is committed.
+    in_share: Array  # Indexed by rank: whether the row with this rank is committed.
     forced: Array
     competes: Array
     threshold: Array
@@ -84,7 +84,7 @@ class RowInputs(TypedDict, Generic[Array]):
     top_p: NotRequired[Array]
     filter_temperature: NotRequired[Array]  # 0 turns both filters off.
     below_peak: NotRequired[Array]  # How far below the highest logit `min_p` cuts.
-    token_mask: NotRequired[Array]  # The row's place in `allowed`, as `kernels.restrict` takes it.
+    token_mask: NotRequired[Array]  # An index into `allowed`; 0 is unrestricted.
     allowed: NotRequired[Array]
     order: NotRequired[Array]
     reshaped: NotRequired[Array]  # Whether confidence comes from the distribution after temperature or filters.
@@ -98,12 +98,12 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     table = np.array([_numbers(sequence.settings) for sequence in rows.sequences])
     temperature, ends_last, threshold, entropy_bound, top_k, top_p = table[owner].T
     temperature, threshold = temperature * writes, threshold.astype(np.float32)
-    if card.block_causal:  # Their samplers commit above the threshold, and the others at it too.
+    if card.block_causal:  # The official block-causal samplers compare with >, and the others with >=.
         threshold = np.nextafter(threshold, np.float32(2))
     indices = {method: index for index, (method, _) in enumerate(needs.policies)}
     own_policy = [indices[sequence.context.policy] for sequence in rows.sequences]
     shares = [
-        needs.policies[at][1].share(query.share, card) for at, query in zip(own_policy, rows.queries, strict=True)
+        needs.policies[at][1].share(request.share, card) for at, request in zip(own_policy, rows.queries, strict=True)
     ]
     inputs = RowInputs[np.ndarray](
         temperature=temperature,
@@ -114,7 +114,7 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
         policy=np.array(own_policy)[owner],
         position=rows.position,
         first_row=rows.starts[owner],
-        # In each sequence the masks that compete rank first, then those that wait, then all other rows.
+        # Within each sequence, the open rows rank before all other rows.
         group=(2 * (owner.astype(np.int64) - len(rows.sequences)) + ~rows.is_open) << 32,
         in_share=rows.is_open & (rows.place_in_query < np.maximum(shares, 1)[owner]),
         forced=rows.is_refill,

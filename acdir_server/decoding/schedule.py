@@ -65,7 +65,7 @@ class Schedule:
 
 
 class CausalSchedule(Schedule):
-    """SDAR's and LLaDA2's schedule: blocks align to the prompt's start, and the first steps like a full block."""
+    """SDAR's and LLaDA2's schedule: blocks align to the prompt's start, and the first is scheduled as if full."""
 
     def steps_in(self, block: int) -> int:
         return self.block_steps

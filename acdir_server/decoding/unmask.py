@@ -1,4 +1,4 @@
-"""Unmasking: a token for every row, and which of them to commit. Nothing here waits for the device."""
+"""Unmasking: choose a token for every row, and select the rows to commit. Nothing here synchronises with the device."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ def unmask(
     kernels: PlainKernels,
     special: SpecialIds,
 ) -> Tensor:
-    """Decide every row. The logits exist for a bounded number of rows at a time."""
+    """Sample every row and select the commits. Logits are computed in chunks of rows, to bound memory."""
     card, chunk = actor.card, kernels.rows_at_once(actor.card.vocab_size)
     choices, tops, distributions = [], [], []
     for start in range(0, len(features), chunk):
@@ -56,7 +56,7 @@ def unmask(
                 floor=cut if card.confidence == "truncated" else floor,
             )
             distributions.append(kernels.distribution(logits, shaping, choices[-1][:, TOKEN].int()))
-        del logits  # The next rows take their room.
+        del logits  # Free the memory before the next chunk.
     choice, distribution = _joined(choices), _joined(distributions) if distributions else None
     if distribution is not None and "reshaped" in given:
         reshaped = given["reshaped"] & ~_is_postponed_end(choice, given)
@@ -67,7 +67,7 @@ def unmask(
 
 
 def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold: Tensor | None = None) -> Tensor:
-    """The best rows of each group, as many as it has `in_share`, and all that reach their threshold."""
+    """Select each group's top rows, as many as it has `in_share`, and all rows that reach their threshold."""
     best = torch.empty_like(in_share).scatter_(0, rank(priority, group), in_share)
     return best if threshold is None else best | (priority >= threshold)
 
@@ -75,7 +75,7 @@ def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold:
 def _apply_policies(
     choice: Tensor, distribution: Tensor | None, given: RowInputs[Tensor], plan: SamplingPlan
 ) -> tuple[Tensor, Tensor]:
-    """Whether each row is committed, and its priority. Every policy sees all rows, and decides its own sequences'."""
+    """Return the commit mask and the priorities. Each policy sees all rows, but decides only its own sequences."""
     nothing = choice[:0, 0]
     candidates = Candidates(
         position=given["position"],
@@ -128,13 +128,13 @@ def _sampling_floor(
 
 
 def _peak(logits: Tensor, mask_id: int) -> Tensor:
-    """Each row's highest logit of a token that can be chosen."""
+    """Return each row's highest logit, leaving out the mask token."""
     sides = [side.amax(-1) for side in (logits[:, :mask_id], logits[:, mask_id + 1 :]) if side.shape[1]]
     return sides[0].maximum(sides[-1]).float()
 
 
 def _edit_logits(logits: Tensor, start: int, given: RowInputs[Tensor], plan: SamplingPlan, special: SpecialIds) -> None:
-    """`logits` are those of the rows from `start` on."""
+    """Apply `logit_bias` and `logits_eos_inf` in place. `logits` begins at row `start`."""
     biases = slice(0, 0)
     for first, stop, settings in plan.edits:
         own = logits[max(first - start, 0) : max(stop - start, 0)]
@@ -146,7 +146,7 @@ def _edit_logits(logits: Tensor, start: int, given: RowInputs[Tensor], plan: Sam
 
 
 def _top_logprobs(logits: Tensor, count: int, mask_id: int) -> Tensor:
-    """[rows, 2 * count]: the likeliest tokens, each followed by its log-probability."""
+    """Return [rows, 2 * count]: the likeliest tokens, each followed by its log-probability."""
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     logprobs[:, mask_id : mask_id + 1].fill_(-torch.inf)
     values, tokens = logprobs.topk(min(count, logits.shape[1]))

@@ -1,4 +1,4 @@
-"""Building the `Window` that a rule is shown: its inputs on the host, and then the window on the device."""
+"""Builds a rule's `Window`: first the input arrays on the host, then the tensors on the device."""
 
 from typing import Generic, TypedDict
 
@@ -17,15 +17,15 @@ from acdir_server.settings import MAX_REMASKS_PER_POSITION
 
 
 class WindowInputs(TypedDict, Generic[Array]):
-    """One row for each sequence. Those without a comment are the fields of `Window`, `VisibleSet` and `Controls`."""
+    """One row for each sequence. Uncommented fields are as in `Window`, `VisibleSet` and `Controls`."""
 
-    row: Array  # [sequences, width]; each token's place among the rows of the pass.
+    row: Array  # [sequences, width]; each token's index among the logit rows of the pass.
     token: Array  # [sequences, width]
-    eligible: Array  # [sequences, width]; what is allowed before the two gates.
+    eligible: Array  # [sequences, width]; `allowed` before the two gates.
     disagree_only: Array  # [sequences, 1]; the first gate.
-    below: Array  # [sequences, 1]; the second, or infinity if both are off.
-    is_drafted: Array  # [sequences, width]; a drafted token's commit lies in this very pass,
-    commit_row: Array  # in this row, so only the device knows its `commit_probability`.
+    below: Array  # [sequences, 1]; the second gate, or infinity if both are off.
+    is_drafted: Array  # [sequences, width]; a drafted token is committed in this same pass.
+    commit_row: Array  # [sequences, width]; that commit's row, where the device reads `commit_probability`.
     present: Array
     commit_probability: Array
     age: Array
@@ -59,7 +59,7 @@ def window_inputs(
         age[index] = sequence.passes - sequence.canvas.commit_pass[own]
         distance[index] = sequence.checks.block - sequence.schedule.block_of(own)
         eligible[index] &= sequence.canvas.times_remasked[own] < MAX_REMASKS_PER_POSITION
-        if sequence.detokenizer.end:  # What follows the end of the reply is not worth a pass.
+        if sequence.detokenizer.end:  # Do not spend a pass on tokens after the end of the reply.
             eligible[index] &= own < sequence.detokenizer.end.reach
 
     settings = [sequence.settings for sequence in sequences]
@@ -106,7 +106,7 @@ def build_window(
     hidden: Tensor | None,
     given: WindowInputs[Tensor],
 ) -> Window:
-    """`choices` is what `unmask` returned, and `hidden` has the same rows."""
+    """Build the window from `choices`, the result of `unmask`, and `hidden`, which has the same rows."""
     own = choices[given["row"]]
     probability, agrees = own[..., CURRENT_PROBABILITY], own[..., TOKEN] == given["token"]
     # With both gates on, either admits a token.

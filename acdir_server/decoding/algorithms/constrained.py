@@ -1,12 +1,12 @@
 """Decoding under a grammar.
 
-A grammar reads from left to right, and a step commits anywhere. So a block begins as it would without one, except that
-the first mask may take only what the grammar allows. Each token is put to the grammar once all before it are there.
-If it is rejected, it goes with all after it, since they were chosen beside it, and the rest of its block is filled in
-order. Then every step commits the first mask, so every step moves the reply on.
+A grammar reads left to right, but a step commits anywhere. So a block starts unconstrained, except that its first
+mask may take only allowed tokens. The grammar checks a token once all earlier tokens are committed. A rejected token
+is erased with all later tokens, which were chosen to fit it, and the rest of its block is filled left to right.
+Every step then commits the first mask, which guarantees progress.
 
-The critic reads each token's probability, and takes one that the grammar dictated for one that the actor was sure of.
-So a reply with such a token has no `answer_score`.
+The critic reads each token's probability, and would mistake a token that the grammar dictated for a confident one.
+So a reply with a dictated token has no `answer_score`.
 """
 
 import math
@@ -22,22 +22,22 @@ from acdir_server.text.grammar.compiler import Grammar, refusal
 from acdir_server.text.grammar.cursor import GrammarCursor
 
 # A token is the actor's own choice if the grammar left at least this share of the probability at its position.
-_FREE_SHARE = 0.9
+_MIN_ALLOWED_MASS = 0.9
 
 
 class ConstrainedDiffusion(MaskedDiffusion):
     def __init__(self, job: Job, grammar: Grammar, context: DecodingContext) -> None:
         self._cursor = GrammarCursor(grammar, context.special.ends)
-        self._rejected: set[int] = set()  # In the present step.
+        self._rejected: set[int] = set()  # The positions rejected in this step.
         self._failure: RequestError | None = None
         self._try_was_dictated = False
-        self._compares = False  # Whether the last asked row is the first mask without its restriction.
+        self._asks_unrestricted = False  # Whether the last asked row is the first mask, unrestricted.
         self._dictated: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
         super().__init__(job, context)
         self.speculates = False  # A draft cannot share the cursor.
         # Without a remask, a block is filled freely, edited and filled in order, each at most once.
         passes_to_close = job.settings.max_edit_passes + 4
-        self._most_passes = 4 * len(self.canvas) + self.schedule.blocks * passes_to_close
+        self._max_passes = 4 * len(self.canvas) + self.schedule.blocks * passes_to_close
 
     @property
     def is_dictated(self) -> bool:
@@ -50,12 +50,12 @@ class ConstrainedDiffusion(MaskedDiffusion):
 
     @property
     def _editing(self) -> bool:
-        """An edit that the grammar rejects could come back for ever."""
+        """Turn editing off after a rejection, or the rejected edit could recur forever."""
         return self.block.index != self._block_in_order and super()._editing
 
     def _begin_try(self) -> None:
         self._block_in_order: int | None = None
-        self._streamed = 0  # A window that moves back with a rejection must stay clear of these tokens.
+        self._streamed = 0  # After a rejection, the check's window must not reach back into these tokens.
         self.checks.block = 0
         self._passes_since_remask = 0
         super()._begin_try()
@@ -66,18 +66,18 @@ class ConstrainedDiffusion(MaskedDiffusion):
 
     def _logits_request(self) -> LogitsRequest:
         request, first = super()._logits_request(), self._first_mask()
-        self._compares = False
+        self._asks_unrestricted = False
         if self.detokenizer.end or not (request.open or request.refills):
             return request
         if self.reads_proposals:
             request = request._replace(open=self.schedule.competing(self.block.masks, self.block.step))
         try:
             allowed = self._cursor.allowed(first)
-        except RequestError as error:  # Raised here, it would fail the pass of every other request too.
+        except RequestError as error:  # Deferred to the update, because raising here would fail the whole batch.
             self._failure = error.with_traceback(None)
             return request
         if self.context.judge:
-            self._compares = True
+            self._asks_unrestricted = True
             request = request._replace(
                 asked=np.vstack((request.asked, [(0, first, self.context.special.mask)])), unrestricted_rows=1
             )
@@ -86,9 +86,9 @@ class ConstrainedDiffusion(MaskedDiffusion):
     def _update(self, output: StepOutput) -> Change:
         if self._failure:
             raise self._failure
-        # Remasks and tries are limited, so this bounds the passes of the whole sequence.
+        # Remasks and tries are limited, so this bounds the request's total passes.
         self._passes_since_remask += 1
-        if self._passes_since_remask > self._most_passes:
+        if self._passes_since_remask > self._max_passes:
             raise refusal("this model's tokens cannot spell it")
         change = super()._update(output)
         if change.judgement:
@@ -100,7 +100,7 @@ class ConstrainedDiffusion(MaskedDiffusion):
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
-        free = output.candidates[-1] if self._compares else None
+        free = output.candidates[-1] if self._asks_unrestricted else None
         if free:
             output = replace(output, candidates=output.candidates[:-1])
         if self.reads_proposals:  # The policy says how many to commit, and the grammar which.
@@ -146,7 +146,7 @@ class ConstrainedDiffusion(MaskedDiffusion):
         if fitting < len(tokens):
             self._reject(known + fitting)
         elif detokenizer.end and self._cursor.is_complete(len(detokenizer.tokens)):
-            detokenizer.end = detokenizer.end._replace(reason="stop")  # It needs no room for an end token.
+            detokenizer.end = detokenizer.end._replace(reason="stop")  # Complete even without an end token.
 
     def _reject(self, position: int) -> None:
         rejected = [at for at in self.canvas.commits if at >= position]
@@ -166,4 +166,4 @@ class ConstrainedDiffusion(MaskedDiffusion):
 
 
 def _is_same_choice(restricted: Commit, free: Commit) -> bool:
-    return restricted.token == free.token and free.logprob >= restricted.logprob + math.log(_FREE_SHARE)
+    return restricted.token == free.token and free.logprob >= restricted.logprob + math.log(_MIN_ALLOWED_MASS)

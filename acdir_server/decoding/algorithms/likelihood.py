@@ -1,4 +1,4 @@
-"""Scoring the continuations of one context. Continuations that look alike once masked share a segment."""
+"""Scoring the continuations of one context. Continuations that are equal once masked share a segment."""
 
 import hashlib
 from collections import OrderedDict
@@ -13,7 +13,7 @@ from acdir_server.decoding.cache import Focus, Segment
 from acdir_server.decoding.likelihood_masks import Stratum, draw_strata, estimate
 from acdir_server.jobs import Job, Likelihood, Scoring
 
-_QUICKLY_DRAWN = 64  # Masks.
+_MAX_MASKS_DRAWN_EARLY = 64
 
 
 class _Draw(NamedTuple):
@@ -33,12 +33,12 @@ class MaskedLikelihood(ScoringAlgorithm):
         self._continuations = [np.array(each, np.int32) for each in scoring.continuations]
         self._prompt, self._suffix = (np.array(ids, np.int32) for ids in (job.prompt.ids, job.prompt.suffix_ids))
         self.max_length = self.offset + max(map(len, self._continuations)) + len(self._suffix)
-        self._cached = self._prompt  # The tokens whose keys the cache was last given.
+        self._cached = self._prompt  # The tokens that the KV cache was last computed for.
         self._strata: list[list[Stratum]] = []
         self._sums: list[list[np.ndarray]] = []
         self._is_greedy: list[bool | None] = [None] * len(self._continuations)
         self._pending: OrderedDict[bytes, list[_Draw]] = OrderedDict()  # By a hash of the masked tokens.
-        self._taken: list[tuple[bytes, list[_Draw]]] = []  # Those of the next pass, segment by segment.
+        self._scheduled: list[tuple[bytes, list[_Draw]]] = []  # The next pass's draws, by segment.
 
     @property
     def finished(self) -> bool:
@@ -46,8 +46,8 @@ class MaskedLikelihood(ScoringAlgorithm):
 
     @property
     def cost(self) -> int:
-        """An estimate until the first pass, if drawing the masks is slow: many new jobs would stall the engine."""
-        if not self._strata and sum(self.scoring.masks) > _QUICKLY_DRAWN:
+        """Before the first pass, estimate the cost of a job with many masks: drawing them would stall the engine."""
+        if not self._strata and sum(self.scoring.masks) > _MAX_MASKS_DRAWN_EARLY:
             return max(self.context.chunk_tokens, 0 if self.cache.keeps_cache else self.copies * self.max_length)
         return super().cost
 
@@ -64,11 +64,11 @@ class MaskedLikelihood(ScoringAlgorithm):
 
     @cached_property
     def segments(self) -> list[Segment]:  # type: ignore[override]
-        """Planned only when asked for, so that a queue of jobs costs the engine neither time nor memory."""
+        """Plan the segments lazily, so that queued jobs cost neither time nor memory."""
         if not self._strata:
             self._draw_masks()
         segments: list[Segment] = []
-        self._taken, rows = [], 0
+        self._scheduled, rows = [], 0
         for key, draws in self._pending.items():
             segment, own = self._segment(draws[0]), []
             # Segments with a cache would overwrite one another's keys.
@@ -84,7 +84,7 @@ class MaskedLikelihood(ScoringAlgorithm):
             if not own:
                 break
             segments.append(segment)
-            self._taken.append((key, own))
+            self._scheduled.append((key, own))
         if self.copies == 1:
             return segments
         blank = np.full_like(self._prompt, self._mask)
@@ -97,20 +97,20 @@ class MaskedLikelihood(ScoringAlgorithm):
 
     def _logits_request(self) -> LogitsRequest:
         asked = []
-        for segment, (_, draws) in enumerate(self._taken):
+        for segment, (_, draws) in enumerate(self._scheduled):
             for draw in draws:
                 positions = draw.start + np.flatnonzero(draw.mask)
                 asked.append((np.full_like(positions, segment), positions, self._continuations[draw.item][positions]))
         return LogitsRequest([], [], [], 0, asked=np.concatenate(asked, axis=1).T)
 
     def _update(self, output: StepOutput) -> None:
-        self.masked_views += len(self._taken)
-        for key, draws in self._taken:
+        self.masked_views += len(self._scheduled)
+        for key, draws in self._scheduled:
             del self._pending[key][: len(draws)]
             if not self._pending[key]:
                 del self._pending[key]
         rows = slice(0, 0)
-        for draw in (draw for _, draws in self._taken for draw in draws):
+        for draw in (draw for _, draws in self._scheduled for draw in draws):
             rows = slice(rows.stop, rows.stop + draw.mask.sum())
             if draw.result is None:
                 self._greedy_step(draw, max(output.candidates[rows], key=lambda each: each.confidence))
@@ -118,7 +118,7 @@ class MaskedLikelihood(ScoringAlgorithm):
                 draw.result[0] = sum(output.asked_logprobs[rows])
 
     def _draw_masks(self) -> None:
-        """Continuations of one length get the same masks, so that chance does not decide between them."""
+        """Draw the same masks for continuations of equal length, so that sampling noise does not rank them."""
         lengths = {len(tokens) for tokens in self._continuations}
         seed, samples = self.settings.seed or 0, self.scoring.samples
         by_length = {length: draw_strata(self._blocks(length), samples, seed) for length in lengths}
@@ -139,7 +139,7 @@ class MaskedLikelihood(ScoringAlgorithm):
             self._is_greedy[item] = True
 
     def _greedy_step(self, draw: _Draw, most_confident: Commit) -> None:
-        """The greedy run commits one token a pass, and is given up at the first that differs."""
+        """Commit one token of the greedy run. The run ends at the first token that differs from the continuation."""
         mask = draw.mask.copy()
         mask[most_confident.position - draw.start] = False
         if most_confident.token != self._continuations[draw.item][most_confident.position]:
@@ -165,7 +165,7 @@ class MaskedLikelihood(ScoringAlgorithm):
     def _segment(self, draw: _Draw) -> Segment:
         tokens = np.concatenate((self._prompt, self._masked(draw), self._suffix))
         start = self.offset + draw.start
-        if self.cache.keeps_cache and not self._taken:
+        if self.cache.keeps_cache and not self._scheduled:
             shared = min(len(tokens), len(self._cached))
             differing = np.flatnonzero(tokens[:shared] != self._cached[:shared])
             self.cache.invalidate(differing[0].item() if len(differing) else shared)
