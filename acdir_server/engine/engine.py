@@ -26,7 +26,7 @@ class Engine:
         with Engine(ckpt_path="GSAI-ML/LLaDA-8B-Instruct") as engine:
             print(engine.generate("What is 12 times 7?", max_tokens=64).text)
 
-    Its keywords are the fields of `EngineOptions`, and those of its methods the fields of `RequestSettings`. A prompt
+    The constructor takes the fields of `EngineOptions`, and the methods take those of `RequestSettings`. A prompt
     is a user's message, a list of messages, or `Raw` text or token ids. `rules` add or replace remask methods.
     """
 
@@ -41,39 +41,39 @@ class Engine:
 
     @property
     def models(self) -> Models:
-        """They last until `close`."""
+        """The loaded models, valid until `close`."""
         return self.worker.core.models
 
     def generate(self, prompt: Input, **settings: Any) -> Result:
-        """One answer, or a `GenerationError`."""
+        """Return one answer, or raise `GenerationError`."""
         request = RequestSettings(**settings)
         if request.n > 1:
             raise RequestError("generate returns one answer. For several, call generate_many([prompt], n=...).", "n")
         return pick_best(self.run(self.planner.jobs([prompt], request)))[0]
 
     def generate_many(self, prompts: Sequence[Input], **settings: Any) -> list[Result]:
-        """`n` answers for each prompt, in order, decoded together.
+        """Return `n` answers for each prompt, in order, decoded in one batch.
 
-        If one fails, the others still finish, and the `GenerationError` has them all as `results`.
+        If one answer fails, the others still finish, and `GenerationError.results` holds them all.
         """
         if isinstance(prompts, str):
             raise RequestError("generate_many takes a list of prompts. For one, call generate.", "prompts")
         return pick_best(self.run(self.planner.jobs(prompts, RequestSettings(**settings))))
 
     def loglikelihood(self, items: Sequence[ScoredItem], **settings: Any) -> list[Likelihood]:
-        """For each pair of context and continuation, as text or ids. The keywords are those of `ScoringSettings`."""
+        """Score (context, continuation) pairs, as text or ids. The keywords are the fields of `ScoringSettings`."""
         results = self.run(self.planner.scoring_jobs(items, ScoringSettings(**settings)))
         return sorted((each for result in results for each in result.likelihoods), key=lambda each: each.index)
 
     def stream(self, prompt: Input, **settings: Any) -> Iterator[Event]:
-        """Each `Delta` of final text, each `Step` with `trace=True`, and last the `Result`. Closing it cancels."""
+        """Yield each `Delta`, each `Step` if `trace=True`, then the `Result`. Closing the iterator cancels."""
         request = RequestSettings(**settings)
         if request.candidates > request.n:
             raise RequestError("The best of several candidates cannot be streamed. Use max_tries instead.", "best_of")
         return self.events(self.planner.jobs([prompt], request))
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
-        """The results of jobs from `planner`, which may differ in their settings."""
+        """Run jobs from `planner`, which may differ in their settings, and return their results."""
         by_job = {event.job: event for event in self._events(jobs) if isinstance(event, Result)}
         results = [by_job[job] for job in jobs]
         if failed := [result for result in results if result.status != "ok"]:
@@ -81,7 +81,7 @@ class Engine:
         return results
 
     def events(self, jobs: Sequence[Job]) -> Iterator[Event]:
-        """The first job that fails raises, and cancels the others."""
+        """Yield the jobs' events. The first failure raises, and cancels the other jobs."""
         with closing(self._events(jobs)) as events:
             for event in events:
                 if isinstance(event, Result) and event.status != "ok":

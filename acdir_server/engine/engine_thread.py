@@ -1,4 +1,4 @@
-"""The thread that loads the models and steps the engine. Every other thread talks to it through a queue."""
+"""The thread that loads the models and steps the engine. Other threads reach it through a queue."""
 
 import logging
 import queue
@@ -26,20 +26,20 @@ from acdir_server.networks.offload import PinningError
 log = logging.getLogger(__name__)
 
 _GPU_STALL_S = 300
-_STALL_LOOKS = 10
+_STALL_POLLS = 10
 
 
 class EngineThread:
-    """Listeners and `on_failure` are called on the worker's threads, and must neither block nor raise."""
+    """Listeners and `on_failure` run on the engine or watchdog thread, and must neither block nor raise."""
 
     def __init__(self, config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> None:
-        """Returns once the engine is ready."""
+        """Start the thread, and block until the engine is ready."""
         self.failure: str | None = None
         self.on_failure: Callable[[str], None] = lambda failure: None
         self._inbox: queue.SimpleQueue[tuple[Job, Listener] | str | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped = False
-        self._submitted = self._taken = self._steps = 0
+        self._submitted = self._received = self._steps = 0
         ready: Future[EngineCore] = Future()
         self._thread = threading.Thread(
             target=self._main, args=(config, rules, ready), name="acdir-engine", daemon=True
@@ -47,9 +47,9 @@ class EngineThread:
         self._thread.start()
         self.core = ready.result()
         on_gpus = all(device.type == "cuda" for device in self.core.models.devices)
-        patience = config.options.stall_timeout_s or (_GPU_STALL_S if on_gpus else None)
-        self._watcher = threading.Thread(target=self._watch, args=(patience,), name="acdir-watch", daemon=True)
-        self._watcher.start()
+        timeout_s = config.options.stall_timeout_s or (_GPU_STALL_S if on_gpus else None)
+        self._watchdog = threading.Thread(target=self._watch, args=(timeout_s,), name="acdir-watch", daemon=True)
+        self._watchdog.start()
 
     def submit(self, jobs: Sequence[Job], listener: Listener) -> None:
         with self._lock:
@@ -65,7 +65,7 @@ class EngineThread:
     def load(self) -> Load:
         core, scheduler = self.core, self.core.scheduler
         return Load(
-            waiting=self._submitted - self._taken + scheduler.waiting_count,
+            waiting=self._submitted - self._received + scheduler.waiting_count,
             running=len(scheduler.running),
             cache_tokens_used=scheduler.cache.used,
             cache_tokens=scheduler.cache.size,
@@ -75,12 +75,12 @@ class EngineThread:
         )
 
     def close(self) -> None:
-        """Cancel what is left, wait for its results to be delivered, and free the memory."""
+        """Cancel the unfinished jobs, wait until their results are delivered, and free the memory."""
         with self._lock:
             self._stopped = True
             self._inbox.put(None)
-        if threading.current_thread() not in (self._thread, self._watcher):
-            self._watcher.join()
+        if threading.current_thread() not in (self._thread, self._watchdog):
+            self._watchdog.join()
 
     def _main(self, config: EngineConfig, rules: Mapping[str, Rule] | None, ready: Future[EngineCore]) -> None:
         try:
@@ -104,27 +104,27 @@ class EngineThread:
             log.exception("The engine cannot go on.")
             self._fail(core, f"The engine has failed ({type(error).__name__}). See the log, and start it again.")
 
-    def _watch(self, patience: float | None) -> None:
-        """Ends with the engine's thread, or once that has hung in a step, as a faulty driver can make it."""
-        # Counting looks, not seconds, forgives a process that was suspended.
-        steps, looks = 0, 0
-        while self._thread.is_alive() and looks < _STALL_LOOKS:
-            self._thread.join(patience and patience / _STALL_LOOKS)
-            steps, looks = self._steps, looks + 1 if self.core.busy and self._steps == steps else 0
+    def _watch(self, timeout_s: float | None) -> None:
+        """Wait for the engine thread to end. Fail the engine if a step hangs, as it can with a faulty driver."""
+        # Count polls instead of elapsed time, so that a suspended process is not reported as hung.
+        steps, polls = 0, 0
+        while self._thread.is_alive() and polls < _STALL_POLLS:
+            self._thread.join(timeout_s and timeout_s / _STALL_POLLS)
+            steps, polls = self._steps, polls + 1 if self.core.busy and self._steps == steps else 0
         if self._thread.is_alive():
-            self._fail(self.core, f"A pass has hung for {patience:g} s (--stall_timeout_s). Start the engine again.")
+            self._fail(self.core, f"A pass has hung for {timeout_s:g} s (--stall_timeout_s). Start the engine again.")
 
     def _fail(self, core: EngineCore, failure: str) -> None:
         with self._lock:
-            if self.failure:  # A hung step has come back after all.
+            if self.failure:  # Already reported, as when a hung step returns late.
                 return
             self._stopped, self.failure = True, failure
-        self.on_failure(failure)  # First, so that whoever gets a failed result can tell that the engine is the cause.
+        self.on_failure(failure)  # Before the results, so that listeners can tell that the engine failed.
         self._read_inbox(core, wait=False)
         core.abort("failed", failure)
 
     def _read_inbox(self, core: EngineCore, wait: bool) -> bool:
-        """Take all that has come. False means that it is time to stop."""
+        """Hand all queued messages to the core. Returns False if the thread should stop."""
         with suppress(queue.Empty):
             while (message := self._inbox.get(block=wait)) is not None:
                 wait = False
@@ -132,7 +132,7 @@ class EngineThread:
                     core.cancel(message)
                 else:
                     core.add(*message)
-                    self._taken += 1
+                    self._received += 1
             return False
         return True
 
@@ -145,7 +145,7 @@ def _start(config: EngineConfig, rules: Mapping[str, Rule] | None) -> EngineCore
         with torch.inference_mode():
             core = EngineCore(config, models)
             if models.device.type == "cuda":
-                # A caller's own rule may keep state, so it meets no trial request unless it asks for a graph.
+                # A caller's rule may keep state, so warm it up only if it is capturable.
                 given = [rule for rule in (rules or {}).values() if rule and not rule.capturable]
                 warm_up(core, [name for name, rule in models.rules.items() if rule not in given])
     except torch.OutOfMemoryError as error:

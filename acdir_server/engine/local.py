@@ -48,14 +48,14 @@ class LocalService:
         self._deliver()
 
     def _post(self, outputs: OutputStream, event: Event) -> None:
-        """On the worker's thread. One wake-up serves all events that gather before the loop gets to them."""
+        """Queue an event from the engine thread. One wake-up of the event loop delivers all queued events."""
         self._events.append((outputs, event))
         if not self._wake_pending:
             self._wake_pending = True
             self._call_soon(self._deliver)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody is left to tell.
+        with suppress(RuntimeError):  # The event loop has closed, so no listener is left.
             self._loop.call_soon_threadsafe(callback)
 
     def _deliver(self) -> None:
@@ -65,6 +65,6 @@ class LocalService:
             try:
                 if isinstance(event, Result):
                     self._on_result(event)
-            except Exception as error:  # The reply must not be lost over its record.
+            except Exception as error:  # Deliver the reply even if recording it fails.
                 self._loop.call_exception_handler({"message": "A result could not be recorded.", "exception": error})
             outputs.put(event)

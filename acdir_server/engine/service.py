@@ -1,4 +1,4 @@
-"""The one async interface through which the API and the offline commands see an engine."""
+"""The async interface through which the API and the offline commands use an engine."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -22,7 +22,7 @@ class Load:
 
 
 class OutputStream:
-    """The events of one request, in order. They queue here, so a slow reader holds nobody up."""
+    """The events of one request, in order. The queue is unbounded, so a slow reader never blocks the engine."""
 
     def __init__(self, job_count: int, cancel: Callable[[], None]) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -33,7 +33,7 @@ class OutputStream:
         self._events.put_nowait(event)
 
     def cancel(self) -> None:
-        """Stop what is left of the request; its jobs end with the status "cancelled". Harmless once it has ended."""
+        """End the request's unfinished jobs with the status "cancelled". Does nothing once all have ended."""
         if self._unread_results:
             self._cancel()
 
@@ -41,7 +41,7 @@ class OutputStream:
         return self
 
     async def __anext__(self) -> Event:
-        """The next event. Cancelling this wait, as a time-out does, loses nothing."""
+        """Return the next event. Cancelling the wait, as a time-out does, loses no event."""
         if not self._unread_results:
             raise StopAsyncIteration
         event = await self._events.get()
@@ -50,19 +50,19 @@ class OutputStream:
 
 
 class Service(Protocol):
-    """An engine at work. Call it from the event loop that started it."""
+    """A running engine. Call it only from the event loop that started it."""
 
     description: str  # Device, dtype and code path, for the start-up line.
-    failure: str | None  # Why the engine cannot go on.
+    failure: str | None  # Set once the engine has failed for good.
 
     async def start(self, on_result: Callable[[Result], None], on_failure: Callable[[str], None]) -> None:
-        """Begin to take jobs. `on_result` sees every job's result, read or not, before its ticket does."""
+        """Start accepting jobs. `on_result` gets every job's result, read or not, before its `OutputStream` does."""
 
     def submit(self, jobs: Sequence[Job]) -> OutputStream:
         """Queue the jobs of one request, or raise `EngineStoppedError`."""
 
     def load(self) -> Load:
-        """`waiting` counts a job from the moment that it was submitted."""
+        """Return the current load. `waiting` counts a job as soon as it is submitted."""
 
     async def close(self) -> None:
-        """Cancel what is left, deliver its results and stop."""
+        """Cancel the unfinished jobs, deliver their results and stop."""

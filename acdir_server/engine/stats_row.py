@@ -13,7 +13,7 @@ STATS_SCHEMA_VERSION = 1
 
 
 def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
-    """Every key that comes from the job, with the values of one that never ran."""
+    """Return the stats row of a job that never ran."""
     now = time.time()
     elapsed = max(now - job.received, 0.0)
     row = {
@@ -61,7 +61,7 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
 
 
 def settings_row(settings: RequestSettings) -> dict[str, Any]:
-    """The effective settings, in the form in which a request can send them again."""
+    """Return the effective settings, in a form that a request can send again."""
     row = settings.model_dump(mode="json", exclude={"top_logprobs", "trace", "trace_scores", "tokens_per_step"})
     return row | {"count_logit_bias": ",".join(repr(bias).removesuffix(".0") for bias in settings.count_logit_bias)}
 

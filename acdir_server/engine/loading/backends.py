@@ -20,7 +20,7 @@ from acdir_server.networks.models.base import Model
 from acdir_server.networks.models.transformer import Transformer
 from acdir_server.networks.transformer_config import TransformerConfig
 
-# PEFT, transformers and LMDeploy each take seconds to import, so that waits until one is needed.
+# PEFT, transformers and LMDeploy each take seconds to import, so they are imported lazily.
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ def load_actor(
     dtype: torch.dtype,
     placement: Placement | None = None,
 ) -> tuple[Model, str]:
-    """The actor, and the name of the backend that runs it. Without `placement`, all of it lies on `device`."""
+    """Return the actor and the name of its backend. Without `placement`, the whole actor is on `device`."""
     model_config = config.actor_config
     if isinstance(model_config, MaskedLMConfig):
         return _masked_lm(config, model_config, device, dtype), "hf"
-    on_lmdeploy = _import_lmdeploy(config) if config.backend != "hf" else None  # Before the weights, which take long.
+    on_lmdeploy = _import_lmdeploy(config) if config.backend != "hf" else None  # Fail before the slow weight load.
     actor = _transformer(
         config, model_config, placement or Placement([Share(device, kernels, range(model_config.n_layers))]), dtype
     )
@@ -48,25 +48,25 @@ def load_actor(
     elif on_lmdeploy:
         try:
             return on_lmdeploy(actor), "lmdeploy"
-        except Exception as error:  # Its internals, a compiler or the driver.
-            _give_up(config, f"its trial pass failed ({first_line(error)})", error)
-        gc.collect()  # Only here has the traceback let go of what the trial allocated.
+        except Exception as error:  # From LMDeploy, a compiler or the driver.
+            _fall_back_or_raise(config, f"its trial pass failed ({first_line(error)})", error)
+        gc.collect()  # Outside `except`, where the traceback no longer holds the trial's tensors.
         torch.cuda.empty_cache()
     return actor, "hf"
 
 
 def _import_lmdeploy(config: EngineConfig) -> Callable[[Transformer], Model] | None:
     try:
-        with _logging_kept():
+        with _preserve_logging():
             return importlib.import_module("acdir_server.networks.models.lmdeploy_llama").LMDeployActor
     except Exception as error:  # Not installed, another version, or a library that does not fit this torch.
-        _give_up(config, f"it does not import ({first_line(error)})", error)
+        _fall_back_or_raise(config, f"it does not import ({first_line(error)})", error)
         return None
 
 
 @contextmanager
-def _logging_kept() -> Iterator[None]:
-    """Importing LMDeploy mutes the program's own log below errors, and starts one of its own on stdout."""
+def _preserve_logging() -> Iterator[None]:
+    """Undo the side effects of importing LMDeploy, which mutes our log below errors and logs to stdout."""
     levels = {handler: handler.level for handler in logging.root.handlers}
     try:
         yield
@@ -76,7 +76,7 @@ def _logging_kept() -> Iterator[None]:
         logging.getLogger("lmdeploy").setLevel(logging.WARNING)
 
 
-def _give_up(config: EngineConfig, reason: str, error: Exception) -> None:
+def _fall_back_or_raise(config: EngineConfig, reason: str, error: Exception) -> None:
     log.debug("LMDeploy failed: %s", reason, exc_info=error)
     if config.backend == "lmdeploy":
         raise UsageError(
@@ -89,12 +89,12 @@ def _give_up(config: EngineConfig, reason: str, error: Exception) -> None:
 def _transformer(
     config: EngineConfig, model_config: TransformerConfig, placement: Placement, dtype: torch.dtype
 ) -> Transformer:
-    """PEFT needs the whole model as it was trained, so the layers are placed only after an adapter is applied."""
-    device, at_once = (placement.merging_device, None) if config.adapter_folder else (placement.home, placement)
+    """Load the model. With an adapter, layers are placed afterwards, since PEFT needs the unconverted model."""
+    device, placed_on_load = (placement.merging_device, None) if config.adapter_folder else (placement.home, placement)
     if config.options.random_weights:
-        model = random_transformer(model_config, device, dtype, placement=at_once)
+        model = random_transformer(model_config, device, dtype, placement=placed_on_load)
     else:
-        model = load_transformer(config.fetch_weights(), device, dtype, model_config.embedding_size, at_once)
+        model = load_transformer(config.fetch_weights(), device, dtype, model_config.embedding_size, placed_on_load)
     if config.adapter_folder:
         from acdir_server.networks.lora.serving import adapt_transformer
 

@@ -1,4 +1,4 @@
-"""The memory that passes need, and that a device has to spare."""
+"""Estimates the memory that passes need, and measures a device's free memory."""
 
 from typing import NamedTuple
 
@@ -11,23 +11,23 @@ from acdir_server.networks.loader.footprint import Footprint
 from acdir_server.networks.models.pipeline_stage import PIECE_ROWS
 
 GIB = 2**30
-BATCH_TOKENS = (4096, 2048, 1024)  # The default, and what it falls to where memory is short.
-_GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # Up to this many tokens, in these steps.
+BATCH_TOKENS = (4096, 2048, 1024)  # The default, then the fallbacks for when memory is short.
+_GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # (Token limit, step) pairs.
 _BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
 LOGITS_AND_CRITIC = 2**29  # A generous allowance.
-_SMALL_GRAPHS = 3400  # Bytes for each token of the vocabulary, in the graphs after `encode`, each with its own pool.
+_SMALL_GRAPHS = 3400  # Bytes for each token of the vocabulary, in the graphs after `forward`, each with its own pool.
 _CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
 
 class Room(NamedTuple):
-    """In bytes, beyond what the process holds."""
+    """A device's free memory in bytes, beyond what the process holds."""
 
-    planned: int  # What the engine may plan with.
-    most: int  # What it could get at all.
+    planned: int  # The part that the engine may plan with.
+    most: int  # The hard limit.
 
 
 def graph_sizes(max_tokens: int) -> list[int]:
-    """The sizes of pass, in tokens, that get a CUDA graph."""
+    """Return the pass sizes, in tokens, that get a CUDA graph."""
     sizes = [0]
     for limit, step in _GRAPH_STEPS:
         while sizes[-1] < min(limit, max_tokens):
@@ -36,16 +36,16 @@ def graph_sizes(max_tokens: int) -> list[int]:
 
 
 def scratch_slots(context: int, batch_tokens: int) -> int:
-    """For a full batch, or for the longest sequence, twice for guidance."""
+    """Return enough slots for a full batch, or for two copies of the longest sequence under guidance."""
     return max(graph_sizes(batch_tokens)[-1], 2 * context)
 
 
 def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens: int, graphs: bool) -> int:
-    """What the largest pass needs on a device, and the graphs beside it."""
+    """Return the bytes that the largest pass and the CUDA graphs need on a device."""
     if not footprint.work_per_token:
         return 0
     graph_tokens, scratch = graph_sizes(batch_tokens)[-1], scratch_slots(context, batch_tokens)
-    # Block-causal prompts go in chunks, so only a request with a huge block has a pass that long. It may fail, alone.
+    # Block-causal prompts are prefilled in chunks. Only a huge block needs more, and then only its request fails.
     largest = min(scratch, 2 * graph_tokens) if card.block_causal else scratch
     piece = min(largest, PIECE_ROWS)
     return (
@@ -60,7 +60,7 @@ def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens
 
 
 def room_on(device: torch.device, home: torch.device, limit_gib: float | None) -> Room:
-    """The limit is for each GPU. It holds for host memory only where there is no GPU, and so `home` is a CPU."""
+    """Return the free memory. `limit_gib` applies to each GPU, and to host memory only if `home` is a CPU."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, held = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)

@@ -30,7 +30,7 @@ _MAX_SUGGESTIONS = 5
 
 
 class Split(NamedTuple):
-    shares: list[Share]  # Each has plain kernels, which only carry the weight format.
+    shares: list[Share]  # Each share has plain kernels, which only carry the weight format.
     footprints: dict[torch.device, Footprint]
 
 

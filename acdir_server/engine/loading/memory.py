@@ -1,4 +1,4 @@
-"""Sizing batches and the cache from the memory that the weights leave."""
+"""Sizes the batches and the KV cache from the memory left after the weights."""
 
 import logging
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from acdir_server.settings import CACHED_MODES
 
 log = logging.getLogger(__name__)
 
-_STREAMED_BATCH_TOKENS = (32768, 16384, 8192)  # Only a pass this long hides the time that streamed weights take.
-_STREAMED_CACHE_TOKENS = 32768  # Pinned memory is taken from the whole machine, so not all that a batch could use.
+_STREAMED_BATCH_TOKENS = (32768, 16384, 8192)  # Only passes this long hide the transfer of offloaded weights.
+_STREAMED_CACHE_TOKENS = 32768  # Caps an offloaded cache, since pinned memory is lost to the whole machine.
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
-_MOST_CACHE_SLOTS = 2**22  # The attention kernel addresses one head's keys in a layer with 32 bits.
-_ENOUGH_CACHE = 4096  # Tokens. Passes do not shrink to make room for more.
+_MAX_CACHE_SLOTS = 2**22  # The attention kernel addresses one head's keys in a layer with 32 bits.
+_ENOUGH_CACHE = 4096  # Tokens. The batch token budget shrinks only until this much cache fits.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Capacity:
 
 
 def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
-    """Set aside what the largest pass needs, and give the cache what is left, as far as a full batch could use it."""
+    """Reserve memory for the largest pass, and give the rest to the KV cache, up to what a full batch can use."""
     options, card, footprints = config.options, models.actor.card, _footprints(models)
     context_slots = config.context + -config.context % PAGE_SIZE  # In whole pages.
     spare = {device: _spare_bytes(config, models, device) for device in footprints}
@@ -58,19 +58,19 @@ def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
         )
     affordable -= affordable % PAGE_SIZE
     if card.supports_cache and affordable < config.context:
-        _note_small_cache(config, affordable)
+        _report_small_cache(config, affordable)
     if "cache" in options.offload:
         affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * context_slots))
     largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
-    cache_slots = min(affordable, (batch_size + 1) * context_slots, _MOST_CACHE_SLOTS)
-    if "weights" in options.offload and not options.max_batch_size:  # Requests without a cache must fill its passes.
+    cache_slots = min(affordable, (batch_size + 1) * context_slots, _MAX_CACHE_SLOTS)
+    if "weights" in options.offload and not options.max_batch_size:  # Enough uncached requests to fill a pass.
         batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
     return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots, config.context)
 
 
 def _batch_sizes(config: EngineConfig, models: Models) -> tuple[int, ...]:
-    """The budgets of a pass to try, in tokens. Without graphs, a smaller one than the default saves next to nothing."""
+    """Return the token budgets to try. Without CUDA graphs, a budget below the default saves almost nothing."""
     if config.options.max_batch_tokens:
         return (config.options.max_batch_tokens,)
     streamed = _STREAMED_BATCH_TOKENS if "weights" in config.options.offload else ()
@@ -83,7 +83,7 @@ def _footprints(models: Models) -> dict[torch.device, Footprint]:
     return dict(models.footprints) or {models.device: Footprint(0, cache, work, work, cache // actor.card.layers)}
 
 
-def _note_small_cache(config: EngineConfig, tokens: int) -> None:
+def _report_small_cache(config: EngineConfig, tokens: int) -> None:
     defaults = Planner(config).defaults
     if config.card.block_causal:
         refusing, remedy, always_cached = "the server refuses", "lower --max_batch_tokens", True
@@ -97,7 +97,7 @@ def _note_small_cache(config: EngineConfig, tokens: int) -> None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """On a GPU, the most that torch has reserved there. On a CPU, what the process holds now."""
+    """Return torch's peak reserved memory on a GPU, or the process's current RSS on a CPU."""
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 

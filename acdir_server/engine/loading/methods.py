@@ -1,4 +1,4 @@
-"""The remask rules and unmask policies of an engine: built-in ones, plug-ins, and those that a caller hands over."""
+"""Builds an engine's remask rules and unmask policies (built-in, plug-in or passed in), and each job's algorithm."""
 
 import importlib
 import json
@@ -24,14 +24,14 @@ from acdir_server.settings import canonical_name
 def build_rules(
     config: EngineConfig, critic: Critic | None, given: Mapping[str, Rule] | None = None
 ) -> dict[str, Rule]:
-    """`given` ones replace others of their name. A `build` that returns None offers no rule with this critic."""
+    """Return the rules by name. `given` overrides the others, and a `build` that returns None is skipped."""
     rules = {
         name: importlib.import_module(f"acdir_server.decoding.rules.{name}").build(critic) for name in rule_names()
     }
     for name, plugin in config.rule_plugins.items():
         try:
             rules[name] = plugin.module.build(critic)
-        except Exception as error:  # It is the user's code, and can raise anything.
+        except Exception as error:  # User code can raise anything.
             raise UsageError(
                 f"build() of the plug-in {name} raised {type(error).__name__}: {first_line(error)}. Correct it."
             ) from error
@@ -51,7 +51,7 @@ def build_policies(config: EngineConfig) -> dict[str, Policy]:
 
 
 def default_methods(config: EngineConfig, names: Iterable[str]) -> list[Method]:
-    """Each with the options of the flags. One that needs more options than those is left out."""
+    """Return the methods with their `--plugin_options`, skipping any method that needs further options."""
     methods = []
     for name in names:
         with suppress(RequestError):

@@ -1,4 +1,4 @@
-"""From checked options to models on a device."""
+"""Loads the models that an `EngineConfig` names onto their devices."""
 
 import logging
 from collections.abc import Mapping
@@ -37,8 +37,8 @@ class Models:
     dtype: torch.dtype
     backend: str
     policies: Mapping[str, Policy] = field(default_factory=dict)
-    footprints: Mapping[torch.device, Footprint] = field(default_factory=dict)  # Without them, the actor's estimates.
-    later_devices: tuple[torch.device, ...] = ()  # Those of a pipeline's other stages.
+    footprints: Mapping[torch.device, Footprint] = field(default_factory=dict)  # If empty, the actor's estimates apply.
+    later_devices: tuple[torch.device, ...] = ()  # The devices of the other pipeline stages.
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
@@ -46,7 +46,7 @@ class Models:
 
     @property
     def fuses_checks(self) -> bool:
-        """Also where a family's actor has no graphs, so that offloading changes no verdict."""
+        """Whether checks use Triton. True for a `Transformer` without graphs too, so offloading changes no verdict."""
         return self.uses_graphs or (isinstance(self.actor, Transformer) and self.kernels.capturable)
 
     @property
@@ -55,7 +55,7 @@ class Models:
 
 
 def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> Models:
-    """The actor comes last: it takes longest, and everything else can fail before it. `rules` replace built-in ones."""
+    """Load the actor last, so that other failures come before the slow step. `rules` replace built-in ones."""
     options, devices = config.options, choose_devices(config.options)
     device, dtype = devices[0], choose_dtype(options.actor_forward_dtype, devices[0])
     if not options.actor_forward_dtype and dtype != torch.float32:
@@ -79,7 +79,7 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
             f"The weights do not fit in the free memory of {' and '.join(map(str, devices))}. Stop what else runs "
             "there, or pick another --device."
         ) from error
-    if backend != "hf":  # Another backend computes a long pass whole.
+    if backend != "hf":  # Other backends do not split a long pass, so the footprints do not apply.
         footprints = {}
     return Models(actor, all_rules, kernels, device, dtype, backend, policies, footprints, tuple(devices[1:]))
 

@@ -1,4 +1,4 @@
-"""Requests run before the engine reports ready, so that no real one waits for a kernel to compile or load."""
+"""Warm-up requests, run at startup so that no real request waits for a kernel to compile or load."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -22,28 +22,28 @@ _VARIANTS: list[dict[str, Any]] = [
 
 
 def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
-    """Capture the graphs that follow `forward`. Run each variant, and batches too: kernels are picked by size."""
+    """Capture the graphs after `forward`. Run each variant and several batch sizes, since size selects kernels."""
     actor = core.models.actor
     core.runner.graphs.capturing = True
     with actor.abridged() if isinstance(actor, Transformer) and not actor.capturable else nullcontext():
-        _try_methods(core, remask_methods)
+        _run_trials(core, remask_methods)
     core.runner.graphs.capturing = False
     core.passes = core.graph_passes = 0
 
 
-def _try_methods(core: EngineCore, remask_methods: list[str]) -> None:
+def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
     remask_methods = remask_methods if "diffusion" in core.config.card.algorithms else []
     for method in (each.name for each in default_methods(core.config, ["actor_only", *remask_methods])):
-        # One step fills the first block, and the next pass checks all of it. The widest is too wide for a graph.
+        # One step fills the first block, and the next pass checks that block. The last width has no graph.
         for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
-            _try(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method)
+            _run_trial(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method)
         for variant in _VARIANTS:
-            for crowd in (1,) if variant else (4, 16, 48):
-                _try(core, crowd, 32, block_steps=2, remask_method=method, **variant)
+            for batch_size in (1,) if variant else (4, 16, 48):
+                _run_trial(core, batch_size, 32, block_steps=2, remask_method=method, **variant)
         core.runner.release_idle_memory()
 
 
-def _try(core: EngineCore, crowd: int, length: int, **given: Any) -> None:
+def _run_trial(core: EngineCore, batch_size: int, length: int, **given: Any) -> None:
     config = core.config
     block_length = min(given.pop("block_length", 32), config.context)
     room = config.context - 1 - (config.context % block_length if config.card.block_causal else 0)
@@ -53,7 +53,7 @@ def _try(core: EngineCore, crowd: int, length: int, **given: Any) -> None:
     settings = RequestSettings(**given, ignore_eos=True, seed=0, plugin_options=config.options.plugin_options)
     prompt = Prompt(ids=(0,), suffix_ids=(), chars=0, sha256="")
     events: list[Event] = []
-    for index in range(crowd):
+    for index in range(batch_size):
         core.add(Job("warm-up", index, prompt, settings), events.append)
     while core.busy:
         core.step()

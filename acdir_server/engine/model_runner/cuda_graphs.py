@@ -1,4 +1,4 @@
-"""CUDA graphs for the work after `encode`, whose many small kernels take longer to launch than to run."""
+"""CUDA graphs for the operations after `forward`, whose many small kernels take longer to launch than to run."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence

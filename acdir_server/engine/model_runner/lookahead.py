@@ -1,8 +1,8 @@
-"""Starting the next pass before the host has seen this one's result, so that the device does not wait for Python.
+"""Look-ahead: start the next pass before the host has read this pass's result, so the device does not wait for Python.
 
-That is possible where the result changes only token ids, as under a block-causal model's fixed schedule. The device
-writes its own commits into the next pass's ids. A pass that turns out to be wrong has written only keys and values that
-the commits had made invalid anyway.
+Look-ahead works if the result changes only token ids, as under a block-causal model's fixed schedule. The device
+writes the commits into the next pass's ids. A mispredicted pass has written only KV entries that the commits had
+invalidated anyway.
 """
 
 from collections.abc import Sequence
