@@ -34,7 +34,7 @@ def count_masks(continuation: Sequence[int], samples: int) -> int:
 @dataclass(frozen=True)
 class Likelihood:
     index: int
-    loglikelihood: float  # The diffusion bound, in nats, summed over the tokens.
+    loglikelihood: float  # In nats, summed over the tokens. A bound for diffusion models.
     std_error: float | None  # 0 if the bound is exact; None if there was only one sample.
     is_greedy: bool | None  # None unless asked for.
     tokens: int
@@ -58,7 +58,7 @@ class Job:
 
     @property
     def copies(self) -> int:
-        """Guidance computes the sequence twice: once with its prompt masked."""
+        """The copies that a pass computes. Guidance adds a second, with the prompt masked."""
         return 2 if self.settings.cfg_scale else 1
 
 

@@ -1,4 +1,4 @@
-"""All that can be settled and checked before any weights load: files, special tokens, context and defaults."""
+"""Everything that can be resolved and checked before weights load: files, special tokens, context and defaults."""
 
 import logging
 import os
@@ -41,8 +41,8 @@ log = logging.getLogger(__name__)
 
 DEMO_ACTOR = Path(__file__).parents[1] / "demo" / "actor"
 DEMO_CRITIC = Path(__file__).parents[1] / "demo" / "critic"
-DEMO_SCHEDULE = {"tokens_per_step": 2}  # The bundled critic was trained on it.
-ACTOR_ONLY_ID = "acdir:actor-only"  # Names any server without a critic, as on the research server.
+DEMO_SCHEDULE = {"tokens_per_step": 2}  # The bundled critic was trained on this schedule.
+ACTOR_ONLY_ID = "acdir:actor-only"  # An alias of any server without a critic, as on the research server.
 FAST_MODE_VARIABLE = "LLADA_LMDEPLOY_FAST_MODE"
 
 
@@ -53,10 +53,10 @@ class CheckpointDefaults(DecodingSettings):
 
 
 class EngineConfig:
-    """The checked options of one engine. For a family it needs no torch, so a bad start fails within moments."""
+    """An engine's validated options. Built-in families need no torch here, so a bad start fails fast."""
 
     def __init__(self, options: EngineOptions, commits: Commits | None = None) -> None:
-        """With another setup's `commits`, this one reads the same files of each hub repository."""
+        """Pass another config's `commits` to read the same revision of each hub repository."""
         if sys.platform == "win32":
             raise UsageError("ACDiR runs models on Linux, not on native Windows. Use WSL 2 or the Docker image.")
         self.options = options = options.with_preset()
@@ -72,7 +72,7 @@ class EngineConfig:
             self.actor_config = replace(self.actor_config, embedding_size=max(self.adapter_table_rows.values()))
         self.card: ActorCard = self.actor_config.card
         self._family = self.actor_config if isinstance(self.actor_config, TransformerConfig) else None
-        self.family_name = self._family.family if self._family else self.card.architecture  # As messages spell it.
+        self.family_name = self._family.family if self._family else self.card.architecture  # For error messages.
         self.backend = self._backend()
         self.context = self._context()
         self.tokenizer = self._tokenizer()
@@ -92,7 +92,7 @@ class EngineConfig:
         self.remask_methods = {"actor_only", *rule_names(), *self.rule_plugins}
         self.remask_methods -= set() if self.critic_config else {"count_set"}
         self.unmask_policies = {*policy_names(), *self.policy_plugins}
-        # The methods that may judge whole answers. Whether a plug-in does is known only once it is built.
+        # The methods that may judge whole answers. Whether a plug-in judges is known only after its `build`.
         self.judges = {
             *self.rule_plugins,
             *(["count_set"] if self.critic_config and self.critic_config.judges_answers else []),
@@ -100,7 +100,7 @@ class EngineConfig:
 
         own = self._checkpoint_defaults()
         self.max_gen_length = options.max_gen_length or own.max_gen_length or self.context
-        # The sources of a request's defaults, the lowest first.
+        # The sources of a request's defaults, in rising precedence.
         self.layers: list[dict[str, Any]] = [
             {"remask_method": "count_set" if self.critic_config else "actor_only"},
             dict(self.card.defaults),
@@ -128,7 +128,7 @@ class EngineConfig:
         return locate(name, "checkpoint", patterns, self.options.revision, self.commits)
 
     def _backend(self) -> str:
-        """The backend to try: `auto` is `hf` already where the options rule LMDeploy out."""
+        """Return the backend to try. `auto` becomes `hf` if the options rule LMDeploy out."""
         options, backend, family, obstacle = self.options, self.options.actor_forward_backend, self._family, None
         for name, neutral in (("quantization", "none"), ("rope_scaling", 1), ("devices", ()), ("offload", [])):
             if not family and getattr(options, name) != neutral:
@@ -260,7 +260,7 @@ def _base_name(path: str) -> str:
 
 
 def _names_version(name: str, family: str, version: str) -> bool:
-    """Whether a name such as LLaDA2.1-mini or llada-2_1-sft has the family's name, followed by this version."""
+    """Return whether a name such as LLaDA2.1-mini or llada-2_1-sft contains the family and then this version."""
     pattern = re.escape(family.rstrip("0123456789")) + "[-_ v]*" + version.replace(".", "[._]?") + r"(?![0-9b])"
     return re.search(pattern, name, re.IGNORECASE) is not None
 

@@ -1,4 +1,4 @@
-"""From a request to jobs: lay its settings over the defaults, build the prompts, and settle canvas, steps and seeds."""
+"""Turns a request into jobs: merges its settings with the defaults, builds prompts, resolves canvas, steps, seeds."""
 
 import functools
 import logging
@@ -56,7 +56,7 @@ class Planner:
                 raise RequestError(f"gen_length {asked} leaves no room in a context of {config.context}. Lower it.")
         except RequestError as error:
             raise UsageError(str(error)) from error
-        # Flags whose steps disagree are warned of now, not at the first request.
+        # Warn about conflicting step flags at startup, not at the first request.
         self._block_steps(
             RequestSettings(), self.defaults.gen_length, self.defaults.block_length or self.defaults.gen_length
         )
@@ -64,7 +64,7 @@ class Planner:
     def jobs(
         self, inputs: Sequence[Input], request: RequestSettings, retry_count: int = 0, compile_grammar: bool = True
     ) -> list[Job]:
-        """The jobs of one request, `n` or `best_of` for each input, or a `RequestError`. Any thread may call this."""
+        """Return a request's jobs, `n` or `best_of` per input, or raise `RequestError`. Thread-safe."""
         received = time.time()
         settings = self.merge(request)
         check_settings(self.config, settings)
@@ -82,7 +82,7 @@ class Planner:
             if settings.min_tokens > (longest := min(settings.max_tokens or length, length)):
                 raise RequestError(f"The reply can have at most {longest} tokens. Lower min_tokens.", "min_tokens")
             settled = {**self._schedule(request, settings, length), "plugin_options": options}
-            if settings.edit_threshold == 1:  # No confidence lies above it.
+            if settings.edit_threshold == 1:  # No confidence exceeds 1, so editing is off.
                 settled["edit_threshold"] = None
             seed = self._seed(settings.seed)
             for choice in range(settings.candidates):
@@ -93,7 +93,7 @@ class Planner:
         return jobs
 
     def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
-        """The jobs that score the items, or a `RequestError`. Each result's `likelihoods` name their items."""
+        """Return the jobs that score the items, or raise `RequestError`. `Likelihood.index` names the item."""
         block_length, seed = self.defaults.block_length or USUAL_BLOCK_LENGTH, self._seed(request.seed)
         shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
         settings = RequestSettings(algorithm=self.defaults.algorithm, block_length=block_length, seed=seed, **shared)
@@ -106,7 +106,7 @@ class Planner:
         return self._seeds.getrandbits(31) if given is None else given
 
     def _plugin_options(self, request: RequestSettings, settings: RequestSettings) -> dict[str, Any]:
-        """Those of the rule and the policy in use. A request's keys are laid over the flag's."""
+        """Return the options of the rule and policy in use. The request's keys override the flag's."""
         config = self.config
         chosen = (config.rule_plugins.get(settings.remask_method), config.policy_plugins.get(settings.unmask_policy))
         in_use = [plugin for plugin in chosen if plugin]
@@ -116,11 +116,11 @@ class Planner:
 
     def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
         card, context, block_length = self.config.card, self.config.context, settings.block_length or length
-        if card.schedule == "dream":  # Its shares depend on the block's true length.
+        if card.schedule == "dream":  # Dream's commits per step depend on the block's true length.
             block_length = min(block_length, length)
         block_steps = self._block_steps(request, length, block_length)
         steps = Schedule(length, block_length, block_steps).steps
-        if block_steps > context:  # One huge block, said in terms that a request may send again.
+        if block_steps > context:  # Restate one huge block with values that pass validation if sent again.
             block_length, block_steps = (
                 (block_length, block_length) if card.block_causal else (length, min(steps, length))
             )
@@ -134,7 +134,7 @@ class Planner:
         return sizes | {"block_steps": block_steps, "steps": min(steps, context), "tokens_per_step": 0}
 
     def merge(self, request: RequestSettings) -> RequestSettings:
-        """Lay a request's settings over the defaults."""
+        """Return the defaults, overridden by the request's settings."""
         named = request.named(RequestSettings)
         if "chat_template_kwargs" in named:
             named["chat_template_kwargs"] = self.defaults.chat_template_kwargs | request.chat_template_kwargs
@@ -155,7 +155,7 @@ class Planner:
         )
 
     def _is_open_ended(self, request: RequestSettings, settings: RequestSettings) -> bool:
-        """Whether the reply may run to the end of the context: the canvas changes no token, and nothing sizes it."""
+        """Return whether the reply may fill the context: the model is block-causal, and no setting gives a length."""
         counts_over_canvas = request.steps and not (request.block_steps or self.config.card.steps_per_block)
         is_sized = "gen_length" in settings.model_fields_set or settings.max_tokens or counts_over_canvas
         return self.config.card.block_causal and not (is_sized or settings.ignore_eos)
@@ -163,7 +163,7 @@ class Planner:
     def _canvas(
         self, prompt: Prompt, has_suffix: bool, open_ended: bool, request: RequestSettings, settings: RequestSettings
     ) -> int:
-        """A tokenizer's closing token, such as BERT's [SEP], follows the canvas too, but is no suffix."""
+        """Return the canvas length. A closing token such as BERT's [SEP] takes room, but does not set `has_suffix`."""
         taken = len(prompt.ids) + len(prompt.suffix_ids)
         room = self.config.context - taken
         if self.config.card.block_causal:
@@ -198,7 +198,7 @@ class Planner:
         return length
 
     def _block_steps(self, request: RequestSettings, length: int, block_length: int) -> int:
-        """The highest source that names a schedule decides. Only a request's `steps` count over the actual canvas."""
+        """Return the steps per block, from the highest source that sets any. Only a request's `steps` use `length`."""
         sources = [
             (request.named(), length),
             *((layer, self.defaults.gen_length) for layer in self.config.layers[::-1]),
@@ -212,7 +212,7 @@ class Planner:
                     per_block and steps == block_steps
                 )
                 if steps not in (0, total) and not agree:
-                    _warn_once(steps, block_steps, total)
+                    _warn_of_step_mismatch(steps, block_steps, total)
                 return block_steps
             if steps:
                 return min(steps, block_length) if per_block else steps_per_block(steps, canvas, block_length)
@@ -229,5 +229,5 @@ def _warn_of_short_canvas(gen_length: int) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _warn_once(steps: int, block_steps: int, total: int) -> None:
+def _warn_of_step_mismatch(steps: int, block_steps: int, total: int) -> None:
     log.warning("steps %d disagrees with block_steps %d, which wins and gives %d steps.", steps, block_steps, total)

@@ -1,4 +1,4 @@
-"""From items to score to jobs. Items that share a context share a job, and with it their masked passes."""
+"""Turns items to score into jobs. Items with the same context share a job, and so can share masked passes."""
 
 import time
 import uuid
@@ -16,8 +16,8 @@ from acdir_server.text.prompts import Prompt, raw_prompt
 
 # A context and its continuation: as a pair, or as a mapping with those two keys.
 ScoredItem = tuple[TextOrIds, TextOrIds] | Mapping[str, TextOrIds]
-_MASKED_TOKENS = 2**20  # Of one job, summed over its masks. This bounds its memory, and the time to plan it.
-_MASKS = 2**12
+_MAX_MASKED_TOKENS = 2**20  # Per job, summed over its masks. Bounds the job's memory and planning time.
+_MAX_MASKS = 2**12
 
 
 def scoring_jobs(
@@ -32,24 +32,24 @@ def scoring_jobs(
     received, request_id = time.time(), uuid.uuid4().hex
     by_context: dict[tuple[int, ...], list[tuple[int, tuple[int, ...]]]] = defaultdict(list)
     for index, item in enumerate(items):
-        given_context, given_continuation = _parts(item, index, config)
+        given_context, given_continuation = _parse_item(item, index, config)
         context, continuation = split_ids(config.tokenizer, given_context, given_continuation)
         if request.add_special_tokens and isinstance(given_context, str):
             context = config.tokenizer.with_raw_bos(context)
         by_context[tuple(context)].append((index, tuple(continuation)))
     jobs: list[Job] = []
     for ids, members in by_context.items():
-        prompt = _framed(config, ids, request.add_special_tokens)
+        prompt = _context_prompt(config, ids, request.add_special_tokens)
         for index, own in members:
             _check_size(config, prompt, own, index, request.samples)
-        for part in _parts_that_fit(members, request.samples):
+        for part in _split_into_jobs(members, request.samples):
             indices, continuations = zip(*part, strict=True)
             scoring = Scoring(indices, continuations, request.samples, request.is_greedy)
             jobs.append(Job(request_id, len(jobs), prompt, settings, retry_count, received, scoring=scoring))
     return jobs
 
 
-def _parts(item: Any, index: int, config: EngineConfig) -> tuple[TextOrIds, TextOrIds]:
+def _parse_item(item: Any, index: int, config: EngineConfig) -> tuple[TextOrIds, TextOrIds]:
     match item:
         case {"context": context, "continuation": continuation} | [context, continuation]:
             pass
@@ -67,8 +67,8 @@ def _parts(item: Any, index: int, config: EngineConfig) -> tuple[TextOrIds, Text
     return context, continuation
 
 
-def _framed(config: EngineConfig, context: tuple[int, ...], add_special_tokens: bool) -> Prompt:
-    """Without a context, the tokenizer's bos or else its eos stands in, as in lm-eval."""
+def _context_prompt(config: EngineConfig, context: tuple[int, ...], add_special_tokens: bool) -> Prompt:
+    """Return the context as a prompt. An empty context becomes the bos token, or else eos, as in lm-eval."""
     tokenizer, eos = config.tokenizer, config.special.eos
     if not context:
         bos = tokenizer.token_id(tokenizer.named_tokens.get("bos_token", ""))
@@ -90,18 +90,18 @@ def _check_size(config: EngineConfig, prompt: Prompt, continuation: tuple[int, .
             "items",
             "context_length_exceeded",
         )
-    if count_masks(continuation, samples) * len(continuation) > _MASKED_TOKENS:
-        most = _MASKED_TOKENS // len(continuation)
+    if count_masks(continuation, samples) * len(continuation) > _MAX_MASKED_TOKENS:
+        most = _MAX_MASKED_TOKENS // len(continuation)
         raise RequestError(f"Item {index} is too long for {samples} samples. Use at most {most}.", "samples")
 
 
-def _parts_that_fit(
+def _split_into_jobs(
     members: list[tuple[int, tuple[int, ...]]], samples: int
 ) -> Iterator[list[tuple[int, tuple[int, ...]]]]:
     start = masks = tokens = 0
     for place, (_, continuation) in enumerate(members):
         own = count_masks(continuation, samples)
-        if place > start and (masks + own > _MASKS or tokens + own * len(continuation) > _MASKED_TOKENS):
+        if place > start and (masks + own > _MAX_MASKS or tokens + own * len(continuation) > _MAX_MASKED_TOKENS):
             yield members[start:place]
             start, masks, tokens = place, 0, 0
         masks, tokens = masks + own, tokens + own * len(continuation)

@@ -1,4 +1,4 @@
-"""Refusing settings that are valid each by itself, but not together, or not for the model that is served."""
+"""Rejects settings that conflict with each other or with the served model."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSetti
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
-_BREAK_A_FORM = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
+_BREAK_GRAMMAR = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
 NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 
 
@@ -19,7 +19,7 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
     _check_family(config, settings)
     if 1 < settings.best_of < settings.n:
         raise RequestError("best_of is below n, the choices that are picked from it. Raise it.", "best_of")
-    for name in _BREAK_A_FORM if settings.structured_outputs else ():
+    for name in _BREAK_GRAMMAR if settings.structured_outputs else ():
         if getattr(settings, name):
             raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
     if settings.max_tokens == 0:

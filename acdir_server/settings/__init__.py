@@ -1,7 +1,7 @@
 """Decoding settings, defined once. Flags, request fields, the stats row and the reference page derive from them.
 
-A field's default is the built-in one. Which fields a source really named is `model_fields_set`; that is how a request
-is laid over the flags, a preset and the checkpoint's defaults. Null names nothing.
+A field's default is the built-in one. `model_fields_set` holds the fields that a source set, which is how a request
+overrides the flags, a preset and the checkpoint's defaults. Null counts as unset.
 """
 
 import json
@@ -24,15 +24,15 @@ from acdir_server.settings.constraints import Choices, ResponseFormat, Schema, S
 
 FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
 CACHED_MODES = ("block_cache", "dual_cache")
-STEPLESS_POLICIES = ("threshold", "entropy_bounded")  # They decide for themselves how much a step commits.
+STEPLESS_POLICIES = ("threshold", "entropy_bounded")  # These policies choose how many tokens a step commits.
 MAX_WINDOW = 3
-MAX_REMASKS_PER_STEP = 2  # By default, and the most that a count head can ask for by itself.
+MAX_REMASKS_PER_STEP = 2  # The default, and the largest count that a count head can output.
 MAX_REMASKS_PER_POSITION = 2
 MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
 USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
-DIFFUSION_SETTINGS = (  # Other settings of diffusion act only through one of these.
+DIFFUSION_SETTINGS = (  # All other diffusion settings act only through one of these.
     *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
     *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "best_of"),
 )
@@ -57,12 +57,12 @@ CacheSalt = Annotated[str, Field(max_length=1024)] | None
 
 
 def canonical_name(value: Any) -> Any:
-    """Names of modes, methods and plug-ins ignore case, and take dashes for underscores."""
+    """Normalise the name of a mode, method or plug-in: lower case, with underscores for dashes."""
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
 
 
 def explain(error: ValidationError) -> str:
-    """A validation error on one line: each bad field and what it should be."""
+    """Format a validation error on one line, naming each bad field and its problem."""
     problems = [
         (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")) for problem in error.errors()
     ]
@@ -80,7 +80,7 @@ def _as_structured_outputs(field: str, value: Any) -> StructuredOutputs | None:
 
 
 class DecodingSettings(BaseModel):
-    """What both a flag and a request can set."""
+    """The settings that both flags and requests can set."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
@@ -221,7 +221,7 @@ class DecodingSettings(BaseModel):
         try:
             text = value if isinstance(value, str) else json.dumps(value, default=str)
             parsed = json.loads(text) if len(text) <= _OBJECT_CHARS else None
-            json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()  # As a stats row will be written.
+            json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()  # Must be writable in a stats row.
         except (ValueError, TypeError, RecursionError):
             parsed = None
         if not isinstance(parsed, dict):
@@ -238,12 +238,12 @@ class DecodingSettings(BaseModel):
         return value
 
     def named(self, among: type[BaseModel] | None = None) -> dict[str, Any]:
-        """The fields that this source set, without the defaults. `among` keeps those that another model has too."""
+        """Return the fields that were set explicitly. With `among`, only those that this other model has too."""
         return {name: getattr(self, name) for name in self.model_fields_set if not among or name in among.model_fields}
 
 
 class RequestSettings(DecodingSettings):
-    """The decoding settings, and what only a request can set."""
+    """The decoding settings, plus the settings that only a request can set."""
 
     max_tokens: int | None = Field(None, description="The longest reply; it also sets the canvas. Below 0 is unset.")
     n: Count = Field(1, description="Choices for each prompt. 0 means 1.")
@@ -279,7 +279,7 @@ class RequestSettings(DecodingSettings):
 
     @property
     def candidates(self) -> int:
-        """The answers that are decoded for each prompt."""
+        """The number of answers decoded for each prompt."""
         return max(self.n, self.best_of)
 
     @property
@@ -332,7 +332,7 @@ class RequestSettings(DecodingSettings):
 
 
 class ScoringSettings(BaseModel):
-    """Those of a request for likelihoods. No flag changes them."""
+    """The settings of a log-likelihood request. No flag changes them."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

@@ -1,12 +1,12 @@
-"""What a request may demand of its reply's form, in OpenAI's words and in vLLM's."""
+"""The request fields for structured outputs, in OpenAI's and vLLM's formats."""
 
 import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-MAX_CONSTRAINT_CHARS = 2**15  # Every stats row repeats it.
-_MOST_LEVELS = 124  # llguidance reads no deeper JSON. A schema that comes as text is not bound by the body's depth.
+MAX_CONSTRAINT_CHARS = 2**15  # Every stats row repeats the constraint.
+_MAX_DEPTH = 124  # llguidance's limit. A schema sent as a string escapes the request body's depth limit.
 # Any of these makes an object a schema, rather than a wrapper around one.
 _KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 _LABELS = {"name", "description", "strict"}
@@ -33,7 +33,7 @@ Choices = Annotated[list[str], Field(min_length=1, fail_fast=True)]
 
 
 class StructuredOutputs(BaseModel):
-    """vLLM's field. Every other spelling is turned into it."""
+    """vLLM's `structured_outputs` field. All other spellings are converted to this one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
 
@@ -55,8 +55,8 @@ class StructuredOutputs(BaseModel):
             raise ValueError("give plain JSON, with finite numbers and whole characters") from error
         if size > MAX_CONSTRAINT_CHARS:
             raise ValueError(f"it has {size} characters, and may have at most {MAX_CONSTRAINT_CHARS}. Shorten it")
-        if _is_deeper(self.json_schema, _MOST_LEVELS):
-            raise ValueError(f"it nests deeper than {_MOST_LEVELS} levels. Flatten it")
+        if _is_deeper(self.json_schema, _MAX_DEPTH):
+            raise ValueError(f"it nests deeper than {_MAX_DEPTH} levels. Flatten it")
         keys = (self.json_schema or {}).keys()
         if "json_schema" in keys or ("schema" in keys and not keys & _KEYWORDS):
             raise ValueError('give the schema itself, without a "schema" or "json_schema" key around it')
@@ -64,7 +64,7 @@ class StructuredOutputs(BaseModel):
 
 
 def _known_keys(data: Any, known: set[str]) -> Any:
-    """Refuse any other key, since it may be a schema that would be dropped."""
+    """Reject keys outside `known`, since they may hold a schema that would be dropped silently."""
     if isinstance(data, dict) and (others := [key for key in data if key not in known and data[key] is not None]):
         raise ValueError(
             f"{others[0]!r:.60} is not a key here. Write "
@@ -74,7 +74,7 @@ def _known_keys(data: Any, known: set[str]) -> Any:
 
 
 class NamedSchema(BaseModel):
-    """Its `name`, `description` and `strict` change nothing: the model is not shown it, and it always holds."""
+    """OpenAI's `json_schema` object. `name`, `description` and `strict` are ignored; the schema is always enforced."""
 
     content: Schema | None = Field(None, alias="schema")
 
@@ -89,7 +89,7 @@ class NamedSchema(BaseModel):
 
 
 class ResponseFormat(BaseModel):
-    """`schema` may stand beside `type`, as llama.cpp and the Responses API have it."""
+    """OpenAI's `response_format`. `schema` may also sit beside `type`, as in llama.cpp and the Responses API."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None

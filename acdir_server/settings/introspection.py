@@ -1,4 +1,4 @@
-"""Reading a pydantic field, for the flags, request checks and reference page that derive from it."""
+"""Inspects pydantic fields, for the flags, request checks and reference page that derive from them."""
 
 import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -8,14 +8,14 @@ from pydantic.fields import FieldInfo
 
 
 def field_names(name: str, field: FieldInfo) -> list[str]:
-    """A field's name, then its aliases."""
+    """Return a field's name, then its aliases."""
     alias = field.validation_alias
     aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
     return list(dict.fromkeys([name, *(each for each in aliases if isinstance(each, str))]))
 
 
 def choices(field: FieldInfo) -> list[str]:
-    """The values of a field that takes only a few."""
+    """Return the values of a `Literal` field."""
     return [
         str(value)
         for kind in admitted_types(field.annotation)
@@ -25,7 +25,7 @@ def choices(field: FieldInfo) -> list[str]:
 
 
 def shown_default(field: FieldInfo) -> str:
-    """A default as one would type it; empty where there is none, or the description tells it."""
+    """Return the default as a user would type it, or "" if there is none or the description states it."""
     default = None if field.is_required() or field.default_factory else field.default
     if isinstance(default, bool):
         return "on" if default else "off"
@@ -35,7 +35,7 @@ def shown_default(field: FieldInfo) -> str:
 
 
 def admitted_types(annotation: Any) -> list[Any]:
-    """The types that an annotation admits, without None."""
+    """Return the types that an annotation admits, without None."""
     if get_origin(annotation) is Annotated:
         return admitted_types(get_args(annotation)[0])
     if get_origin(annotation) in (Union, types.UnionType):
