@@ -35,7 +35,7 @@ class ConfigFile:
         return value
 
     def require(self, supported: Mapping[str, Any]) -> None:
-        """Refuse a switch of the official code that is set to something which the transformer does not implement."""
+        """Raise if a key is set to anything but its supported value."""
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise CheckpointError(f"{self.path} sets {key} to {self.get(key)!r}. Only {value!r} is supported.")
@@ -44,9 +44,9 @@ class ConfigFile:
         return CheckpointError(f"{self.path}: {problem}. Correct it, or copy or download it again.")
 
     def llama_sizes(self) -> dict[str, Any]:
-        """The fields of a `TransformerConfig`, from the keys that Llama, Qwen and their descendants use."""
+        """Return the fields of a `TransformerConfig`, from the keys that Llama, Qwen and their descendants use."""
         self.require({"hidden_act": "silu", "rope_scaling": None, "use_sliding_window": False})
-        rope = self.get("rope_parameters")  # Where transformers 5 saves these.
+        rope = self.get("rope_parameters")  # Where transformers 5 saves the rope settings.
         if isinstance(rope, dict):
             self.values = rope | self.values
         self.require({"rope_type": "default"})

@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 def tile_table(spans: Sequence[Span]) -> list[int]:
-    """Return the spans in tiles of at most `TILE_ROWS` rows, four numbers each. The first four hold their count."""
+    """Return the spans in tiles of at most `TILE_ROWS` rows, four numbers each. The first entry is the tile count."""
     table = [0, 0, 0, 0]
     for first_row, rows, first_page, keys, _ in spans:
         for offset in range(0, rows, TILE_ROWS):
@@ -40,8 +40,8 @@ class AttentionLayout:
     spans: Sequence[Span]
     tiles: Tensor
     page_table: Tensor
-    # Each row attends only to this many first keys of its span, at least 1. That sets the attention kind row by row.
-    # Without it, all attention is bidirectional.
+    # Per row, how many leading keys of its span it attends to, at least 1. This sets each row's attention kind.
+    # None means that all attention is bidirectional.
     key_limits: Tensor | None = None
 
     @classmethod

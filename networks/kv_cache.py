@@ -20,11 +20,11 @@ class KVCache:
         self.keys, self.values = (like.new_empty(heads, scratch + layers * cache, head_size) for _ in range(2))
 
     def shift(self, layer: int) -> int:
-        """From a cache slot to its place in the buffer."""
+        """Return the offset from a cache slot to its index in the buffer, for this layer."""
         return layer * self.cache
 
     def begin(self, batch: ForwardBatch) -> None:
-        """A pass calls this, `enter` before each of its layers, and `end`. Only a streamed cache needs them."""
+        """Start a pass. `enter` precedes each layer, and `end` follows the last. Only `StreamedCache` uses these."""
 
     def enter(self, layer: int, depth: int) -> None: ...
 

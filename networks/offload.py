@@ -1,7 +1,7 @@
-"""Weights and caches that live in pinned host memory, and reach the device a layer ahead of the computation.
+"""Offloading: weights and KV cache stay in pinned host memory, and are prefetched to the device one layer ahead.
 
-The device has room for two layers: even ones use the first, and odd ones the second. While one layer runs, a stream of
-its own empties and refills the other room. On a CPU the same copies happen in turn, which serves only to test them.
+The device has two buffers, one for even layers and one for odd. While a layer runs, a copy stream writes back and
+refills the other buffer. On a CPU the same copies run synchronously, which is only for tests.
 """
 
 import mmap
@@ -18,7 +18,7 @@ from .card import PAGE_SIZE
 from .forward_batch import ForwardBatch
 from .kv_cache import KVCache
 
-_ALIGNMENT = 512  # That of torch's own tensors, so that cuBLAS picks the same kernels.
+_ALIGNMENT = 512  # As in torch's allocator, so that cuBLAS picks the same kernels.
 _SLOTS_AT_ONCE = 2048
 
 
@@ -27,7 +27,7 @@ class PinningError(MemoryError):
 
 
 def pinned(size: int, device: torch.device) -> Tensor:
-    """Host bytes that a GPU can copy while it computes. Torch's own would be rounded up to a power of two."""
+    """Allocate pinned host bytes. Torch's pinned allocator would round the size up to a power of two."""
     memory = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)
     tensor = torch.from_numpy(memory[-memory.ctypes.data % mmap.PAGESIZE :][:size])
     if device.type == "cuda" and size:
@@ -44,9 +44,9 @@ def _unpin(address: int, device: torch.device) -> None:
 
 
 def mapped(table: Tensor) -> Tensor:
-    """A GPU's tensor, moved to host memory that its kernels read over the bus. It suits looking up a few rows.
+    """Move a GPU tensor to host memory that kernels read directly (zero-copy). Suits looking up a few rows.
 
-    This memory is torch's own pinned kind, since only that has the same address on the GPU on every system.
+    Uses torch's pinned allocator, the only one whose addresses are valid on the GPU on every system.
     """
     host = torch.empty_like(table, device="cpu", pin_memory=True).copy_(table)
     layout = {"shape": (host.nbytes,), "typestr": "|u1", "data": (host.data_ptr(), False), "version": 2}
@@ -60,28 +60,28 @@ class _CopyStream:
 
     @contextmanager
     def after_computation(self) -> Iterator[None]:
-        """For copies that wait for what has been launched so far, and run beside what follows."""
+        """Switch to the copy stream. Copies wait for the kernels launched so far, and overlap later kernels."""
         if self.stream:
             self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
             yield
 
     def join(self) -> None:
-        """What is launched from now on waits for the copies so far."""
+        """Make later kernels wait for the copies queued so far."""
         if self.stream:
             torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)
 
     def share(self, *tensors: Tensor) -> None:
-        """Their memory is not reused while a copy is under way."""
+        """Keep the allocator from reusing the tensors' memory during a copy."""
         for tensor in tensors:
             if self.stream:
                 tensor.record_stream(self.stream)
 
 
 def move_to_host(block: nn.Module, device: torch.device) -> Tensor:
-    """The pinned bytes that now hold all of the block's tensors."""
+    """Move the block's tensors into one pinned buffer, and return the buffer."""
     host = pinned(sum(_padded_bytes(tensor) for tensor in _tensors(block)), device)
-    for tensor, place in _places(block, host):
+    for tensor, place in _views_in(block, host):
         tensor.data = place.copy_(tensor.data)
     return host
 
@@ -94,7 +94,7 @@ def _padded_bytes(tensor: Tensor) -> int:
     return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
-def _places(block: nn.Module, memory: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _views_in(block: nn.Module, memory: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     start = 0
     for tensor in _tensors(block):
         yield tensor, memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
@@ -102,19 +102,19 @@ def _places(block: nn.Module, memory: Tensor) -> Iterator[tuple[Tensor, Tensor]]
 
 
 class WeightStream:
-    """The blocks' tensors become views of their room, so a block holds its own weights only after `enter`."""
+    """Streams weights. A block's tensors are views of a shared buffer, so they are valid only after `enter`."""
 
     def __init__(self, blocks: Sequence[nn.Module], on_host: Sequence[Tensor], device: torch.device) -> None:
         self._on_host, self._copies = on_host, _CopyStream(device)
-        self._rooms = torch.empty(min(len(blocks), 2), max(map(len, on_host)), dtype=torch.uint8, device=device)
+        self._buffers = torch.empty(min(len(blocks), 2), max(map(len, on_host)), dtype=torch.uint8, device=device)
         self._held: list[int | None] = [None, None]
-        self._copies.share(self._rooms)
+        self._copies.share(self._buffers)
         for layer, block in enumerate(blocks):
-            for tensor, place in _places(block, self._rooms[layer % 2]):
+            for tensor, place in _views_in(block, self._buffers[layer % 2]):
                 tensor.data = place
 
     def enter(self, layer: int, depth: int) -> None:
-        """Before a layer runs. The last of `depth` layers stays, and the first is fetched for the next pass."""
+        """Wait for this layer's weights, and prefetch the next layer's, or after the last layer the first's."""
         self._fetch(layer)
         self._copies.join()
         if (following := (layer + 1) % depth) % 2 != layer % 2:
@@ -124,15 +124,15 @@ class WeightStream:
         if self._held[layer % 2] != layer:
             source, self._held[layer % 2] = self._on_host[layer], layer
             with self._copies.after_computation():
-                self._rooms[layer % 2, : len(source)].copy_(source, non_blocking=True)
+                self._buffers[layer % 2, : len(source)].copy_(source, non_blocking=True)
 
 
 class StreamedCache(KVCache):
-    """A pass fetches only the slots that it reads and does not write, and sends back only those that it writes."""
+    """An offloaded KV cache. A pass fetches the slots that it only reads, and copies back the slots that it writes."""
 
     def __init__(self, scratch: int, cache: int, layers: int, heads: int, head_size: int, like: Tensor) -> None:
         super().__init__(scratch, cache, min(layers, 2), heads, head_size, like)
-        shape = (layers, 2, cache, heads, head_size)  # Slot by slot, so that a range of them is one copy.
+        shape = (layers, 2, cache, heads, head_size)  # Slot-major, so that a range of slots is one copy.
         self._host = pinned(int(np.prod(shape)) * like.element_size(), like.device).view(like.dtype).view(shape)
         self._copies = _CopyStream(like.device)
         self._copies.share(self.keys, self.values)
@@ -155,13 +155,13 @@ class StreamedCache(KVCache):
         self._copies.join()
         with self._copies.after_computation():
             if layer:
-                self._send_back(layer - 1)
+                self._write_back(layer - 1)
             if layer + 1 < depth:
                 self._fetch(layer + 1)
 
     def end(self, depth: int) -> None:
         with self._copies.after_computation():
-            self._send_back(depth - 1)
+            self._write_back(depth - 1)
 
     def copy(self, source: int, target: int, length: int) -> None:
         if self._copies.stream:
@@ -173,7 +173,7 @@ class StreamedCache(KVCache):
         for on_host, on_device in self._pairs(layer, self._read):
             on_device.copy_(on_host.to(on_device.device, non_blocking=True))
 
-    def _send_back(self, layer: int) -> None:
+    def _write_back(self, layer: int) -> None:
         for on_host, on_device in self._pairs(layer, self._written):
             on_host.copy_(on_device.contiguous(), non_blocking=True)
 
@@ -184,7 +184,7 @@ class StreamedCache(KVCache):
 
 
 def _ranges(chosen: np.ndarray) -> list[slice]:
-    """The runs of True, cut short, since each copy goes through a temporary on the device."""
+    """Return the runs of True, limited in length because each copy needs a temporary on the device."""
     edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False)).tolist()
     return [
         slice(start, min(start + _SLOTS_AT_ONCE, stop))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TensorNames:
-    """The names of a family's modules on disk, by default Llama's. Those after `layer` lie inside it."""
+    """The names of a family's modules on disk, by default Llama's. Names after `layer` are relative to it."""
 
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
@@ -34,7 +34,7 @@ class TensorNames:
 class StoredTensor(NamedTuple):
     name: str
     shape: Shape
-    parameter: str  # Of the transformer, which keeps matrices that share an input in one.
+    parameter: str  # The transformer's parameter, which may fuse several stored tensors.
     part: tuple[int | slice, ...] = ()  # An index into that parameter.
 
 
@@ -45,7 +45,7 @@ def stored_tensors(config: "TransformerConfig") -> Iterator[StoredTensor]:
 
 
 def table_tensors(config: "TransformerConfig") -> Iterator[StoredTensor]:
-    """Those outside the layers."""
+    """Yield the embedding, the final norm and the head."""
     names, table = config.tensor_names, (config.embedding_size, config.d_model)
     yield StoredTensor(f"{names.embedding}.weight", table, "wte.weight")
     yield StoredTensor(f"{names.final_norm}.weight", (config.d_model,), "ln_f")

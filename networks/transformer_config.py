@@ -32,14 +32,14 @@ class ExpertsConfig:
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    family: ClassVar[str]  # As messages spell it.
+    family: ClassVar[str]  # The name used in error messages.
     architectures: ClassVar[tuple[str, ...]]  # The names in config.json that select this family.
     model_type: ClassVar[str]
-    claims_model_type: ClassVar[bool] = True  # Whether `model_type` selects it under an unknown architecture's name.
+    claims_model_type: ClassVar[bool] = True  # Whether `model_type` selects the family if the architecture is unknown.
     tensor_names: ClassVar[TensorNames] = TensorNames()
     end_tokens: ClassVar[tuple[str, ...]] = ()  # These end a reply as eos does, if the tokenizer has them.
     bpe_split: ClassVar[str | None] = None  # The pattern that cuts text for BPE, if there may be no tokenizer.json.
-    default_context: ClassVar[int | None] = None  # If config.json claims more than should be reserved unasked.
+    default_context: ClassVar[int | None] = None  # Caps the default context where config.json's is too large.
     runs_on_lmdeploy: ClassVar[bool] = False
 
     d_model: int
@@ -64,11 +64,11 @@ class TransformerConfig:
 
     @classmethod
     def fields_from(cls, file: ConfigFile) -> dict[str, Any]:
-        """This class's fields, from the keys of the family's config.json."""
+        """Return this class's fields, read from the family's config.json."""
         return file.llama_sizes()
 
     def decoding(self) -> dict[str, Any]:
-        """The fields of `ActorCard` in which the family differs from LLaDA."""
+        """Return the fields of `ActorCard` in which the family differs from LLaDA."""
         return {}
 
     def model_class(self) -> "type[Transformer]":
@@ -130,19 +130,19 @@ class TransformerConfig:
         return self.experts if self.experts and layer >= self.experts.dense_layers else None
 
     def dense_width(self, layer: int) -> int:
-        """Of the MLP that every token goes through: in a layer with experts, the shared one."""
+        """Return the width of the dense MLP, or of the shared expert in an MoE layer."""
         experts = self.experts_in(layer)
         return experts.shared_width if experts else self.mlp_hidden_size
 
     def tensor_shapes(self) -> dict[str, Shape]:
-        """Every tensor of the checkpoint, by its name on disk."""
+        """Return the shape of every tensor in the checkpoint, by its name on disk."""
         return {tensor.name: tensor.shape for tensor in stored_tensors(self)}
 
     def check_weights(self, folder: Path) -> None:
         found = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
-        if self.tied_head:  # Some trainers save the copy.
+        if self.tied_head:  # Some trainers also save the tied head.
             found.pop(f"{self.tensor_names.head}.weight", None)
         remedy = MISMATCH_REMEDY
-        if "quantization_config" in self.source:  # That alone is no fault: it can outlive a merge into full weights.
+        if "quantization_config" in self.source:  # Not an error by itself: the key can survive dequantisation.
             remedy = "It is already quantised. Give the original checkpoint, with --quantization."
         check_tensors(found, self.tensor_shapes(), f"The checkpoint {folder}", remedy)

@@ -1,4 +1,4 @@
-"""The operations of a pass as Triton kernels, which a CUDA graph can hold."""
+"""The operations of a pass as Triton kernels, which can be captured in a CUDA graph."""
 
 import math
 from typing import Any
@@ -26,7 +26,7 @@ from .triton_norm import add_norm_kernel, quantize_kernel, swiglu_kernel
 
 
 class _NarrowingLinear(InvariantLinear):
-    """Gives the products that cuBLAS is slow at to a Triton kernel with the same results."""
+    """Sends the matmuls that are slow in cuBLAS to a Triton kernel with identical results."""
 
     def multiply(self, inputs: Any, layer: Any) -> Tensor:
         if triton_narrowing.suits(inputs, layer):
@@ -40,7 +40,7 @@ class FusedKernels(FusedSampling, PlainKernels):
     linear_method: LinearMethod = _NarrowingLinear()
 
     def prepare_critic(self, critic: nn.Module) -> None:
-        """TF32 rounds no more than the hidden states have been rounded already."""
+        """Switch the critic to batch-invariant TF32 matmuls. Its 16-bit inputs are no more precise than TF32."""
         for layer in critic.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = InvariantLayer
@@ -105,7 +105,7 @@ class FusedKernels(FusedSampling, PlainKernels):
     def attend(self, queries: Tensor, layout: AttentionLayout, slots: KVCache, layer: int) -> Tensor:
         key_heads, slots_per_head, head_size = slots.keys.shape
         heads, out = queries.shape[1] // head_size, torch.empty_like(queries)
-        # For 16-bit types, the best all-rounder on an H200 from one block of queries to thousands.
+        # For 16-bit types, the fastest overall on an H200, from
         # Triton splits the stages between the page table's loads and the keys', so five keep three buffers of keys.
         launch = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": 2 * pipeline_stages(queries.device, 3) - 1}
         if queries.element_size() == 4:

@@ -11,7 +11,7 @@ from ..layers.experts import Experts
 from .launch import pipeline_stages
 from .triton_experts import combine_kernel, expert_product_kernel, route_kernel, router_kernel
 
-# Rows, columns, depth, warps and stages of the two matmuls. One tile serves every batch size, so none compiles late.
+# Rows, columns, depth, warps and stages of the two matmuls. One tile serves every batch size, so nothing recompiles.
 GATE_UP_TILE = (64, 64, 64, 4, 4)
 DOWN_TILE = (64, 128, 64, 4, 3)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from .plain import PlainKernels
 
 _SMALLEST_WEIGHT = 2**16  # Below this many weights, a call's overhead exceeds its gain.
-_ROW_STEP, _MOST_ROWS = 16, 256  # Limit the distinct shapes: oneDNN caches half a MiB of code for each.
+_ROW_STEP, _MAX_ROWS = 16, 256  # Limit the distinct shapes: oneDNN caches half a MiB of code for each.
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,6 +32,6 @@ class OneDnnKernels(PlainKernels):
         if layer.weight.numel() < _SMALLEST_WEIGHT or layer.weight.dtype != torch.float32:
             return super().linear(inputs, layer)
         weights = (layer.weight, layer.bias)
-        *whole, rest = inputs.split(_MOST_ROWS)
+        *whole, rest = inputs.split(_MAX_ROWS)
         last = _product(functional.pad(rest, (0, 0, 0, -len(rest) % _ROW_STEP)), *weights)[: len(rest)]
         return torch.cat([*(_product(part, *weights) for part in whole), last]) if whole else last

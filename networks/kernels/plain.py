@@ -16,7 +16,7 @@ from .sampling import PlainSampling
 
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_MASK_ELEMENTS = 2**24  # Of one attention call, so that a long block-causal pass stays within the planned memory.
+_MASK_ELEMENTS = 2**24  # Per attention call, so that a long block-causal pass stays within the planned memory.
 
 
 class PlainKernels(PlainSampling):
@@ -30,7 +30,7 @@ class PlainKernels(PlainSampling):
             self.name = f"{self.name} {linear_method.name}".strip()
 
     def prepare(self, blocks: nn.Module) -> None:
-        """Bring the linear layers of `blocks` into the form that `linear` reads."""
+        """Convert the linear layers of `blocks` to the weight format that `linear` reads."""
         for layer in blocks.modules():
             if isinstance(layer, nn.Linear):
                 self.linear_method.prepare(layer)
@@ -38,21 +38,21 @@ class PlainKernels(PlainSampling):
                 self.linear_method.prepare_experts(layer)
 
     def prepare_critic(self, critic: nn.Module) -> None:
-        """Ready a critic to serve beside an actor of 16 bits."""
+        """Prepare a critic to run beside a 16-bit actor."""
 
     def as_input(self, rows: Tensor) -> Any:
-        """`rows` in the form that `linear` reads, which `add_norm` and `swiglu` return too."""
+        """Convert `rows` to the input format of `linear`. `add_norm` and `swiglu` return that format too."""
         return self.linear_method.as_input(rows)
 
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
         return self.linear_method.apply(inputs, layer)
 
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
-        """The output head is never quantised."""
+        """Apply the output head, which is never quantised."""
         return layer(features)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
-        """The new residual, and its RMS norm as an input for `linear`."""
+        """Return the new residual, and its RMS norm as an input for `linear`."""
         if update is not None:
             residual = residual + update
         return residual, self.as_input(rms_norm(residual, weight, epsilon))
@@ -75,9 +75,9 @@ class PlainKernels(PlainSampling):
         return queries.flatten(1)
 
     def attend(self, queries: Tensor, layout: AttentionLayout, slots: KVCache, layer: int) -> Tensor:
-        """Attention within each span. The spans follow one another and cover all rows."""
+        """Compute attention within each span. The spans are contiguous and cover all rows."""
         key_heads, _, head_size = slots.keys.shape
-        # The query heads that share a key head become rows of it, which every backend can do under a mask.
+        # Fold the query heads of each KV head into extra rows, which every SDPA backend supports with a mask.
         group = queries.shape[1] // (key_heads * head_size)
         by_head = queries.view(-1, key_heads, group, head_size).transpose(0, 1).flatten(1, 2)[None]
         limits = None if layout.key_limits is None else layout.key_limits.repeat_interleave(group)[:, None]
@@ -102,7 +102,7 @@ class PlainKernels(PlainSampling):
         return torch.cat(mixed).flatten(1)
 
     def route(self, rows: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their float32 weights, both [rows, per_token]."""
+        """Return each row's experts and their float32 weights, both [rows, per_token]."""
         config = experts.config
         scores = functional.linear(rows.float(), experts.router.float()).sigmoid()
         by_group = (scores + experts.bias).unflatten(1, (config.groups, -1))
@@ -113,7 +113,7 @@ class PlainKernels(PlainSampling):
         return chosen, weights / (weights.sum(1, keepdim=True) + 1e-20) * config.scale
 
     def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
-        """`shared`, the shared expert's output, plus the weighted outputs of each token's routed experts."""
+        """Return `shared`, the shared expert's output, plus the weighted outputs of each token's routed experts."""
         rows = normed.flatten(0, -2)
         chosen, weights = self.route(rows, experts)
         order = chosen.flatten().argsort(stable=True)

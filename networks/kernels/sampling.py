@@ -1,4 +1,4 @@
-"""Choosing a token from each row of logits, in plain PyTorch. It defines what the fused kernels must compute."""
+"""Sampling in plain PyTorch, which is the reference for the fused kernels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ DISTRIBUTION_SIZE = 6
 
 @dataclass(frozen=True)
 class Draw:
-    """How to choose a token in each row of some logits. The tensors are [rows]."""
+    """The sampling parameters for some rows of logits. The tensors are [rows]."""
 
     temperature: Tensor
     key: Tensor  # int32; the row's noise depends on this and the column alone.
     floor: Tensor  # Logits below this are not sampled.
-    ends_last: Tensor  # Not 0: confidence leaves the end tokens out, and is 0 for them.
+    ends_last: Tensor  # If nonzero, end tokens are left out of the confidence softmax, and get confidence 0.
     current: Tensor  # The token now at the row's position.
     mask_id: int  # -1 if the model has none. As a slice of columns, that is empty.
     end_ids: Sequence[int]
@@ -28,7 +28,7 @@ class Draw:
         return list(dict.fromkeys(self.end_ids))[:4]
 
 
-def _scramble(bits: Tensor) -> Tensor:
+def _hash(bits: Tensor) -> Tensor:
     """Chris Wellons's public-domain 32-bit hash, lowbias32, on int64."""
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D & 0xFFFFFFFF
     bits = (bits ^ (bits >> 15)) * 0x846CA68B & 0xFFFFFFFF
@@ -36,20 +36,20 @@ def _scramble(bits: Tensor) -> Tensor:
 
 
 class PlainSampling:
-    logits_at_once = 2**24  # `choose` keeps several copies of them.
+    logits_at_once = 2**24  # Bounds memory, since `choose` makes several copies of the logits.
 
     def rows_at_once(self, vocab_size: int) -> int:
-        """The rows whose logits `choose` may be given in one call."""
+        """Return the most rows to pass to `choose` in one call."""
         return max(self.logits_at_once // vocab_size // 16, 1) * 16
 
     def restrict(self, logits: Tensor, places: Tensor, allowed: Tensor) -> None:
-        """In each row whose place is not 0, rule out the tokens whose bit is 0 in that row of `allowed`."""
+        """Set logits to -inf where the bit in `allowed[places[row]]` is 0. A place of 0 leaves the row as it is."""
         columns = torch.arange(logits.shape[1], device=logits.device)
         bits = allowed[places][:, columns // 32] >> (columns % 32).int() & 1
         logits.masked_fill_((bits == 0) & (places != 0)[:, None], -torch.inf)
 
     def sampling_floor(self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, mask_id: int) -> Tensor:
-        """Each row's lowest logit that `top_k`, and then `top_p`, keep. Both keep all that tie with it."""
+        """Return each row's lowest logit that passes `top_k` and then `top_p`. Ties with that logit are kept."""
         ranked = logits.to(torch.float32, copy=True)
         ranked[:, mask_id : mask_id + 1] = -torch.inf
         ranked = ranked.sort(descending=True).values
@@ -61,15 +61,15 @@ class PlainSampling:
         return torch.where(top_p < 1, nucleus[:, 0], floor[:, 0]).masked_fill(temperature == 0, -torch.inf)
 
     def choose(self, logits: Tensor, draw: Draw) -> Tensor:
-        """[rows, 4] in float32: the chosen token, its confidence, its log-probability, the current token's probability.
+        """Return float32 [rows, 4]: the token, its confidence and log-probability, and the probability of `current`.
 
         The mask is never chosen, but it counts in every softmax. A row with NaN or infinite logits has a
         log-probability that is not finite.
         """
         logits = logits.float()
         if draw.sampled:
-            columns = _scramble(torch.arange(logits.shape[1], device=logits.device))
-            bits = _scramble(columns ^ (draw.key.long()[:, None] & 0xFFFFFFFF))
+            columns = _hash(torch.arange(logits.shape[1], device=logits.device))
+            bits = _hash(columns ^ (draw.key.long()[:, None] & 0xFFFFFFFF))
             ranked = logits - draw.temperature[:, None] * (((bits >> 9) + 0.5) / 2**23).log().neg().log()
             ranked.masked_fill_(logits < draw.floor[:, None], -torch.inf)
         else:
@@ -90,7 +90,7 @@ class PlainSampling:
         return torch.stack((token.float(), confidence, chosen - total, (current - total).exp()), dim=1)
 
     def distribution(self, logits: Tensor, draw: Draw, chosen: Tensor) -> Tensor:
-        """[rows, DISTRIBUTION_SIZE] in float32, of the softmax from `floor` up, at `temperature` or else 1.
+        """Return float32 [rows, DISTRIBUTION_SIZE] for the softmax from `floor` up, at `temperature` (1 if 0).
 
         The columns are the probability of `chosen`, the entropy, the likeliest token's probability, the second
         likeliest token and its probability, and the log-probability of `current`. The mask is neither of the likeliest.

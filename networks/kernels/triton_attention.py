@@ -9,14 +9,14 @@ import triton.language as tl
 
 @triton.jit
 def _normed(values, factor, gain):
-    """Rounded where the plain path rounds."""
+    """Apply the RMS norm's factor and weight, rounding at the same points as the PyTorch path."""
     weight = tl.load(gain)
     return ((values * factor).to(weight.dtype).to(tl.float32) * weight.to(tl.float32)).to(weight.dtype).to(tl.float32)
 
 
 @triton.jit
 def _rotate(source, target, cosine, sine, norms, which, epsilon, HEAD_SIZE: tl.constexpr, HALF: tl.constexpr):
-    """`source` and `target` point at the start of some heads, [heads, 1]. Row `which` of `norms` is their weight."""
+    """Apply RoPE to the heads at `source`, [heads, 1] pointers. Row `which` of `norms` is their norm weight."""
     half, whole = tl.arange(0, HALF)[None, :], tl.arange(0, HEAD_SIZE)[None, :]
     first, second = tl.load(source + half).to(tl.float32), tl.load(source + HALF + half).to(tl.float32)
     if norms is not None or 2 * HALF < HEAD_SIZE:
@@ -79,13 +79,13 @@ def rotate_and_store_kernel(
 
 
 @triton.jit
-def _absorb(scores, value, peak, total, mixed, scale):
+def _softmax_step(scores, value, peak, total, mixed, scale):
     """One step of the online softmax, in base 2."""
     new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
     weights = tl.exp2(scores * scale - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
-    return new_peak, total * fade + tl.sum(weights, axis=1), mixed
+    rescale = tl.exp2(peak - new_peak)
+    mixed = tl.dot(weights.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
+    return new_peak, total * rescale + tl.sum(weights, axis=1), mixed
 
 
 @triton.jit
@@ -95,7 +95,7 @@ def _first_slot(pages, start, PAGE_SIZE: tl.constexpr):
 
 
 @triton.jit
-def _edge(query, keys, values, slot, count, KEYS_AT_ONCE: tl.constexpr):
+def _masked_keys(query, keys, values, slot, count, KEYS_AT_ONCE: tl.constexpr):
     """Return the scores and values of the keys from `slot` on. Only `count` slots are read."""
     key_rows = tl.arange(0, KEYS_AT_ONCE)[:, None]
     offsets = key_rows * query.shape[1] + tl.arange(0, query.shape[1])[None, :]
@@ -162,16 +162,16 @@ def attend_kernel(
                 key = tl.load(own_keys + source * HEAD_SIZE + key_offsets)
                 value = tl.load(own_values + source * HEAD_SIZE + key_offsets)
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-                peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
+                peak, total, mixed = _softmax_step(scores, value, peak, total, mixed, scale)
             if key_limits is not None:
                 for start in tl.range(whole, seen_by_any, KEYS_AT_ONCE, num_stages=1):
                     slot = _first_slot(pages, start, PAGE_SIZE)
-                    scores, value = _edge(query, own_keys, own_values, slot, seen_by_any - start, KEYS_AT_ONCE)
+                    scores, value = _masked_keys(query, own_keys, own_values, slot, seen_by_any - start, KEYS_AT_ONCE)
                     scores = tl.where(start + key_rows[None, :] < limits[:, None], scores, float("-inf"))
-                    peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
+                    peak, total, mixed = _softmax_step(scores, value, peak, total, mixed, scale)
             elif whole < slot_count:
                 slot = _first_slot(pages, whole, PAGE_SIZE)
-                scores, value = _edge(query, own_keys, own_values, slot, slot_count - whole, KEYS_AT_ONCE)
+                scores, value = _masked_keys(query, own_keys, own_values, slot, slot_count - whole, KEYS_AT_ONCE)
                 scores = tl.where(whole + key_rows[None, :] < slot_count, scores, float("-inf"))
-                peak, total, mixed = _absorb(scores, value, peak, total, mixed, scale)
+                peak, total, mixed = _softmax_step(scores, value, peak, total, mixed, scale)
             tl.store(out + first + offsets, (mixed / total[:, None]).to(out.dtype.element_ty), mask=present[:, None])

@@ -5,14 +5,14 @@ import triton.language as tl
 
 
 @triton.jit
-def _scramble(bits):
+def _hash(bits):
     bits = (bits ^ (bits >> 16)) * 0x7FEB352D
     bits = (bits ^ (bits >> 15)) * 0x846CA68B
     return bits ^ (bits >> 16)
 
 
 @triton.jit
-def _logit_or_nothing(row_logits, token):
+def _logit_or_minus_inf(row_logits, token):
     return tl.load(row_logits + token, mask=token >= 0, other=float("-inf")).to(tl.float32)
 
 
@@ -38,9 +38,9 @@ def choose_kernel(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Noise, argmax and confidence in one read. Each lane keeps its own best token and softmax sum until the row's end.
+    """Sample and compute confidence in one read. Each lane keeps its own argmax and softmax sum until the row ends.
 
-    An end id of -1 is none.
+    An end id of -1 is unused.
     """
     row = tl.program_id(0).to(tl.int64)
     row_logits = logits + row * VOCABULARY
@@ -55,7 +55,7 @@ def choose_kernel(
         values = tl.load(row_logits + columns, mask=columns < VOCABULARY, other=float("-inf")).to(tl.float32)
         ranked = values
         if temperature > 0:
-            bits = _scramble(_scramble(columns.to(tl.uint32)) ^ key)
+            bits = _hash(_hash(columns.to(tl.uint32)) ^ key)
             noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)))
             ranked = tl.where(values < floor, float("-inf"), values + temperature * noise)
         better = (ranked > best) & (columns != mask_id)
@@ -71,8 +71,8 @@ def choose_kernel(
     current = tl.load(row_logits + tl.load(current_tokens + row)).to(tl.float32)
     ordinary_peak = tl.max(peak, axis=0)
     ordinary_mass = tl.sum(mass * tl.exp(peak - ordinary_peak), axis=0)
-    a, b = _logit_or_nothing(row_logits, end_a), _logit_or_nothing(row_logits, end_b)
-    c, d = _logit_or_nothing(row_logits, end_c), _logit_or_nothing(row_logits, end_d)
+    a, b = _logit_or_minus_inf(row_logits, end_a), _logit_or_minus_inf(row_logits, end_b)
+    c, d = _logit_or_minus_inf(row_logits, end_c), _logit_or_minus_inf(row_logits, end_d)
     top = tl.maximum(ordinary_peak, tl.maximum(tl.maximum(a, b), tl.maximum(c, d)))
     all_mass = ordinary_mass * tl.exp(ordinary_peak - top) + tl.exp(a - top) + tl.exp(b - top)
     log_mass = tl.log(all_mass + tl.exp(c - top) + tl.exp(d - top))
@@ -156,7 +156,7 @@ def _samplable(row_logits, start, mask_id, VOCABULARY: tl.constexpr, BLOCK: tl.c
 
 @triton.jit
 def _mass_from(floor, row_logits, mask_id, peak, sharpness, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
-    """The weight of the finite logits from `floor` up. At a sharpness of 0 each weighs 1."""
+    """Return the softmax mass of the finite logits from `floor` up, or their count if `sharpness` is 0."""
     mass = tl.zeros([BLOCK], tl.float32)
     for start in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
         values = _samplable(row_logits, start, mask_id, VOCABULARY, BLOCK)
@@ -168,12 +168,12 @@ def _mass_from(floor, row_logits, mask_id, peak, sharpness, VOCABULARY: tl.const
 def _highest_floor(
     wanted, row_logits, mask_id, peak, sharpness, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr
 ):
-    """The highest floor that keeps the `wanted` weight, found bit by bit in an integer that is ordered like a float."""
+    """Return the highest floor that keeps `wanted` mass, by binary search over the float's bits."""
     rank, floor = tl.zeros([], tl.uint32), tl.full([], float("-inf"), tl.float32)
     sign = tl.full([], 0x80000000, tl.uint32)
     for bit in range(BITS):
         trial = rank | (sign >> bit)
-        # A negative float's bits run the other way.
+        # Negative floats are ordered in reverse of their bits.
         as_bits = tl.where(trial >= sign, trial ^ sign, (trial ^ 0xFFFFFFFF) >> (32 - BITS) << (32 - BITS))
         trial_floor = as_bits.to(tl.uint32).to(tl.float32, bitcast=True)
         enough = _mass_from(trial_floor, row_logits, mask_id, peak, sharpness, VOCABULARY, BLOCK) >= wanted

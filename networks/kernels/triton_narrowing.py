@@ -13,13 +13,13 @@ from ..layers.lora import LoraDown
 from .launch import Tile
 
 _TILE = Tile(16, 64, 128, 4, 8)
-_MOST_ROWS, _SHORTEST_SUM = 32, 4096
+_MAX_ROWS, _SHORTEST_SUM = 32, 4096
 
 
 def suits(inputs: Tensor, layer: nn.Linear) -> bool:
     """Return whether to use this kernel for the matmul. LoRA's A matrices use the kernel for any number of rows."""
     rows, width = inputs.shape
-    slow_in_cublas = width > layer.out_features and width >= _SHORTEST_SUM and rows <= _MOST_ROWS
+    slow_in_cublas = width > layer.out_features and width >= _SHORTEST_SUM and rows <= _MAX_ROWS
     can_run = width % _TILE.depth == 0 and inputs.dtype != torch.float32 and layer.bias is None
     return can_run and (slow_in_cublas or isinstance(layer, LoraDown))
 

@@ -1,4 +1,4 @@
-"""What lies between a layer's QKV product and its attention: grouped heads, their norm and their rotation."""
+"""The operations between the QKV projection and attention: splitting heads, QK norm and RoPE."""
 
 from typing import NamedTuple
 
@@ -23,12 +23,12 @@ def rms_norm(rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 def split_heads(
     qkv: Tensor, key_heads: int, head_size: int, table_rows: Tensor, norm: HeadNorm | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries and keys, both normed and rotated, and values: each [..., its heads, head_size]."""
+    """Return normed and rotated queries and keys, and values, each [..., heads, head_size]."""
     heads = qkv.unflatten(-1, (-1, head_size))
-    turned, values = heads[..., :-key_heads, :], heads[..., -key_heads:, :]
-    query_heads = turned.shape[-2] - key_heads
+    queries_keys, values = heads[..., :-key_heads, :], heads[..., -key_heads:, :]
+    query_heads = queries_keys.shape[-2] - key_heads
     if norm:
         weights = torch.cat((norm.weights[0].expand(query_heads, -1), norm.weights[1].expand(key_heads, -1)))
-        turned = rms_norm(turned, weights, norm.epsilon)
-    queries, keys = rotate(turned, table_rows).split([query_heads, key_heads], dim=-2)
+        queries_keys = rms_norm(queries_keys, weights, norm.epsilon)
+    queries, keys = rotate(queries_keys, table_rows).split([query_heads, key_heads], dim=-2)
     return queries, keys, values

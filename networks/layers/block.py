@@ -1,4 +1,4 @@
-"""One layer of the transformer, with the products that share an input fused."""
+"""One layer of the transformer, with fused QKV and gate-up projections."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from .experts import Experts
 
 
 class Block(nn.Module):
-    """Attention happens between `begin` and `end`. Beside routed experts, `gate_up` and `ff_out` are the shared one."""
+    """Attention runs between `begin` and `end`. In an MoE layer, `gate_up` and `ff_out` are the shared expert."""
 
     def __init__(self, config: TransformerConfig, layer: int = 0) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Block(nn.Module):
         return split_heads(qkv, self.config.n_kv_heads, self.config.head_size, table_rows, self.head_norm)
 
     def end(self, residual: Tensor, mixed: Tensor, kernels: PlainKernels) -> tuple[Tensor, Tensor]:
-        """The residual after attention, and the MLP's update, which the next norm adds."""
+        """Return the residual after attention, and the MLP's update, which the next norm adds."""
         update = kernels.linear(kernels.as_input(mixed), self.attn_out)
         residual, normed = kernels.add_norm(residual, update, self.ff_norm, self.epsilon)
         update = kernels.linear(kernels.swiglu(kernels.linear(normed, self.gate_up)), self.ff_out)

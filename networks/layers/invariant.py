@@ -21,7 +21,7 @@ _SWITCHES = {
     torch.bfloat16: "allow_bf16_reduced_precision_reduction",
     torch.float16: "allow_fp16_reduced_precision_reduction",
 }
-_FEWEST_ROWS = 16  # With fewer rows, cuBLAS picks a different kind of kernel.
+_MIN_ROWS = 16  # With fewer rows, cuBLAS picks a different kind of kernel.
 _SWITCHING = threading.Lock()
 
 
@@ -31,8 +31,8 @@ class InvariantLinear(LinearMethod):
         if not (switch and inputs.is_cuda and torch.version.cuda and hasattr(cuda.matmul, f"{switch}_split_k")):
             return super().multiply(inputs, layer)
         rows = len(inputs)
-        if rows < _FEWEST_ROWS:
-            inputs = functional.pad(inputs, (0, 0, 0, _FEWEST_ROWS - rows))
+        if rows < _MIN_ROWS:
+            inputs = functional.pad(inputs, (0, 0, 0, _MIN_ROWS - rows))
         with whole_sums(switch):
             return super().multiply(inputs, layer)[:rows]
 

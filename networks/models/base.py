@@ -1,4 +1,4 @@
-"""What the engine needs of a model.
+"""The interface between the engine and a model.
 
 A pass has two parts. `forward` computes what every token needs. `finish` completes only the rows that get logits, so
 the host can choose those rows while the device runs `forward`.

@@ -1,6 +1,6 @@
 """LLaDA on stock LMDeploy's Llama, as a `Model`. Importing this module imports LMDeploy.
 
-The layers, norms, activations and linear modules are LMDeploy's. Rotation and attention are ours: it rotates in the
+The layers, norms, activations and linear modules are LMDeploy's. RoPE and attention are ours: LMDeploy rotates in the
 model's dtype where LLaDA needs float32, its paged attention is causal, and its unpaged kernel addresses keys with 32
 bits and launches a grid by the number of sequences, which a captured graph does not know.
 """
@@ -34,7 +34,7 @@ _BLOCK_NAMES = {
 
 
 class LMDeployActor:
-    """It shares the weights, KV cache and rotary table of `base`, so it takes no memory of its own."""
+    """Shares the weights, KV cache and rotary table of `base`, and so takes no extra memory."""
 
     def __init__(self, base: Transformer) -> None:
         self._base = base
@@ -43,7 +43,7 @@ class LMDeployActor:
         self.cache_bytes_per_token = base.cache_bytes_per_token
         self.work_bytes_per_token = base.work_bytes_per_token
         self.llama = _build(base)
-        self._try_out()
+        self._run_trial_pass()
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
         self._base.allocate_cache(scratch_slots, cache_slots)
@@ -55,7 +55,7 @@ class LMDeployActor:
         output = self.llama(batch.ids, batch.positions, [None] * self.card.layers, attn_metadata=batch)
         if isinstance(output, dict):
             return batch.ids, output["aux_hidden_states"], output["hidden_states"]
-        return batch.ids, self.llama.get_input_embeddings()(batch.ids), output  # One layer: its input is the middle.
+        return batch.ids, self.llama.get_input_embeddings()(batch.ids), output  # With one layer, middle is the input.
 
     def finish(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> ModelOutput:
         ids, middle, features = states
@@ -65,8 +65,8 @@ class LMDeployActor:
         return self.llama.get_logits(features)
 
     @torch.inference_mode()
-    def _try_out(self, tokens: int = 17) -> None:
-        """Kernels that cannot compile fail here. Lengths that 16 does not divide get their own, so this is one."""
+    def _run_trial_pass(self, tokens: int = 17) -> None:
+        """Fail early if a kernel cannot compile. 17 tokens compile the variant for lengths not divisible by 16."""
         self.allocate_cache(tokens, 0)
         self.compute_logits(self.forward(single_sequence(self._base.ln_f.new_zeros(tokens)))[-1]).cpu()
 
@@ -101,7 +101,7 @@ def _build(model: Transformer) -> Any:
         rms_norm_eps=config.rms_norm_eps,
         aux_hidden_state_layers=[config.n_layers // 2] if config.n_layers > 1 else [],
     )
-    # Each module asks a global for its operators as it is built, and there is no public way to answer for a CPU.
+    # LMDeploy's modules read their operators from a global, with no public way to set it for a CPU.
     with _BUILDING, mock.patch.object(selector, "_get_backend", return_value=_operators(triton=model.capturable)):
         llama = LlamaForCausalLM(llama_config, ctx_mgr=None, dtype=model.ln_f.dtype, device=torch.device("meta"))
     llama.model.rotary_emb = _NoRotaryTable()
@@ -118,7 +118,7 @@ def _build(model: Transformer) -> Any:
 
 
 def _operators(triton: bool) -> type:
-    """LMDeploy's Triton operators or its plain PyTorch ones, without the paged attention that is replaced anyway."""
+    """Return LMDeploy's Triton or PyTorch operators, without the paged attention that we replace."""
     stock: Any = selector.get_backend("cuda") if triton else DefaultOpsBackend
 
     class Operators(stock):

@@ -1,7 +1,7 @@
-"""A masked language model from transformers behind the actor interface.
+"""A masked language model from transformers as a `Model`.
 
-These models take rectangles, not packed tokens, so a pass is regrouped into padded batches of similar lengths. What
-varies between architectures is found by trial passes at load, not from a list of them.
+These models take padded batches, not packed tokens, so a pass is regrouped by similar lengths. Trial passes at load
+detect the differences between architectures, so no list of architectures is needed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from ..kernels.plain import ATTENTION_BACKENDS
 from ..loader.checkpoint import CheckpointError, first_line
 from .base import ModelOutput
 
-_LEAST_FILL = 0.8  # A padded batch takes no sequence shorter than this share of its longest.
+_MIN_FILL = 0.8  # A padded batch takes no sequence shorter than this share of its longest.
 _TRIAL_TOKENS = 16
 
 
@@ -29,7 +29,7 @@ class MaskedLMActor:
     def __init__(self, model: Any, card: ActorCard) -> None:
         self.model = model.eval().requires_grad_(False)
         self.card = card
-        # The last linear layer and what is added after it. Without one, the features are the logits themselves.
+        # The output layer and a bias added after it. Without a head, the features are the logits.
         self._head: nn.Linear | None = None
         self._offset: Tensor | None = None
         trial = torch.arange(_TRIAL_TOKENS, device=model.device)[None, : card.context] % card.vocab_size
@@ -44,10 +44,10 @@ class MaskedLMActor:
                 "Use another model, or another --actor_forward_dtype."
             ) from error
         numbers = (card.layers + 32) * card.width + (0 if self._head else 3 * card.vocab_size)
-        self.work_bytes_per_token = int(numbers * model.dtype.itemsize / _LEAST_FILL)
+        self.work_bytes_per_token = int(numbers * model.dtype.itemsize / _MIN_FILL)
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
-        """Nothing outlasts a pass."""
+        """Do nothing: a masked LM has no KV cache."""
 
     def copy_cache(self, source: int, target: int, length: int) -> None:
         raise NotImplementedError("A masked language model has no cache.")
@@ -77,18 +77,18 @@ class MaskedLMActor:
     def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         group: list[Span] = []
         for span in sorted(spans, key=lambda span: -span.rows):
-            if group and span.rows < group[0].rows * (_LEAST_FILL if self.pads else 1):
+            if group and span.rows < group[0].rows * (_MIN_FILL if self.pads else 1):
                 yield group
                 group = []
             group.append(span)
         yield group
 
     def _forward(self, ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """Features [batch, length, any] and hidden states [batch, length, 3, width]."""
+        """Return features [batch, length, any] and hidden states [batch, length, 3, width]."""
         taken: list[Tensor] = []
 
         def take_features(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            """The head is the largest product by far, and most rows need no logits: it gets none of them."""
+            """Record the head's input and pass on zero rows, since the head is costly and few rows need logits."""
             taken.append(inputs[0])
             return inputs[0][:, :0]
 
@@ -100,7 +100,7 @@ class MaskedLMActor:
             if hook:
                 hook.remove()
         length, states = ids.shape[1], output.hidden_states
-        # Some models pad further inside. Some pool the sequence or change width on the way: the last state stands in.
+        # Some models pad internally. If a state is pooled or has another width, use the last state instead.
         picked = [states[0], states[(len(states) - 1) // 2], states[-1]]
         picked = [
             each if each.shape[1] >= length and each.shape[2] == self.card.width else states[-1] for each in picked
@@ -109,7 +109,7 @@ class MaskedLMActor:
         return features[:, :length], torch.stack([each[:, :length] for each in picked], dim=2)
 
     def _find_head(self, ids: Tensor) -> None:
-        """Split off the output embedding, if that gives the logits which the whole model gives."""
+        """Split off the output embedding, if applying it separately reproduces the model's logits."""
         present = torch.ones_like(ids)
         expected, hidden = self._forward(ids, present)
         if (expected.shape[2], hidden.shape[3]) != (self.card.vocab_size, self.card.width):
@@ -128,7 +128,7 @@ class MaskedLMActor:
         self._head = self._offset = None
 
     def _ignores_padding(self, ids: Tensor) -> bool:
-        """Convolutions, pooling and Fourier mixing read past the attention mask."""
+        """Return whether padding leaves the outputs unchanged. Convolutions, pooling and FFTs ignore the mask."""
         kept = (ids.shape[1] + 1) // 2 | 1
         present = torch.arange(ids.shape[1], device=ids.device)[None] < kept
         first, second = (self._forward(each, present)[0][:, :kept] for each in (ids, ids * present))

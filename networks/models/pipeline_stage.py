@@ -13,7 +13,7 @@ from ..kv_cache import KVCache
 from ..layers.block import Block
 from ..offload import StreamedCache, WeightStream
 
-PIECE_ROWS = 2048  # Outside CUDA graphs, all but attention takes this many tokens at a time, which bounds its memory.
+PIECE_ROWS = 2048  # Outside CUDA graphs, operations other than attention run in chunks of this many tokens.
 
 
 class PipelineStage:
@@ -46,7 +46,7 @@ class PipelineStage:
         self.kv_cache = self._cache_type(scratch_slots, cache_slots, *sizes, like=like)
 
     def on_device(self) -> AbstractContextManager[object]:
-        """Make the stage's GPU the current one, since Triton launches there wherever the tensors are."""
+        """Make the stage's GPU the current one, since Triton always launches on the current GPU."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     @contextmanager

@@ -18,7 +18,7 @@ from .pipeline_stage import PipelineStage
 
 
 class Transformer(nn.Module):
-    """`set_stages` makes it ready to run. Its inputs and outputs are on the first stage's device."""
+    """Call `set_stages` before running. Inputs and outputs are on the first stage's device."""
 
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Transformer(nn.Module):
             with stage.running(batch) as inputs:
                 for block in stage.layers():
                     residual, queries = stage.before_attention(block, inputs, residual, update)
-                    update = None  # Each state is freed after its use: in a long pass they are most of the memory.
+                    update = None  # Free each activation early: in a long pass they take most of the memory.
                     if block.layer == self.config.n_layers // 2:
                         middle = residual
                     if block is not stages[-1].last_block:
@@ -110,7 +110,7 @@ class Transformer(nn.Module):
 
     @contextmanager
     def abridged(self) -> Iterator[None]:
-        """Run only two layers on each GPU, for a warm-up that meets every kernel and waits for no CPU or transfer."""
+        """Run only two layers on each GPU, so that warm-up compiles every kernel without CPU stages or transfers."""
         stages = self.stages
         self.stages = [stage for stage in stages if stage.device.type == "cuda"] or stages
         for stage in stages:
