@@ -59,7 +59,7 @@ class ServerOptions(BaseModel):
     max_reply_bytes: Length = Field(
         32 * 2**20, description="The estimated size of a reply's stats rows, log-probabilities, traces and echoes."
     )
-    max_waiting_sequences: Length = Field(4096, description="Sequences that may wait for a slot; then 429.")
+    max_waiting_sequences: Length = Field(4096, description="Sequences that may wait to join the batch; then 429.")
 
     @field_validator("host")
     @classmethod

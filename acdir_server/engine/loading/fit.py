@@ -13,6 +13,7 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, LOGITS_AND_CRITIC, Room, pass_bytes, room_on
 from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_dtype
 from acdir_server.errors import UsageError
+from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.loader.footprint import HOST, Footprint, footprints, layer_bytes
 from acdir_server.networks.loader.placement import Share
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 _LARGE_GIB = 4
 _SHORT_REQUEST = 512  # Tokens. Without a memory limit, the server starts if this length fits; longer ones may fail.
 _USEFUL_CACHE = 1024  # Tokens of KV cache that suggested flags must leave room for.
-_MIN_CACHE = 33  # Tokens; more than one block.
 _SHORTER_CONTEXT = 2048
 _MAX_SUGGESTIONS = 5
 
@@ -118,7 +118,7 @@ class _Fitter:
         """Return the bytes that startup requires beyond the weights, and the bytes available for both."""
         room, context = self.room(device, options.max_memory_gib), self._context(options)
         if self._config.card.block_causal and device != HOST:  # A block-causal model cannot run without a cache.
-            return self._need(options, split, device, _MIN_CACHE) - split.footprints[device].weights, room.planned
+            return self._need(options, split, device, PAGE_SIZE) - split.footprints[device].weights, room.planned
         if options.max_memory_gib:
             return self._pass_bytes(options, split, device, context), room.most
         if device == HOST:
