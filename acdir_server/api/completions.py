@@ -57,9 +57,9 @@ class CompletionRequest(GenerationRequest):
             return None
         if self.echo:
             raise RequestError(
-                "Prompt likelihoods (echo with logprobs) are not supported: a diffusion model has no left-to-right "
-                "likelihood, and its estimate needs to know where the context ends, which this request does not say. "
-                "Use /v1/loglikelihood, as the model `acdir` of acdir-lm-eval does.",
+                "Prompt likelihoods (echo with logprobs) are not supported: scoring needs to know where the context "
+                "ends, which this request does not say. Use /v1/loglikelihood, as the model `acdir` of acdir-lm-eval "
+                "does.",
                 "echo",
                 "unsupported_parameter",
             )

@@ -27,7 +27,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("audio", "prompt_embeds", "input_embeds", "image_data"), ()),
         "return_hidden_states": (False,),
     },
-    "Tokens are not chosen left to right, so no penalty applies. Leave it out": {
+    "ACDiR has no penalties. Leave it out": {
         **dict.fromkeys(("frequency_penalty", "presence_penalty", "no_repeat_ngram_size", "penalty_alpha"), (0,)),
         **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty"), (1,)),
     },
@@ -67,7 +67,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
     "Replies hold no token ids. Ask for trace, whose commits have them": dict.fromkeys(
         ("return_token_ids", "return_tokens_as_token_ids"), (False,)
     ),
-    "A diffusion model has no left-to-right prompt likelihoods. Use /v1/loglikelihood": {"prompt_logprobs": ()},
+    "Prompts get no likelihoods here. Use /v1/loglikelihood": {"prompt_logprobs": ()},
     "Put its fields at the top level of the body": dict.fromkeys(
         ("extra_body", "sampling_params", "generation_kwargs", "gen_kwargs", "generation_config", "vllm_xargs"), ({},)
     ),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..config_file import ConfigFile
+from ..loader.checkpoint import CheckpointError
 from ..transformer_config import TransformerConfig
 from .dream import QWEN_SPLIT
 
@@ -26,13 +27,19 @@ class LlamaConfig(TransformerConfig):
 
     @classmethod
     def fields_from(cls, file: ConfigFile) -> dict[str, Any]:
-        file.require({"attention_bias": False, "mlp_bias": False})
-        rope, llama3_rope = file.get("rope_scaling") or file.get("rope_parameters"), tuple[float, ...]()
-        if isinstance(rope, dict) and rope.get("rope_type") == "llama3":
-            file.values = file.values | rope | {"rope_type": "default", "rope_scaling": None}
+        file.require({"attention_bias": False, "mlp_bias": False, "is_causal": True})
+        parameters, scaling = file.get("rope_parameters", {}), file.get("rope_scaling", {})
+        if not (isinstance(parameters, dict) and isinstance(scaling, dict)):
+            raise file.damaged("rope_parameters and rope_scaling must be objects")
+        rope = scaling or parameters
+        kind, llama3_rope = rope.get("rope_type", rope.get("type", "default")), tuple[float, ...]()
+        if kind not in ("default", "llama3"):
+            raise CheckpointError(f"{file.path} scales positions by {kind!r}. Only 'llama3' is supported.")
+        # The first Llamas' configs leave `rope_theta` to the code. As in transformers, the object's own value wins.
+        file.values = {"rope_theta": 10000.0} | parameters | file.values | rope
+        file.values |= {"rope_type": "default", "rope_scaling": None}
+        if kind == "llama3":
             llama3_rope = tuple(map(file.number, _LLAMA3_ROPE))
-        if not (isinstance(rope, dict) and "rope_theta" in rope):  # The first Llamas' configs leave it to the code.
-            file.values = {"rope_theta": 10000.0} | file.values
         return file.llama_sizes() | {"llama3_rope": llama3_rope}
 
     def decoding(self) -> dict[str, Any]:
@@ -61,6 +68,7 @@ class Qwen2Config(LlamaConfig):
 
     @classmethod
     def fields_from(cls, file: ConfigFile) -> dict[str, Any]:
+        file.values = file.values | {"attention_bias": False}  # Qwen2's code ignores this key.
         return super().fields_from(file) | {"qkv_bias": True}
 
 

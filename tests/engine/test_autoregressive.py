@@ -7,8 +7,12 @@ from collections import Counter
 
 import pytest
 import torch
+from acdir_server.networks.families import read_family_config
+from rich.console import Console
 
 from acdir_server import Engine
+from acdir_server.api.playground import unavailable_settings
+from acdir_server.chat.canvas import MASK, Canvas
 from acdir_server.commands import main
 from acdir_server.errors import CheckpointError, RequestError
 from acdir_server.jobs import Delta
@@ -159,6 +163,57 @@ def test_another_architecture_with_llamas_model_type_is_not_served_as_one(served
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForMaskedDiffusion"]}))
     with pytest.raises(CheckpointError, match="LlamaForMaskedDiffusion"):
         Engine(tmp_path)
+
+
+def read_config(served, folder, changes):
+    config = json.loads((served[0].config.actor_folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": None} | changes))
+    return read_family_config(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "theta", "is_scaled"),
+    [
+        ({}, 1e4, False),
+        ({"rope_scaling": {"rope_type": "default"}, "rope_theta": 1e6}, 1e6, False),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_theta": 1e4}, 1e6, False),
+        ({"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 32}, "rope_theta": 5e5}, 5e5, True),
+        ({"architectures": ["Qwen2ForCausalLM"], "attention_bias": True}, 1e4, False),
+    ],
+)
+def test_a_config_is_read_as_transformers_reads_it(served, tmp_path, changes, theta, is_scaled):
+    config = read_config(served, tmp_path, changes)
+    assert (config.rope_theta, bool(config.llama3_rope)) == (theta, is_scaled)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_parameters": {"type": "linear", "factor": 4.0}}, "linear"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_scaling": "linear"}, "rope_scaling"),
+        ({"is_causal": False}, "is_causal"),
+    ],
+)
+def test_a_config_that_would_give_other_tokens_is_refused(served, tmp_path, changes, named):
+    with pytest.raises(CheckpointError, match=named):
+        read_config(served, tmp_path, changes)
+
+
+def test_the_terminal_follows_a_reply_that_is_taller_than_it(served):
+    result = served[0].generate("hi", max_tokens=200, logit_bias={70: 100}, trace=True)
+    canvas, console = Canvas(), Console(width=20, height=6)
+    for step in result.trace[:150]:
+        canvas.apply(step)
+    with console.capture() as shown:
+        console.print(canvas)
+    assert result.text[0] + MASK in shown.get()
+
+
+def test_the_playground_offers_no_setting_of_diffusion(served):
+    unavailable = unavailable_settings(served[0].config).keys()
+    assert {"remask_method", "unmask_policy", "block_length", "block_steps"} <= unavailable
+    assert not {"gen_length", "temperature", "seed"} & unavailable
 
 
 def test_commands_for_diffusion_refuse_it(served, tmp_path, capsys):

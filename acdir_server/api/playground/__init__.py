@@ -10,7 +10,7 @@ from acdir_server.api.chat import ChatRequest
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
 from acdir_server.config.engine_config import EngineConfig
-from acdir_server.settings import STEPLESS_POLICIES, DecodingSettings
+from acdir_server.settings import DIFFUSION_SETTINGS, STEPLESS_POLICIES, DecodingSettings
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -76,6 +76,8 @@ def unavailable_settings(config: EngineConfig) -> dict[str, str]:
         "max_tries": not config.judges and "This server has no critic that judges whole answers.",
         "edit_threshold": not config.card.edits and "Only LLaDA2.1 edits its tokens.",
     }
+    if "diffusion" not in config.card.algorithms:
+        reasons |= dict.fromkeys(DIFFUSION_SETTINGS, "This model is autoregressive.")
     return {name: reason for name, reason in reasons.items() if reason}
 
 

@@ -90,7 +90,8 @@ class Autoregressive(GenerationAlgorithm):
                 if cursor.is_complete(end.tokens):
                     self.detokenizer.end = end = end._replace(reason="stop")  # It needs no room for an end token.
                 cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
-        return Change(0, [self.canvas.commits[position] for position in range(first, self.final_tokens)], {}, [])
+        commits = [self.canvas.commits[position] for position in range(first, self.final_tokens)]
+        return Change(self.final_tokens - 1, commits, {}, [])
 
     def _append(self, commit: Commit) -> None:
         if self._cursor and not self._cursor.take(commit.position, [commit.token]):

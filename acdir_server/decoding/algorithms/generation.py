@@ -38,8 +38,8 @@ class GenerationAlgorithm(DecodingAlgorithm):
         return {"generated_tokens": len(self.canvas.commits), "tries": int(self.passes > 0)}
 
     def trace_layout(self) -> dict[str, int]:
-        """Return what a client needs to draw the canvas."""
-        return {"length": len(self.canvas), "block_length": len(self.canvas)}
+        """Return what a client needs to draw the canvas. Unless an algorithm has blocks, each token is one."""
+        return {"length": len(self.canvas), "block_length": 1}
 
     def _new_detokenizer(self) -> Detokenizer:
         """A special token has no text, so as a stop string it counts by its id."""
