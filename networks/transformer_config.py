@@ -140,6 +140,8 @@ class TransformerConfig:
 
     def check_weights(self, folder: Path) -> None:
         found = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
+        # The first Llamas store their rotary frequencies, which follow from the config.
+        found = {name: shape for name, shape in found.items() if not name.endswith(".rotary_emb.inv_freq")}
         if self.tied_head:  # Some trainers also save the tied head.
             found.pop(f"{self.tensor_names.head}.weight", None)
         remedy = MISMATCH_REMEDY

@@ -32,9 +32,13 @@ MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
 USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
-DIFFUSION_SETTINGS = (  # All other diffusion settings act only through one of these.
+DIFFUSION_SETTINGS = (
     *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
     *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "best_of"),
+    *("confidence_threshold", "entropy_bound", "max_edit_passes", "cache_refresh_blocks", "remask_threshold"),
+    *("remask_rate", "max_remasks_per_step", "reforward_after_remask", "deterministic_joint_argmax"),
+    *("count_logit_bias", "force_remask_window", "max_total_remask_per_sample"),
+    *("remask_candidate_disagree_only", "remask_candidate_max_confidence"),
 )
 
 _LARGEST_COUNT = 2**31 - 1

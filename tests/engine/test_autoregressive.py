@@ -9,6 +9,7 @@ import pytest
 import torch
 from acdir_server.networks.families import read_family_config
 from rich.console import Console
+from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.api.playground import unavailable_settings
@@ -139,7 +140,15 @@ def test_likelihoods_are_exact_and_options_of_one_token_share_a_pass(served):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"algorithm": "diffusion"}, {"block_length": 32}, {"steps": 8}, {"unmask_policy": "entropy"}, {"cfg_scale": 1}],
+    [
+        {"algorithm": "diffusion"},
+        {"block_length": 32},
+        {"steps": 8},
+        {"unmask_policy": "entropy"},
+        {"cfg_scale": 1},
+        {"confidence_threshold": 0.5},
+        {"remask_rate": 0.5},
+    ],
 )
 def test_a_setting_of_diffusion_is_refused(served, fields):
     with pytest.raises(RequestError) as refusal:
@@ -163,6 +172,15 @@ def test_another_architecture_with_llamas_model_type_is_not_served_as_one(served
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForMaskedDiffusion"]}))
     with pytest.raises(CheckpointError, match="LlamaForMaskedDiffusion"):
         Engine(tmp_path)
+
+
+def test_stored_rotary_frequencies_are_skipped(tmp_path):
+    model, weights = write_model(tmp_path, "llama"), tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    weights.unlink()
+    save_file(tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}, weights)
+    with Engine(tmp_path, device="cpu") as engine:
+        assert engine.generate(Raw([5]), max_tokens=4).token_ids == greedy(model, [5], 4)
 
 
 def read_config(served, folder, changes):
