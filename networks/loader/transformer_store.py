@@ -28,6 +28,12 @@ def load_transformer(
         raise CheckpointError(f"{folder} holds no model of these families: {family_list()}.")
     config.check_weights(folder)
     files = {name: file for file in weight_files(folder) for name in tensor_shapes(file)}
+    tables = [f"{name}.weight" for name in (config.tensor_names.embedding, config.tensor_names.head)]
+    if config.tied_head and tables[1] in files and not torch.equal(*(_stored(files[name], name) for name in tables)):
+        raise CheckpointError(
+            f"{folder} ties its head to the embedding, but stores a different {tables[1]}. "
+            "To use that head, set tie_word_embeddings to false in config.json."
+        )
 
     def read(places: dict[str, Tensor]) -> None:
         for file in {files[name] for name in places}:
@@ -38,6 +44,11 @@ def load_transformer(
     return _build(
         replace(config, embedding_size=max(config.embedding_size, vocab_size)), device, dtype, read, placement
     )
+
+
+def _stored(file: Path, name: str) -> Tensor:
+    with safe_open(file, framework="pt") as tensors:
+        return tensors.get_tensor(name).bfloat16()  # A trainer may have saved the two copies in different types.
 
 
 def with_rows(table: Tensor, rows: int) -> Tensor:

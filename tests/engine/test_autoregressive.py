@@ -183,6 +183,19 @@ def test_stored_rotary_frequencies_are_skipped(tmp_path):
         assert engine.generate(Raw([5]), max_tokens=4).token_ids == greedy(model, [5], 4)
 
 
+def test_a_stored_head_that_contradicts_the_tie_is_refused(tmp_path):
+    write_model(tmp_path, "llama")
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    embedding = tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": embedding.clone()}, weights)
+    Engine(tmp_path, device="cpu").close()
+    save_file(tensors | {"lm_head.weight": -embedding}, weights)
+    with pytest.raises(UsageError, match="set tie_word_embeddings to false"):
+        Engine(tmp_path, device="cpu")
+
+
 def read_config(served, folder, changes):
     config = json.loads((served[0].config.actor_folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": None} | changes))
