@@ -89,7 +89,7 @@ def test_every_case_matches(engines, together):
             assert [steps[position] for position in range(len(steps))] == case["commit_step"], case["name"]
             assert whole.stats["forward_passes"] == case["passes"], case["name"]
             check_reply(cut, "llada", case)
-        load = engine.worker.load()
+        load = engine.engine_thread.load()
         assert load.graph_passes == (load.passes if engine.models.kernels.name == "triton" else 0)
 
 

@@ -41,7 +41,7 @@ class Replica:
         for task in self._forwarding:
             task.cancel()
         self._streams, self._cancelled_early, self._notices = {}, {}, []
-        core = self._service.worker.core
+        core = self._service.engine_thread.core
         return Greeting(self._service.description, core.facts, core.capacity.batch_size, __version__)
 
     async def send(self, session: str, orders: list[Run | Cancel]) -> None:
@@ -74,7 +74,7 @@ class Replica:
 
     def _compile(self, grammar: Grammar) -> None:
         with contextlib.suppress(Exception):  # The job then fails, or compiles again, at its first pass.
-            self._service.worker.core.config.grammars.compile(grammar)
+            self._service.engine_thread.core.config.grammars.compile(grammar)
 
     async def _submit_when_compiled(self, job: Job, compiled: asyncio.Task[None]) -> None:
         """Submit the job once its grammar has compiled, without blocking other jobs or cancellations."""
@@ -97,7 +97,7 @@ class Replica:
         return News(notices, self._service.load())
 
     def check_engine(self) -> None:
-        if failure := self._service.worker.failure:
+        if failure := self._service.engine_thread.failure:
             raise EngineStoppedError(failure)
 
     def _check(self, session: str) -> None:

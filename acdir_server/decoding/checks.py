@@ -33,11 +33,11 @@ def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Sequence[in
         return next((each for each in widths if each >= width), width + -width % _WIDE)
 
     members: dict[tuple[type[CheckGroup], Method, int], list[int]] = defaultdict(list)
-    for index, (sequence, query) in enumerate(zip(rows.sequences, rows.queries, strict=True)):
-        if query.visible:
-            members[CheckGroup, sequence.context.rule, size_class(len(query.visible))].append(index)
-        if query.judged and sequence.context.judge:
-            members[JudgeGroup, sequence.context.judge, size_class(len(query.judged))].append(index)
+    for index, (sequence, request) in enumerate(zip(rows.sequences, rows.requests, strict=True)):
+        if request.visible:
+            members[CheckGroup, sequence.context.rule, size_class(len(request.visible))].append(index)
+        if request.judged and sequence.context.judge:
+            members[JudgeGroup, sequence.context.judge, size_class(len(request.judged))].append(index)
     return [
         kind(method.name, rules[method.name], rows, indices, [size] if widths else [], method)
         for (kind, method, size), indices in members.items()

@@ -45,7 +45,7 @@ class PendingOutputs:
         )
         for owner, position, row in taken:
             outputs[owner].commits.append(_commit(position, row, rows.sequences[owner].settings.top_logprobs))
-        for owner, (request, sequence) in enumerate(zip(rows.queries, rows.sequences, strict=True)):
+        for owner, (request, sequence) in enumerate(zip(rows.requests, rows.sequences, strict=True)):
             if sequence.reads_proposals:
                 own = choices[rows.starts[owner] :][: len(request.open)]
                 outputs[owner].proposals = _Proposals(request.open, own, sequence.settings.top_logprobs)

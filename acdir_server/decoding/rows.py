@@ -20,11 +20,11 @@ class Kind(IntEnum):
 class LogitRows:
     def __init__(self, sequences: Sequence[DecodingAlgorithm]) -> None:
         self.sequences = sequences
-        self.queries = queries = [sequence.logits_request() for sequence in sequences]
+        self.requests = requests = [sequence.logits_request() for sequence in sequences]
         self.keys = pass_keys(sequences)
         # [sequences, kinds]
         self.sizes = np.array(
-            [(len(q.open), len(q.refills), len(q.visible), len(q.judged), len(q.asked)) for q in queries]
+            [(len(r.open), len(r.refills), len(r.visible), len(r.judged), len(r.asked)) for r in requests]
         )
         self.kind_starts = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
         self.counts = self.sizes.sum(axis=1)
@@ -33,7 +33,7 @@ class LogitRows:
 
         # One entry for each row.
         self.owner = np.repeat(np.arange(len(sequences)), self.counts)
-        self.place_in_query = np.arange(len(self.owner)) - self.starts[self.owner]
+        self.place_in_request = np.arange(len(self.owner)) - self.starts[self.owner]
         self.kind = np.repeat(np.tile(np.arange(len(Kind)), len(sequences)), self.sizes.ravel())
         self.is_open, self.is_refill, self.is_visible = (self.kind == kind for kind in range(3))
         self.is_asked = self.kind == Kind.ASKED
@@ -41,7 +41,7 @@ class LogitRows:
         self.writes = ~self.is_visible & (self.kind != Kind.JUDGED)
         self.segment, self.position = np.zeros((2, len(self.owner)), np.int64)
         self.token = np.empty(len(self.owner), np.int32)
-        on_canvas = [[*query.open, *query.refills, *query.visible, *query.judged] for query in queries]
+        on_canvas = [[*request.open, *request.refills, *request.visible, *request.judged] for request in requests]
         self.position[~self.is_asked] = list(chain.from_iterable(on_canvas))
         tokens = [(each.segments[0].tokens, each.offset) for each in sequences]
         self.token[~self.is_asked] = [
@@ -50,12 +50,12 @@ class LogitRows:
             for position in wanted
         ]
         if self.is_asked.any():
-            asked = np.concatenate([query.asked for query in queries]).T
+            asked = np.concatenate([request.asked for request in requests]).T
             self.segment[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
 
     def row_that_commits(self, sequence: DecodingAlgorithm, position: int) -> int:
         index = self.sequences.index(sequence)
-        return self.starts[index] + (self.queries[index].open + self.queries[index].refills).index(position)
+        return self.starts[index] + (self.requests[index].open + self.requests[index].refills).index(position)
 
     def setting(self, read: Callable[[RequestSettings], float]) -> np.ndarray:
         """Return each row's value of a setting."""

@@ -50,7 +50,7 @@ class SamplingPlan:
             or (card.confidence != "plain" and (sampled or truncated)),
             policies=tuple(used.items()),
             min_p=any(each.temperature and each.min_p for each in settings),
-            restricted=any(request.allowed is not None for request in rows.queries),
+            restricted=any(request.allowed is not None for request in rows.requests),
         )
 
     def covers(self, other: "SamplingPlan") -> bool:
@@ -103,7 +103,7 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     indices = {method: index for index, (method, _) in enumerate(needs.policies)}
     own_policy = [indices[sequence.context.policy] for sequence in rows.sequences]
     shares = [
-        needs.policies[at][1].share(request.share, card) for at, request in zip(own_policy, rows.queries, strict=True)
+        needs.policies[at][1].share(request.share, card) for at, request in zip(own_policy, rows.requests, strict=True)
     ]
     inputs = RowInputs[np.ndarray](
         temperature=temperature,
@@ -116,7 +116,7 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
         first_row=rows.starts[owner],
         # Within each sequence, the open rows rank before all other rows.
         group=(2 * (owner.astype(np.int64) - len(rows.sequences)) + ~rows.is_open) << 32,
-        in_share=rows.is_open & (rows.place_in_query < np.maximum(shares, 1)[owner]),
+        in_share=rows.is_open & (rows.place_in_request < np.maximum(shares, 1)[owner]),
         forced=rows.is_refill,
         competes=rows.is_open,
         threshold=threshold,

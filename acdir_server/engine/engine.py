@@ -36,13 +36,13 @@ class Engine:
             self.config.remask_methods.add(canonical_name(name))
             self.config.judges.update([canonical_name(name)] if rule and rule.judges_answers else [])
         self.planner = Planner(self.config)
-        self.worker = EngineThread(self.config, rules)
-        weakref.finalize(self, self.worker.close)
+        self.engine_thread = EngineThread(self.config, rules)
+        weakref.finalize(self, self.engine_thread.close)
 
     @property
     def models(self) -> Models:
         """The loaded models, valid until `close`."""
-        return self.worker.core.models
+        return self.engine_thread.core.models
 
     def generate(self, prompt: Input, **settings: Any) -> Result:
         """Return one answer, or raise `GenerationError`."""
@@ -90,7 +90,7 @@ class Engine:
 
     def _events(self, jobs: Sequence[Job]) -> Generator[Event, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self.worker.submit(jobs, events.put)
+        self.engine_thread.submit(jobs, events.put)
         unfinished = len(jobs)
         try:
             while unfinished:
@@ -100,10 +100,10 @@ class Engine:
         finally:
             if unfinished:
                 for request_id in {job.request_id for job in jobs}:
-                    self.worker.cancel(request_id)
+                    self.engine_thread.cancel(request_id)
 
     def close(self) -> None:
-        self.worker.close()
+        self.engine_thread.close()
 
     def __enter__(self) -> Self:
         return self

@@ -16,8 +16,8 @@ from acdir_server.jobs import Event, Job, Result
 class LocalService:
     def __init__(self, config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> None:
         """Load the models; this blocks. `rules` replace built-in remask methods."""
-        self.worker = EngineThread(config, rules)
-        core = self.worker.core
+        self.engine_thread = EngineThread(config, rules)
+        core = self.engine_thread.core
         path = f"{core.models.kernels.name} kernels{' under CUDA graphs' if core.models.uses_graphs else ''}"
         devices, offload = " + ".join(map(str, core.models.devices)), " and ".join(config.options.offload)
         self.description = f"{devices}, {core.facts['dtype']}, {path}" + (f", {offload} offloaded" if offload else "")
@@ -33,18 +33,18 @@ class LocalService:
             self.failure = failure
             on_failure(failure)
 
-        self.worker.on_failure = lambda failure: self._call_soon(partial(fail, failure))
+        self.engine_thread.on_failure = lambda failure: self._call_soon(partial(fail, failure))
 
     def submit(self, jobs: Sequence[Job]) -> OutputStream:
-        outputs = OutputStream(len(jobs), lambda: self.worker.cancel(jobs[0].request_id))
-        self.worker.submit(jobs, partial(self._post, outputs))
+        outputs = OutputStream(len(jobs), lambda: self.engine_thread.cancel(jobs[0].request_id))
+        self.engine_thread.submit(jobs, partial(self._post, outputs))
         return outputs
 
     def load(self) -> Load:
-        return self.worker.load()
+        return self.engine_thread.load()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self.worker.close)
+        await asyncio.to_thread(self.engine_thread.close)
         self._deliver()
 
     def _post(self, outputs: OutputStream, event: Event) -> None:

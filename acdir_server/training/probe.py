@@ -51,7 +51,7 @@ class Probe:
 
     def __init__(self, engine: Engine) -> None:
         self.models, self.special = engine.models, engine.config.special
-        self._runner, capacity = engine.worker.core.runner, engine.worker.core.capacity
+        self._runner, capacity = engine.engine_thread.core.runner, engine.engine_thread.core.capacity
         causal = engine.config.card.block_causal  # Then memory is set aside for chunks, not for the whole context.
         self.max_tokens = min(capacity.scratch_slots, 2 * capacity.batch_tokens) if causal else capacity.scratch_slots
         job = engine.planner.jobs(["?"], RequestSettings(seed=0, cfg_scale=0))[0]

@@ -20,11 +20,11 @@ _MATRICES = ("qkv.weight", "attn_out.weight", "gate_up.weight", "ff_out.weight",
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes in bytes. The fields from `work_per_token` on are upper estimates for a pass."""
+    """Sizes in bytes. The fields from `activation_per_token` on are upper estimates for a pass."""
 
     weights: int = 0
     cache_per_token: int = 0
-    work_per_token: int = 0  # While the token's piece of the pass is being computed.
+    activation_per_token: int = 0  # While the token's piece of the pass is being computed.
     state_per_token: int = 0  # While other pieces of the pass are being computed.
     scratch_per_token: int = 0  # The scratch slot: included in both sizes above, and kept between passes.
     expanded: int = 0  # The largest 4-bit matrix, expanded to 8 bits for a long pass.

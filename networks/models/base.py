@@ -22,7 +22,7 @@ class Model(Protocol):
     card: ActorCard
     capturable: bool  # Whether `forward`, `finish` and `compute_logits` can be replayed as CUDA graphs.
     cache_bytes_per_token: int
-    work_bytes_per_token: int  # An upper estimate of what a pass allocates.
+    activation_bytes_per_token: int  # An upper estimate of what a pass allocates.
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
         """Allocate the slots for keys and values. Called once, before any pass."""

@@ -41,7 +41,7 @@ class LMDeployActor:
         self.card = base.card
         self.capturable = base.capturable
         self.cache_bytes_per_token = base.cache_bytes_per_token
-        self.work_bytes_per_token = base.work_bytes_per_token
+        self.activation_bytes_per_token = base.activation_bytes_per_token
         self.llama = _build(base)
         self._run_trial_pass()
 

@@ -44,7 +44,7 @@ class MaskedLMActor:
                 "Use another model, or another --actor_forward_dtype."
             ) from error
         numbers = (card.layers + 32) * card.width + (0 if self._head else 3 * card.vocab_size)
-        self.work_bytes_per_token = int(numbers * model.dtype.itemsize / _MIN_FILL)
+        self.activation_bytes_per_token = int(numbers * model.dtype.itemsize / _MIN_FILL)
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
         """Do nothing: a masked LM has no KV cache."""

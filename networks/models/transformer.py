@@ -94,7 +94,7 @@ class Transformer(nn.Module):
         self.stages = stages
         self.capturable = stages[0].kernels.capturable and len(stages) == 1 and not stages[0].streams
         self.cache_bytes_per_token = self.config.n_layers * one_pass.scratch_per_token
-        self.work_bytes_per_token = one_pass.work_per_token
+        self.activation_bytes_per_token = one_pass.activation_per_token
 
     @property
     def kernels(self) -> PlainKernels:

@@ -38,7 +38,7 @@ def hold_replies():
 def with_faults(service, config):
     import torch
 
-    core = service.worker.core
+    core = service.engine_thread.core
     core.capacity = replace(core.capacity, cache_slots=CACHE_TOKENS)
     runner = core.runner
     launch = runner.launch

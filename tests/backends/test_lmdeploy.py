@@ -74,9 +74,9 @@ def test_any_batch_decodes_and_remasks_as_on_our_backend(pair, batch):
 @pytest.mark.parametrize("mode", ["full_window", "block_cache", "dual_cache", "truncate_future"])
 def test_each_fast_mode_works_with_the_critic_and_under_graphs(pair, device, mode):
     request = {"gen_length": 24, "block_length": 8, "count_logit_bias": "0,9,9", "ignore_eos": True}
-    before = pair[0].worker.load()
+    before = pair[0].engine_thread.load()
     got, expected = (each.generate("hello", llada_fast_mode=mode, **request) for each in pair)
-    after = pair[0].worker.load()
+    after = pair[0].engine_thread.load()
     assert got.canvas_ids == expected.canvas_ids
     assert got.stats["remask_count"] == expected.stats["remask_count"] > 0
     assert (got.stats["backend"], expected.stats["backend"]) == ("lmdeploy", "hf")

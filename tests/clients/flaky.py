@@ -26,7 +26,7 @@ def logged_memory(log):
 def with_faults(service):
     import torch
 
-    runner, passes = service.worker.core.runner, itertools.count(1)
+    runner, passes = service.engine_thread.core.runner, itertools.count(1)
     launch = runner.launch
 
     def flaky_launch(sequences, *more):

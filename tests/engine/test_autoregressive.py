@@ -133,9 +133,9 @@ def test_likelihoods_are_exact_and_options_of_one_token_share_a_pass(served):
     found = engine.loglikelihood([(context, tokens) for tokens in continuations])
     assert [each.loglikelihood for each in found] == pytest.approx(list(map(exact, continuations)), abs=2e-3)
     assert {each.std_error for each in found} == {0} and all(math.isfinite(each.loglikelihood) for each in found)
-    before = engine.worker.load().passes
+    before = engine.engine_thread.load().passes
     engine.loglikelihood([(context, [token]) for token in range(4)])
-    assert engine.worker.load().passes == before + 1
+    assert engine.engine_thread.load().passes == before + 1
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,7 @@ def test_a_stored_head_that_contradicts_the_tie_is_refused(tmp_path):
     save_file(tensors | {"lm_head.weight": embedding.clone()}, weights)
     Engine(tmp_path, device="cpu").close()
     save_file(tensors | {"lm_head.weight": -embedding}, weights)
-    with pytest.raises(UsageError, match="set tie_word_embeddings to false"):
+    with pytest.raises(CheckpointError, match="set tie_word_embeddings to false"):
         Engine(tmp_path, device="cpu")
 
 

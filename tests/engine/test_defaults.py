@@ -88,7 +88,7 @@ def long_sdar(tmp_path_factory):
 @pytest.mark.parametrize("more", [{}, {"cfg_scale": 0.5}, {"speculate": 2}, {"remask_method": "low_confidence"}])
 def test_a_block_causal_reply_runs_to_the_context_and_a_preemption_changes_no_token(long_sdar, monkeypatch, more):
     more = more | NO_END | {"max_total_remask_per_sample": 200, "remask_threshold": 0.1, "cache_salt": str(more)}
-    core, prompts = long_sdar.worker.core, ["hi", "a longer prompt than the first one is"]
+    core, prompts = long_sdar.engine_thread.core, ["hi", "a longer prompt than the first one is"]
     whole = long_sdar.generate_many(prompts, **more)
     small = KVCacheManager(core.capacity.scratch_slots, 1344 * whole[0].job.copies, core._copy_cache)
     monkeypatch.setattr(core, "cache", small)
@@ -98,12 +98,12 @@ def test_a_block_causal_reply_runs_to_the_context_and_a_preemption_changes_no_to
         assert result.stats["prompt_tokens"] + result.stats["completion_tokens"] == 1200
         assert (result.finish_reason, result.token_ids) == ("length", reference.token_ids)
     assert crowded[1].stats["prefill_passes"] > whole[1].stats["prefill_passes"]
-    assert long_sdar.worker.load().cache_tokens_used == 0
+    assert long_sdar.engine_thread.load().cache_tokens_used == 0
     assert in_force(whole[0].stats).keys().isdisjoint({"gen_length", "steps"})  # So that the rows can be pooled.
 
 
 def test_an_open_ended_reply_ends_where_a_small_cache_does(long_sdar, monkeypatch):
-    core = long_sdar.worker.core
+    core = long_sdar.engine_thread.core
     monkeypatch.setattr(core, "capacity", type(core.capacity)(**vars(core.capacity) | {"cache_slots": 100}))
     result = long_sdar.generate("hi", **NO_END)
     assert (result.finish_reason, result.stats["prompt_tokens"] + len(result.token_ids)) == ("length", 64)
@@ -122,7 +122,7 @@ def test_a_huge_causal_block_is_refused(long_sdar):
 
 
 def test_a_long_continuation_is_scored_in_passes_of_the_planned_size(long_sdar, monkeypatch):
-    runner, costs = long_sdar.worker.core.runner, []
+    runner, costs = long_sdar.engine_thread.core.runner, []
     item, launch = ([5], [7, 8, 9] * 300), runner.launch
     monkeypatch.setattr(
         runner, "launch", lambda works, *more: costs.append(works[0].algorithm.cost) or launch(works, *more)

@@ -49,7 +49,7 @@ def test_a_listener_that_raises_hears_that_its_job_failed(engine):
             raise OSError("gone")
         results.put(event)
 
-    engine.worker.submit([job_of(engine, [1], CANVAS | {"trace": True})], listener)
+    engine.engine_thread.submit([job_of(engine, [1], CANVAS | {"trace": True})], listener)
     assert "could not be reported (OSError)" in results.get(timeout=60).error
     assert engine.generate("hi", **CANVAS).status == "ok"
 

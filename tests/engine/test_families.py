@@ -117,8 +117,8 @@ def test_a_shared_prefix_is_computed_once_and_in_chunks(family_engine, family):
 def test_a_request_that_waits_for_a_prefix_outlives_the_one_that_was_computing_it(family_engine):
     engine, prompt, events = family_engine("sdar"), list(range(60, 250)), queue.SimpleQueue()
     leader, follower = (job_of(engine, prompt, CANVAS | {"trace": True}) for _ in range(2))
-    engine.worker.submit([leader, follower], events.put)
-    engine.worker.cancel(leader.request_id)
+    engine.engine_thread.submit([leader, follower], events.put)
+    engine.engine_thread.cancel(leader.request_id)
     while not ((event := events.get(timeout=60)).job is follower and hasattr(event, "status")):
         pass
     assert_uncached_loop_agrees(engine, event)

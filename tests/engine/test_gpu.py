@@ -44,7 +44,7 @@ def test_answers_equal_the_cpus_and_nothing_is_compiled_or_captured(engine, tune
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_launching_a_pass_never_waits_for_the_device(tuned, monkeypatch):
-    runner = tuned.worker.core.runner
+    runner = tuned.engine_thread.core.runner
     launch = runner.launch
 
     def strict_launch(*arguments):
@@ -99,7 +99,7 @@ def test_each_family_checks_samples_shares_prefixes_and_scores_as_on_the_cpu(fam
         assert got == pytest.approx(expected, abs=1e-2)
 
 
-def test_guesses_ride_on_graphs_and_change_nothing(engine, tuned):
+def test_drafts_run_in_graphs_and_change_nothing(engine, tuned):
     request = {"gen_length": 16, "block_length": 8, "block_steps": 8, "fast_mode": "dual_cache", "ignore_eos": True}
     request |= {"remask_method": "count_set", "unmask_policy": "sequential", "logit_bias": {65: 14}}
     request |= {"cache_refresh_blocks": 0, "max_total_remask_per_sample": 3}
@@ -131,7 +131,7 @@ def test_the_8b_shape_loads_and_runs_its_longest_pass_within_the_limit(quantizat
     held, options = torch.cuda.memory_reserved(), EngineOptions(quantization=quantization)
     options = with_default_model(options, torch.device("cuda")).named() | {"max_memory_gib": gib + held / GIB}
     with Engine(**options) as engine:
-        assert engine.worker.core.capacity.cache_slots >= 1024
+        assert engine.engine_thread.core.capacity.cache_slots >= 1024
         engine.generate(Raw([65] * (4096 - 32)), gen_length=32, block_steps=2, cfg_scale=1)
     assert (torch.cuda.max_memory_reserved() - held) / GIB < gib - 0.8  # The CUDA context takes that.
 

@@ -85,7 +85,7 @@ def test_a_request_holds_only_the_pages_that_it_has_used_and_shares_its_prompts(
     for _ in engine.stream(
         prompt, n=3, gen_length=340, block_length=4, block_steps=1, stop_token_ids=[40], logit_bias={40: 99}
     ):
-        used.append(engine.worker.load().cache_tokens_used)
+        used.append(engine.engine_thread.load().cache_tokens_used)
     assert max(used) <= (2 + 3) * PAGE_SIZE  # The two whole pages of the prompt, and one for each choice.
 
 

@@ -15,7 +15,7 @@ def cache_of(checkpoint, monkeypatch):
     def start(tokens, **options):
         def spare(config, models, device):
             own = models.footprints[device]
-            return 2**29 + 2048 * (own.work_per_token + own.state_per_token) + tokens * own.cache_per_token
+            return 2**29 + 2048 * (own.activation_per_token + own.state_per_token) + tokens * own.cache_per_token
 
         monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
         return Engine(checkpoint, device="cpu", **options)
@@ -30,7 +30,7 @@ def test_requests_queue_for_a_small_cache_and_one_that_can_never_fit_fails_alone
         fitting = engine.run([job_of(engine, [1] * 56, request) for _ in range(3)])
         assert len({result.text for result in fitting}) == 1
         events = []
-        engine.worker.submit([job_of(engine, [1] * 57, request)], events.append)
+        engine.engine_thread.submit([job_of(engine, [1] * 57, request)], events.append)
     assert [(each.status, each.too_large) for each in events if isinstance(each, Result)] == [("failed", True)]
 
 
@@ -50,4 +50,4 @@ def test_closing_frees_the_weights_and_the_cache(checkpoint):
             weakref.ref(tensor) for tensor in (engine.models.actor.stages[0].kv_cache.keys, engine.models.actor.ln_f)
         ]
     assert [each() for each in held] == [None, None]
-    assert engine.worker.load().passes == 2
+    assert engine.engine_thread.load().passes == 2

@@ -71,7 +71,7 @@ def test_each_family_remasks_shares_prefixes_and_scores_as_on_one_device(
 
 def test_the_device_holds_two_layers_and_the_row_says_where_it_ran(checkpoint):
     with start(checkpoint, device="cpu", offload="cache,weights,cache") as engine:
-        actor, capacity = engine.models.actor, engine.worker.core.capacity
+        actor, capacity = engine.models.actor, engine.engine_thread.core.capacity
         first, second, third = (block.qkv.weight.data_ptr() for block in actor.blocks)
         assert first == third != second
         assert actor.stages[0].kv_cache.keys.shape[1] == capacity.scratch_slots + 2 * capacity.cache_slots

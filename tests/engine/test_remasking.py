@@ -204,9 +204,9 @@ def test_text_streams_as_soon_as_no_check_can_reach_it(engine, critic, mode, win
 def test_a_cancelled_answer_counts_its_pending_refills(engine, critic, mode):
     request = {**CANVAS, "remask_method": "scripted", "reforward_after_remask": False, "llada_fast_mode": mode}
     job = job_of(engine, PROMPT.prompt, request)
-    critic.play(at(1, lambda seen: engine.worker.cancel(job.request_id) or remask(seen.positions[0])))
+    critic.play(at(1, lambda seen: engine.engine_thread.cancel(job.request_id) or remask(seen.positions[0])))
     events = queue.SimpleQueue()
-    engine.worker.submit([job], events.put)
+    engine.engine_thread.submit([job], events.put)
     stats = next(event for event in iter(events.get, None) if hasattr(event, "stats")).stats
     assert (stats["status"], stats["forward_passes"]) == ("cancelled", 2)
     assert (stats["remask_count"], stats["deferred_pending_count"], stats["deferred_refill_count"]) == (1, 1, 0)

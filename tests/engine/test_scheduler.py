@@ -106,7 +106,7 @@ def test_a_large_cache_is_not_overtaken_for_ever():
     assert large.passes == 0
 
 
-def test_a_long_sequence_yields_its_seat_and_keeps_the_cache_that_it_needs():
+def test_a_long_sequence_yields_its_place_and_keeps_the_cache_that_it_needs():
     scheduler, long, short = Scheduler(1, 100, 10), Work(1, 10, 9999, relies_on_cache=True), Work()
     scheduler.add(long, "long")
     scheduler.add(short, "short")
@@ -157,17 +157,17 @@ def finishing_times(scheduler, works):
     return [times[work] for work in works]
 
 
-@pytest.mark.parametrize("seats", [1, 4, 40])
+@pytest.mark.parametrize("places", [1, 4, 40])
 @pytest.mark.parametrize("passes", [TURN_PASSES, TURN_PASSES + 1, 3 * TURN_PASSES])
-def test_a_burst_ends_one_after_another_and_not_all_at_once(seats, passes):
-    times = sorted(finishing_times(Scheduler(seats, 2, 0), [Work(passes=passes) for _ in range(40)]))
+def test_a_burst_ends_one_after_another_and_not_all_at_once(places, passes):
+    times = sorted(finishing_times(Scheduler(places, 2, 0), [Work(passes=passes) for _ in range(40)]))
     assert times[0] < 0.15 * times[-1]
     assert times[20] < 0.75 * times[-1]
 
 
-@pytest.mark.parametrize("seats", [1, 4, 40])
-def test_a_short_sequence_overtakes_long_ones(seats):
-    *long, short = finishing_times(Scheduler(seats, 2, 0), [*(Work(passes=4000) for _ in range(4)), Work(passes=9)])
+@pytest.mark.parametrize("places", [1, 4, 40])
+def test_a_short_sequence_overtakes_long_ones(places):
+    *long, short = finishing_times(Scheduler(places, 2, 0), [*(Work(passes=4000) for _ in range(4)), Work(passes=9)])
     assert short < min(long) / 2
 
 
@@ -221,7 +221,7 @@ def test_a_cache_that_cannot_grow_takes_the_youngest_requests_pages():
     assert (old.resets, young.resets) == (0, 1)
 
 
-def test_a_request_that_holds_every_seat_gives_one_to_a_new_request_at_once():
+def test_a_request_that_holds_every_place_gives_one_to_a_new_request_at_once():
     scheduler = Scheduler(4, 100, 0)
     for _ in range(8):
         scheduler.add(Work(passes=1000), "large")

@@ -48,7 +48,7 @@ def test_tokens_are_those_of_a_request_alone_and_no_page_is_lost(served, seed, m
     (family, engine), draw = served, random.Random(seed)
     jobs = [random_job(family, engine, draw) for _ in range(8)]
     sizes = {"cache_slots": draw.choice([3, 4, 6]) * PAGE_SIZE, "batch_size": draw.choice([3, 8, 8])}
-    capacity = replace(engine.worker.core.capacity, batch_tokens=draw.choice([24, 256]), **sizes)
+    capacity = replace(engine.engine_thread.core.capacity, batch_tokens=draw.choice([24, 256]), **sizes)
     monkeypatch.setattr(core_module, "plan_capacity", lambda *_: capacity)
     monkeypatch.setattr(scheduler, "TURN_PASSES", draw.choice([3, 256]))
 

@@ -58,7 +58,7 @@ def close_to(value):
         ("llada2", {"edit_threshold": 0.9}),
     ],
 )
-def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, own):
+def test_the_whole_trace_is_the_same_with_drafts_and_without(engines, family, own):
     engine, accepted = engines[family], []
 
     @settings(max_examples=8)
@@ -79,7 +79,7 @@ def test_the_whole_trace_is_the_same_with_guesses_and_without(engines, family, o
 
     check()
     assert sum(accepted) > 5
-    assert engine.worker.load().cache_tokens_used == 0
+    assert engine.engine_thread.load().cache_tokens_used == 0
 
 
 def test_a_block_takes_its_refresh_and_then_four_steps_a_pass(engines):
@@ -91,20 +91,20 @@ def test_a_block_takes_its_refresh_and_then_four_steps_a_pass(engines):
     )
 
 
-def test_after_a_remask_the_old_token_and_the_dropped_commits_are_the_guess(engines):
+def test_after_a_remask_the_old_token_and_the_dropped_commits_are_the_draft(engines):
     engines["llada"].models.rules["scripted"].play(lambda seen: remask(0) if seen.number == 1 else None)
     request = CANVAS | {"gen_length": 6, "remask_method": "scripted", "speculate": 4}
     result = engines["llada"].generate(Raw([1, 2]), **request)
     assert (result.stats["remask_count"], len(result.trace), result.stats["forward_passes"]) == (1, 8, 4)
 
 
-def test_guesses_are_dropped_under_load(engines):
+def test_drafts_are_dropped_under_load(engines):
     results = engines["llada"].generate_many([Raw([1, 2])], **CANVAS, speculate=3, n=24)
     assert sum(result.stats["guesses"] for result in results) < 24
 
 
-def test_a_pass_that_fails_with_guesses_is_run_again_without(engines, monkeypatch):
-    runner = engines["llada"].worker.core.runner
+def test_a_pass_that_fails_with_drafts_is_run_again_without(engines, monkeypatch):
+    runner = engines["llada"].engine_thread.core.runner
     launch = runner.launch
 
     def fits_alone(requests, look_ahead, guesses):

@@ -201,7 +201,7 @@ def test_the_manuals_family_works_from_its_one_file(tmp_path, monkeypatch):
 def test_a_block_causal_context_sets_aside_no_pass_of_its_length(tmp_path, monkeypatch, spare_tokens, starts):
     def spare(config, models, device):
         own = models.footprints[device]
-        return 2**29 + 2048 * own.work_per_token + (spare_tokens - 2048) * own.state_per_token + 57344 * 512
+        return 2**29 + 2048 * own.activation_per_token + (spare_tokens - 2048) * own.state_per_token + 57344 * 512
 
     monkeypatch.setattr("acdir_server.engine.loading.memory._spare_bytes", spare)
     folder = tiny.write_family(tmp_path, "sdar", max_position_embeddings=32768)

@@ -88,7 +88,7 @@ def test_every_case_matches_alone_and_all_at_once(tmp_path, family, place):
                 check_reply(cut, family, case)
                 check_canvas(whole, case)
                 assert whole.stats["forward_passes"] == case["passes"], case["name"]
-        load = engine.worker.load()
+        load = engine.engine_thread.load()
         assert load.graph_passes == (load.passes if engine.models.kernels.name == "triton" else 0)
 
 

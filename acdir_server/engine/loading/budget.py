@@ -42,14 +42,14 @@ def scratch_slots(context: int, batch_tokens: int) -> int:
 
 def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens: int, graphs: bool) -> int:
     """Return the bytes that the largest pass and the CUDA graphs need on a device."""
-    if not footprint.work_per_token:
+    if not footprint.activation_per_token:
         return 0
     graph_tokens, scratch = graph_sizes(batch_tokens)[-1], scratch_slots(context, batch_tokens)
     # Block-causal prompts are prefilled in chunks. Only a huge block needs more, and then only its request fails.
     largest = min(scratch, 2 * graph_tokens) if card.block_causal else scratch
     piece = min(largest, PIECE_ROWS)
     return (
-        (piece + graph_tokens * graphs) * footprint.work_per_token
+        (piece + graph_tokens * graphs) * footprint.activation_per_token
         + (largest - piece) * footprint.state_per_token
         + (scratch - largest) * footprint.scratch_per_token
         + _BLOCK_CAUSAL_LOGITS * card.vocab_size * (card.block_causal and graphs)

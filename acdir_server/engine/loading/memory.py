@@ -79,7 +79,7 @@ def _batch_sizes(config: EngineConfig, models: Models) -> tuple[int, ...]:
 
 def _footprints(models: Models) -> dict[torch.device, Footprint]:
     actor = models.actor
-    cache, work = actor.cache_bytes_per_token * actor.card.supports_cache, actor.work_bytes_per_token
+    cache, work = actor.cache_bytes_per_token * actor.card.supports_cache, actor.activation_bytes_per_token
     return dict(models.footprints) or {models.device: Footprint(0, cache, work, work, cache // actor.card.layers)}
 
 

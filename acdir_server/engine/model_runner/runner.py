@@ -144,7 +144,7 @@ class ModelRunner:
 
     def _start_next_pass(self, requests: Sequence[Request], rows: LogitRows, choices: Tensor) -> Lookahead | None:
         members: dict[Request, tuple[int, int, Segment]] = {}
-        for request, wanted in zip(requests, rows.queries, strict=False):
+        for request, wanted in zip(requests, rows.requests, strict=False):
             if (segment := request.algorithm.predict_next_segment(wanted.share)) is None:
                 return None
             members[request] = len(members), request.allocations, segment

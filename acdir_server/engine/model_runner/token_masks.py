@@ -16,7 +16,7 @@ class TokenMasks:
     def send(self, rows: LogitRows) -> np.ndarray:
         """Upload the bitmasks, and return each row's index in the table. The previous pass must have finished."""
         indices, used = np.zeros(len(rows.owner), np.int32), 0
-        for owner, wanted in enumerate(rows.queries):
+        for owner, wanted in enumerate(rows.requests):
             if wanted.allowed is not None:
                 used += 1
                 self._host.numpy()[used] = wanted.allowed[: self._host.shape[1]]
