@@ -4,7 +4,6 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from acdir_server.networks.models.padded import padded_forward
 
 from acdir_server import Engine
 from acdir_server.planner import Raw
@@ -17,6 +16,7 @@ from tests.golden.checkpoints import (
     write_adapter,
     write_checkpoint,
 )
+from tests.padded import padded_forward
 
 FAST_MODES = {"none": "full_window", "prefix": "block_cache", "dual": "dual_cache"}
 PLACES = [

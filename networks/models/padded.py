@@ -10,7 +10,6 @@ from torch.nn import functional
 from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
 from ..layers.block import Block
-from ..layers.rotary import rotary_table
 from .base import ModelOutput
 from .pipeline_stage import PipelineStage
 from .transformer import Transformer
@@ -56,19 +55,3 @@ class EagerStage(PipelineStage):
         grouped = query.shape[1] > key.shape[1]
         mixed = functional.scaled_dot_product_attention(query, key, value, attn_mask=self._mask, enable_gqa=grouped)
         return mixed.transpose(1, 2).flatten(2)
-
-
-def padded_forward(
-    model: Transformer, ids: Tensor, present: Tensor | None = None, block_length: int | None = None
-) -> ModelOutput:
-    """Return features [batch, length, width] for `model.head`, and a critic's hidden states, of ids [batch, length].
-
-    `present` is False at padding. `block_length` makes attention block-causal. No logit shift is applied.
-    """
-    length = ids.shape[1]
-    mask = None if present is None else present[:, None, None, :]
-    if block_length:
-        blocks = torch.arange(length, device=ids.device) // block_length
-        causal = blocks[None, :] <= blocks[:, None]
-        mask = causal if mask is None else mask & causal
-    return EagerStage(model, rotary_table(model.config, length, ids.device)).run(ids, mask)

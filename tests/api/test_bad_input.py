@@ -333,6 +333,7 @@ atoms = st.sampled_from(
 values = atoms | st.lists(atoms, max_size=3) | st.dictionaries(st.sampled_from(["1", "role", "type", ""]), atoms)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.sampled_from([(CHAT, ChatRequest), (COMPLETIONS, CompletionRequest)]), st.data())
 def test_any_value_in_any_field(server, route, data):

@@ -49,6 +49,7 @@ def test_best_of_needs_a_judge(tiny_server):
     assert "judges whole answers" in error_of(tiny_server.post(CHAT, chat_body(best_of=2)))["message"]
 
 
+@pytest.mark.slow
 def test_usage_reports_the_cached_tokens_of_a_shared_prefix(family_checkpoint, tmp_path):
     with Server(tmp_path, "--ckpt_path", family_checkpoint("sdar")) as server:
         first, second = (server.complete("An example. " * 25 + end, gen_length=4, n=2) for end in ("One", "Two"))

@@ -241,6 +241,7 @@ def test_top_k_and_top_p_narrow_the_choice(tiny_server, narrowing):
     )
 
 
+@pytest.mark.slow
 def test_logprobs_are_those_of_each_tokens_last_commit(server, sdk):
     extra = {"trace": True, "count_logit_bias": "0,50,0"}
     (choice,) = sdk.chat.completions.create(**chat_body(), logprobs=True, top_logprobs=3, extra_body=extra).choices

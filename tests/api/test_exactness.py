@@ -63,6 +63,7 @@ def test_a_threshold_that_nothing_clears_still_ends(server):
     assert row["completion_tokens"] == 12 >= row["forward_passes"]
 
 
+@pytest.mark.slow
 def test_no_mask_is_left_even_in_one_step_with_a_bias_for_it(server):
     mask = server.http.get("/tokenizer_info").json()["mask_token_id"]
     choice = server.choice(steps=1, gen_length=32, ignore_eos=True, logit_bias={mask: 100}, trace=True)

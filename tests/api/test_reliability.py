@@ -202,6 +202,7 @@ def test_a_failed_choice_ends_the_rest_of_its_request(server, mark):
     assert sorted(row["status"] for row in mark(2)) == ["cancelled", "failed"]
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_go_on_fails_its_requests_and_health_and_exits(tmp_path):
     with (
         faulty_server(tmp_path) as server,

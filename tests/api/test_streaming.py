@@ -29,6 +29,7 @@ def check_stream(server, body):
     return plain, chunks
 
 
+@pytest.mark.slow
 @settings(max_examples=18)
 @given(
     st.fixed_dictionaries(

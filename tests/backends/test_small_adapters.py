@@ -9,7 +9,6 @@ from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.lora import LoraLinear, LoraUpdate
 from acdir_server.networks.loader.actor_config import read_actor_config
 from acdir_server.networks.lora.merge import AdapterOnWeights
-from acdir_server.networks.models.padded import padded_forward
 from acdir_server.networks.tensor_names import stored_tensors
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -27,6 +26,7 @@ from tests.backends.test_lora import VARIANTS
 from tests.backends.test_masked_lm import write_model
 from tests.engine.strategies import job_of
 from tests.engine.test_invariance import mixed_requests, random_engine
+from tests.padded import padded_forward
 
 WEIGHTS = "model.safetensors"
 SMALL, LARGE = 1e-4, 3e-2  # The tiny models' weights have the size 0.2.
@@ -240,7 +240,7 @@ def test_a_masked_lm_keeps_a_small_update_too(tmp_path):
     write_model(folder).bfloat16().save_pretrained(folder)
     (update,) = write_lora(adapter, shapes_of(folder), SMALL, [f"{name}.weight"]).values()
     inputs = torch.randn(1024, 32).bfloat16()
-    plain, adapted = (loaded(folder, each).actor.get_submodule(name)(inputs).float() for each in (None, adapter))
+    plain, adapted = (loaded(folder, each).actor.model.get_submodule(name)(inputs).float() for each in (None, adapter))
     assert share_kept(adapted - plain, inputs.float() @ update.T) == pytest.approx(1, abs=0.15)
     assert merge(folder, adapter, tmp_path / "out") == 2
     assert merge(folder, adapter, tmp_path / "out", "--dtype", "float32") == 0

@@ -5,8 +5,8 @@ import math
 import torch
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.rotary import rotary_table, rotate
-from acdir_server.networks.models.padded import padded_forward
 
+from tests.padded import padded_forward
 from tests.tiny import EOS, EOT, MASK
 
 

@@ -4,7 +4,6 @@ import collections
 
 import pytest
 import torch
-from acdir_server.networks.models.padded import padded_forward
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from acdir_server.planner import Raw
 from acdir_server.settings import STEPLESS_POLICIES
 from tests.engine.naive import naive_canvas
 from tests.engine.strategies import job_of, prompts, requests, schedules
+from tests.padded import padded_forward
 from tests.tiny import EOS, EOT, MASK
 
 

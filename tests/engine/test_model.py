@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 from acdir_server.networks.loader.transformer_store import load_transformer
-from acdir_server.networks.models.padded import padded_forward
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.planner import Raw
+from tests.padded import padded_forward
 from tests.tiny import CONFIG, MASK
 
 LLAMA_NAMES = {

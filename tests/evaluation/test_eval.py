@@ -121,6 +121,7 @@ def test_one_changed_weight_is_another_model(acdir, whole_run, checkpoint, tmp_p
     assert "actor_hash was" in told
 
 
+@pytest.mark.slow
 def test_shards_in_one_folder_equal_the_whole_run(acdir, whole_run, tmp_path):
     for done, shard in enumerate(("2/3", "0/3", "1/3"), 1):
         acdir("eval", *whole_run.flags, "--shard", shard, "--output", "run")
@@ -129,6 +130,7 @@ def test_shards_in_one_folder_equal_the_whole_run(acdir, whole_run, tmp_path):
     assert [file.name for file in tmp_path.glob("run/*.jsonl")] == ["predictions.jsonl"]
 
 
+@pytest.mark.slow
 def test_merged_folders_equal_the_whole_run(acdir, whole_run):
     for index in range(2):
         acdir("eval", *whole_run.flags, "--shard", f"{index}/2", "--output", f"shard{index}")

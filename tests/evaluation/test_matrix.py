@@ -129,6 +129,7 @@ def test_a_model_retrained_while_its_cell_waits_is_not_scored_as_the_old_one(acd
     acdir(*flags)
 
 
+@pytest.mark.slow
 def test_an_adapter_and_an_endpoint_stand_beside_the_plain_model(acdir, tiny_llada, golden, endpoint, tmp_path):
     case = next(case for case in golden["cases"] if case["adapter"] and case["settings"]["cache"] == "none")
     write_lines("case.jsonl", [{"messages": case["messages"], "answer": case["text"]}])

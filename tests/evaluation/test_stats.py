@@ -101,6 +101,7 @@ def test_a_wrong_file_is_refused_and_an_empty_one_is_not(acdir, tmp_path):
     assert "0 rows" in acdir("stats", "rows.jsonl").out
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(tmp_path):
     def peak(count):
         rows = ({"elapsed_s": 1 + n % 7, "timestamp": 10 * n, "gen_length": n} for n in range(count))

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from acdir_server.metrics.demo_task.splits import split_of
 from acdir_server.metrics.public_sets import COMMITS, PUBLIC_SETS
 
@@ -29,6 +30,7 @@ HUB_FILES = {
 }
 
 
+@pytest.mark.slow
 def test_public_sets_come_from_the_hub_and_then_from_its_cache(endpoint, tmp_path):
     tasks = "".join(f"[tasks.{task}]\n" for task in HUB_FILES)
     (tmp_path / "all.toml").write_text(f'{tasks}[settings.it]\nurl = "{endpoint.url}"')

@@ -14,7 +14,6 @@ from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kv_cache import KVCache
 from acdir_server.networks.loader.placement import on_one_device
 from acdir_server.networks.loader.transformer_store import load_transformer
-from acdir_server.networks.models.padded import padded_forward
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -29,6 +28,7 @@ from acdir_server.planner import Raw
 from tests import tiny
 from tests.backends.adapters import edit_json, edit_tensors, write_adapter
 from tests.backends.test_lora import merge, served_weights
+from tests.padded import padded_forward
 
 CPU = torch.device("cpu")
 IDS = torch.randint(264, (1, 41), generator=torch.Generator().manual_seed(0))

@@ -9,13 +9,13 @@ import torch
 from acdir_server.networks.families import read_family_config
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.loader.transformer_store import load_transformer
-from acdir_server.networks.models.padded import padded_forward
 from acdir_server.networks.models.transformer import Transformer
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
 from acdir_server.text.prompts import chat_prompt, raw_prompt
+from tests.padded import padded_forward
 
 FAMILIES = ["dream", "sdar", "llada2"]
 

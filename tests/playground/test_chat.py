@@ -72,6 +72,7 @@ def test_a_mistake_is_named(server, capsys, arguments, message):
     assert (status, out) == (2, "") and message in error
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_canvas_keeps_the_history_and_survives_an_interrupt(server):
     flags = ["--history", "--pace_s", 0.001, "--remask_method", "random", "--remask_rate", 1, "--seed", 77]
     with terminal(server, *flags, "--block_steps", 4) as (process, exchange):

@@ -3,6 +3,7 @@
 import json
 from importlib import resources
 
+import pytest
 import torch
 from acdir_server.metrics.demo_task import final_answer, problems
 from hypothesis import given
@@ -41,6 +42,7 @@ def test_any_max_tokens_that_holds_the_answer_gets_it_in_few_passes(demo):
         assert result.stats["forward_passes"] < 30
 
 
+@pytest.mark.slow
 def test_the_critic_rescues_more_than_it_breaks(demo):
     """A low threshold makes mistakes common and passes few, so that 30 problems show it."""
     unseen, right = problems(30, operations=(2, 4)), {}
