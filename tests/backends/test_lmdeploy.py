@@ -90,11 +90,9 @@ def test_the_critic_sees_the_same_hidden_states(layers):
     config = LLaDAConfig(d_model=32, n_layers=layers, n_heads=2, mlp_hidden_size=48, embedding_size=50)
     ours = on_one_device(random_transformer(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
     theirs = LMDeployActor(ours)
-    theirs.reserve(50, 0)
+    theirs.allocate_cache(50, 0)
     torch.testing.assert_close(one_pass(theirs, torch.arange(50)), one_pass(ours, torch.arange(50)))
-    assert {each.data_ptr() for each in theirs.llama.parameters()} == {
-        each.data_ptr() for each in ours.model.parameters()
-    }
+    assert {each.data_ptr() for each in theirs.llama.parameters()} == {each.data_ptr() for each in ours.parameters()}
 
 
 def test_a_server_on_auto_takes_lmdeploy_and_keeps_its_request_log(checkpoint, tmp_path):

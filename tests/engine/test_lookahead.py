@@ -68,7 +68,7 @@ def test_answers_are_the_same_whoever_comes_ends_or_is_cancelled(engine, batch, 
         assert got.status == "cancelled" or (got.canvas_ids, got.text) == (expected.canvas_ids, expected.text)
 
 
-def test_each_pass_is_encoded_once_and_before_the_last_ones_update(engine, monkeypatch):
+def test_each_pass_runs_once_and_before_the_last_ones_update(engine, monkeypatch):
     encode, update, order = engine.models.actor.forward, EngineCore._update, []
     monkeypatch.setattr(engine.models.actor, "forward", lambda batch: order.append("E") or encode(batch))
     monkeypatch.setattr(EngineCore, "_update", lambda *given: order.append("u") or update(*given))
