@@ -26,15 +26,16 @@ export async function about(key) {
   return (await call("playground/about", key)).json();
 }
 
-// The settings that the server would decode this request with.
+const asTraced = (request) => JSON.stringify({ ...request, stream: true, trace: true });
+
+// The settings that the server would decode this request with. A trace's size can limit the canvas.
 export async function plan(request, key) {
-  return (await call("playground/plan", key, { method: "POST", body: JSON.stringify(request) })).json();
+  return (await call("playground/plan", key, { method: "POST", body: asTraced(request) })).json();
 }
 
 // Starts a traced chat completion. Once the server has accepted it, returns an iterator over each chunk's choice.
 export async function traced(request, key, signal) {
-  const body = JSON.stringify({ ...request, stream: true, trace: true });
-  return choicesOf(await call("v1/chat/completions", key, { method: "POST", body, signal }));
+  return choicesOf(await call("v1/chat/completions", key, { method: "POST", body: asTraced(request), signal }));
 }
 
 async function* choicesOf(response) {
