@@ -30,9 +30,8 @@ def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) ->
     if settings.trace_scores:
         record["scores"] = [{"position": position, "score": score} for position, score in change.scores]
     if change.judgement:
-        has_given_text = change.dictated or algorithm.job.prompt.is_prefilled
-        record["answer_score"] = None if has_given_text else change.judgement.score
-        if settings.trace_scores and not has_given_text:
+        record["answer_score"] = None if change.has_given_text else change.judgement.score
+        if settings.trace_scores and not change.has_given_text:
             record["answer_token_scores"] = change.judgement.token_scores.tolist()
         if change.reopened:
             record["reopened"] = list(change.reopened)

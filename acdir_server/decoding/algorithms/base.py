@@ -91,7 +91,7 @@ class Change(NamedTuple):
     judgement: Judgement | None = None
     reopened: Sequence[int] = ()  # The committed positions that the next try starts without.
     rejected: Sequence[int] = ()  # The earlier commits that a grammar has masked again.
-    dictated: bool = False  # Whether a grammar chose some of the judged tokens, so that the score means nothing.
+    has_given_text: bool = False  # Whether the actor did not write all of the judged reply, so its score means nothing.
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ mask may take only allowed tokens. The grammar checks a token once all earlier t
 is erased with all later tokens, which were chosen to fit it, and the rest of its block is filled left to right.
 Every step then commits the first mask, which guarantees progress.
 
-The critic reads each token's probability, and would mistake a token that the grammar dictated for a confident one.
-So a reply with a dictated token has no `answer_score`.
+The critic reads each token's probability, and would mistake a token that the grammar forced for a confident one.
+So a reply with a forced token has no `answer_score`.
 """
 
 import math
@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, Judgement, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, LogitsRequest, StepOutput
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
@@ -30,9 +30,8 @@ class ConstrainedDiffusion(MaskedDiffusion):
         self._cursor = GrammarCursor(grammar, context.special.ends)
         self._rejected: set[int] = set()  # The positions rejected in this step.
         self._failure: RequestError | None = None
-        self._try_was_dictated = False
         self._asks_unrestricted = False  # Whether the last asked row is the first mask, unrestricted.
-        self._dictated: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
+        self._forced: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
         super().__init__(job, context)
         self.speculates = False  # A draft cannot share the cursor.
         # Without a remask, a block is filled freely, edited and filled in order, each at most once.
@@ -40,9 +39,10 @@ class ConstrainedDiffusion(MaskedDiffusion):
         self._max_passes = 4 * len(self.canvas) + self.schedule.blocks * passes_to_close
 
     @property
-    def is_dictated(self) -> bool:
+    def has_given_text(self) -> bool:
         tokens = self.detokenizer.end.reach if self.detokenizer.end else len(self.canvas)
-        return any(id(commit) in self._dictated for at, commit in self.canvas.commits.items() if at < tokens)
+        forced = (id(commit) in self._forced for at, commit in self.canvas.commits.items() if at < tokens)
+        return super().has_given_text or any(forced)
 
     @property
     def reads_proposals(self) -> bool:
@@ -59,10 +59,6 @@ class ConstrainedDiffusion(MaskedDiffusion):
         self.checks.block = 0
         self._passes_since_remask = 0
         super()._begin_try()
-
-    def _end_try(self, judgement: Judgement) -> list[int]:
-        self._try_was_dictated = self.is_dictated
-        return super()._end_try(judgement)
 
     def _logits_request(self) -> LogitsRequest:
         request, first = super()._logits_request(), self._first_mask()
@@ -91,8 +87,6 @@ class ConstrainedDiffusion(MaskedDiffusion):
         if self._passes_since_remask > self._max_passes:
             raise refusal("this model's tokens cannot spell it")
         change = super()._update(output)
-        if change.judgement:
-            change = change._replace(dictated=self._try_was_dictated)
         if change.remasks:
             self._passes_since_remask = 0
         if self.finished and (end := self.detokenizer.end):
@@ -108,7 +102,7 @@ class ConstrainedDiffusion(MaskedDiffusion):
             output = replace(output, commits=sorted(output.proposals)[: len(output.commits) - len(refills)] + refills)
         for commit in output.commits:
             if free and commit.position == free.position and not _is_same_choice(commit, free):
-                self._dictated[id(commit)] = commit
+                self._forced[id(commit)] = commit
         before, self._rejected = set(self.canvas.commits) - self.canvas.remasked.keys(), set()
         change = super()._take_step(output)
         written = [*change.commits, *([] if change.remasks else self._write_forced_tokens())]
@@ -125,7 +119,7 @@ class ConstrainedDiffusion(MaskedDiffusion):
             forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
             if not forced:
                 break
-            self._dictated |= {id(each): each for each in forced}
+            self._forced |= {id(each): each for each in forced}
             self._commit(forced)
             self._extend_text()
             self._advance_block()

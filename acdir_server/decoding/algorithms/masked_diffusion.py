@@ -107,9 +107,9 @@ class MaskedDiffusion(GenerationAlgorithm):
         return min(self.offset + self.block.stop + self.schedule.block_length, self.max_length)
 
     @property
-    def is_dictated(self) -> bool:
-        """Whether a grammar, and not the actor, chose some of the reply's tokens."""
-        return False
+    def has_given_text(self) -> bool:
+        """Whether part of the reply came from a final assistant message or a grammar, and not from the actor."""
+        return self.job.prompt.is_prefilled
 
     @property
     def rank_score(self) -> float:
@@ -131,10 +131,9 @@ class MaskedDiffusion(GenerationAlgorithm):
 
     def stats(self) -> dict[str, Any]:
         tries, generated = self.tries, len(self.canvas.commits)
-        has_given_text = self.is_dictated or self.job.prompt.is_prefilled
         return {
             "generated_tokens": generated,
-            "answer_score": None if tries.kept is None or has_given_text else self.rank_score,
+            "answer_score": None if tries.kept is None or self.has_given_text else self.rank_score,
             "tries": len(tries.scores) + (tries.kept is None and self.passes > 0),
             "kept_try": tries.kept,
             "edit_count": self.edit_count,
@@ -234,7 +233,8 @@ class MaskedDiffusion(GenerationAlgorithm):
         else:
             change = self._take_step(output)
         if output.judgement and self._try_finished and not (change.remasks or change.edits):
-            change = change._replace(judgement=output.judgement, reopened=self._end_try(output.judgement))
+            change = change._replace(judgement=output.judgement, has_given_text=self.has_given_text)
+            change = change._replace(reopened=self._end_try(output.judgement))
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
