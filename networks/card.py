@@ -8,6 +8,10 @@ PAGE_SIZE = 64  # Tokens per KV cache page. A power of two, so that no step of t
 ALL_FAST_MODES = ("full_window", "truncate_future", "block_cache", "dual_cache")
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
 @dataclass(frozen=True)
 class ActorCard:
     """An actor's sizes, and how its family decodes. The defaults are LLaDA's."""

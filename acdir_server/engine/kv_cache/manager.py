@@ -10,7 +10,7 @@ import numpy as np
 from acdir_server.decoding.cache import CausalCache
 from acdir_server.engine.kv_cache.prefix_tree import Prefix, PrefixTree
 from acdir_server.engine.request import Request
-from acdir_server.networks.card import PAGE_SIZE
+from acdir_server.networks.card import PAGE_SIZE, pages_for
 
 
 @dataclass
@@ -23,10 +23,6 @@ class _DraftPages:
     @property
     def replaced(self) -> slice:
         return slice(self.written.start // PAGE_SIZE, pages_for(self.written.stop))
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 class KVCacheManager:

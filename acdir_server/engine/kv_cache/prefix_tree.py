@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from acdir_server.networks.card import PAGE_SIZE
+from acdir_server.networks.card import PAGE_SIZE, pages_for
 
 
 class Prefix(NamedTuple):
@@ -58,7 +58,7 @@ class PrefixTree:
             pages.append(children.pages[best])
             children = self._children.get(pages[-1]) if best == key else None
         length -= length % prefix.block_length
-        return length, pages[: -(-length // PAGE_SIZE)]
+        return length, pages[: pages_for(length)]
 
     def insert(self, prefix: Prefix, pages: list[int], computed: int) -> None:
         """Add the pages whose keys are final once this many tokens are computed, unless the tree has equal ones."""

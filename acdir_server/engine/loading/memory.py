@@ -10,7 +10,7 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.engine.loading.budget import BATCH_TOKENS, GIB, pass_bytes, room_on, scratch_slots
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import UsageError
-from acdir_server.networks.card import PAGE_SIZE
+from acdir_server.networks.card import PAGE_SIZE, pages_for
 from acdir_server.networks.loader.footprint import Footprint
 from acdir_server.planner import Planner
 from acdir_server.settings import CACHED_MODES
@@ -37,7 +37,7 @@ class Capacity:
 def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
     """Reserve memory for the largest pass, and give the rest to the KV cache, up to what a full batch can use."""
     options, card, footprints = config.options, models.actor.card, _footprints(models)
-    context_slots = config.context + -config.context % PAGE_SIZE  # In whole pages.
+    context_slots = pages_for(config.context) * PAGE_SIZE
     spare = {device: _spare_bytes(config, models, device) for device in footprints}
     for batch_tokens in _batch_sizes(config, models):
         left = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from acdir_server.decoding.cache import Segment
 from acdir_server.decoding.rows import LogitRows
-from acdir_server.networks.card import PAGE_SIZE
+from acdir_server.networks.card import PAGE_SIZE, pages_for
 from acdir_server.networks.forward_batch import Span, tile_table
 
 Member = tuple[list[Segment], list[list[int]]]  # A request's or a draft's segments, and its page tables.
@@ -33,7 +33,7 @@ class BatchBuilder:
                 if table is None:
                     pages = list(range(row, row + seen, PAGE_SIZE))
                 else:
-                    pages = page_tables[table][: -(-seen // PAGE_SIZE)]
+                    pages = page_tables[table][: pages_for(seen)]
                 builder.spans.append(Span(row, stop - start, len(builder.page_table), seen, pages))
                 builder.page_table += pages
                 builder._row_to_position.append(start - row)
