@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _CHILD = Path(__file__).with_name("sandbox_child.py")
 _FILE_BYTES = 8 * 2**20  # For each file that a program writes, including its output.
-_MOST_PROCESSES = 512  # Started by one program, in all.
+_MAX_PROCESSES = 512  # Started by one program, in all.
 _WALL_TIME_FACTOR = 4  # A busy machine must not fail a right program, so the real limit is on CPU time.
 _START_SECONDS = 60
 _REMOVAL_TRIES = 3
@@ -83,7 +83,7 @@ def run_program(readings: Sequence[str], limits: Limits, guards: Guards = CONFIN
             "wall_seconds": wall_seconds,
             "memory_bytes": int(limits.memory_gib * 2**30),
             "file_bytes": _FILE_BYTES,
-            "most_processes": _MOST_PROCESSES,
+            "most_processes": _MAX_PROCESSES,
         }
         with subprocess.Popen(
             [sys.executable, "-P", "-B", "-X", "utf8", _CHILD],

@@ -13,7 +13,7 @@ from .streaming import BusyTime, Histogram, ratio
 
 Row = dict[str, Any]
 
-MOST_GROUPS = 200
+MAX_GROUPS = 200
 _LONGEST_LINE = 2**22
 _LONGEST_VALUE = 200
 _PERCENTILES = (50, 90, 99)
@@ -125,7 +125,7 @@ class Group:
 
 
 class StatsSummary:
-    """Groups of rows, by the values of `keys`. Settings beyond the first `MOST_GROUPS` share one group.
+    """Groups of rows, by the values of `keys`. Settings beyond the first `MAX_GROUPS` share one group.
 
     A group also reports the `labels` of its first row. Labels do not split groups.
     """
@@ -138,7 +138,7 @@ class StatsSummary:
 
     def add(self, row: Row) -> None:
         values = tuple(_hashable(row.get(key)) for key in self._keys)
-        name = values if values in self._groups or len(self._groups) < MOST_GROUPS else None
+        name = values if values in self._groups or len(self._groups) < MAX_GROUPS else None
         if name not in self._groups:
             self._groups[name] = Group()
             self._labels[name] = {key: _hashable(row.get(key)) for key in self._label_keys}

@@ -10,11 +10,11 @@ from acdir_server.text.grammar.compiler import Grammar, GrammarCompiler
 class CompileQueue:
     """Gives each grammar a short time limit first. A grammar that exceeds it restarts in a separate, slow queue."""
 
-    def __init__(self, compiler: GrammarCompiler, most_waiting: int) -> None:
+    def __init__(self, compiler: GrammarCompiler, max_waiting: int) -> None:
         self._compiler = compiler
         self._quick = ThreadPoolExecutor(4, "acdir-grammar")
         self._slow = ThreadPoolExecutor(2, "acdir-grammar-slow")
-        self._waiting, self._max_waiting = 0, most_waiting
+        self._waiting, self._max_waiting = 0, max_waiting
 
     async def compile(self, grammar: Grammar, sequences: int) -> None:
         """Compile the grammar. Cancelling the task kills the compiling process."""

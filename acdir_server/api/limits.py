@@ -21,7 +21,7 @@ def check_count(count: int, what: str, flag: str, options: ServerOptions, param:
         )
 
 
-def most_entries(options: ServerOptions) -> int:
+def max_body_entries(options: ServerOptions) -> int:
     """Return how many entries a body may have. Raising a list's limit flag also raises this total."""
     flagged = 16 * options.max_messages + 4 * options.max_items + options.max_logit_biases
     return 2**16 + flagged + options.max_prompts + options.max_stop_strings
@@ -32,7 +32,7 @@ def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
     _check_flagged_lists(data, options)
     if len(data) > _MAX_IN_ONE:
         raise RequestError(f"The body has {len(data)} fields. Send only those of this route.", code="limit_exceeded")
-    entries, limit = len(data), most_entries(options)
+    entries, limit = len(data), max_body_entries(options)
     level = [(name, value) for name, value in data.items() if isinstance(value, dict | list)]
     for depth in range(1, options.max_json_depth):
         below = []

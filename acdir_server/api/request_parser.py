@@ -14,7 +14,7 @@ from acdir_server.api.bodies import LARGE_BODY, BodyReader, while_connected
 from acdir_server.api.compile_queue import CompileQueue
 from acdir_server.api.errors import ApiError, as_api_error
 from acdir_server.api.fields import FieldChecker, accept_any_role_if_flattened, check_start_options
-from acdir_server.api.limits import check_count, check_lists, most_entries
+from acdir_server.api.limits import check_count, check_lists, max_body_entries
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import fit_reply_size
@@ -59,7 +59,7 @@ class RequestParser:
     def _parse_and_work(self, body: bytearray, work: Callable[[dict[str, Any]], T]) -> T | ApiError:
         """Run `work` on the parsed body. An error is returned as a copy: its traceback would keep the body alive."""
         try:
-            data = parse_object(body, self._options.max_json_depth, most_entries(self._options))
+            data = parse_object(body, self._options.max_json_depth, max_body_entries(self._options))
             check_lists(data, self._options)
             data = {name: value for name, value in data.items() if value is not None}
             accept_any_role_if_flattened(data, self._planner.defaults)

@@ -11,7 +11,7 @@ Text = str | list[int]
 Pair = tuple[Text, Text]  # A context and its continuation.
 Tokenize = Callable[[str], Awaitable[list[int]]]
 
-MOST_FRAME_TOKENS = 4  # The most tokens added around a text, such as Dream's eos or BERT's [CLS] and [SEP].
+MAX_FRAME_TOKENS = 4  # The most tokens added around a text, such as Dream's eos or BERT's [CLS] and [SEP].
 
 
 def as_items(pairs: Sequence[Pair]) -> list[dict[str, Text]]:
@@ -40,7 +40,7 @@ async def score_with_left_cut(
             raise
         refusal = error
     whole = [await _split_ids(pair, tokenize) for pair in pairs]
-    for room in range(context_length, context_length - MOST_FRAME_TOKENS - 1, -1):
+    for room in range(context_length, context_length - MAX_FRAME_TOKENS - 1, -1):
         if any(len(continuation) >= room for _, continuation in whole):
             break
         try:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from acdir_server.errors import UsageError
 from acdir_server.metrics.printable import printable
-from acdir_server.metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
+from acdir_server.metrics.stats_log import MAX_GROUPS, RowReader, StatsSummary
 from acdir_server.metrics.tables import markdown_table
 from acdir_server.settings.in_force import SERVED, in_force
 
@@ -140,7 +140,7 @@ def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
     for name, group in named[: len(groups)]:
         group_settings = group["settings"]
         text = group_settings and _settings_text(group_settings | group["labels"], [*keys, *labels])
-        lines.append(f"{name}: {text or f'all settings after the first {MOST_GROUPS}'}")
+        lines.append(f"{name}: {text or f'all settings after the first {MAX_GROUPS}'}")
     yield "\n".join(lines)
 
 

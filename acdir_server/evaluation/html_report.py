@@ -17,7 +17,7 @@ from acdir_server.evaluation.folder import RunFolder
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
 from acdir_server.metrics.tables import cell_text
 
-MOST_SHOWN = 50  # Applies separately to a cell's rescued and broken problems.
+MAX_SHOWN = 50  # Applies separately to a cell's rescued and broken problems.
 _LONGEST_DIFF = 3000  # Words. The comparison takes quadratic time.
 _PNG_WIDTH = slice(16, 20)  # Where a PNG file holds its width in pixels.
 
@@ -62,7 +62,7 @@ def _pair(folder: Path, line: Comparison) -> dict[str, Any]:
         problems = [
             _problem(change, old[index], new[index])
             for change, keys in (("rescued", line.rescued), ("broken", line.broken))
-            for index in (int(key[-1]) for key in keys[:MOST_SHOWN])
+            for index in (int(key[-1]) for key in keys[:MAX_SHOWN])
         ]
     counts = {"rescued": len(line.rescued), "broken": len(line.broken)}
     return {"names": (baseline.name, line.cell.name), "problems": problems, **counts}

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from acdir_server.client import Client, Json
-from acdir_server.client.left_cut import MOST_FRAME_TOKENS, Pair, as_items, score_with_left_cut
+from acdir_server.client.left_cut import MAX_FRAME_TOKENS, Pair, as_items, score_with_left_cut
 from acdir_server.client.responses import check_choice, json_of
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class RemoteModel:
         context = self.card["max_model_len"]
         canvas = fields.get("gen_length") or fields.get("max_new_tokens")
         room = context - (canvas or min(fields.get("max_tokens") or context, context // 2))
-        kept = room - MOST_FRAME_TOKENS
+        kept = room - MAX_FRAME_TOKENS
         if kept < 1 or len(prompt.encode(errors="replace")) <= kept:  # A token has at least one byte.
             return prompt
         ids = await self._http.tokenize(prompt)

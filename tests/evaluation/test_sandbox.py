@@ -199,6 +199,6 @@ def test_a_program_leaves_no_process(tmp_path, guards, detached):
 
 
 def test_a_program_starts_only_so_many_processes(monkeypatch):
-    monkeypatch.setattr(sandbox, "_MOST_PROCESSES", 5)
+    monkeypatch.setattr(sandbox, "_MAX_PROCESSES", 5)
     program = "import os\nfor _ in range({}): os.fork() or os._exit(0)"
     assert run(program.format(5)) is None and "BlockingIOError" in run(program.format(6))

@@ -6,7 +6,7 @@ import subprocess
 import tracemalloc
 
 import pytest
-from acdir_server.metrics.stats_log import MOST_GROUPS, RowReader, StatsSummary
+from acdir_server.metrics.stats_log import MAX_GROUPS, RowReader, StatsSummary
 
 from tests.api.harness import wait_for
 from tests.evaluation.harness import ROOT, command, predictions_of, write_lines
@@ -113,7 +113,7 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
             _, most = tracemalloc.get_traced_memory()
             tracemalloc.stop()
         figures = summary.figures()
-        assert len(figures["groups"]) == MOST_GROUPS + 1
+        assert len(figures["groups"]) == MAX_GROUPS + 1
         assert figures["all"]["busy_s"] == sum(1 + n % 7 for n in range(count))
         return most
 

@@ -39,7 +39,7 @@ _UNMASKED_ROWS = (32, 64, 128, 256)
 _MORE_UNMASKED_ROWS = (384, 512, 768, 1024)  # A block-causal pass has few tokens besides, and so is too short.
 _CHECKED_ROWS = 768
 CHECK_WIDTHS = (32, 64, 96)
-_MOST_DRAFTS = 160  # In one pass.
+_MAX_DRAFTS = 160  # In one pass.
 _CHECKED_SEQUENCES = (1, 2, 4, 8, 16, 24)
 
 
@@ -63,15 +63,15 @@ class ModelRunner:
         self.looks_ahead = models.uses_graphs
         self.replayed = False  # Whether the last pass ran `forward` from a graph.
         self._lookahead: Lookahead | None = None
-        self._most_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
+        self._max_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
         models.actor.allocate_cache(capacity.scratch_slots, capacity.cache_slots)
         # An uncached segment has no more pages than tokens. Each copy of a cached one may span the context.
-        max_pages = capacity.scratch_slots + 2 * (capacity.batch_size + _MOST_DRAFTS) * (
+        max_pages = capacity.scratch_slots + 2 * (capacity.batch_size + _MAX_DRAFTS) * (
             capacity.context // PAGE_SIZE + 1
         )
         self.forward_graphs = ForwardGraphs(models.actor, models.device, capacity.scratch_slots, max_pages)
         self.graphs = GraphCache(models.device)
-        self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MOST_DRAFTS)
+        self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MAX_DRAFTS)
         self._captured_plans = _plans_to_capture(models, policies)
         if models.uses_graphs:
             self.forward_graphs.capture(graph_sizes(capacity.batch_tokens))
@@ -138,7 +138,7 @@ class ModelRunner:
         self.release_idle_memory()
 
     def release_idle_memory(self) -> None:
-        self._most_eager_rows = 0
+        self._max_eager_rows = 0
         if self.models.device.type == "cuda":
             torch.cuda.empty_cache()
 
@@ -186,9 +186,9 @@ class ModelRunner:
             inputs["token_mask"] = self._token_masks.send(rows)
         arrays, key = cast(Mapping[str, np.ndarray], inputs), (with_hidden, plan.distribution)
         replayed = self.graphs.run(key, self._unmasked_rows, partial(work, spans=[]), arrays) if captured else None
-        if not replayed and count > self._most_eager_rows:
+        if not replayed and count > self._max_eager_rows:
             self.release_idle_memory()  # Or torch keeps the room of every smaller size too, beyond the memory limit.
-            self._most_eager_rows = count
+            self._max_eager_rows = count
         choices, hidden = replayed or work(upload(models.device, **arrays), read_spans)
         return choices[:count], None if hidden is None else hidden[:count]
 
