@@ -1,6 +1,7 @@
 """Remasking: a rule's inputs, and how its verdict selects tokens. Nothing here synchronises with the device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ class Window:
 class Rule(ABC):
     """A remask method. All rules share the handling of windows, gates, bias, budget, refills and stats."""
 
-    needs_hidden = False
+    needs_hidden: bool | Sequence[int] = False  # True for the card's layers, or indices into HF's `hidden_states`.
     needs_distribution = True
     capturable = False  # True if `judge` is safe in a CUDA graph: it reads only tensors and never synchronises.
     safe_confidence: float | None = None  # Skip the closing pass if all the last commits were this confident.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # Placement imports the model, which imports this module.
     from .placement import Share
 
 HOST = torch.device("cpu")
+HIDDEN_STATE_COPIES = 4  # Of an extra layer, at once: the state, its logit rows, a rule's selection and its window.
 _MATRICES = ("qkv.weight", "attn_out.weight", "gate_up.weight", "ff_out.weight", "experts.gate_up", "experts.down")
 
 
@@ -44,20 +45,27 @@ def layer_bytes(config: TransformerConfig, method: LinearMethod, dtype: torch.dt
     return [sum(map(stored, layer_tensors(config, layer))) for layer in range(config.n_layers)]
 
 
-def pass_footprint(config: TransformerConfig, dtype: torch.dtype) -> Footprint:
+def pass_footprint(config: TransformerConfig, dtype: torch.dtype, extra_layers: int = 0) -> Footprint:
+    """`extra_layers` counts the hidden states that a pass keeps besides the card's."""
     widest, mlp = max(config.d_model, config.qkv_widths[0]), 3 * config.mlp_hidden_size
     if experts := config.experts:
         routed = experts.per_token * (experts.width + config.d_model) + 4 * experts.count
         mlp = max(mlp, routed + 3 * experts.shared_width)
     scratch = sum(config.qkv_widths[1:])
-    return Footprint(0, 0, *(_bytes(dtype, size) for size in (mlp + 12 * widest, 6 * widest + scratch, scratch)))
+    kept = HIDDEN_STATE_COPIES * extra_layers * config.d_model
+    activation, state = mlp + 12 * widest + kept, 6 * widest + scratch + kept
+    return Footprint(0, 0, *(_bytes(dtype, size) for size in (activation, state, scratch)))
 
 
 def footprints(
-    config: TransformerConfig, dtype: torch.dtype, shares: Sequence["Share"], layers: Sequence[int]
+    config: TransformerConfig,
+    dtype: torch.dtype,
+    shares: Sequence["Share"],
+    layers: Sequence[int],
+    extra_layers: int = 0,
 ) -> dict[torch.device, Footprint]:
     """Return each device's footprint. `layers` comes from `layer_bytes`. Offloaded memory counts towards `HOST`."""
-    table, one_pass = _bytes(dtype, config.embedding_size, config.d_model), pass_footprint(config, dtype)
+    table, one_pass = _bytes(dtype, config.embedding_size, config.d_model), pass_footprint(config, dtype, extra_layers)
     home, slot = shares[0].device, one_pass.scratch_per_token
     parts = [(home, Footprint(table))]
     if not config.tied_head:

@@ -15,7 +15,7 @@ from ..forward_batch import AttentionLayout, ForwardBatch
 
 class ModelOutput(NamedTuple):
     features: Tensor  # [rows, width]. Logits are affine in the features, so guidance can mix features instead.
-    hidden: Tensor | None  # [rows, len(card.hidden_layers), width]: the states that a critic reads.
+    hidden: Tensor | None  # [rows, layers, width]: `card.hidden_layers`, then any extra layers that rules need.
 
 
 class Model(Protocol):

@@ -58,8 +58,13 @@ class LMDeployActor:
         return batch.ids, self.llama.get_input_embeddings()(batch.ids), output  # With one layer, middle is the input.
 
     def finish(self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool) -> ModelOutput:
-        ids, middle, features = states
-        return ModelOutput(features, self._base.hidden(ids, middle, features) if with_hidden else None)
+        ids, inner, features = states
+        if not with_hidden:
+            return ModelOutput(features, None)
+        layers = _inner_layers(self._base)
+        by_layer = dict(zip(sorted(layers), inner.split(self.card.width, dim=-1), strict=True))
+        middle, *extra = (by_layer[layer] for layer in layers)
+        return ModelOutput(features, self._base.hidden(ids, middle, features, *extra))
 
     def compute_logits(self, features: Tensor) -> Tensor:
         return self.llama.get_logits(features)
@@ -90,6 +95,11 @@ class _NoRotaryTable(nn.Module):
         return [None], [None]
 
 
+def _inner_layers(model: Transformer) -> list[int]:
+    """Return the layers whose inputs a pass keeps. LMDeploy concatenates these states in ascending order."""
+    return [model.config.n_layers // 2, *model.extra_layers]
+
+
 def _build(model: Transformer) -> Any:
     config = model.config
     llama_config = LlamaConfig(
@@ -99,7 +109,7 @@ def _build(model: Transformer) -> Any:
         num_hidden_layers=config.n_layers,
         num_attention_heads=config.n_heads,
         rms_norm_eps=config.rms_norm_eps,
-        aux_hidden_state_layers=[config.n_layers // 2] if config.n_layers > 1 else [],
+        aux_hidden_state_layers=_inner_layers(model) if config.n_layers > 1 else [],
     )
     # LMDeploy's modules read their operators from a global, with no public way to set it for a CPU.
     with _BUILDING, mock.patch.object(selector, "_get_backend", return_value=_operators(triton=model.capturable)):

@@ -16,6 +16,7 @@ from ..card import ActorCard
 from ..forward_batch import AttentionLayout, ForwardBatch, Span
 from ..kernels.plain import ATTENTION_BACKENDS
 from ..loader.checkpoint import CheckpointError, first_line
+from ..loader.footprint import HIDDEN_STATE_COPIES
 from .base import ModelOutput
 
 _MIN_FILL = 0.8  # A padded batch takes no sequence shorter than this share of its longest.
@@ -26,9 +27,10 @@ class MaskedLMActor:
     capturable = False
     cache_bytes_per_token = 0
 
-    def __init__(self, model: Any, card: ActorCard) -> None:
+    def __init__(self, model: Any, card: ActorCard, extra_layers: Sequence[int] = ()) -> None:
         self.model = model.eval().requires_grad_(False)
         self.card = card
+        self._extra_layers = extra_layers  # Kept besides `card.hidden_layers`.
         # The output layer and a bias added after it. Without a head, the features are the logits.
         self._head: nn.Linear | None = None
         self._offset: Tensor | None = None
@@ -44,6 +46,7 @@ class MaskedLMActor:
                 "Use another model, or another --actor_forward_dtype."
             ) from error
         numbers = (card.layers + 32) * card.width + (0 if self._head else 3 * card.vocab_size)
+        numbers += HIDDEN_STATE_COPIES * len(extra_layers) * card.width
         self.activation_bytes_per_token = int(numbers * model.dtype.itemsize / _MIN_FILL)
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
@@ -74,6 +77,17 @@ class MaskedLMActor:
         logits = self._head(features)
         return logits if self._offset is None else logits + self._offset
 
+    def available_layers(self) -> list[int]:
+        """Return the layers whose states have a row of the model's width for each token. Some models pool or narrow."""
+        ids = torch.arange(_TRIAL_TOKENS, device=self.model.device)[None, : self.card.context] % self.card.vocab_size
+        states = self.model(ids, output_hidden_states=True, return_dict=True).hidden_states
+        if len(states) != self.card.layers + 1:
+            return []
+        return [layer for layer, state in enumerate(states) if self._is_per_token(state, ids.shape[1])]
+
+    def _is_per_token(self, state: Tensor, length: int) -> bool:
+        return state.shape[1] >= length and state.shape[2] == self.card.width
+
     def _groups(self, spans: Sequence[Span]) -> Iterator[list[Span]]:
         group: list[Span] = []
         for span in sorted(spans, key=lambda span: -span.rows):
@@ -84,7 +98,7 @@ class MaskedLMActor:
         yield group
 
     def _forward(self, ids: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """Return features [batch, length, any] and hidden states [batch, length, 3, width]."""
+        """Return features [batch, length, any] and hidden states [batch, length, 3 + extra layers, width]."""
         taken: list[Tensor] = []
 
         def take_features(head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -102,9 +116,8 @@ class MaskedLMActor:
         length, states = ids.shape[1], output.hidden_states
         # Some models pad internally. If a state is pooled or has another width, use the last state instead.
         picked = [states[0], states[(len(states) - 1) // 2], states[-1]]
-        picked = [
-            each if each.shape[1] >= length and each.shape[2] == self.card.width else states[-1] for each in picked
-        ]
+        picked = [each if self._is_per_token(each, length) else states[-1] for each in picked]
+        picked += [states[layer] for layer in self._extra_layers]
         features = taken[0] if taken else output.logits
         return features[:, :length], torch.stack([each[:, :length] for each in picked], dim=2)
 

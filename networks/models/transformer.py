@@ -23,6 +23,7 @@ class Transformer(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config, self.card = config, config.card
+        self.extra_layers: tuple[int, ...] = ()  # Kept besides `card.hidden_layers`. Set before `set_stages`.
         self.wte = nn.Embedding.from_pretrained(torch.randn(config.embedding_size, config.d_model), freeze=False)
         self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.ln_f = nn.Parameter(torch.ones(config.d_model))
@@ -32,40 +33,42 @@ class Transformer(nn.Module):
     def forward(self, batch: ForwardBatch, stages: Sequence[PipelineStage] = ()) -> tuple[Tensor, ...]:
         """Run every layer, but stop the last after its keys and values. `stages` replace the model's own."""
         stages = stages or self.stages
-        residual, update, middle = self.wte(batch.ids), None, None
+        residual, update = self.wte(batch.ids), None
+        kept: dict[int, Tensor | None] = dict.fromkeys((self.config.n_layers // 2, *self.extra_layers))
         for stage in stages:
             with stage.running(batch) as inputs:
                 for block in stage.layers():
                     residual, queries = stage.before_attention(block, inputs, residual, update)
                     update = None  # Free each activation early: in a long pass they take most of the memory.
-                    if block.layer == self.config.n_layers // 2:
-                        middle = residual
+                    if block.layer in kept:
+                        kept[block.layer] = residual
                     if block is not stages[-1].last_block:
                         mixed = stage.attend(block, queries, inputs.layout)
                         del queries
                         residual, update = stage.after_attention(block, residual, mixed)
                         del mixed
-        states = (residual, queries, residual if middle is None else middle)  # An abridged pass has no middle.
+        # An abridged pass skips layers, so the last residual stands in for their states.
+        states = (residual, queries, *(residual if state is None else state for state in kept.values()))
         return batch.ids, *(state.to(batch.ids.device) for state in states)
 
     def finish(
         self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool, stages: Sequence[PipelineStage] = ()
     ) -> ModelOutput:
-        (ids, residual, queries, middle), stages = states, stages or self.stages
+        (ids, residual, queries, middle, *extra), stages = states, stages or self.stages
         last = stages[-1]
         with last.on_device():
             mixed = last.attend(last.last_block, queries.to(last.device), layout.to(last.device))
             residual, update = last.last_block.end(residual.to(last.device), mixed, last.kernels)
         residual, update = residual.to(ids.device), update.to(ids.device)
         features = stages[0].kernels.final_norm(residual, update, self.ln_f, self.config.rms_norm_eps)
-        return ModelOutput(features, self.hidden(ids, middle, features) if with_hidden else None)
+        return ModelOutput(features, self.hidden(ids, middle, features, *extra) if with_hidden else None)
 
     def compute_logits(self, features: Tensor) -> Tensor:
         return self.kernels.head(features, self.head)
 
-    def hidden(self, ids: Tensor, middle: Tensor, features: Tensor) -> Tensor:
-        """Return the states that a critic reads, [..., 3, width]."""
-        return torch.stack((self.wte(ids), middle, features), dim=-2)
+    def hidden(self, ids: Tensor, middle: Tensor, features: Tensor, *extra: Tensor) -> Tensor:
+        """Return the states that critics read, [..., 3 + extra layers, width]."""
+        return torch.stack((self.wte(ids), middle, features, *extra), dim=-2)
 
     def load_weights(self, device: torch.device, fill: Callable[[dict[str, Tensor]], None]) -> Iterator[Block | None]:
         """Move a model from the meta device to `device` part by part, and have `fill` write each part's tensors.
@@ -90,7 +93,7 @@ class Transformer(nn.Module):
         return {each.name: parameters[each.parameter][each.part] for each in stored or stored_tensors(self.config)}
 
     def set_stages(self, stages: list[PipelineStage]) -> None:
-        one_pass = pass_footprint(self.config, self.ln_f.dtype)
+        one_pass = pass_footprint(self.config, self.ln_f.dtype, len(self.extra_layers))
         self.stages = stages
         self.capturable = stages[0].kernels.capturable and len(stages) == 1 and not stages[0].streams
         self.cache_bytes_per_token = self.config.n_layers * one_pass.scratch_per_token

@@ -83,12 +83,13 @@ def test_each_fast_mode_works_with_the_critic_and_under_graphs(pair, device, mod
     assert after.graph_passes - before.graph_passes == (got.stats["forward_passes"] if device == "cuda" else 0)
 
 
-@pytest.mark.parametrize("layers", [1, 2, 5])
-def test_the_critic_sees_the_same_hidden_states(layers):
+@pytest.mark.parametrize(("layers", "extra"), [(1, ()), (2, ()), (5, ()), (5, (1, 3, 4))])
+def test_the_critic_sees_the_same_hidden_states(layers, extra):
     from acdir_server.networks.models.lmdeploy_llama import LMDeployActor
 
     config = LLaDAConfig(d_model=32, n_layers=layers, n_heads=2, mlp_hidden_size=48, embedding_size=50)
     ours = on_one_device(random_transformer(config, torch.device("cpu"), torch.float32), PlainKernels(), 64)
+    ours.extra_layers = extra
     theirs = LMDeployActor(ours)
     theirs.allocate_cache(50, 0)
     torch.testing.assert_close(one_pass(theirs, torch.arange(50)), one_pass(ours, torch.arange(50)))

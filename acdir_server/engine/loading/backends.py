@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.engine.loading.hidden_layers import HiddenLayers
 from acdir_server.errors import UsageError
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.layers.lora import LoraLinear
@@ -30,16 +31,18 @@ def load_actor(
     kernels: PlainKernels,
     device: torch.device,
     dtype: torch.dtype,
+    hidden: HiddenLayers,
     placement: Placement | None = None,
 ) -> tuple[Model, str]:
     """Return the actor and the name of its backend. Without `placement`, the whole actor is on `device`."""
     model_config = config.actor_config
     if isinstance(model_config, MaskedLMConfig):
-        return _masked_lm(config, model_config, device, dtype), "hf"
+        return _masked_lm(config, model_config, device, dtype, hidden), "hf"
+    if hidden.extra:
+        _check_keeps_extra_layers(model_config)
     on_lmdeploy = _import_lmdeploy(config) if config.backend != "hf" else None  # Fail before the slow weight load.
-    actor = _transformer(
-        config, model_config, placement or Placement([Share(device, kernels, range(model_config.n_layers))]), dtype
-    )
+    placement = placement or Placement([Share(device, kernels, range(model_config.n_layers))])
+    actor = _transformer(config, model_config, placement, dtype, hidden.extra)
     if on_lmdeploy and any(isinstance(layer, LoraLinear) for layer in actor.modules()):
         reason = "the adapter is too small to merge into 16-bit weights, and LMDeploy's layers cannot run it unmerged"
         if config.backend == "lmdeploy":
@@ -53,6 +56,15 @@ def load_actor(
         gc.collect()  # Outside `except`, where the traceback no longer holds the trial's tensors.
         torch.cuda.empty_cache()
     return actor, "hf"
+
+
+def _check_keeps_extra_layers(model_config: TransformerConfig) -> None:
+    model_class = model_config.model_class()
+    if any(getattr(model_class, name) is not getattr(Transformer, name) for name in ("forward", "finish", "hidden")):
+        raise UsageError(
+            f"{model_config.family} has its own forward pass, which keeps only the hidden layers "
+            f"{model_config.card.hidden_layers}. Use only those in the rule's needs_hidden."
+        )
 
 
 def _import_lmdeploy(config: EngineConfig) -> Callable[[Transformer], Model] | None:
@@ -87,7 +99,11 @@ def _fall_back_or_raise(config: EngineConfig, reason: str, error: Exception) -> 
 
 
 def _transformer(
-    config: EngineConfig, model_config: TransformerConfig, placement: Placement, dtype: torch.dtype
+    config: EngineConfig,
+    model_config: TransformerConfig,
+    placement: Placement,
+    dtype: torch.dtype,
+    extra_layers: tuple[int, ...],
 ) -> Transformer:
     """Load the model. With an adapter, layers are placed afterwards, since PEFT needs the unconverted model."""
     device, placed_on_load = (placement.merging_device, None) if config.adapter_folder else (placement.home, placement)
@@ -102,13 +118,24 @@ def _transformer(
         placement.place_tables(model)
         for block in model.blocks:
             placement.place_block(block)
+    model.extra_layers = extra_layers
     return placement.build_stages(model.requires_grad_(False), config.context, config.options.rope_scaling)
 
 
-def _masked_lm(config: EngineConfig, model_config: MaskedLMConfig, device: torch.device, dtype: torch.dtype) -> Model:
+def _masked_lm(
+    config: EngineConfig, model_config: MaskedLMConfig, device: torch.device, dtype: torch.dtype, hidden: HiddenLayers
+) -> Model:
     from acdir_server.networks.loader.masked_lm_store import load_masked_lm, random_masked_lm
     from acdir_server.networks.models.masked_lm import MaskedLMActor
 
+    if hidden.requested:  # Only a pass shows the states' shapes, so run one on random weights before the download.
+        available = MaskedLMActor(random_masked_lm(model_config, device, dtype), model_config.card).available_layers()
+        if missing := [layer for layer in hidden.requested if layer not in available]:
+            raise UsageError(
+                f"This {config.family_name} model has no state of its full width for each token at hidden layer "
+                f"{missing[0]}. Set the rule's needs_hidden to True"
+                + (f", or choose from {available}." if available else ".")
+            )
     if config.options.random_weights:
         model = random_masked_lm(model_config, device, dtype)
     else:
@@ -117,4 +144,4 @@ def _masked_lm(config: EngineConfig, model_config: MaskedLMConfig, device: torch
         from acdir_server.networks.lora.serving import adapt_masked_lm
 
         adapt_masked_lm(model, config.adapter_folder)
-    return MaskedLMActor(model, model_config.card)
+    return MaskedLMActor(model, model_config.card, hidden.extra)

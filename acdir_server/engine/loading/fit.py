@@ -34,8 +34,11 @@ class Split(NamedTuple):
     footprints: dict[torch.device, Footprint]
 
 
-def fit(config: EngineConfig, model_config: TransformerConfig, devices: Sequence[torch.device]) -> Split:
-    options, fitter = config.options, _Fitter(config, model_config, devices[0])
+def fit(
+    config: EngineConfig, model_config: TransformerConfig, devices: Sequence[torch.device], extra_layers: int = 0
+) -> Split:
+    """Split the model. `extra_layers` counts the hidden states that a pass keeps besides the card's."""
+    options, fitter = config.options, _Fitter(config, model_config, devices[0], extra_layers)
     if len(devices) > model_config.n_layers:
         raise UsageError(
             f"--devices names {len(devices)}, and the model has {model_config.n_layers} layers. Name fewer."
@@ -84,8 +87,11 @@ def merging_device(
 class _Fitter:
     """Estimates the memory that a set of options needs, and compares the estimate with the free memory."""
 
-    def __init__(self, config: EngineConfig, model_config: TransformerConfig, home: torch.device) -> None:
+    def __init__(
+        self, config: EngineConfig, model_config: TransformerConfig, home: torch.device, extra_layers: int
+    ) -> None:
         self._config, self._model_config, self._home = config, model_config, home
+        self._extra_layers = extra_layers
         self.room = functools.cache(self._room)
         self._layers = functools.cache(lambda name, dtype: layer_bytes(model_config, LINEAR_METHODS[name], dtype))
 
@@ -100,7 +106,7 @@ class _Fitter:
                 Share(device, kernels, range(stop - count, stop), options.offload * (device.type == self._home.type))
                 for device, count, stop in zip(devices, counts, stops, strict=True)
             ]
-            return Split(shares, footprints(model_config, dtype, shares, layers))
+            return Split(shares, footprints(model_config, dtype, shares, layers, self._extra_layers))
 
         def rank(index: int) -> tuple[int, float, int]:
             device, split = devices[index], split_of([count + (i == index) for i, count in enumerate(counts)])

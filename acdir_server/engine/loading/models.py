@@ -12,6 +12,7 @@ from acdir_server.decoding.remask import Rule
 from acdir_server.engine.loading.backends import load_actor
 from acdir_server.engine.loading.devices import choose_devices, choose_dtype, choose_kernels
 from acdir_server.engine.loading.fit import fit, merging_device
+from acdir_server.engine.loading.hidden_layers import HiddenLayers
 from acdir_server.engine.loading.methods import build_policies, build_rules
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks.critic.network import Critic
@@ -36,6 +37,7 @@ class Models:
     device: torch.device
     dtype: torch.dtype
     backend: str
+    hidden_layers: HiddenLayers
     policies: Mapping[str, Policy] = field(default_factory=dict)
     footprints: Mapping[torch.device, Footprint] = field(default_factory=dict)  # If empty, the actor's estimates apply.
     later_devices: tuple[torch.device, ...] = ()  # The devices of the other pipeline stages.
@@ -64,16 +66,21 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
     if isinstance(model_config := config.actor_config, TransformerConfig):
         shares, footprints = fit(config, model_config, devices)
         tried = {each: choose_kernels(options, each, dtype, model_config.head_size, model_config) for each in devices}
-        kernels, placement = tried[device], Placement([replace(each, kernels=tried[each.device]) for each in shares])
-        if config.adapter_folder and not placement.keeps_all_home:
-            placement.merging_device = merging_device(model_config, dtype, device, options.max_memory_gib)
+        kernels = tried[device]
     else:
         kernels = choose_kernels(options, device, dtype, None)
     if (critic := _critic(config, device)) and dtype != torch.float32:
         kernels.prepare_critic(critic)
     all_rules, policies = build_rules(config, critic, rules), build_policies(config)
+    hidden = HiddenLayers(config.card, all_rules)
+    if isinstance(model_config, TransformerConfig):
+        if hidden.extra:  # The first fit came before the rules, which need a device that has room.
+            shares, footprints = fit(config, model_config, devices, len(hidden.extra))
+        placement = Placement([replace(each, kernels=tried[each.device]) for each in shares])
+        if config.adapter_folder and not placement.keeps_all_home:
+            placement.merging_device = merging_device(model_config, dtype, device, options.max_memory_gib)
     try:
-        actor, backend = load_actor(config, kernels, device, dtype, placement)
+        actor, backend = load_actor(config, kernels, device, dtype, hidden, placement)
     except torch.OutOfMemoryError as error:
         raise UsageError(
             f"The weights do not fit in the free memory of {' and '.join(map(str, devices))}. Stop what else runs "
@@ -81,7 +88,7 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
         ) from error
     if backend != "hf":  # Other backends do not split a long pass, so the footprints do not apply.
         footprints = {}
-    return Models(actor, all_rules, kernels, device, dtype, backend, policies, footprints, tuple(devices[1:]))
+    return Models(actor, all_rules, kernels, device, dtype, backend, hidden, policies, footprints, tuple(devices[1:]))
 
 
 def _refuse_to_round_merged_adapter(config: EngineConfig) -> None:

@@ -80,7 +80,7 @@ class ModelRunner:
             # Captured checks read these, wherever the pass's own tensors lie.
             self._choices = torch.zeros(_CHECKED_ROWS, TOP + DISTRIBUTION_SIZE, device=models.device)
             self._hidden = self._choices.new_zeros(
-                _CHECKED_ROWS, len(card.hidden_layers), card.width, dtype=models.dtype
+                _CHECKED_ROWS, models.hidden_layers.max_per_rule, card.width, dtype=models.dtype
             )
 
     def already_started(self, requests: Sequence[Request]) -> list[Request]:
@@ -125,10 +125,10 @@ class ModelRunner:
         states = self.forward_graphs.forward(builder)
         picked, spans, key_limits = self._locate(builder, LogitRows(sequences))
         given = upload(models.device, **cast(Mapping[str, np.ndarray], _locations(picked, spans, key_limits)))
-        reading = self._read(states, cast(Locations[Tensor], given), spans, with_hidden)
+        features, hidden = self._read(states, cast(Locations[Tensor], given), spans, with_hidden)
         if models.device.type == "cuda":  # The next pass overwrites this one's inputs.
             torch.cuda.current_stream(models.device).synchronize()
-        return reading
+        return ModelOutput(features, None if hidden is None else models.hidden_layers.select(hidden))
 
     def recover(self) -> None:
         """Clean up after a failed pass. This raises if the device is beyond use."""
@@ -204,16 +204,19 @@ class ModelRunner:
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
         """Run a group's checks. They use the same kernels with or without a graph, so the batch changes no verdict."""
         arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
+        hidden = None if hidden is None else self.models.hidden_layers.select(hidden, group.method)
         if not (self.models.fuses_checks and group.capturable and width in CHECK_WIDTHS):
             return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
         if len(choices) <= _CHECKED_ROWS:
             self._choices[: len(choices), :TOP] = choices[:, :TOP]
             if group.rule.needs_distribution:
                 self._choices[: len(choices), TOP:] = choices[:, -DISTRIBUTION_SIZE:]
+            static_hidden = None
             if hidden is not None and group.rule.needs_hidden:
-                self._hidden[: len(hidden)] = hidden
+                static_hidden = self._hidden[:, : hidden.shape[1]]
+                static_hidden[: len(hidden)] = hidden
             sizes = [size for size in _CHECKED_SEQUENCES if size * width <= _CHECKED_ROWS]
-            work = partial(_fused_check, group, self._choices, self._hidden)
+            work = partial(_fused_check, group, self._choices, static_hidden)
             if (answers := self.graphs.run((group.configured, width), sizes, work, arrays)) is not None:
                 return answers[:sequences]
         return _fused_check(group, choices, hidden, upload(choices.device, **arrays))
