@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from acdir_server.config.plugin_critic import critic_plugin
 from acdir_server.config.plugins import load_plugins, of_kind
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.rules import rule_names
@@ -84,11 +85,12 @@ class EngineConfig:
             )
         self.special: SpecialIds = special_ids(options, self.card, self.tokenizer, self._family, self.actor_folder)
         self.grammars = GrammarCompiler(self.tokenizer, self.card.vocab_size, self.special.ends, self.special.mask)
-        self.critic_path, self.critic_config = self._critic()
-        self.model_id = options.model_id or f"acdir:{self._model_name()}"
         self.plugins = load_plugins(options.plugins)
         self.rule_plugins = of_kind(self.plugins, "rule", ["actor_only", *rule_names()])
         self.policy_plugins = of_kind(self.plugins, "policy", policy_names())
+        self.critic_plugin: str | None = None  # The plug-in that loads `critic_path`, if that is no ACDiR critic.
+        self.critic_path, self.critic_config = self._critic()
+        self.model_id = options.model_id or f"acdir:{self._model_name()}"
         self.remask_methods = {"actor_only", *rule_names(), *self.rule_plugins}
         self.remask_methods -= set() if self.critic_config else {"count_set"}
         self.unmask_policies = {*policy_names(), *self.policy_plugins}
@@ -102,7 +104,7 @@ class EngineConfig:
         self.max_gen_length = options.max_gen_length or own.max_gen_length or self.context
         # The sources of a request's defaults, in rising precedence.
         self.layers: list[dict[str, Any]] = [
-            {"remask_method": "count_set" if self.critic_config else "actor_only"},
+            {"remask_method": "count_set" if self.critic_config else self.critic_plugin or "actor_only"},
             dict(self.card.defaults),
             DEMO_SCHEDULE if self.actor_folder.resolve() == DEMO_ACTOR.resolve() else {},
             own.named(DecodingSettings),
@@ -191,6 +193,9 @@ class EngineConfig:
             return None, None
         try:
             path = locate(name, "critic", self._files, commits=self.commits)
+            self.critic_plugin = critic_plugin(path, self.rule_plugins, options)
+            if self.critic_plugin:
+                return path, None
             config = CriticConfig.read(path)
             config.check_fits(self.card, name)
             if not options.random_weights:

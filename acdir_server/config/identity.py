@@ -57,7 +57,10 @@ def has_plugin_critic(row: Mapping[str, Any]) -> bool:
 
 
 def _plugin_weight_hashes(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, str]:
-    """Hash the tensors in each plug-in's rule and globals. Skip a plug-in that holds only the loaded critic's."""
+    """Hash the tensors in each plug-in's rule and globals, and the files at its `path`.
+
+    Skip a plug-in that got no path and holds only the loaded critic's tensors.
+    """
     import torch
 
     loaded = {each.data_ptr() for each in _tensors(getattr(rules.get("count_set"), "critic", None))}
@@ -65,8 +68,10 @@ def _plugin_weight_hashes(config: EngineConfig, rules: Mapping[str, object]) -> 
     for name in config.rule_plugins.keys() & rules.keys():
         held = _tensors([vars(rules[name]), vars(config.rule_plugins[name].module)])
         dense = [each for each in held if each.layout == torch.strided and each.numel() and not each.is_meta]
-        if any(each.data_ptr() not in loaded for each in dense):
-            digest = hashlib.sha256()
+        # A rule may hold its weights where `_tensors` does not look, as in a closure. The files' hash covers those.
+        got_path = config.critic_plugin and "path" in config.rule_plugins[name].build_parameters
+        if got_path or any(each.data_ptr() not in loaded for each in dense):
+            digest = hashlib.sha256(str(_served_critic_hash(config)).encode() if got_path else b"")
             for tensor in dense:
                 digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
             hashes[name] = digest.hexdigest()[:16]
@@ -100,10 +105,23 @@ def _hashes(config: EngineConfig) -> dict[str, str | None]:
     tokenizer = options.tokenizer_path and locate(options.tokenizer_path, "tokenizer", (*TEXT_FILES, *VOCABULARY_FILES))
     return {
         "actor_hash": _hash_of(actor_files),
-        "critic_hash": critic_hash(config.critic_path),
+        "critic_hash": _served_critic_hash(config),
         "adapter_hash": _hash_of(adapter_files),
         "tokenizer_hash": _hash_of(_tokenizer_files(tokenizer) if tokenizer else []),
     }
+
+
+def _served_critic_hash(config: EngineConfig) -> str | None:
+    """Hash ACDiR's critic, or a plug-in's: its file, or its folder without hidden files and bytecode."""
+    path = config.critic_path
+    if not (path and config.critic_plugin):
+        return critic_hash(path)
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return _hash_of(
+        file
+        for file in files
+        if not any(part.startswith((".", "__pycache__")) for part in file.relative_to(path).parts)
+    )
 
 
 def critic_hash(path: Path | None) -> str | None:

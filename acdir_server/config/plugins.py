@@ -2,7 +2,7 @@
 
 A plug-in is a module, named by its file's stem or its entry point. It defines one or more of:
 
-    build(critic) -> Rule                     a `remask_method`
+    build(critic[, path, ...]) -> Rule        a `remask_method`
     policy: Policy                            an `unmask_policy`
     score(reply, references[, options])       a `--scorer`
     Options: type[pydantic.BaseModel]         the keys of `plugin_options` that it takes
@@ -11,6 +11,7 @@ A plug-in is a module, named by its file's stem or its entry point. It defines o
 import hashlib
 import importlib
 import importlib.metadata
+import inspect
 import logging
 import os
 import sys
@@ -31,6 +32,7 @@ from acdir_server.settings.introspection import field_names
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "acdir.plugins"
+BUILD_PARAMETERS = ("path", "device", "dtype", "card")  # What `build` may name after the critic.
 Kind = Literal["rule", "policy", "scorer"]
 _ATTRIBUTES: dict[Kind, str] = {"rule": "build", "policy": "policy", "scorer": "score"}
 
@@ -43,6 +45,16 @@ class Plugin:
 
     def provides(self, kind: Kind) -> bool:
         return hasattr(self.module, _ATTRIBUTES[kind])
+
+    @property
+    def build_parameters(self) -> list[str]:
+        """The parameters that `build` requires after the critic. One with a default keeps its default."""
+        try:
+            parameters = list(inspect.signature(self.module.build).parameters.values())[1:]
+        except (AttributeError, TypeError, ValueError):  # There is no `build`, or it has no signature.
+            return []
+        named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        return [each.name for each in named if each.default is each.empty]
 
     @property
     def option_names(self) -> set[str]:
@@ -125,6 +137,11 @@ def _load(stem: str, source: str, read: Callable[[str], ModuleType]) -> Plugin:
         raise UsageError(
             f"The plug-in {source} defines nothing to use. Define build(critic) for a rule, policy for an unmask "
             "policy, or score(reply, references) for a scorer."
+        )
+    if unknown := [each for each in plugin.build_parameters if each not in BUILD_PARAMETERS]:
+        raise UsageError(
+            f"build() of the plug-in {source} requires {unknown[0]}, which ACDiR does not supply. The first parameter "
+            f"is the critic, and the others may be {', '.join(BUILD_PARAMETERS)}."
         )
     model = getattr(module, "Options", BaseModel)
     if not (isinstance(model, type) and issubclass(model, BaseModel)):

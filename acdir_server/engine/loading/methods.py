@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, Method
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.remask import Rule
 from acdir_server.decoding.rules import rule_names
-from acdir_server.errors import RequestError, UsageError
+from acdir_server.errors import CheckpointError, RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.loader.checkpoint import first_line
@@ -22,15 +24,23 @@ from acdir_server.settings import canonical_name
 
 
 def build_rules(
-    config: EngineConfig, critic: Critic | None, given: Mapping[str, Rule] | None = None
+    config: EngineConfig,
+    critic: Critic | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    given: Mapping[str, Rule] | None = None,
 ) -> dict[str, Rule]:
     """Return the rules by name. `given` overrides the others, and a `build` that returns None is skipped."""
     rules = {
         name: importlib.import_module(f"acdir_server.decoding.rules.{name}").build(critic) for name in rule_names()
     }
+    path = config.critic_path if config.critic_plugin else None
+    offered = {"path": path, "device": device, "dtype": dtype, "card": config.card}
     for name, plugin in config.rule_plugins.items():
         try:
-            rules[name] = plugin.module.build(critic)
+            rules[name] = plugin.module.build(critic, **{each: offered[each] for each in plugin.build_parameters})
+        except CheckpointError as error:
+            raise CheckpointError(f"The plug-in {name} cannot load its critic. {error}") from error
         except Exception as error:  # User code can raise anything.
             raise UsageError(
                 f"build() of the plug-in {name} raised {type(error).__name__}: {first_line(error)}. Correct it."

@@ -71,7 +71,7 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
         kernels = choose_kernels(options, device, dtype, None)
     if (critic := _critic(config, device)) and dtype != torch.float32:
         kernels.prepare_critic(critic)
-    all_rules, policies = build_rules(config, critic, rules), build_policies(config)
+    all_rules, policies = build_rules(config, critic, device, dtype, rules), build_policies(config)
     hidden = HiddenLayers(config.card, all_rules)
     if isinstance(model_config, TransformerConfig):
         if hidden.extra:  # The first fit came before the rules, which need a device that has room.
