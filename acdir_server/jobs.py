@@ -40,6 +40,18 @@ class Likelihood:
     tokens: int
 
 
+@dataclass(frozen=True)
+class JudgedToken:
+    token: str
+    score: float  # The probability that the token is right.
+
+
+@dataclass(frozen=True)
+class JudgedAnswer:
+    answer_score: float  # The probability that the answer is right.
+    tokens: tuple[JudgedToken, ...]  # Without the end token.
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
     """One choice of one request. `settings` holds the effective values, with canvas, steps and seed resolved."""
@@ -55,6 +67,11 @@ class Job:
     scoring: Scoring | None = None  # If set, the job scores continuations instead of generating.
     open_ended: bool = False  # No length was given, so the canvas takes all the available room.
     grammar: Grammar | None = None  # From `structured_outputs`.
+    answer: tuple[int, ...] | None = None  # If set, the job replays and judges these tokens. They hold no end token.
+
+    @property
+    def needs_judge(self) -> bool:
+        return self.answer is not None or self.settings.needs_judge
 
     @property
     def copies(self) -> int:
@@ -118,6 +135,7 @@ class Result:
     error: str | None = None
     too_large: bool = False  # The job failed because of its size, so a retry would fail too.
     likelihoods: list[Likelihood] = field(default_factory=list)  # Set for a scoring job.
+    judged: JudgedAnswer | None = None  # Set for a job with an `answer`.
     rank_score: float = 0.0  # The judge's score, which ranks `best_of`. Under a grammar it is no probability.
 
 

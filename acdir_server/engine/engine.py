@@ -11,11 +11,12 @@ from acdir_server.decoding.remask import Rule
 from acdir_server.engine.engine_thread import EngineThread
 from acdir_server.engine.loading.models import Models
 from acdir_server.errors import GenerationError, RequestError
-from acdir_server.jobs import Event, Job, Likelihood, Result, pick_best
+from acdir_server.jobs import Event, Job, JudgedAnswer, Likelihood, Result, pick_best
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Input, Planner
 from acdir_server.planner.scoring_jobs import ScoredItem
 from acdir_server.settings import RequestSettings, ScoringSettings, canonical_name
+from acdir_server.text.continuations import TextOrIds
 
 _CLOSED = "The engine was closed before the answer was done."
 
@@ -64,6 +65,14 @@ class Engine:
         """Score (context, continuation) pairs, as text or ids. The keywords are the fields of `ScoringSettings`."""
         results = self.run(self.planner.scoring_jobs(items, ScoringSettings(**settings)))
         return sorted((each for result in results for each in result.likelihoods), key=lambda each: each.index)
+
+    def judge(self, prompt: Input, answers: Sequence[TextOrIds], **settings: Any) -> list[JudgedAnswer]:
+        """Score answers that were written elsewhere, as text or ids. The keywords are those in `JUDGING_SETTINGS`."""
+        request = RequestSettings(**settings)
+        if request.trace:
+            raise RequestError("judge returns no trace. For one, pass planner.judging_jobs(...) to run.", "trace")
+        results = self.run(self.planner.judging_jobs(prompt, answers, request))
+        return [result.judged for result in results if result.judged]
 
     def stream(self, prompt: Input, **settings: Any) -> Iterator[Event]:
         """Yield each `Delta`, each `Step` if `trace=True`, then the `Result`. Closing the iterator cancels."""

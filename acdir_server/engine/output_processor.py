@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from acdir_server.config.identity import row_identity
 from acdir_server.decoding.algorithms.base import Change, ScoringAlgorithm
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
+from acdir_server.decoding.algorithms.replay import Replay
 from acdir_server.engine.request import Request
 from acdir_server.engine.stats_row import blank_row, text_sha256
 from acdir_server.engine.trace import trace_record
@@ -32,7 +33,7 @@ def empty_result(
     job: Job, status: Status, engine_facts: Mapping[str, Any], error: str | None, too_large: bool = False
 ) -> Result:
     """Return the result of a job that never ran, or whose own output failed."""
-    identity = row_identity(engine_facts, job.settings.remask_method, job.settings.needs_judge)
+    identity = row_identity(engine_facts, job.settings.remask_method, job.needs_judge)
     stats = {**blank_row(job, status, error), **identity}
     return Result(job, status, "", None, [], [], stats, error=error, too_large=too_large)
 
@@ -166,6 +167,7 @@ class RequestOutput:
             canvas_ids=algorithm.canvas_ids,
             logprobs=self._logprobs(algorithm, 0, len(token_ids)),
             trace=self._trace,
+            judged=algorithm.judged_answer() if isinstance(algorithm, Replay) else None,
             rank_score=algorithm.rank_score,
         )
 

@@ -14,6 +14,7 @@ from acdir_server.config.plugins import check_options_are_taken
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
+from acdir_server.planner.judging_jobs import judging_jobs, replay_request
 from acdir_server.planner.scoring_jobs import ScoredItem, scoring_jobs
 from acdir_server.planner.settings_checks import check_ids, check_settings
 from acdir_server.settings import (
@@ -24,6 +25,7 @@ from acdir_server.settings import (
     RequestSettings,
     ScoringSettings,
 )
+from acdir_server.text.continuations import TextOrIds
 from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
 
@@ -101,6 +103,14 @@ class Planner:
             check_settings(self.config, settings)
             request = request.model_copy(update={"samples": 1})
         return scoring_jobs(self.config, items, request, settings, retry_count)
+
+    def judging_jobs(
+        self, prompt: Input, answers: Sequence[TextOrIds], request: RequestSettings, retry_count: int = 0
+    ) -> list[Job]:
+        """Return a job for each answer to judge, in order, or raise `RequestError`."""
+        settings = self.merge(request)
+        (generation,) = self.jobs([prompt], replay_request(self.config, request, settings.remask_method), retry_count)
+        return judging_jobs(self.config, generation, answers, settings.block_length)
 
     def _seed(self, given: int | None) -> int:
         return self._seeds.getrandbits(31) if given is None else given

@@ -10,7 +10,9 @@ from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSetti
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
 _BREAK_GRAMMAR = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
-NO_JUDGE = f"max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
+NO_JUDGE = (
+    f"Judging, max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
+)
 
 
 def check_settings(config: EngineConfig, settings: RequestSettings) -> None:

@@ -4,10 +4,13 @@ from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingCon
 from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
 from acdir_server.decoding.algorithms.likelihood import MaskedLikelihood
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.decoding.algorithms.replay import Replay
 from acdir_server.jobs import Job
 
 
 def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
     if job.scoring:
         return MaskedLikelihood(job, job.scoring, context)
+    if job.answer is not None:
+        return Replay(job, job.answer, context)
     return ConstrainedDiffusion(job, job.grammar, context) if job.grammar else MaskedDiffusion(job, context)

@@ -79,9 +79,9 @@ def build_algorithm(
     )
     if rule.name not in ("actor_only", *rules):
         raise RequestError(f"The plug-in {rule.name} builds no rule on this server. Start it with the critic it needs.")
-    offered = [rule, Method("count_set")] if settings.needs_judge else [rule]
+    offered = [rule, Method("count_set")] if job.needs_judge else [rule]
     judge = next((each for each in offered if each.name in rules and rules[each.name].judges_answers), None)
-    if judge is None and settings.needs_judge:
+    if judge is None and job.needs_judge:
         raise RequestError(NO_JUDGE)
     context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
     if rule.name in rules and (safe_confidence := rules[rule.name].safe_confidence) is not None:
