@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from acdir_server.api.chat import ChatRequest
 from acdir_server.api.completions import CompletionRequest
+from acdir_server.api.judge import JudgeRequest
 from acdir_server.api.likelihood import LoglikelihoodRequest
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import GenerationRequest
@@ -14,6 +15,7 @@ from acdir_server.cluster.options import ClusterOptions
 from acdir_server.engine.stats_row import settings_row
 from acdir_server.options import PRESETS, EngineOptions
 from acdir_server.settings import DecodingSettings, RequestSettings
+from acdir_server.settings.in_force import JUDGING_SETTINGS
 from acdir_server.settings.introspection import choices, field_names, shown_default
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
@@ -53,6 +55,12 @@ Completions only:
 A likelihood request has only these:
 
 {likelihood}
+
+A request to judge has these:
+
+{judge}
+
+Of the other settings, it takes only {judging}.
 
 ### In the stats row
 
@@ -121,6 +129,8 @@ def render() -> str:
         chat=table(ChatRequest, "", GenerationRequest.model_fields),
         completion=table(CompletionRequest, "", GenerationRequest.model_fields),
         likelihood=table(LoglikelihoodRequest, ""),
+        judging=", ".join(f"`{name}`" for name in RequestSettings.model_fields if name in JUDGING_SETTINGS),
+        judge=table(JudgeRequest, "", RequestSettings.model_fields),
         engine=table(EngineOptions, "--", DecodingSettings.model_fields),
         presets="\n".join(f"| `{name}` | {sets} |" for name, sets in presets.items()),
         server=table(ServerOptions, "--"),

@@ -25,7 +25,7 @@ _SUMMED = (
 
 
 def without_output_counts(row: Row) -> Row:
-    """Return a likelihood's row without output counts, whose zeros would lower the means of generated replies."""
+    """Return a scoring row without output counts, whose zeros would lower the means of generated replies."""
     counts = ("completion_tokens", "output_chars", "tokens_per_forward", "remask_ratio", "remask_count")
     return {name: value for name, value in row.items() if name not in (*counts, "effective_change_count")}
 
@@ -88,7 +88,7 @@ class Group:
         self.statuses[status if status in ("ok", "cancelled") else "failed"] += 1
         if status != "ok":
             return
-        if row.get("work") == "loglikelihood":
+        if row.get("work") in ("loglikelihood", "judge"):
             row = {**without_output_counts(row), "forward_passes": None}
         self._latency.add(row["elapsed_s"])
         if _is_number(row.get("queue_s")):

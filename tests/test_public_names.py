@@ -137,6 +137,12 @@ def test_loglikelihood(engine):
     assert (scored.loglikelihood < 0, scored.std_error, scored.tokens) == (True, 0, 2)
 
 
+def test_judge(engine):
+    (judged,) = engine.judge("What is 12 + 30?", ["42"], gen_length=4)
+    assert 0 <= judged.answer_score <= 1 and "".join(each.token for each in judged.tokens) == "42"
+    assert all(0 <= each.score <= 1 for each in judged.tokens)
+
+
 def test_a_generation_error_has_the_results(engine):
     with pytest.raises(GenerationError, match="a faulty rule") as raised:
         engine.generate_many([QUESTION], n=2, remask_method="raises", **CANVAS)

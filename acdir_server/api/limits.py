@@ -9,8 +9,9 @@ from acdir_server.api.wire import too_deep, too_many_entries
 from acdir_server.errors import RequestError
 
 _MAX_IN_ONE = 2**14  # No schema within its character limit has a longer list.
-_FIELDS_WITH_IDS = ("prompt", "tokens", "items")  # Validation stops at the first bad id; the context bounds the count.
-_FIELDS_WITH_FLAGS = ("messages", "items", "stop", "logit_bias", "prompt")
+# Validation stops at the first bad id; the context bounds the count.
+_FIELDS_WITH_IDS = ("prompt", "tokens", "items", "answers")
+_FIELDS_WITH_FLAGS = ("messages", "items", "answers", "stop", "logit_bias", "prompt")
 
 
 def check_count(count: int, what: str, flag: str, options: ServerOptions, param: str) -> None:
@@ -59,8 +60,9 @@ def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
 def _check_flagged_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
     if isinstance(messages := data.get("messages"), list):
         check_count(len(messages), "messages", "max_messages", options, "messages")
-    if isinstance(items := data.get("items"), list):
-        check_count(len(items), "items", "max_items", options, "items")
+    for name in ("items", "answers"):
+        if isinstance(items := data.get(name), list):
+            check_count(len(items), name, "max_items", options, name)
     stops = stop if isinstance(stop := data.get("stop"), list) else [stop]
     check_count(len(stops), "stop strings", "max_stop_strings", options, "stop")
     # Each choice's stats row repeats the stop strings and the biases.

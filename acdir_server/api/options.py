@@ -52,7 +52,7 @@ class ServerOptions(BaseModel):
     max_messages: Length = Field(1024, description="Messages in a chat request.")
     max_n: Length = Field(128, description="Choices for each prompt, or candidates under `best_of`.")
     max_prompts: Length = Field(256, description="Prompts in a completion request.")
-    max_items: Length = Field(1024, description="Items in a likelihood request.")
+    max_items: Length = Field(1024, description="Items in a likelihood request, and answers in one to judge.")
     max_stop_strings: Length = Field(64, description="Stop strings in a request.")
     max_stop_chars: Length = Field(4096, description="Characters in one stop string.")
     max_logit_biases: Length = Field(1024, description="Entries in `logit_bias`.")

@@ -97,10 +97,10 @@ class RequestParser:
         self.check_room(count * len(inputs), waiting)
         planned = self._planner.jobs(inputs, settings, retries, compile_grammar=False)
         jobs = fit_reply_size(body, [replace(job, streamed=body.stream) for job in planned], self._options)
-        self._warn_of_idle_fields(settings, jobs[0].settings)
+        self.warn_of_idle_fields(settings, jobs[0].settings)
         return body, jobs
 
-    def _warn_of_idle_fields(self, request: RequestSettings, effective: RequestSettings) -> None:
+    def warn_of_idle_fields(self, request: RequestSettings, effective: RequestSettings) -> None:
         """Warn once for each field that has no effect. Fields at their default are skipped: clients send many."""
         config, defaults = self._planner.config, self._planner.defaults
         values = vars(effective) | {"family": config.family_name, "plugins": plugin_fingerprints(config)}

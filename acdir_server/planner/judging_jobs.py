@@ -10,17 +10,9 @@ from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.planner.settings_checks import NO_JUDGE
 from acdir_server.settings import USUAL_BLOCK_LENGTH, DecodingSettings, RequestSettings
+from acdir_server.settings.in_force import JUDGING_SETTINGS
 from acdir_server.text.continuations import TextOrIds
-from acdir_server.text.prompts import PROMPT_SETTINGS
 
-# The settings that shape the prompt, the canvas and the passes, or choose the judge.
-JUDGING_SETTINGS = frozenset(
-    {
-        *PROMPT_SETTINGS,
-        *("gen_length", "block_length", "llada_fast_mode", "cache_refresh_blocks", "cache_salt"),
-        *("remask_method", "plugin_options", "seed"),
-    }
-)
 _REPLAY = RequestSettings(algorithm="diffusion", unmask_policy="threshold", confidence_threshold=0.99, max_tries=1)
 
 
@@ -60,6 +52,8 @@ def judging_jobs(config: EngineConfig, generation: Job, answers: Sequence[TextOr
 def _answer_ids(config: EngineConfig, given: Any, index: int) -> tuple[int, ...]:
     size = config.card.vocab_size
     if isinstance(given, str):
+        if config.tokenizer.far_exceeds([given], config.context):
+            raise _too_long(config, f"Answer {index} takes more than {2 * config.context}")
         given = config.tokenizer.encode_plain(given)
     elif not (isinstance(given, list | tuple) and all(type(each) is int and 0 <= each < size for each in given)):
         raise RequestError(f"Answer {index} is neither text nor token ids from 0 to {size - 1}. Correct it.", "answers")
@@ -76,14 +70,18 @@ def _fit_canvas(config: EngineConfig, generation: Job, needed: int, block_length
     taken, is_causal = len(prompt.ids) + len(prompt.suffix_ids), config.card.block_causal
     room = config.context - taken - (config.context % block_length if is_causal else 0)
     if needed > room:
-        raise RequestError(
-            f"This model's maximum context length is {config.context} tokens (--max_model_len). The prompt leaves room "
-            f"for {room}, and answer {index} takes {needed} with its end token. Shorten the prompt or the answer.",
-            "answers",
-            "context_length_exceeded",
-        )
+        raise _too_long(config, f"The prompt leaves room for {room}, and answer {index} takes {needed} with its end")
     lead = len(prompt.ids) if is_causal else 0  # A block-causal model's blocks start at the prompt's first token.
     length = min(needed + -(lead + needed) % (block_length or USUAL_BLOCK_LENGTH), room)
     block_length = block_length if is_causal else min(block_length or length, length)
     steps = min(Schedule(length, block_length, settings.block_steps).steps, config.context)
     return settings.model_copy(update={"gen_length": length, "block_length": block_length, "steps": steps})
+
+
+def _too_long(config: EngineConfig, cause: str) -> RequestError:
+    return RequestError(
+        f"This model's maximum context length is {config.context} tokens (--max_model_len). {cause}. "
+        "Shorten the prompt or the answer.",
+        "answers",
+        "context_length_exceeded",
+    )

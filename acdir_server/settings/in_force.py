@@ -19,6 +19,12 @@ SERVED = (
     *("work", "samples", "model", "backend", "dtype", "quantization", "rope_scaling", "random_weights", "plugins"),
     *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint", *HASHES),
 )
+# The settings that act when an answer is judged. They shape the prompt, the canvas and the passes, or choose the judge.
+JUDGING_SETTINGS = {
+    *("use_chat_template", "chat_template_kwargs", "add_special_tokens", "flatten_messages", "prompt_style"),
+    *("gen_length", "block_length", "llada_fast_mode", "cache_refresh_blocks", "cache_salt"),
+    *("remask_method", "plugin_options", "seed"),
+}
 _OF_A_CHECK = (
     *("reforward_after_remask", "deterministic_joint_argmax", "count_logit_bias", "force_remask_window"),
     *("max_total_remask_per_sample", "max_remasks_per_step"),
@@ -62,6 +68,9 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         unread = {*DecodingSettings.model_fields, "top_p", "top_k"} - read
         yield from ((name, "nothing is generated") for name in unread)
         return
+    if values.get("work") == "judge":
+        unread = {*DecodingSettings.model_fields, "top_p", "top_k"} - JUDGING_SETTINGS
+        yield from ((name, "a given answer is judged") for name in unread)
     own = list(_plugins_in_use(values))
     for name, (other, wanted) in _NEEDS.items():
         if other in values and values[other] not in (*wanted, *own):

@@ -20,6 +20,7 @@ from acdir_server.config.engine_config import DEMO_ACTOR
 ROOT = Path(__file__).resolve().parents[2]
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+JUDGE = "/v1/judge"
 LOGLIKELIHOOD = "/v1/loglikelihood"
 QUESTION = "Tom has 12 apples. He buys 30 more apples. How many apples does Tom have now?"
 

@@ -18,7 +18,8 @@ from acdir_server.options import EngineOptions
 from acdir_server.planner import Raw
 from tests.backends.adapters import edit_json, edit_tensors, write_adapter
 from tests.engine.strategies import job_of, requests
-from tests.tiny import EOS, MASK, write_tokenizer
+from tests.engine.test_judge import Recording, replayed
+from tests.tiny import EOS, EOT, MASK, write_tokenizer
 
 SIZES = {"vocab_size": 264, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 1}
 SIZES |= {"intermediate_size": 48, "max_position_embeddings": 96, "initializer_range": 0.3}
@@ -85,6 +86,17 @@ def engine(tmp_path_factory):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_a_batch_of_mixed_lengths_decodes_as_the_model_does_alone(tmp_path, kind):
     assert_serves(write_model(tmp_path, kind), tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["full_window", "truncate_future"])
+def test_an_answer_is_replayed_with_the_models_own_probabilities(tmp_path, mode):
+    model = write_model(tmp_path)
+    with Engine(tmp_path, rules={"recording": Recording()}, remask_method="recording", device="cpu") as engine:
+        result = replayed(engine, [50, 51], Raw([40, 41]), gen_length=4, block_length=4, fast_mode=mode)
+    probabilities = model(torch.tensor([[40, 41, *[MASK] * 4]])).logits[0, 2:].softmax(-1)
+    likeliest = probabilities[range(4), [50, 51, EOT, EOS]].max().item()
+    assert result.trace[0]["commits"][0]["confidence"] == pytest.approx(likeliest, rel=1e-3)
+    assert (result.token_ids, result.judged.answer_score) == ([50, 51], pytest.approx(0.25))
 
 
 @pytest.mark.gpu

@@ -42,7 +42,7 @@ class Wire:
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    *_, actor, _, critic = tiny_flags(tmp_path_factory.mktemp("tiny"))
+    *_, actor, _, critic = tiny_flags(tmp_path_factory.mktemp("tiny"), answer_layers=1)
     options = {"ckpt_path": actor, "critic_ckpt_path": critic, "random_weights": True, "max_batch_size": 2}
     return EngineConfig(EngineOptions(device="cpu", **options))
 
@@ -105,6 +105,17 @@ def test_whatever_calls_are_lost_each_job_ends_once_and_a_good_answer_is_the_usu
             assert (service.load().running, service.load().waiting) == (0, 0)
 
     asyncio.run(main())
+
+
+def test_replicas_judge_answers(config):
+    async def main():
+        async with cluster_of(config, 2) as (service, _):
+            jobs = Planner(config).judging_jobs("Tom has", ["42"] * 2, RequestSettings(gen_length=8))
+            return await results_of(service.submit(jobs))
+
+    first, second = asyncio.run(main())
+    assert (first.stats["work"], first.stats["answer_score"]) == ("judge", first.judged.answer_score)
+    assert first.judged == second.judged and "".join(each.token for each in first.judged.tokens) == "42"
 
 
 @pytest.mark.parametrize("method", ["open", "receive"])

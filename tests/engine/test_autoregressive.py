@@ -61,6 +61,11 @@ def served(tmp_path_factory):
         yield engine, model
 
 
+def test_judging_is_refused(served):
+    with pytest.raises(RequestError, match="needs a diffusion model"):
+        served[0].judge("Hi", ["Ho"])
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_tokens_are_transformers_alone_and_in_a_batch(tmp_path, kind, device):

@@ -158,9 +158,10 @@ def test_follow_waits_for_the_file_and_for_half_written_lines_and_survives_rotat
     assert json.loads(printed.read_text().splitlines()[-1])["skipped"] == 0
 
 
-def test_rows_that_scored_likelihoods_stand_apart_and_lower_no_mean(acdir, whole_run):
+@pytest.mark.parametrize("work", ["loglikelihood", "judge"])
+def test_rows_that_scored_given_text_stand_apart_and_lower_no_mean(acdir, whole_run, work):
     row = predictions_of(whole_run.folder)[0]["stats"]
-    write_lines("rows.jsonl", [row, row | {"work": "loglikelihood", "samples": 8, "completion_tokens": 0}])
+    write_lines("rows.jsonl", [row, row | {"work": work, "samples": 8, "max_tries": 2, "completion_tokens": 0}])
     figures = json.loads(acdir("stats", "rows.jsonl", "--json").out)
     assert len(figures["groups"]) == 2 and figures["all"]["tokens_per_forward"] == row["tokens_per_forward"]
     assert "max_tries" not in acdir("stats", "rows.jsonl").out
