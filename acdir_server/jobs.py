@@ -111,6 +111,9 @@ class Step:
     - `structured_outputs`: `rejected`, earlier commits that the grammar masked again before this pass's own.
     - `max_tries`: `try` (from 0). The pass that ends a try holds `reopened`, the positions that are masked for the
       next, or else `kept_try`, the try whose canvas is returned.
+    - `retry: backtrack`: `banned` (try, position, token_id, token) beside `reopened`. If that try is an earlier one,
+      the next record's `commits` begin with the tokens that return from it, each with `restored_from_pass`.
+    - `unmask_policy: critic`: each commit that the gate chose has its `score`.
 
     The pass in which a critic judges the answer holds `answer_score`, which is null if a grammar chose tokens.
     """

@@ -15,7 +15,8 @@ import torch
 from acdir_server.metrics.datafile import Item, read_items
 from acdir_server.metrics.tables import markdown_table
 from acdir_server.networks.critic.config import CriticConfig, actor_fit
-from acdir_server.networks.critic.network import Critic, VisibleSet
+from acdir_server.networks.critic.inputs import VisibleSet
+from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.critic.store import load_critic, random_critic
 from acdir_server.networks.loader.checkpoint import locate
 from scipy.stats import rankdata

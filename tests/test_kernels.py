@@ -7,7 +7,8 @@ from itertools import accumulate
 import pytest
 import torch
 from acdir_server.networks.critic.config import CriticConfig
-from acdir_server.networks.critic.network import Critic, Verdict, VisibleSet
+from acdir_server.networks.critic.inputs import Verdict, VisibleSet
+from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from acdir_server.networks.critic.config import CriticConfig
-from acdir_server.networks.critic.network import Critic, VisibleSet
+from acdir_server.networks.critic.inputs import VisibleSet
+from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.families import read_family_config
 from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch
 from acdir_server.networks.kernels.sampling import Draw

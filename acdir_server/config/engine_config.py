@@ -5,13 +5,14 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from acdir_server.config.critic_defaults import set_aside, stored_settings
 from acdir_server.config.plugin_critic import critic_plugin
 from acdir_server.config.plugins import load_plugins, of_kind
 from acdir_server.decoding.policies import policy_names
@@ -94,6 +95,7 @@ class EngineConfig:
         self.remask_methods = {"actor_only", *rule_names(), *self.rule_plugins}
         self.remask_methods -= set() if self.critic_config else {"count_set"}
         self.unmask_policies = {*policy_names(), *self.policy_plugins}
+        self.unmask_policies -= set() if self.critic_config and self.critic_config.gate_layers else {"critic"}
         # The methods that may judge whole answers. Whether a plug-in judges is known only after its `build`.
         self.judges = {
             *self.rule_plugins,
@@ -102,16 +104,31 @@ class EngineConfig:
 
         own = self._checkpoint_defaults()
         self.max_gen_length = options.max_gen_length or own.max_gen_length or self.context
+        flags = options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {})
+        stored = (
+            stored_settings(self.critic_config, self.critic_path) if self.critic_config and self.critic_path else {}
+        )
+        self.critic_settings = {name: stored[name] for name in stored.keys() - set_aside(stored, flags)}
         # The sources of a request's defaults, in rising precedence.
         self.layers: list[dict[str, Any]] = [
             {"remask_method": "count_set" if self.critic_config else self.critic_plugin or "actor_only"},
             dict(self.card.defaults),
             DEMO_SCHEDULE if self.actor_folder.resolve() == DEMO_ACTOR.resolve() else {},
             own.named(DecodingSettings),
+            self.critic_settings,
             _environment(),
-            options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {}),
+            flags,
         ]
         self.layers[1] |= self._version_defaults()
+
+    def defaults(self, without_critics: Collection[str] = ()) -> dict[str, Any]:
+        """Return the merged layers, leaving out the named settings of the critic's."""
+        return {
+            name: value
+            for layer in self.layers
+            for name, value in layer.items()
+            if not (layer is self.critic_settings and name in without_critics)
+        }
 
     def fetch_weights(self) -> Path:
         """Download the actor's weights if need be, check every tensor's presence and shape, and return the folder."""

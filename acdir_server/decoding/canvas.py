@@ -21,6 +21,7 @@ class Canvas:
         self.commits: dict[int, Commit] = {}  # Each position's last commit, which outlasts a remask.
         self.remasked: dict[int, int] = {}  # The positions that await a refill, and the tokens that they held.
         self.commit_probability = np.zeros(length, np.float32)
+        self.gate_score = np.zeros(length, np.float32)
         self.commit_pass = np.zeros(length, np.int32)
         self.times_remasked = np.zeros(length, np.int8)
         self._offset, self._filler = len(prompt.ids), filler
@@ -40,6 +41,7 @@ class Canvas:
         self.sequence[self._offset + position], self.decided[position] = commit.token, True
         self.commits[position] = commit
         self.commit_probability[position], self.commit_pass[position] = math.exp(commit.logprob), pass_index
+        self.gate_score[position] = commit.gate_score
 
     def remask(self, position: int) -> None:
         """Mask a committed token again, for the next pass to refill."""

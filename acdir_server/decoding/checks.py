@@ -1,8 +1,8 @@
 """The remask checks of one pass: gather each sequence's window, run its rule, and read the result back."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar, cast
 
 import numpy as np
@@ -17,31 +17,7 @@ from acdir_server.decoding.rows import Kind, LogitRows
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY
 from acdir_server.decoding.window import WindowInputs, build_window, window_inputs
 
-_DEVICE_PICKS = 2  # Remasks that the device selects. The host selects any further ones.
-_WIDE = 128
-
-
-def group_checks(rows: LogitRows, rules: Mapping[str, Rule], widths: Sequence[int]) -> list["CheckGroup"]:
-    """Group the checks by rule and width. Padding changes rounding, so `widths` fixes each window's padded width.
-
-    Without `widths`, a group is padded to its widest window, and only very wide windows are grouped apart.
-    """
-
-    def size_class(width: int) -> int:
-        if not widths:
-            return (width // _WIDE).bit_length()
-        return next((each for each in widths if each >= width), width + -width % _WIDE)
-
-    members: dict[tuple[type[CheckGroup], Method, int], list[int]] = defaultdict(list)
-    for index, (sequence, request) in enumerate(zip(rows.sequences, rows.requests, strict=True)):
-        if request.visible:
-            members[CheckGroup, sequence.context.rule, size_class(len(request.visible))].append(index)
-        if request.judged and sequence.context.judge:
-            members[JudgeGroup, sequence.context.judge, size_class(len(request.judged))].append(index)
-    return [
-        kind(method.name, rules[method.name], rows, indices, [size] if widths else [], method)
-        for (kind, method, size), indices in members.items()
-    ]
+DEVICE_PICKS = 2  # Remasks that the device selects. The host selects any further ones.
 
 
 class CheckGroup:
@@ -51,25 +27,23 @@ class CheckGroup:
 
     def __init__(
         self,
-        method: str,
+        method: Method,
         rule: Rule,
         rows: LogitRows,
         members: list[int],
-        widths: Sequence[int],
-        configured: Method | None = None,
+        width: int,
+        embed: Callable[[Tensor], Tensor],
     ) -> None:
-        self.method = method
-        self.configured = configured or Method(method)
-        self.rule = rule
-        self.rows = rows
-        self.members = members
+        self.method, self.rule, self.rows, self.members, self.embed = method, rule, rows, members, embed
         self.sequences = [cast(MaskedDiffusion, rows.sequences[index]) for index in members]
-        counts = rows.sizes[members, self.kind, None]
-        widest = max(counts.max(), _DEVICE_PICKS)
-        columns = np.arange(next((width for width in widths if width >= widest), widest))
-        self.present = columns < counts
+        self._lay_out(width)
+
+    def _lay_out(self, width: int) -> None:
+        """Set `row` and `present`, [sequences, width]: the logit rows that the rule reads."""
+        rows, columns = self.rows, np.arange(width)
+        self.present = columns < rows.sizes[self.members, self.kind, None]
         # Padding repeats the sequence's own first token, so a NaN cannot leak into another sequence.
-        self.row = rows.kind_starts[members, self.kind, None] + columns * self.present
+        self.row = rows.kind_starts[self.members, self.kind, None] + columns * self.present
         self.positions, self.tokens = rows.position[self.row], rows.token[self.row]
 
     @property
@@ -96,9 +70,9 @@ class CheckGroup:
         A captured check passes the fused kernel as `act`.
         """
         window = build_window(
-            self.rule, self.configured, self.sequences, self.positions, self.tokens, choices, hidden, given
+            self.rule, self.method, self.sequences, self.positions, self.tokens, choices, hidden, given
         )
-        with blamed_on("remask method", self.method):
+        with blamed_on("remask method", self.method.name):
             verdict = self.rule.judge(window) if act is answer else self.rule.judge_in_graph(window)
             action = act(verdict, window.allowed, window.visible.distance, window.controls)
             count = [verdict.wanted[:, None]] if isinstance(verdict, CertainVerdict) else []
@@ -109,9 +83,9 @@ class CheckGroup:
         for index, (count, candidates, log_probability, *picks) in enumerate(answers[:, :ANSWER_SIZE].tolist()):
             sequence, scores = self.sequences[index], answers[index, ANSWER_SIZE : ANSWER_SIZE + width]
             columns = [int(column) for column in picks[: int(count)]]
-            if count == _DEVICE_PICKS and sequence.remask_room > _DEVICE_PICKS:
+            if count == DEVICE_PICKS and sequence.remask_room > DEVICE_PICKS:
                 columns += self._further_picks(answers[index], columns, int(candidates))[
-                    : sequence.remask_room - _DEVICE_PICKS
+                    : sequence.remask_room - DEVICE_PICKS
                 ]
             remasks = [
                 Remask(
@@ -139,7 +113,7 @@ class CheckGroup:
         ranked = in_window[np.argsort(-scores[in_window], kind="stable")].tolist()
         others = [column for column in ranked if column not in picked]
         if len(wanted):
-            return others[: max(int(wanted[0]) - _DEVICE_PICKS, 0)]
+            return others[: max(int(wanted[0]) - DEVICE_PICKS, 0)]
         return [column for column in others if scores[column] > self.rule.remask_above]
 
     def _scores_by_position(self, index: int, scores: np.ndarray) -> list[tuple[int, float]]:
@@ -157,22 +131,33 @@ class JudgeGroup(CheckGroup):
         return False
 
     def arrays(self) -> WindowInputs[np.ndarray]:
-        arrays = super().arrays()
+        arrays, pairs = super().arrays(), list(zip(self.sequences, self.positions, strict=True))
         arrays["distance"].fill(0)
+        arrays["commit_probability"] = np.stack([sequence.unforced_probability()[own] for sequence, own in pairs])
+        arrays["gate_score"] = np.stack([sequence.canvas.gate_score[own] for sequence, own in pairs])
         return arrays
 
     def judge(
         self, choices: Tensor, hidden: Tensor | None, given: WindowInputs[Tensor], act: Callable[..., Tensor] = answer
     ) -> Tensor:
-        """Return, for each sequence, the probability that its answer is right and then its token scores."""
+        """Return, for each sequence, the probability that its answer is right, its token scores, and any blame."""
         window = build_window(
-            self.rule, self.configured, self.sequences, self.positions, self.tokens, choices, hidden, given
+            self.rule, self.method, self.sequences, self.positions, self.tokens, choices, hidden, given
         )
-        with blamed_on("remask method", self.method):
-            verdict = self.rule.judge_answer(window)
-            return torch.cat((verdict.logit.float().sigmoid()[:, None], verdict.token_scores.float()), dim=1)
+        seen, at_commit = window.visible, given["commit_probability"]
+        seen = replace(
+            seen,
+            commit_probability=torch.where(at_commit.isnan(), seen.probability, at_commit),
+            embedding=self.embed(given["token"]),
+            gate_score=given["gate_score"],
+        )
+        with blamed_on("remask method", self.method.name):
+            verdict = self.rule.judge_answer(replace(window, visible=seen))
+            parts = [verdict.logit.float().sigmoid()[:, None], verdict.token_scores, verdict.blame]
+            return torch.cat([each.float() for each in parts if each is not None], dim=1)
 
     def deliver(self, answers: np.ndarray, choices: np.ndarray, outputs: list[StepOutput]) -> None:
         for owner, own, present in zip(self.members, answers, self.present, strict=True):
-            outputs[owner].judgement = Judgement(float(own[0]), np.nan_to_num(own[1:][present]))
+            by_token = np.nan_to_num(own[1:].reshape(-1, len(present))[:, present])
+            outputs[owner].judgement = Judgement(float(own[0]), *by_token)
             outputs[owner].finite &= math.isfinite(own[0])

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from acdir_server.decoding.remask import ANSWER_SIZE, RULED_OUT, Controls
-from acdir_server.networks.critic.network import Verdict
+from acdir_server.networks.critic.inputs import Verdict
 
 _RULED_OUT, _ANSWER_SIZE = tl.constexpr(RULED_OUT), tl.constexpr(ANSWER_SIZE)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import Commit, StepOutput
+from acdir_server.decoding.algorithms.base import Commit, DecodingAlgorithm, StepOutput
 from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.rows import LogitRows
 from acdir_server.decoding.unmask import COMMITTED, CONFIDENCE, CURRENT_LOGPROB, LOGPROB, PRIORITY, TOKEN, TOP
@@ -39,24 +39,24 @@ class PendingOutputs:
         for owner in rows.owner[~np.isfinite(choices[:, LOGPROB])].tolist():
             outputs[owner].finite = False
 
+        for group, own in zip(self._groups, answers, strict=True):  # First, since a gate decides the commits.
+            group.deliver(own, choices, outputs)
         committed = np.flatnonzero(choices[:, COMMITTED])
-        taken = zip(
-            rows.owner[committed].tolist(), rows.position[committed].tolist(), choices[committed].tolist(), strict=True
-        )
-        for owner, position, row in taken:
-            outputs[owner].commits.append(_commit(position, row, rows.sequences[owner].settings.top_logprobs))
+        columns = (each[committed].tolist() for each in (rows.owner, rows.position, choices, rows.is_open))
+        for owner, position, row, is_open in zip(*columns, strict=True):
+            sequence = rows.sequences[owner]
+            is_gated = is_open and sequence.context.gate is not None
+            outputs[owner].commits.append(_commit(position, row, sequence.settings.top_logprobs, is_gated))
         for owner, (request, sequence) in enumerate(zip(rows.requests, rows.sequences, strict=True)):
             if sequence.reads_proposals:
                 own = choices[rows.starts[owner] :][: len(request.open)]
-                outputs[owner].proposals = _Proposals(request.open, own, sequence.settings.top_logprobs)
+                outputs[owner].proposals = _Proposals(request.open, own, sequence)
             if len(request.asked):
                 asked = slice(rows.stops[owner] - len(request.asked), rows.stops[owner])
                 pairs = zip(rows.position[asked].tolist(), choices[asked].tolist(), strict=True)
-                outputs[owner].candidates = [_commit(*pair, sequence.settings.top_logprobs) for pair in pairs]
+                outputs[owner].candidates = [_commit(at, row, sequence.settings.top_logprobs) for at, row in pairs]
                 if sequence.needs_distribution:
                     outputs[owner].asked_logprobs = choices[asked, CURRENT_LOGPROB].tolist()
-        for group, own in zip(self._groups, answers, strict=True):
-            group.deliver(own, choices, outputs)
         return outputs
 
 
@@ -66,14 +66,15 @@ class _Proposals:
 
     positions: list[int]
     choices: np.ndarray
-    alternatives: int | None
+    sequence: DecodingAlgorithm
 
     def __iter__(self) -> Iterator[Commit]:
+        alternatives, is_gated = self.sequence.settings.top_logprobs, self.sequence.context.gate is not None
         for index in np.argsort(-self.choices[:, PRIORITY], kind="stable").tolist():
-            yield _commit(self.positions[index], self.choices[index].tolist(), self.alternatives)
+            yield _commit(self.positions[index], self.choices[index].tolist(), alternatives, is_gated)
 
 
-def _commit(position: int, row: list[float], alternatives: int | None) -> Commit:
+def _commit(position: int, row: list[float], alternatives: int | None, is_gated: bool = False) -> Commit:
     pairs = zip(row[TOP::2][:alternatives], row[TOP + 1 :: 2], strict=False) if alternatives else ()
     top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
-    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top)
+    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top, row[PRIORITY] if is_gated else 0.0)

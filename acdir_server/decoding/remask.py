@@ -11,7 +11,8 @@ from torch import Tensor
 
 from acdir_server.decoding.retry import Retry
 from acdir_server.jobs import Job
-from acdir_server.networks.critic.network import COUNTS, WINDOWS, AnswerVerdict, Verdict, VisibleSet
+from acdir_server.networks.critic.inputs import COUNTS, WINDOWS, AnswerVerdict, Verdict, VisibleSet
+from acdir_server.networks.critic.judge import BlockView
 
 RULED_OUT = -1e30  # Finite, so that a row without candidates produces no NaN.
 ANSWER_SIZE = 7  # Count, candidates, log-probability, two picks and their scores.
@@ -76,6 +77,10 @@ class Rule(ABC):
     def judge_answer(self, window: Window) -> AnswerVerdict:
         """Score a finished reply. `window` holds the reply and end token from an exact pass, with `distance` all 0."""
         raise NotImplementedError("A rule that sets judges_answers must define judge_answer.")
+
+    def judge_candidates(self, block: BlockView) -> Tensor:
+        """Return the log-odds that each candidate is right. `unmask_policy: critic` asks the rule `count_set`."""
+        raise NotImplementedError("This rule has no gate.")
 
 
 class CertainVerdict(Verdict):

@@ -10,18 +10,20 @@ from acdir_server.settings import RequestSettings
 
 @dataclass(frozen=True)
 class Retry:
-    """A retry samples and also changes the commit order, since sampling alone repeats a confident mistake."""
+    """A restart samples and also changes the commit order, since sampling alone repeats a confident mistake."""
 
-    temperature: float = 1.0  # A retry's minimum temperature.
+    temperature: float = 1.0  # A restart's minimum temperature.
     postponed_share: float = 0.2  # The fraction of positions that are committed last in their block.
     masked_share: float = 1.0  # The fraction of the reply to mask again. Positions after the reply are always masked.
     confidence_threshold: float = 0.99  # A retry's maximum threshold. A higher one would only cost passes.
 
     def settings(self, own: RequestSettings) -> RequestSettings:
-        """Return the retry's settings. An override must not change the canvas, the schedule or the methods."""
-        temperature = max(own.temperature, self.temperature)
-        threshold = min(own.confidence_threshold, self.confidence_threshold)
-        return own.model_copy(update={"temperature": temperature, "confidence_threshold": threshold})
+        """Return a restart's settings. An override must not change the canvas, the schedule or the methods."""
+        return self.backtrack_settings(own).model_copy(update={"temperature": max(own.temperature, self.temperature)})
+
+    def backtrack_settings(self, own: RequestSettings) -> RequestSettings:
+        """Return the settings of a try that backtracks. It need not sample, since the ban changes it."""
+        return own.model_copy(update={"confidence_threshold": min(own.confidence_threshold, self.confidence_threshold)})
 
     def postponed(self, uniform_noise: np.ndarray) -> set[int]:
         """Return the positions that stay masked until the rest of their block is committed."""

@@ -14,7 +14,7 @@ from acdir_server.settings import RequestSettings
 class Kind(IntEnum):
     """The fields of a `LogitsRequest` that hold rows, in their order."""
 
-    OPEN, REFILL, VISIBLE, JUDGED, ASKED = range(5)
+    OPEN, REFILL, VISIBLE, JUDGED, CONTEXT, ASKED = range(6)
 
 
 class LogitRows:
@@ -24,7 +24,10 @@ class LogitRows:
         self.keys = pass_keys(sequences)
         # [sequences, kinds]
         self.sizes = np.array(
-            [(len(r.open), len(r.refills), len(r.visible), len(r.judged), len(r.asked)) for r in requests]
+            [
+                (len(r.open), len(r.refills), len(r.visible), len(r.judged), len(r.context), len(r.asked))
+                for r in requests
+            ]
         )
         self.kind_starts = self.sizes.cumsum().reshape(self.sizes.shape) - self.sizes
         self.counts = self.sizes.sum(axis=1)
@@ -37,11 +40,11 @@ class LogitRows:
         self.kind = np.repeat(np.tile(np.arange(len(Kind)), len(sequences)), self.sizes.ravel())
         self.is_open, self.is_refill, self.is_visible = (self.kind == kind for kind in range(3))
         self.is_asked = self.kind == Kind.ASKED
-        # Checked and judged rows are not sampled: they need only the argmax and the unmodified probabilities.
-        self.writes = ~self.is_visible & (self.kind != Kind.JUDGED)
+        # Rows that a rule only reads are not sampled: they need only the argmax and the unmodified probabilities.
+        self.writes = self.is_open | self.is_refill | self.is_asked
         self.segment, self.position = np.zeros((2, len(self.owner)), np.int64)
         self.token = np.empty(len(self.owner), np.int32)
-        on_canvas = [[*request.open, *request.refills, *request.visible, *request.judged] for request in requests]
+        on_canvas = [[*r.open, *r.refills, *r.visible, *r.judged, *r.context] for r in requests]
         self.position[~self.is_asked] = list(chain.from_iterable(on_canvas))
         tokens = [(each.segments[0].tokens, each.offset) for each in sequences]
         self.token[~self.is_asked] = [

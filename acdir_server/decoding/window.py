@@ -1,6 +1,6 @@
 """Builds a rule's `Window`: first the input arrays on the host, then the tensors on the device."""
 
-from typing import Generic, TypedDict
+from typing import Generic, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window
 from acdir_server.decoding.sampling_plan import Array
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY, ENTROPY, LOGPROB, RUNNER_UP, RUNNER_UP_PROBABILITY, TOKEN
-from acdir_server.networks.critic.network import COUNTS, WINDOWS, VisibleSet
+from acdir_server.networks.critic.inputs import COUNTS, WINDOWS, VisibleSet
 from acdir_server.settings import MAX_REMASKS_PER_POSITION
 
 
@@ -42,6 +42,7 @@ class WindowInputs(TypedDict, Generic[Array]):
     chance: Array
     threshold: Array
     rate: Array
+    gate_score: NotRequired[Array]
 
 
 def window_inputs(

@@ -14,13 +14,22 @@ def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) ->
 
     def written(commit: Commit) -> dict[str, Any]:
         previous = spelt(change.replaced[commit.position], "previous_") if commit.position in change.replaced else {}
-        return {"position": commit.position, **spelt(commit.token), "confidence": commit.confidence, **previous}
+        score = {"score": commit.gate_score} if commit.gate_score else {}
+        return {
+            "position": commit.position,
+            **spelt(commit.token),
+            "confidence": commit.confidence,
+            **score,
+            **previous,
+        }
 
     remasks = [
         {"position": each.position, **spelt(each.token), "confidence": each.probability, "score": each.score}
         for each in change.remasks
     ]
-    record = {"pass": number, "block": change.block, "commits": list(map(written, change.commits)), "remasks": remasks}
+    commits = [written(commit) | {"restored_from_pass": at} for commit, at in change.restored]
+    commits += map(written, change.commits)
+    record = {"pass": number, "block": change.block, "commits": commits, "remasks": remasks}
     if settings.edit_threshold is not None:
         record["edits"] = list(map(written, change.edits))
     if settings.structured_outputs:
@@ -33,6 +42,9 @@ def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) ->
         record["answer_score"] = None if change.has_given_text else change.judgement.score
         if settings.trace_scores and not change.has_given_text:
             record["answer_token_scores"] = change.judgement.token_scores.tolist()
+        if change.banned:
+            try_index, commit = change.banned
+            record["banned"] = {"try": try_index, "position": commit.position, **spelt(commit.token)}
         if change.reopened:
             record["reopened"] = list(change.reopened)
         elif settings.max_tries > 1:

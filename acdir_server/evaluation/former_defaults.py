@@ -10,7 +10,7 @@ from acdir_server.settings import USUAL_GEN_LENGTH
 
 def restore_former_defaults(config: EngineConfig) -> None:
     """Lay the former defaults below the checkpoint's own and the flags. Call it before building the `Planner`."""
-    card, named = config.card, {name: value for layer in config.layers for name, value in layer.items()}
+    card, named = config.card, config.defaults()
     former = {"edit_threshold": None, **card.defaults} if card.version_defaults else {}
     if card.block_causal:
         former["gen_length"] = USUAL_GEN_LENGTH

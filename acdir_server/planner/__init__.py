@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from acdir_server.config.critic_defaults import set_aside
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.plugins import check_options_are_taken
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
@@ -48,7 +49,7 @@ class Planner:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self._seeds = random.Random(config.options.named().get("seed"))
-        self.defaults = RequestSettings(**{name: value for layer in config.layers for name, value in layer.items()})
+        self.defaults = RequestSettings(**config.defaults())
         try:
             check_settings(self.config, self.defaults)
             check_options_are_taken(self.defaults.plugin_options, config.plugins.values())
@@ -152,7 +153,8 @@ class Planner:
             named.pop("temperature", None)
         if not self.config.options.respect_request_max_tokens:
             named.pop("max_tokens", None)
-        return self.defaults.model_copy(update=named)
+        aside = set_aside(self.config.critic_settings, named)
+        return (RequestSettings(**self.config.defaults(aside)) if aside else self.defaults).model_copy(update=named)
 
     def _prompt(self, given: Input, settings: RequestSettings) -> Prompt:
         tokenizer = self.config.tokenizer

@@ -61,6 +61,11 @@ def _check_methods(config: EngineConfig, settings: RequestSettings) -> None:
             f"remask_method count_set needs a critic. Start with --critic_ckpt_path, or use actor_only. {HOW_TO_TRAIN}",
             "remask_method",
         )
+    if settings.unmask_policy == "critic" and "critic" not in config.unmask_policies:
+        raise RequestError(
+            f"unmask_policy critic needs a critic with a gate, and this server has none. {HOW_TO_TRAIN}",
+            "unmask_policy",
+        )
     for field, known in (("remask_method", config.remask_methods), ("unmask_policy", config.unmask_policies)):
         if (name := getattr(settings, field)) not in known:
             raise RequestError(f"{field} {name!r} is unknown. Use {', '.join(sorted(known))}.", field)

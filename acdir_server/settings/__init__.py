@@ -24,7 +24,7 @@ from acdir_server.settings.constraints import Choices, ResponseFormat, Schema, S
 
 FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
 CACHED_MODES = ("block_cache", "dual_cache")
-STEPLESS_POLICIES = ("threshold", "entropy_bounded")  # These policies choose how many tokens a step commits.
+STEPLESS_POLICIES = ("threshold", "critic", "entropy_bounded")  # These policies choose how many tokens a step commits.
 MAX_WINDOW = 3
 MAX_REMASKS_PER_STEP = 2  # The default, and the largest count that a count head can output.
 MAX_REMASKS_PER_POSITION = 2
@@ -34,7 +34,7 @@ USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
 DIFFUSION_SETTINGS = (
     *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
-    *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "best_of"),
+    *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "retry", "best_of"),
     *("confidence_threshold", "entropy_bound", "max_edit_passes", "cache_refresh_blocks", "remask_threshold"),
     *("remask_rate", "max_remasks_per_step", "reforward_after_remask", "deterministic_joint_argmax"),
     *("count_logit_bias", "force_remask_window", "max_total_remask_per_sample"),
@@ -110,12 +110,12 @@ class DecodingSettings(BaseModel):
         "confidence",
         max_length=MAX_NAME_LENGTH,
         description="What a step commits: `confidence`, `threshold`, `entropy`, `margin`, `sequential`, "
-        "`entropy_bounded`, `random` or a plug-in.",
+        "`entropy_bounded`, `random`, `critic` (the threshold, on the critic's score) or a plug-in.",
     )
     confidence_threshold: Share = Field(
         0.85,
         validation_alias=AliasChoices("confidence_threshold", "sdar_confidence_threshold"),
-        description="The confidence at which the `threshold` policy commits a token.",
+        description="The confidence at which the `threshold` and `critic` policies commit a token.",
     )
     entropy_bound: float = Field(
         0.35, ge=0, le=1e9, description="The sum of entropies, in nats, that an `entropy_bounded` step stays below."
@@ -155,6 +155,9 @@ class DecodingSettings(BaseModel):
     )
     max_tries: int = Field(
         1, ge=1, le=64, description="Decode an answer that the critic doubts again, up to this often in all."
+    )
+    retry: Literal["backtrack", "restart"] = Field(
+        "restart", description="How a further try begins: just before the commit that the critic blames, or anew."
     )
     max_remasks_per_step: Length = Field(MAX_REMASKS_PER_STEP, description="Tokens that one check may remask.")
     reforward_after_remask: bool = Field(
@@ -214,7 +217,7 @@ class DecodingSettings(BaseModel):
         value = canonical_name(value)
         return "actor_only" if value in _ACTOR_ONLY_SPELLINGS else value
 
-    @field_validator("unmask_policy", "algorithm", mode="before")
+    @field_validator("unmask_policy", "algorithm", "retry", mode="before")
     @classmethod
     def _spell_policy(cls, value: Any) -> Any:
         return canonical_name(value)

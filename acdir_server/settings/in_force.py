@@ -32,7 +32,7 @@ _OF_A_CHECK = (
 )
 # A setting, and the values of another under which alone it acts.
 _NEEDS: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "confidence_threshold": ("unmask_policy", ("threshold",)),
+    "confidence_threshold": ("unmask_policy", ("threshold", "critic")),
     "entropy_bound": ("unmask_policy", ("entropy_bounded",)),
     "remask_threshold": ("remask_method", ("low_confidence",)),
     "remask_rate": ("remask_method", ("random",)),
@@ -58,7 +58,8 @@ def in_force(values: Mapping[str, Any]) -> dict[str, Any]:
 def may_use_critic(values: Mapping[str, Any]) -> bool:
     """A plug-in's rule is handed the critic too."""
     users = ("count_set", *_plugins_in_use(values))
-    return values.get("remask_method") in users or values.get("max_tries", 1) != 1 or bool(values.get("best_of"))
+    is_judged = values.get("max_tries", 1) != 1 or bool(values.get("best_of"))
+    return values.get("remask_method") in users or values.get("unmask_policy") == "critic" or is_judged
 
 
 def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -79,6 +80,8 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from ((name, "the algorithm is autoregressive") for name in DIFFUSION_SETTINGS if name != "remask_method")
     if values.get("remask_method") == "actor_only":
         yield from ((name, "remask_method is actor_only") for name in _OF_A_CHECK)
+    if values.get("max_tries") == 1:
+        yield "retry", "it needs max_tries above 1"
     if values.get("edit_threshold", 0) is None:
         yield "max_edit_passes", "it needs edit_threshold"
     if values.get("use_chat_template") is False:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from acdir_server.networks.critic.network import AnswerVerdict, VisibleSet
+from acdir_server.networks.critic.inputs import AnswerVerdict, VisibleSet
 from acdir_server.training.mistakes import gather_examples
 from acdir_server.training.probe import Probe
 from acdir_server.training.references import aligned

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from acdir_server.errors import GenerationError
-from acdir_server.networks.critic.network import COUNTS, Critic
+from acdir_server.networks.critic.inputs import COUNTS
+from acdir_server.networks.critic.network import Critic
 from acdir_server.training.critic_stages import Stages
 from acdir_server.training.progress import Progress
 from acdir_server.training.recipes import NEVER_REMASK

@@ -11,7 +11,7 @@ import torch
 from acdir_server.engine.engine import Engine
 from acdir_server.jobs import Job, Result
 from acdir_server.metrics.datafile import Item
-from acdir_server.networks.critic.network import WINDOWS
+from acdir_server.networks.critic.inputs import WINDOWS
 from acdir_server.settings import RequestSettings
 from acdir_server.training.batch_cycle import BatchCycle
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from acdir_server.networks.critic.network import COUNTS, WINDOWS, Verdict, VisibleSet
+from acdir_server.networks.critic.inputs import COUNTS, WINDOWS, Verdict, VisibleSet
 from acdir_server.training.probe import Opinion, Probe
 from acdir_server.training.trajectories import NEVER, Trajectories
 

@@ -17,7 +17,8 @@ from torch.nn import functional
 from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window, select_remasks
 from acdir_server.jobs import Job
-from acdir_server.networks.critic.network import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
+from acdir_server.networks.critic.inputs import COUNTS, WINDOWS, Verdict, VisibleSet
+from acdir_server.networks.critic.network import Critic
 
 _NEAR_CERTAIN = -0.02  # An action with a log-probability above this has almost no gradient, and is dropped.
 _FORCE = 1e4  # Noise this large forces `select_remasks` to repeat a recorded action.

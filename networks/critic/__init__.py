@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .network import AnswerVerdict, Critic, Verdict, VisibleSet
+    from .inputs import AnswerVerdict, Verdict, VisibleSet
+    from .network import Critic
 
 __all__ = ["AnswerVerdict", "Critic", "Verdict", "VisibleSet"]
 

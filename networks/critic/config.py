@@ -8,7 +8,7 @@ from ..card import ActorCard
 from ..loader.checkpoint import CheckpointError, read_json
 
 FORMAT = "acdir-critic"
-FORMAT_VERSION = 2  # Version 1 has no answer head, as the field defaults assume.
+FORMAT_VERSION = 3  # Version 1 has only the token network, as the field defaults assume. Version 2 adds an answer head.
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "critic.safetensors"
 HOW_TO_TRAIN = "Train one with: acdir train-critic --ckpt_path ACTOR --data FILE --output DIR"
@@ -37,10 +37,13 @@ class CriticConfig:
     answer_layers: int = 0  # The answer head's layers; 0 means no head.
     accept_score: float = 0.9  # With tries left, an answer that scores below this is decoded again.
     remask_above: float = 0.0  # A step's third and further remasks need a token score above this.
+    judge_layers: int = 0  # 0 means no judge. The judge replaces the answer head.
+    gate_layers: int = 0  # 0 means no gate.
+    settings: dict[str, Any] = field(default_factory=dict)  # The decoding settings that validation chose.
 
     @property
     def judges_answers(self) -> bool:
-        return self.answer_layers > 0
+        return self.answer_layers > 0 or self.judge_layers > 0
 
     @classmethod
     def read(cls, path: Path) -> "CriticConfig":
@@ -61,8 +64,9 @@ class CriticConfig:
             )
         config = cls(**{spec.name: found[spec.name] for spec in fields(cls) if spec.name in found})
         sizes = (config.width, config.layers, config.heads, config.time_embed_dim)
-        all_integers = all(isinstance(size, int) for size in (*sizes, config.answer_layers))
-        if not all_integers or min(sizes) < 1 or config.answer_layers < 0 or config.width % config.heads:
+        optional = (config.answer_layers, config.judge_layers, config.gate_layers)
+        all_integers = all(isinstance(size, int) for size in (*sizes, *optional))
+        if not all_integers or min(sizes) < 1 or min(optional) < 0 or config.width % config.heads:
             raise CheckpointError(f"{file} holds impossible sizes. {HOW_TO_TRAIN}")
         if not isinstance(config.accept_score, int | float) or not 0 <= config.accept_score <= 1:
             raise CheckpointError(f"accept_score in {file} is {config.accept_score!r}. Give a number from 0 to 1.")

@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from ..critic.network import COUNTS, WINDOWS, Critic, Verdict, VisibleSet
+from ..critic.inputs import COUNTS, WINDOWS, Verdict, VisibleSet
+from ..critic.network import Critic
 
 
 def fused_verdict(critic: Critic, seen: VisibleSet, allowed: Tensor) -> Verdict:

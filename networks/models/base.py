@@ -37,3 +37,6 @@ class Model(Protocol):
         """Complete some rows of the states that `forward` has just returned. The layout counts only those rows."""
 
     def compute_logits(self, features: Tensor) -> Tensor: ...
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """Return the tokens' embeddings, [..., card.width], for the critic."""

@@ -66,6 +66,9 @@ class LMDeployActor:
         middle, *extra = (by_layer[layer] for layer in layers)
         return ModelOutput(features, self._base.hidden(ids, middle, features, *extra))
 
+    def embed(self, ids: Tensor) -> Tensor:
+        return self._base.embed(ids)
+
     def compute_logits(self, features: Tensor) -> Tensor:
         return self.llama.get_logits(features)
 

@@ -77,6 +77,11 @@ class MaskedLMActor:
         logits = self._head(features)
         return logits if self._offset is None else logits + self._offset
 
+    def embed(self, ids: Tensor) -> Tensor:
+        """Some models, such as ALBERT, have a table of another width, which is padded or cut."""
+        rows = self.model.get_input_embeddings()(ids.long())
+        return nn.functional.pad(rows, (0, self.card.width - rows.shape[-1]))
+
     def available_layers(self) -> list[int]:
         """Return the layers whose states have a row of the model's width for each token. Some models pool or narrow."""
         ids = torch.arange(_TRIAL_TOKENS, device=self.model.device)[None, : self.card.context] % self.card.vocab_size

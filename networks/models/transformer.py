@@ -66,6 +66,9 @@ class Transformer(nn.Module):
     def compute_logits(self, features: Tensor) -> Tensor:
         return self.kernels.head(features, self.head)
 
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.wte(ids)
+
     def hidden(self, ids: Tensor, middle: Tensor, features: Tensor, *extra: Tensor) -> Tensor:
         """Return the states that critics read, [..., 3 + extra layers, width]."""
         return torch.stack((self.wte(ids), middle, features, *extra), dim=-2)

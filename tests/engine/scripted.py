@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from acdir_server.networks.critic.network import Verdict
+from acdir_server.networks.critic.inputs import Verdict
 
 from acdir_server.decoding.remask import Rule
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from acdir_server.networks.critic.config import CriticConfig, actor_fit
-from acdir_server.networks.critic.network import AnswerVerdict
+from acdir_server.networks.critic.inputs import AnswerVerdict
 from acdir_server.networks.critic.store import random_critic, save_critic
 
 from acdir_server import Engine

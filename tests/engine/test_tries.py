@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from acdir_server.networks.critic.network import AnswerVerdict
+from acdir_server.networks.critic.inputs import AnswerVerdict
 
 from acdir_server import Engine
 from acdir_server.decoding.retry import Retry

@@ -6,7 +6,7 @@ import json
 
 import pytest
 import torch
-from acdir_server.networks.critic.network import VisibleSet
+from acdir_server.networks.critic.inputs import VisibleSet
 from acdir_server.networks.critic.store import load_critic, random_critic, save_critic
 
 from acdir_server.errors import CheckpointError

@@ -30,6 +30,7 @@ class LogitsRequest(NamedTuple):
     visible: list[int]  # The tokens to check; none if this pass has no check.
     share: int  # How many tokens the schedule gives this step. The unmask policy may commit another number.
     judged: Sequence[int] = ()  # The tokens of a finished reply, to be judged as a whole.
+    context: Sequence[int] = ()  # The open block's tokens, which the gate reads beside the candidates.
     # [rows, 3], in the order of the segments: a segment, a position, and a token whose probability is wanted. Nothing
     # is committed for these rows. All other rows are read from the first segment.
     asked: np.ndarray = _NO_ROWS
@@ -44,6 +45,7 @@ class Commit(NamedTuple):
     confidence: float
     logprob: float
     top: list[tuple[int, float]]
+    gate_score: float = 0.0  # 0 unless the gate chose this commit.
 
 
 class Remask(NamedTuple):
@@ -63,6 +65,7 @@ class Check(NamedTuple):
 class Judgement(NamedTuple):
     score: float  # The probability that the answer is right.
     token_scores: np.ndarray  # For each judged token, the log-odds that it is wrong.
+    blame: np.ndarray | None = None  # As in `AnswerVerdict`.
 
 
 @dataclass(slots=True)
@@ -90,6 +93,9 @@ class Change(NamedTuple):
     try_index: int = 0
     judgement: Judgement | None = None
     reopened: Sequence[int] = ()  # The committed positions that the next try starts without.
+    banned: tuple[int, Commit] | None = None  # The try that the next one goes back to, and the commit that it bans.
+    # In a try's first pass: the commits that it took from another try than the previous one, each with its pass.
+    restored: Sequence[tuple[Commit, int]] = ()
     rejected: Sequence[int] = ()  # The earlier commits that a grammar has masked again.
     has_given_text: bool = False  # Whether the actor did not write all of the judged reply, so its score means nothing.
 
@@ -116,6 +122,7 @@ class DecodingContext:
     cache_tokens: int = 2**31  # The longest sequence that the whole cache can hold for this job.
     safe_confidence: float = np.inf  # A commit at this probability or above needs no closing check.
     judge: Method | None = None  # The rule that gives the `answer_score`.
+    gate: Method | None = None  # The rule that scores candidates.
     accept_score: float = 0.5
     retry: Retry = field(default_factory=Retry)
 

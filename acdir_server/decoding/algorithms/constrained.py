@@ -6,16 +6,21 @@ is erased with all later tokens, which were chosen to fit it, and the rest of it
 Every step then commits the first mask, which guarantees progress.
 
 The critic reads each token's probability, and would mistake a token that the grammar forced for a confident one.
-So a reply with a forced token has no `answer_score`.
+So the judge gets the probability from before the grammar, and a reply with a forced token has no `answer_score`.
+
+A banned token's replacement is chosen freely, like any commit. In a block that is filled in order it waits until it is
+the first mask, and the ban is lifted if the grammar allows nothing else.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, LogitsRequest, StepOutput
-from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.decoding.algorithms.generation import without_tokens
+from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.text.grammar.compiler import Grammar, refusal
@@ -25,13 +30,15 @@ from acdir_server.text.grammar.cursor import GrammarCursor
 _MIN_ALLOWED_MASS = 0.9
 
 
-class ConstrainedDiffusion(MaskedDiffusion):
+class ConstrainedDiffusion(RetryingDiffusion):
     def __init__(self, job: Job, grammar: Grammar, context: DecodingContext) -> None:
         self._cursor = GrammarCursor(grammar, context.special.ends)
         self._rejected: set[int] = set()  # The positions rejected in this step.
         self._failure: RequestError | None = None
         self._asks_unrestricted = False  # Whether the last asked row is the first mask, unrestricted.
-        self._forced: dict[int, Commit] = {}  # The commits that were not the actor's own choice, by their `id`.
+        # The commits that were not the actor's own choice, by their `id`, with the most probability that it gave them.
+        # That is NaN for a token that took no pass.
+        self._forced: dict[int, tuple[Commit, float]] = {}
         super().__init__(job, context)
         self.speculates = False  # A draft cannot share the cursor.
         # Without a remask, a block is filled freely, edited and filled in order, each at most once.
@@ -43,6 +50,22 @@ class ConstrainedDiffusion(MaskedDiffusion):
         tokens = self.detokenizer.end.reach if self.detokenizer.end else len(self.canvas)
         forced = (id(commit) in self._forced for at, commit in self.canvas.commits.items() if at < tokens)
         return super().has_given_text or any(forced)
+
+    def unforced_probability(self) -> np.ndarray:
+        probability = super().unforced_probability().copy()
+        for position, commit in self.canvas.commits.items():
+            if id(commit) in self._forced:
+                probability[position] = self._forced[id(commit)][1]
+        return probability
+
+    def _fixed_positions(self) -> Collection[int]:
+        return set(np.flatnonzero(np.isnan(self.unforced_probability())).tolist())
+
+    def _position_to_replace(self) -> int | None:
+        position = super()._position_to_replace()
+        return (
+            position if position != self._first_mask() and not (self.reads_proposals or self.canvas.remasked) else None
+        )
 
     @property
     def reads_proposals(self) -> bool:
@@ -65,14 +88,21 @@ class ConstrainedDiffusion(MaskedDiffusion):
         self._asks_unrestricted = False
         if self.detokenizer.end or not (request.open or request.refills):
             return request
+        if self._position_to_replace() is not None:
+            return request
         if self.reads_proposals:
             request = request._replace(open=self.schedule.competing(self.block.masks, self.block.step))
+        elif first in self.backtracking.bans:
+            request = request._replace(open=[first], share=1)
         try:
             allowed = self._cursor.allowed(first)
         except RequestError as error:  # Deferred to the update, because raising here would fail the whole batch.
             self._failure = error.with_traceback(None)
             return request
-        if self.context.judge:
+        if first in self.backtracking.bans:
+            others = without_tokens(allowed, self.backtracking.bans[first].tokens, self.context.card.vocab_size)
+            allowed = others if others.any() else allowed
+        elif self.context.judge:
             self._asks_unrestricted = True
             request = request._replace(
                 asked=np.vstack((request.asked, [(0, first, self.context.special.mask)])), unrestricted_rows=1
@@ -100,11 +130,17 @@ class ConstrainedDiffusion(MaskedDiffusion):
         if self.reads_proposals:  # The policy says how many to commit, and the grammar which.
             refills = [commit for commit in output.commits if commit.position in self.canvas.remasked]
             output = replace(output, commits=sorted(output.proposals)[: len(output.commits) - len(refills)] + refills)
-        for commit in output.commits:
-            if free and commit.position == free.position and not _is_same_choice(commit, free):
-                self._forced[id(commit)] = commit
+        if self.backtracking.bans:  # Only the first mask and a lone replacement were chosen under their bans.
+            held = (self._first_mask(), self._position_to_replace())
+            commits = [
+                each for each in output.commits if each.position in held or each.position not in self.backtracking.bans
+            ]
+            output = replace(output, commits=commits)
         before, self._rejected = set(self.canvas.commits) - self.canvas.remasked.keys(), set()
         change = super()._take_step(output)
+        for commit in change.commits:
+            if free and commit.position == free.position and not _is_same_choice(commit, free):
+                self._forced[id(commit)] = commit, _most_probability(commit, free)
         written = [*change.commits, *([] if change.remasks else self._write_forced_tokens())]
         commits, edits = (
             [each for each in own if self.canvas.commits.get(each.position) is each] for own in (written, change.edits)
@@ -119,7 +155,7 @@ class ConstrainedDiffusion(MaskedDiffusion):
             forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
             if not forced:
                 break
-            self._forced |= {id(each): each for each in forced}
+            self._forced |= {id(each): (each, math.nan) for each in forced}
             self._commit(forced)
             self._extend_text()
             self._advance_block()
@@ -161,3 +197,11 @@ class ConstrainedDiffusion(MaskedDiffusion):
 
 def _is_same_choice(restricted: Commit, free: Commit) -> bool:
     return restricted.token == free.token and free.logprob >= restricted.logprob + math.log(_MIN_ALLOWED_MASS)
+
+
+def _most_probability(restricted: Commit, free: Commit) -> float:
+    """Return a bound on the restricted token's probability without the grammar, given the choice without it."""
+    free_probability = math.exp(free.logprob)
+    if restricted.token == free.token:
+        return free_probability
+    return min(free_probability, (1 - free_probability) * math.exp(restricted.logprob))

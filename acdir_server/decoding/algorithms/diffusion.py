@@ -3,8 +3,8 @@
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext
 from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
 from acdir_server.decoding.algorithms.likelihood import MaskedLikelihood
-from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.algorithms.replay import Replay
+from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.jobs import Job
 
 
@@ -13,4 +13,4 @@ def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
         return MaskedLikelihood(job, job.scoring, context)
     if job.answer is not None:
         return Replay(job, job.answer, context)
-    return ConstrainedDiffusion(job, job.grammar, context) if job.grammar else MaskedDiffusion(job, context)
+    return ConstrainedDiffusion(job, job.grammar, context) if job.grammar else RetryingDiffusion(job, context)

@@ -2,6 +2,7 @@
 
 import functools
 from abc import abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,12 @@ class GenerationAlgorithm(DecodingAlgorithm):
             return request
         allowed = _all_tokens_but(tuple(self.detokenizer.end_ids), self.context.card.vocab_size)
         return request._replace(restricted=range(self.settings.min_tokens), allowed=allowed)
+
+
+def without_tokens(allowed: np.ndarray | None, excluded: Collection[int], vocab_size: int) -> np.ndarray:
+    """Return a `LogitsRequest`'s `allowed` bits without these tokens. None allows every token."""
+    rest = _all_tokens_but(tuple(excluded), vocab_size)
+    return rest if allowed is None else allowed[: len(rest)] & rest
 
 
 @functools.lru_cache(maxsize=64)

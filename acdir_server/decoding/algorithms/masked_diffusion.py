@@ -1,4 +1,4 @@
-"""Masked diffusion: fill a canvas of masks block by block, with optional checks, edits and further tries.
+"""Masked diffusion: fill a canvas of masks block by block, with optional checks and edits.
 
 Tokens are committed in the open `block`. A check looks at the window that ends with `checks.block`, which is the open
 block or, until a check finds no mask there and remasks nothing, the one before. So a block's closing check shares the
@@ -17,21 +17,17 @@ from acdir_server.decoding.algorithms.base import (
     Check,
     Commit,
     DecodingContext,
-    Judgement,
     LogitsRequest,
     Remask,
     StepOutput,
 )
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.decoding.cache import Focus, Segment
-from acdir_server.decoding.canvas import Canvas
 from acdir_server.decoding.editing import BlockEditor
-from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
 from acdir_server.decoding.schedule import schedule_of
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
-from acdir_server.text.detokenizer import Detokenizer
 
 _FIXED_SHARE_POLICIES = ("confidence", "entropy", "margin", "random", "sequential")
 
@@ -54,14 +50,6 @@ class Checks:
     counters: RemaskCounters = field(default_factory=RemaskCounters)
 
 
-@dataclass
-class Tries:
-    scores: list[float] = field(default_factory=list)  # One for each try that has been judged.
-    kept: int | None = None  # Set once no further try will follow.
-    best: tuple[Canvas, Detokenizer] | None = None
-    postponed: set[int] = field(default_factory=set)  # Positions that the present try commits last in their block.
-
-
 class MaskedDiffusion(GenerationAlgorithm):
     block: OpenBlock
 
@@ -72,7 +60,7 @@ class MaskedDiffusion(GenerationAlgorithm):
             room = context.cache_tokens - context.cache_tokens % settings.block_length - offset
             self.schedule = replace(schedule, gen_length=min(schedule.gen_length, max(room, schedule.stop(0))))
         super().__init__(job, context, self.schedule.gen_length, context.special.mask)
-        self.checks, self.tries, self.edit_count = Checks(settings.remask_method != "actor_only"), Tries(), 0
+        self.checks, self.edit_count = Checks(settings.remask_method != "actor_only"), 0
         self.speculates = settings.speculate > 0 and self.cache.keeps_cache
         self.proposals: Iterable[Commit] = ()  # The last step's candidates, in the order in which it would commit them.
         self.drafted: dict[int, MaskedDiffusion] = {}  # In a draft: for each assumed token, who would commit it.
@@ -82,19 +70,15 @@ class MaskedDiffusion(GenerationAlgorithm):
             and settings.edit_threshold is None
             and not (context.judge or settings.cfg_scale or self.speculates or job.grammar or settings.min_tokens)
         )
-        if job.candidate and not settings.temperature:  # Greedy candidates would all be the same.
-            self._explore()
         self._begin_try()
         self.plan()
 
     @property
     def finished(self) -> bool:
-        return self.tries.kept is not None if self.context.judge else self._try_finished
+        return self._try_finished
 
     @property
     def final_tokens(self) -> int:
-        if self.settings.max_tries > 1:
-            return 0
         if self.checks.active:
             return self._window_start()
         return self.block.start if self._editing else self._first_mask()
@@ -105,15 +89,6 @@ class MaskedDiffusion(GenerationAlgorithm):
         if not self.context.card.block_causal:
             return super().cache_tokens
         return min(self.offset + self.block.stop + self.schedule.block_length, self.max_length)
-
-    @property
-    def has_given_text(self) -> bool:
-        """Whether part of the reply came from a final assistant message or a grammar, and not from the actor."""
-        return self.job.prompt.is_prefilled
-
-    @property
-    def rank_score(self) -> float:
-        return 0.0 if self.tries.kept is None else self.tries.scores[self.tries.kept]
 
     @property
     def masked_share(self) -> float:
@@ -130,15 +105,12 @@ class MaskedDiffusion(GenerationAlgorithm):
         return min(budget - self.checks.counters.remasks, per_step) if budget else per_step
 
     def stats(self) -> dict[str, Any]:
-        tries, generated = self.tries, len(self.canvas.commits)
-        return {
-            "generated_tokens": generated,
-            "answer_score": None if tries.kept is None or self.has_given_text else self.rank_score,
-            "tries": len(tries.scores) + (tries.kept is None and self.passes > 0),
-            "kept_try": tries.kept,
-            "edit_count": self.edit_count,
-            **self.checks.counters.figures(generated),
-        }
+        counters = self.checks.counters.figures(len(self.canvas.commits))
+        return super().stats() | {"edit_count": self.edit_count, **counters}
+
+    def unforced_probability(self) -> np.ndarray:
+        """Return the actor's probability of each commit before any constraint, for a judge. NaN is unknown."""
+        return self.canvas.commit_probability
 
     def trace_layout(self) -> dict[str, int]:
         lead = {"block_offset": self.schedule.lead} if self.context.card.block_causal else {}
@@ -177,7 +149,7 @@ class MaskedDiffusion(GenerationAlgorithm):
             segment = self.cache.exact_segment(tokens, Focus(offset, stop, offset))
         else:
             start, first_read = self._window_start() if self.checks.active else self.block.start, self._first_mask()
-            if self.checks.active or self._editing:
+            if self.checks.active or self._editing or self.context.gate:
                 first_read = min(start, first_read)
             segment = self.cache.segment(tokens, Focus(offset + start, stop, offset + first_read))
         self.segments = (
@@ -216,26 +188,24 @@ class MaskedDiffusion(GenerationAlgorithm):
         visible = []
         if self.checks.active and not (canvas.remasked and self.settings.reforward_after_remask):
             visible = canvas.decided_between(self._window_start(), self.schedule.stop(self.checks.block)).tolist()
-        competing = self.schedule.competing(block.masks, block.step)
-        if postponed := self.tries.postponed:
-            competing = [position for position in competing if position not in postponed] or competing
+        competing = self._competing()
         share = min(self.share_after(0), len(competing))
         request = LogitsRequest(competing, list(canvas.remasked), visible, share, judged)
+        if self.context.gate and competing:
+            request = request._replace(context=canvas.decided_between(block.start, block.stop).tolist())
         if self._editing:
             editable = canvas.decided_between(block.start, block.stop)
             asked = np.stack((np.zeros_like(editable), editable, canvas.tokens[editable]), axis=1)
             request = request._replace(asked=asked)
         return self._with_min_tokens(request)
 
+    def _competing(self) -> list[int]:
+        return self.schedule.competing(self.block.masks, self.block.step)
+
     def _update(self, output: StepOutput) -> Change:
         if self.judging and self._try_finished:
-            change = Change(self.block.index, [], {}, [], try_index=len(self.tries.scores))
-        else:
-            change = self._take_step(output)
-        if output.judgement and self._try_finished and not (change.remasks or change.edits):
-            change = change._replace(judgement=output.judgement, has_given_text=self.has_given_text)
-            change = change._replace(reopened=self._end_try(output.judgement))
-        return change
+            return Change(self.block.index, [], {}, [])
+        return self._take_step(output)
 
     def _take_step(self, output: StepOutput) -> Change:
         block, check, commits, was_full = self.block, output.check, output.commits, self._is_block_full
@@ -256,7 +226,7 @@ class MaskedDiffusion(GenerationAlgorithm):
         self._extend_text()
         self._advance_block()
         scores = check.scores if check else ()
-        return Change(block.index, commits, replaced, remasks, edits, scores, len(self.tries.scores))
+        return Change(block.index, commits, replaced, remasks, edits, scores)
 
     def _note_check(self, check: Check) -> None:
         checks, positions = self.checks, [remask.position for remask in check.remasks]
@@ -330,35 +300,6 @@ class MaskedDiffusion(GenerationAlgorithm):
         self.checks.pending, self.proposals = set(), ()
         self._open_block(0)
         self.checks.block = self.block.index
-
-    def _end_try(self, judgement: Judgement) -> list[int]:
-        """Keep the best try if this is the last. Else begin another, and return the positions that it reopens."""
-        tries, canvas = self.tries, self.canvas
-        if tries.best is None or judgement.score > max(tries.scores):
-            tries.best = canvas.snapshot(), self.detokenizer
-        tries.scores.append(judgement.score)
-        if judgement.score >= self.context.accept_score or len(tries.scores) == self.settings.max_tries:
-            canvas.restore(tries.best[0])
-            self.detokenizer, tries.kept = tries.best[1], tries.scores.index(max(tries.scores))
-            return []
-        reach = len(judgement.token_scores)
-        noise = gumbel(uniform(pass_keys([self]), np.arange(reach), Use.RETRY))
-        doubted = set(self.context.retry.reopened(judgement.token_scores, noise).tolist())
-        reopened = sorted(position for position in canvas.commits if position in doubted or position >= reach)
-        canvas.erase(reopened)
-        canvas.times_remasked.fill(0)
-        self.cache.invalidate(self.offset + reopened[0])
-        self.cache.force_refresh()
-        self.detokenizer = self._new_detokenizer()
-        self._explore()
-        self._begin_try()
-        return reopened
-
-    def _explore(self) -> None:
-        """Sample, and commit in another order, so that this try differs from the greedy one."""
-        self.settings = self.context.retry.settings(self.job.settings)
-        noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.POSTPONE)
-        self.tries.postponed = self.context.retry.postponed(noise)
 
     def _extend_text(self) -> None:
         known, first_mask = len(self.detokenizer.tokens), self._first_mask()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, Judgement, LogitsRequest, StepOutput
-from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.decoding.schedule import divide_up
 from acdir_server.jobs import Job, JudgedAnswer, JudgedToken
 from acdir_server.settings import USUAL_GEN_LENGTH
@@ -23,7 +23,7 @@ _HURRIED_PASSES = 8
 _LOWEST_LOGPROB = -80.0  # Its probability is still above 0 in float32.
 
 
-class Replay(MaskedDiffusion):
+class Replay(RetryingDiffusion):
     needs_distribution = True
 
     def __init__(self, job: Job, answer: tuple[int, ...], context: DecodingContext) -> None:

@@ -1,7 +1,11 @@
 """Remask the tokens that the learned critic scores as wrong."""
 
+from torch import Tensor
+
 from acdir_server.decoding.remask import Rule, Window
-from acdir_server.networks.critic.network import AnswerVerdict, Critic, Verdict
+from acdir_server.networks.critic.inputs import AnswerVerdict, Verdict
+from acdir_server.networks.critic.judge import BlockView
+from acdir_server.networks.critic.network import Critic
 
 
 class CountSet(Rule):
@@ -27,8 +31,11 @@ class CountSet(Rule):
         return fused_verdict(self.critic, window.visible, window.allowed)
 
     def judge_answer(self, window: Window) -> AnswerVerdict:
-        head = self.critic.answer_head
-        return head(window.visible) if head else super().judge_answer(window)
+        judge = self.critic.judge or self.critic.answer_head
+        return judge(window.visible) if judge else super().judge_answer(window)
+
+    def judge_candidates(self, block: BlockView) -> Tensor:
+        return self.critic.gate(block) if self.critic.gate else super().judge_candidates(block)
 
 
 def build(critic: Critic | None) -> Rule | None:

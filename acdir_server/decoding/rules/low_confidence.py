@@ -1,7 +1,8 @@
 """Remask the tokens that the actor now gives a probability below `remask_threshold`, the least likely first."""
 
 from acdir_server.decoding.remask import Rule, Window, certain_verdict
-from acdir_server.networks.critic.network import Critic, Verdict
+from acdir_server.networks.critic.inputs import Verdict
+from acdir_server.networks.critic.network import Critic
 
 
 class LowConfidence(Rule):

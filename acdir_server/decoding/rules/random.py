@@ -1,7 +1,8 @@
 """A control baseline: in a fraction `remask_rate` of checks, remask one random candidate."""
 
 from acdir_server.decoding.remask import Rule, Window, certain_verdict
-from acdir_server.networks.critic.network import Critic, Verdict
+from acdir_server.networks.critic.inputs import Verdict
+from acdir_server.networks.critic.network import Critic
 
 
 class Random(Rule):

@@ -84,6 +84,8 @@ def build_algorithm(
     if judge is None and job.needs_judge:
         raise RequestError(NO_JUDGE)
     context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
+    if policy.name == "critic":
+        context = replace(context, gate=Method("count_set"))
     if rule.name in rules and (safe_confidence := rules[rule.name].safe_confidence) is not None:
         context = replace(context, safe_confidence=safe_confidence)
     if judge:

@@ -111,5 +111,6 @@ def _critic(config: EngineConfig, device: torch.device) -> Critic | None:
             raise
         log.warning("Serving without a critic. %s", error)
         config.remask_methods.discard("count_set")
+        config.unmask_policies.discard("critic")
         return None
     return critic.to(device)

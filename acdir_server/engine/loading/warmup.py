@@ -41,6 +41,11 @@ def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
             for batch_size in (1,) if variant else (4, 16, 48):
                 _run_trial(core, batch_size, 32, block_steps=2, remask_method=method, **variant)
         core.runner.release_idle_memory()
+    if "critic" in core.config.unmask_policies:
+        for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
+            _run_trial(
+                core, 1, width, block_length=width, block_steps=2, unmask_policy="critic", confidence_threshold=0
+            )
 
 
 def _run_trial(core: EngineCore, batch_size: int, length: int, **given: Any) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, Method
 from acdir_server.decoding.cache import Segment
-from acdir_server.decoding.checks import CheckGroup, group_checks
+from acdir_server.decoding.check_groups import group_checks
+from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.drafts import Draft
 from acdir_server.decoding.outputs import PendingOutputs
 from acdir_server.decoding.rows import LogitRows
@@ -108,7 +109,7 @@ class ModelRunner:
             builder, sequences = builder.only([*range(len(requests)), *kept]), [*sequences, *kept.values()]
         self.replayed = self.forward_graphs.replayed
         rows = LogitRows(sequences)
-        groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else ())
+        groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else (), models.actor.embed)
         plan = SamplingPlan.of(rows, models.policies)
         if any(group.rule.needs_distribution for group in groups):
             plan = replace(plan, distribution=True)
@@ -204,7 +205,7 @@ class ModelRunner:
     def _check(self, group: CheckGroup, choices: Tensor, hidden: Tensor | None) -> Tensor:
         """Run a group's checks. They use the same kernels with or without a graph, so the batch changes no verdict."""
         arrays, (sequences, width) = cast(Mapping[str, np.ndarray], group.arrays()), group.row.shape
-        hidden = None if hidden is None else self.models.hidden_layers.select(hidden, group.method)
+        hidden = None if hidden is None else self.models.hidden_layers.select(hidden, group.method.name)
         if not (self.models.fuses_checks and group.capturable and width in CHECK_WIDTHS):
             return group.judge(choices, hidden, cast(WindowInputs[Tensor], upload(choices.device, **arrays)))
         if len(choices) <= _CHECKED_ROWS:
@@ -217,7 +218,7 @@ class ModelRunner:
                 static_hidden[: len(hidden)] = hidden
             sizes = [size for size in _CHECKED_SEQUENCES if size * width <= _CHECKED_ROWS]
             work = partial(_fused_check, group, self._choices, static_hidden)
-            if (answers := self.graphs.run((group.configured, width), sizes, work, arrays)) is not None:
+            if (answers := self.graphs.run((group.kind, group.method, width), sizes, work, arrays)) is not None:
                 return answers[:sequences]
         return _fused_check(group, choices, hidden, upload(choices.device, **arrays))
 
@@ -238,7 +239,7 @@ def _locations(picked: np.ndarray, spans: list[Span], key_limits: np.ndarray | N
 def _plans_to_capture(models: Models, methods: Sequence[Method]) -> list[SamplingPlan]:
     """Return a lean plan for the policies that read only confidence, and one for all policies."""
     every = tuple((method, policy) for method in methods if (policy := models.policies[method.name]).capturable)
-    lean = tuple((method, policy) for method, policy in every if method.name in ("confidence", "threshold"))
+    lean = tuple((method, policy) for method, policy in every if method.name in ("confidence", "threshold", "critic"))
     base = SamplingPlan(sampled=True, truncated=True, shuffled=False, alternatives=0, edits=(), restricted=True)
     return [replace(base, policies=lean), replace(base, shuffled=True, distribution=True, min_p=True, policies=every)]
 

@@ -1,0 +1,162 @@
+"""Tries: a judge scores the finished reply, and a doubted reply is decoded again, by a restart or by backtracking."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from acdir_server.decoding.algorithms.base import Change, DecodingContext, Judgement, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.generation import without_tokens
+from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
+from acdir_server.decoding.backtracking import Backtracking, Branch
+from acdir_server.decoding.canvas import Canvas
+from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
+from acdir_server.jobs import Job
+from acdir_server.settings import MAX_REMASKS_PER_POSITION
+from acdir_server.text.detokenizer import Detokenizer
+
+
+@dataclass
+class Tries:
+    scores: list[float] = field(default_factory=list)  # One for each try that has been judged.
+    kept: int | None = None  # Set once no further try will follow.
+    best: tuple[Canvas, Detokenizer] | None = None
+    postponed: set[int] = field(default_factory=set)  # Positions that the present try commits last in their block.
+
+
+class RetryingDiffusion(MaskedDiffusion):
+    """Without a judge in the context, this decodes as `MaskedDiffusion` does."""
+
+    def __init__(self, job: Job, context: DecodingContext) -> None:
+        self.tries, self.backtracking = Tries(), Backtracking(job.settings.max_tries)
+        self._restored: dict[int, int] = {}  # For the next trace record; as in `Change`.
+        super().__init__(job, context)
+        if job.candidate and not self.settings.temperature:  # Greedy candidates would all be the same.
+            self._explore()
+
+    @property
+    def finished(self) -> bool:
+        return self.tries.kept is not None if self.context.judge else super().finished
+
+    @property
+    def final_tokens(self) -> int:
+        return 0 if self.settings.max_tries > 1 else super().final_tokens
+
+    @property
+    def has_given_text(self) -> bool:
+        """Whether part of the reply came from a final assistant message or a grammar, and not from the actor."""
+        return self.job.prompt.is_prefilled
+
+    @property
+    def rank_score(self) -> float:
+        return 0.0 if self.tries.kept is None else self.tries.scores[self.tries.kept]
+
+    def stats(self) -> dict[str, Any]:
+        tries = self.tries
+        return super().stats() | {
+            "answer_score": None if tries.kept is None or self.has_given_text else self.rank_score,
+            "tries": len(tries.scores) + (tries.kept is None and self.passes > 0),
+            "kept_try": tries.kept,
+        }
+
+    def _competing(self) -> list[int]:
+        """A banned token's replacement is committed alone, before anything can be chosen to fit the old token."""
+        if (banned := self._position_to_replace()) is not None:
+            return [banned]
+        competing, postponed = super()._competing(), self.tries.postponed
+        return [position for position in competing if position not in postponed] or competing
+
+    def _position_to_replace(self) -> int | None:
+        return next((position for position in self.backtracking.bans if position in self.block.masks), None)
+
+    def _logits_request(self) -> LogitsRequest:
+        request, position = super()._logits_request(), self._position_to_replace()
+        if position is None or request.open != [position]:
+            return request
+        allowed = request.allowed if position in request.restricted else None
+        allowed = without_tokens(allowed, self.backtracking.bans[position].tokens, self.context.card.vocab_size)
+        if request.restricted and request.refills:  # A pass has one restriction, and the refills need that one.
+            return request._replace(open=[], share=0)
+        return request._replace(restricted=range(position, position + 1), allowed=allowed)
+
+    def _update(self, output: StepOutput) -> Change:
+        restored = [(self.canvas.commits[position], at) for position, at in self._restored.items()]
+        change = super()._update(output)._replace(try_index=len(self.tries.scores), restored=restored)
+        self._restored = {}
+        if output.judgement and self._try_finished and not (change.remasks or change.edits):
+            change = change._replace(judgement=output.judgement, has_given_text=self.has_given_text)
+            return self._end_try(output.judgement, change)
+        return change
+
+    def _take_step(self, output: StepOutput) -> Change:
+        return super()._take_step(self._under_bans(output) if self.backtracking.bans else output)
+
+    def _under_bans(self, output: StepOutput) -> StepOutput:
+        """Return the output without edits that would undo a ban, and with each replacement's own probability."""
+        bans = self.backtracking.bans
+        commits = [
+            bans[each.position].with_own_probability(each) if each.position in bans else each for each in output.commits
+        ]
+        edits = [each for each in output.candidates if not self.backtracking.forbids(each)]
+        return replace(output, commits=commits, candidates=edits)
+
+    def _fixed_positions(self) -> Collection[int]:
+        """Return the positions at which the reply could have no other token."""
+        return ()
+
+    def _end_try(self, judgement: Judgement, change: Change) -> Change:
+        """Begin another try, or keep the best one if this is the last."""
+        tries, settings, judged = self.tries, self.job.settings, self.canvas.snapshot()
+        if tries.best is None or judgement.score > max(tries.scores):
+            tries.best = judged, self.detokenizer
+        tries.scores.append(judgement.score)
+        if judgement.score < self.context.accept_score and len(tries.scores) < settings.max_tries:
+            if settings.retry == "restart":
+                return change._replace(reopened=self._restart(judgement))
+            self.backtracking.add_try(change.try_index, judged, judgement, self._fixed_positions())
+            if branch := self.backtracking.take_branch():
+                banned = branch.try_index, branch.canvas.commits[branch.position]
+                return change._replace(reopened=self._backtrack(branch), banned=banned)
+        self.canvas.restore(tries.best[0])
+        self.detokenizer, tries.kept = tries.best[1], tries.scores.index(max(tries.scores))
+        return change
+
+    def _restart(self, judgement: Judgement) -> list[int]:
+        """Begin a sampled try, and return the positions that it reopens."""
+        canvas, reach = self.canvas, len(judgement.token_scores)
+        noise = gumbel(uniform(pass_keys([self]), np.arange(reach), Use.RETRY))
+        doubted = set(self.context.retry.reopened(judgement.token_scores, noise).tolist())
+        reopened = sorted(position for position in canvas.commits if position in doubted or position >= reach)
+        canvas.erase(reopened)
+        self._explore()
+        self._decode_again(reopened[0])
+        return reopened
+
+    def _backtrack(self, branch: Branch) -> list[int]:
+        """Begin a try from the canvas before the branch's commit, and return the positions that it reopens."""
+        canvas, before = self.canvas, self.canvas.commits
+        kept = branch.kept(self.schedule.stop(int(self.schedule.block_of(np.array(branch.position)))))
+        canvas.restore(branch.canvas)
+        canvas.erase([position for position in canvas.commits if position not in kept])
+        reopened = sorted(position for position, commit in before.items() if canvas.commits.get(position) is not commit)
+        restored = sorted(position for position in kept if before.get(position) is not canvas.commits[position])
+        self._restored = {position: canvas.commit_pass.item(position) for position in restored}
+        self.settings, self.tries.postponed = self.context.retry.backtrack_settings(self.job.settings), set()
+        self.backtracking.follow(branch, kept, self.passes + 1, self.detokenizer.end_ids)
+        self._decode_again(min(branch.position, *reopened, *restored))
+        return reopened
+
+    def _decode_again(self, first_changed: int) -> None:
+        self.canvas.times_remasked.fill(0)
+        self.canvas.times_remasked[list(self.backtracking.bans)] = MAX_REMASKS_PER_POSITION  # A refill has no ban.
+        self.cache.invalidate(self.offset + first_changed)
+        self.cache.force_refresh()
+        self.detokenizer = self._new_detokenizer()
+        self._begin_try()
+
+    def _explore(self) -> None:
+        """Sample, and commit in another order, so that this try differs from the greedy one."""
+        self.settings = self.context.retry.settings(self.job.settings)
+        noise = uniform(pass_keys([self]), np.arange(len(self.canvas)), Use.POSTPONE)
+        self.tries.postponed = self.context.retry.postponed(noise)

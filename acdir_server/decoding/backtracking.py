@@ -1,0 +1,86 @@
+"""Backtracking: go back to just before the commit that the judge blames, and ban its token there.
+
+Every commit of every try is a possible branch, and the next try takes the likeliest branch that is left. So a try
+either undoes another commit of the first answer, or keeps an earlier ban and mends a second mistake.
+"""
+
+import heapq
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from acdir_server.decoding.algorithms.base import Commit, Judgement
+from acdir_server.decoding.canvas import Canvas
+
+_LEAST_SHARE = 1e-6  # Float32 cannot tell a smaller remainder of the probability from 0.
+# In nats, for each ban that a branch inherits. A failed try makes its siblings likelier, which their blame leaves out.
+_DEPTH_PENALTY = math.log(2)
+_UNTRAINED_DEPTH_PENALTY = 1e6  # Token scores alone would always blame the replacement, so these branches come last.
+
+
+class Ban(NamedTuple):
+    tokens: tuple[int, ...] = ()
+    probability: float = 0.0  # The actor's probability of all these tokens together.
+
+    def with_own_probability(self, commit: Commit) -> Commit:
+        """Return a commit that was chosen under this ban, with the probability that the actor gave it without."""
+        share = max(1 - self.probability, _LEAST_SHARE)
+        top = [(token, logprob + math.log(share)) for token, logprob in commit.top]
+        return commit._replace(confidence=commit.confidence * share, logprob=commit.logprob + math.log(share), top=top)
+
+
+@dataclass(frozen=True, order=True)
+class Branch:
+    """A commit of an earlier try, which a later try may undo."""
+
+    cost: float  # Minus the log-probability that this commit is the first mistake.
+    try_index: int
+    position: int
+    depth: int = field(compare=False)  # How many bans led to that try.
+    canvas: Canvas = field(compare=False)
+    reach: int = field(compare=False)
+    bans: dict[int, Ban] = field(compare=False)
+
+    def kept(self, block_stop: int) -> set[int]:
+        """Return the positions that were committed in earlier passes, within the reply and up to this one's block."""
+        stop, passes = min(self.reach, block_stop), self.canvas.commit_pass
+        return set(np.flatnonzero(passes[:stop] < passes[self.position]).tolist())
+
+
+class Backtracking:
+    def __init__(self, max_tries: int) -> None:
+        self.bans: dict[int, Ban] = {}  # Those of the present try, by position.
+        self._max_tries, self._depth = max_tries, 0
+        self._first_pass = 0  # Commits before this pass were inherited, and already have their branches.
+        self._branches: list[Branch] = []
+
+    def add_try(self, try_index: int, canvas: Canvas, judgement: Judgement, fixed: Collection[int]) -> None:
+        """Add a branch for each commit of a judged try, but for the `fixed` positions, where no other token fits."""
+        blame, penalty = judgement.blame, _DEPTH_PENALTY
+        if blame is None:
+            blame = judgement.token_scores - np.logaddexp.reduce(judgement.token_scores)
+            penalty = _UNTRAINED_DEPTH_PENALTY
+        costs = self._depth * penalty - math.log(max(1 - judgement.score, _LEAST_SHARE)) - blame.astype(np.float64)
+        branches = (
+            Branch(cost, try_index, position, self._depth, canvas, len(costs), self.bans)
+            for position, cost in enumerate(costs.tolist())
+            if canvas.commit_pass[position] >= self._first_pass and position not in fixed
+        )
+        self._branches = heapq.nsmallest(self._max_tries, (*self._branches, *branches))
+
+    def take_branch(self) -> Branch | None:
+        return self._branches.pop(0) if self._branches else None
+
+    def follow(self, branch: Branch, kept: set[int], first_pass: int, end_ids: Collection[int]) -> None:
+        """Set the bans of the try that follows the branch. One end token's ban covers all, since they read alike."""
+        commit, earlier = branch.canvas.commits[branch.position], branch.bans.get(branch.position, Ban())
+        tokens = tuple(end_ids) if commit.token in end_ids else (commit.token,)
+        ban = Ban((*earlier.tokens, *tokens), earlier.probability + math.exp(commit.logprob))
+        self.bans = {at: each for at, each in branch.bans.items() if at in kept} | {branch.position: ban}
+        self._depth, self._first_pass = branch.depth + 1, first_pass
+
+    def forbids(self, commit: Commit) -> bool:
+        return commit.position in self.bans and commit.token in self.bans[commit.position].tokens
