@@ -15,7 +15,7 @@ from .records import Record, field_name, read_records
 from .references import DecimalMark, decimal_mark, reference_of
 from .right_options import right_letters
 
-__all__ = ["ANSWER_FIELDS", "QUESTION_FIELDS", "DecimalMark", "Item", "ask", "read_items"]
+__all__ = ["ANSWER_FIELDS", "QUESTION_FIELDS", "DecimalMark", "Item", "ask", "read_items", "read_questions"]
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,28 @@ def read_items(
         for row in choices:
             items[row] = replace(items[row], needs=needs, has_blank=row in blanks)
     return items
+
+
+def read_questions(
+    path: Path | str,
+    question_fields: Sequence[str],
+    choices_field: str | None,
+    ignores_answers: bool,
+    *,
+    encoding: str | None = None,
+    ignore_fields: Sequence[str] = (),
+) -> list[Item]:
+    """Return the questions of a file without answers. Unless it `ignores_answers`, any further field gives none."""
+    layout = Layout(question_fields, None, choices_field)
+    records = _without_fields(read_records(path, layout.known, encoding), ignore_fields)
+    if not ignores_answers and any(record.first(ANSWER_FIELDS) is not None for record in records):
+        return []
+    items = [layout.read_question(record, index) for index, record in enumerate(records)]
+    if not ignores_answers and not all(map(layout.holds_only_question, records, items)):
+        return []
+    if not layout.named:
+        refuse_unused_fields(records, items, {*layout.used, *ANSWER_FIELDS}, layout.shown)
+    return [replace(item, messages=item.messages[:-1]) if final_reply(item.messages) else item for item in items]
 
 
 def _without_fields(records: list[Record], ignored: Sequence[str]) -> list[Record]:

@@ -7,10 +7,10 @@ from typing import Any
 
 from .answer_meaning import ListAnswers
 from .chats import Messages, final_reply, read_chat
-from .choices import CHOICE_FIELDS, SCORED_FIELDS, Options, find_options, scored_options
+from .choices import CHOICE_FIELDS, SCORED_FIELDS, Options, find_options, lettered, scored_options
 from .code_problems import SETUP_FIELDS, TEST_FIELDS, find_code_problem
 from .extraction import marked_answer
-from .item import Item, Kind, ask
+from .item import Item, Kind, ask, last_user_turn, with_question
 from .record import DataError, Record, field_name
 from .references import answer_texts, clean_text, other_answer_fields, other_answers, parse_cell
 
@@ -55,9 +55,7 @@ class Layout:
 
     def read(self, record: Record, index: int) -> tuple[Item, Options | None]:
         """Return the record's item, with its answer as the file spells it, and its options."""
-        name, subject = record.first(_ID_FIELDS), record.first(["subject"])
-        item = Item(clean_text(index if name is None else name), self._messages(record), [])
-        item = replace(item, subject=subject if isinstance(subject, str) else None)
+        item = self._item(record, index)
         written = record.first(self.named[:1] or QUESTION_FIELDS)
         if not self._names_answer and (code := find_code_problem(record, written if isinstance(written, str) else "")):
             self.used.update(TEST_FIELDS, SETUP_FIELDS, _SOLUTION_FIELDS, ["entry_point", "challenge_test_list"])
@@ -80,6 +78,25 @@ class Layout:
         item = replace(item, references=texts, solution=solution and clean_text(solution), kind=kind)
         self.used.update(other_answer_fields(record))
         return item, self._options(record, texts[0], ["answers"] if lists_options else CHOICE_FIELDS)
+
+    def read_question(self, record: Record, index: int) -> Item:
+        """Return the record's item without references. Any options are part of its question."""
+        item = self._item(record, index)
+        if options := self._options(record, "", CHOICE_FIELDS):
+            stem = item.messages[last_user_turn(item.messages)]["content"]
+            messages = with_question(item.messages, lettered(stem, options.texts))
+            return replace(item, messages=messages, kind="choice", stem=stem, options=options.texts)
+        return item
+
+    def holds_only_question(self, record: Record, item: Item) -> bool:
+        """Return whether nothing in the record could be an answer. Call it after `read_question`."""
+        others = record.fields.keys() - {*self.used, *self.named, *_ID_FIELDS}
+        return not final_reply(item.messages) and all(record.first([name]) is None for name in others)
+
+    def _item(self, record: Record, index: int) -> Item:
+        name, subject = record.first(_ID_FIELDS), record.first(["subject"])
+        item = Item(clean_text(index if name is None else name), self._messages(record), [])
+        return replace(item, subject=subject if isinstance(subject, str) else None)
 
     def with_all_answers(self, item: Item, record: Record, lists: ListAnswers | None) -> Item:
         """Return the item with its answer's list read as `lists` says, and with any further right answers."""

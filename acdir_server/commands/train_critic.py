@@ -1,4 +1,4 @@
-"""`acdir train-critic`: a critic for a frozen actor, from questions with reference answers."""
+"""`acdir train-critic`: a critic for a frozen actor, from questions with or without reference answers."""
 
 import argparse
 from pathlib import Path
@@ -10,7 +10,7 @@ from acdir_server.training.recipes import CriticData, CriticRecipe
 # Training sets these itself, or has no use for them.
 _UNUSED = (
     *("remask_method", "count_logit_bias", "remask_threshold", "remask_rate", "model_id", "max_gen_length"),
-    *("respect_request_temperature", "respect_request_max_tokens", "critic_ckpt_path", "max_tries"),
+    *("respect_request_temperature", "respect_request_max_tokens", "critic_ckpt_path", "max_tries", "retry"),
 )
 
 
@@ -44,5 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from acdir_server.training.critic_training import train_critic
 
     if report := train_critic(options, data, recipe, args.output.expanduser(), args.save_seconds):
-        print(f"Wrote {args.output}. Add --critic_ckpt_path {args.output} to `acdir serve`.\n\n{report}")
+        print(
+            f"Wrote {args.output}. Serve it with --critic_ckpt_path {args.output}, and no decoding flags.\n\n{report}"
+        )
     return 0

@@ -7,7 +7,6 @@ from typing import Generic, TypeVar
 from acdir_server.decoding.schedule import divide_up
 
 Batch = TypeVar("Batch")
-_KEPT_BYTES = 2**31
 
 
 class BatchCycle(Generic[Batch]):
@@ -16,9 +15,9 @@ class BatchCycle(Generic[Batch]):
     A step's batch depends only on the step number, so a resumed run rebuilds the same batches.
     """
 
-    def __init__(self, steps: int, reuse: int, batch_bytes: int) -> None:
+    def __init__(self, steps: int, reuse: int, max_kept: int) -> None:
         batches = max(divide_up(steps, reuse), 1)
-        rounds = divide_up(batches, max(_KEPT_BYTES // batch_bytes, 1))
+        rounds = divide_up(batches, max_kept)
         self._steps, self._reuse, self._size = steps, reuse, divide_up(batches, rounds) if reuse > 1 else 1
         self._kept: dict[int, Batch] = {}
 

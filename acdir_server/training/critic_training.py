@@ -10,7 +10,6 @@ import torch
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import critic_hash, fingerprint, fingerprints
-from acdir_server.decoding.rules.count_set import CountSet
 from acdir_server.engine.engine import Engine
 from acdir_server.engine.loading.budget import GIB
 from acdir_server.engine.loading.devices import choose_device
@@ -26,21 +25,24 @@ from acdir_server.networks.loader.checkpoint import locate
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import DecodingSettings
-from acdir_server.training.answer_run import ALWAYS_RETRY, AlwaysRetry, AnswerRun
-from acdir_server.training.comparison import FINISHED, compare, comparison_report
-from acdir_server.training.critic_run import CriticRun
-from acdir_server.training.critic_stages import EXPLORE, Stages
+from acdir_server.training.former_state import former_options, is_former, migrate_checkpoint
+from acdir_server.training.judge_training import Exploring
 from acdir_server.training.problem_sets import ProblemSets
 from acdir_server.training.ranks import Ranks
-from acdir_server.training.recipes import VERSION_1_DEFAULTS, CriticData, CriticRecipe
-from acdir_server.training.reward import Explorer
+from acdir_server.training.recipes import CriticData, CriticRecipe
+from acdir_server.training.report import record, report
+from acdir_server.training.run import TrainingRun
+from acdir_server.training.selection import Choice
+from acdir_server.training.stages import run_stages
 from acdir_server.training.workspace import Workspace
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
 
 _ENGINE_SHARE = 0.8  # The engine's fraction of a GPU's free memory.
-_ANSWER_LAYERS = 2
+# Up to this width, a pass of the default length takes the host longer than the GPU.
+_SMALL_WIDTH, _LONG_PASS, _LONG_PASSES_FROM_GIB = 1024, 16384, 8
+_LAYERS = 2  # Of the judge, and of the gate.
 
 
 def train_critic(
@@ -49,10 +51,10 @@ def train_critic(
     """Train a critic into `output`, or resume the run there. Return the report on rank 0, and None elsewhere."""
     workspace = Workspace(output)
     begun = workspace.begun()
-    recipe = _as_version_1(recipe, output) if begun.get("format_version") == 1 else recipe.scaled()
-    data = data.scaled(recipe.scale)
-    if not (recipe.supervised_steps or recipe.reward_steps or options.critic_ckpt_path):
-        raise UsageError("There is nothing to train. Give --supervised_steps or --reward_steps above 0.")
+    data, recipe = former_options(begun, data, recipe) if is_former(begun) else (data.scaled(recipe.scale), recipe)
+    recipe = recipe.scaled()
+    if not (recipe.supervised_steps or options.critic_ckpt_path):
+        raise UsageError("There is nothing to train. Give --supervised_steps above 0.")
     with closing(Ranks()) as ranks, explain_disk_errors(output):
         if not ranks.leads:
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
@@ -71,76 +73,57 @@ def train_critic(
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
         device = choose_device(config.options.first_device)
         if device.type == "cpu" and recipe.rollouts >= CriticRecipe().rollouts:
-            log.info("On a CPU the whole recipe takes an hour or more. --scale 0.25 is quicker.")
+            log.info("On a CPU the whole recipe takes hours. --scale 0.25 is quicker.")
         critic = _first_critic(config, recipe, start).to(device)
         run, finished = {**recipe.model_dump(), **_identity(config, planner, sets, start), **stored_as}, False
         try:
             if ranks.leads:
                 workspace.claim(run)
+                migrate_checkpoint(workspace)
             ranks.gather([])
-            explorer = Explorer(_token_network(critic).to(device))
-            rules = {
-                "count_set": CountSet(explorer.critic),
-                EXPLORE: explorer,
-                ALWAYS_RETRY: AlwaysRetry(critic),
-                FINISHED: CountSet(critic),
-            }
-            with Engine(rules=rules, **_memory_limit(device) | named | config.options.named()) as engine:
+            rule = Exploring(critic)
+            with Engine(
+                rules={"count_set": rule}, **_engine_sizes(config, device) | named | config.options.named()
+            ) as engine:
+                engine.config.unmask_policies.update(["critic"] if critic.gate else [])
                 if has_former_defaults:
                     restore_former_defaults(engine.config)
                     engine.planner = Planner(engine.config)
-                record, report = _train(critic, Stages(engine, explorer, sets, recipe, ranks), workspace, save_seconds)
+                training = TrainingRun(engine, critic, sets, recipe, ranks, workspace, save_seconds)
+                choice, facts = run_stages(training, rule)
             ranks.gather([])
             if not ranks.leads:
                 return None
-            facts = {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
-            facts["peak_memory_gib"] = round(peak_memory_bytes(device) / GIB, 1)
+            facts |= {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
+            facts |= {"peak_memory_gib": round(peak_memory_bytes(device) / GIB, 1), "validation": record(choice)}
             facts |= {"first_critic": critic.config.training} if start else {}
-            critic.config = dataclasses.replace(critic.config, training=run | facts | record)
+            accept_scores = (choice.chosen.accept_score, recipe.accept_score, CriticConfig.accept_score)
+            critic.config = dataclasses.replace(
+                critic.config,
+                settings=_settings_to_store(config.options, choice),
+                accept_score=next(each for each in accept_scores if each is not None),
+                training=run | facts,
+            )
             save_critic(critic, output)
             finished = True
-            return report
+            return report(choice, sets.has_references)
         finally:
             workspace.release(finished)
 
 
-def _as_version_1(recipe: CriticRecipe, output: Path) -> CriticRecipe:
-    """Return the recipe to resume a version 1 run. Its rollouts have no verdicts, so the newer stages stay off."""
-    recipe = CriticRecipe(**VERSION_1_DEFAULTS | recipe.model_dump(exclude_unset=True))
-    if recipe.answer_steps or recipe.labels != "rejection" or recipe.scale != 1:
-        raise UsageError(
-            f"An earlier release began the run in {output}. Finish it with its own command, and then name it as "
-            "--critic_ckpt_path to train it further. Or give a new --output."
-        )
-    return recipe
+def _settings_to_store(options: EngineOptions, choice: Choice) -> dict[str, Any]:
+    """Return the chosen settings, with the decoding flags under which they were validated."""
+    flags = options.model_dump(mode="json", include=options.named(DecodingSettings).keys() - {"plugin_options"})
+    return flags | {"retry": "backtrack"} | choice.chosen.settings
 
 
-def _train(critic: Critic, stages: Stages, workspace: Workspace, save_seconds: float) -> tuple[dict[str, Any], str]:
-    """Train the token network and the answer head, then compare. Return the training record and the report."""
-    tokens = CriticRun(stages, workspace, save_seconds)
-    critic.load_state_dict(tokens.train().state_dict(), strict=False)
-    record, reports = {}, [tokens.report()]
-    if critic.answer_head and stages.recipe.answer_steps:
-        facts = AnswerRun(stages, critic.answer_head, workspace, save_seconds).train(tokens.trajectories)
-        critic.config = dataclasses.replace(critic.config, accept_score=facts.accept_score)
-        stages.engine.models.rules[FINISHED].accept_score = facts.accept_score
-        record["answer_head"] = facts._asdict()
-        reports.append(str(facts))
-    points = compare(stages, workspace, critic.config.judges_answers)
-    whole_record = {**tokens.record(), **record, "comparison": [point.as_json() for point in points]}
-    return whole_record, "\n\n".join([*reports, comparison_report(points)])
-
-
-def _token_network(critic: Critic) -> Critic:
-    """Return a copy of the critic without the answer head, for the stages that precede the head's training."""
-    network = random_critic(dataclasses.replace(critic.config, answer_layers=0))
-    network.load_state_dict(critic.state_dict(), strict=False)
-    return network
-
-
-def _memory_limit(device: torch.device) -> dict[str, Any]:
-    """Return a memory limit for the engine, whose KV cache would otherwise take the memory that training needs."""
-    return {"max_memory_gib": _ENGINE_SHARE * torch.cuda.mem_get_info(device)[0] / GIB} if device.type == "cuda" else {}
+def _engine_sizes(config: EngineConfig, device: torch.device) -> dict[str, Any]:
+    """Limit the engine's memory, since its KV cache would take what training needs. A small actor gets long passes."""
+    if device.type != "cuda":
+        return {}
+    sizes: dict[str, Any] = {"max_memory_gib": _ENGINE_SHARE * torch.cuda.mem_get_info(device)[0] / GIB}
+    is_small = config.card.width <= _SMALL_WIDTH and sizes["max_memory_gib"] >= _LONG_PASSES_FROM_GIB
+    return sizes | ({"max_batch_tokens": _LONG_PASS} if is_small else {})
 
 
 def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None) -> Critic:
@@ -157,14 +140,13 @@ def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None
             if size not in (0, actual := getattr(critic.config, flag.removeprefix("critic_"))):
                 raise UsageError(f"--{flag} is {size}, and that of {start} is {actual}. Leave the flag out.")
     actor = actor_fit(config.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
-    answer_layers = critic.config.answer_layers or (_ANSWER_LAYERS if recipe.answer_steps else 0)
+    layers: dict[str, Any] = {"answer_layers": 0, "judge_layers": critic.config.judge_layers or _LAYERS}
+    layers["gate_layers"] = critic.config.gate_layers or (_LAYERS if recipe.gate_steps else 0)
     new_config = dataclasses.replace(
-        critic.config, actor=actor, answer_layers=answer_layers, safe_confidence=recipe.safe_confidence
+        critic.config, actor=actor, safe_confidence=recipe.safe_confidence, **(layers if recipe.answer_steps else {})
     )
-    if recipe.accept_score is not None:
-        new_config = dataclasses.replace(new_config, accept_score=recipe.accept_score)
     extended = random_critic(new_config, options.seed)
-    extended.load_state_dict(critic.state_dict(), strict=False)  # The answer head may be new.
+    extended.load_state_dict(critic.state_dict(), strict=False)  # The judge and the gate may be new.
     return extended
 
 

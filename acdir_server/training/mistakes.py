@@ -98,7 +98,7 @@ def gather_examples(
     labels: Tensor,
 ) -> Examples:
     """Convert tensors indexed by canvas position to the engine's layout: shown tokens first, then padding."""
-    order = (~shown).to(torch.int8).argsort(dim=1, stable=True)[:, : max(2, int(shown.sum(1).max()))]
+    order = shown_first(shown)
     present = shown.gather(1, order)
     assert opinion.hidden is not None  # Every example has at least one committed token.
     hidden = opinion.hidden.new_zeros((*present.shape, *opinion.hidden.shape[1:]), dtype=torch.bfloat16)
@@ -117,6 +117,11 @@ def gather_examples(
         **{name: values.gather(1, order) for name, values in by_position.items()},
     )
     return Examples(seen, (labels * shown).float().gather(1, order))
+
+
+def shown_first(shown: Tensor) -> Tensor:
+    """Return each canvas's positions with the shown ones first, cut to the most that any canvas shows."""
+    return (~shown).to(torch.int8).argsort(dim=1, stable=True)[:, : max(2, int(shown.sum(1).max()))]
 
 
 def block_at(moment: Tensor, passes: Tensor, blocks: Tensor) -> Tensor:

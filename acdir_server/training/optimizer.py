@@ -9,12 +9,14 @@ from acdir_server.training.muon import Muon
 
 
 class Optimizer:
-    """Muon for `matrices`, and Adam for the module's other parameters."""
+    """Muon for `matrices`, and AdamW for the module's other parameters."""
 
-    def __init__(self, module: nn.Module, matrices: Sequence[Tensor] = ()) -> None:
+    def __init__(self, module: nn.Module, matrices: Sequence[Tensor] = (), weight_decay: float = 0.0) -> None:
         self.module, self.muon = module, Muon(matrices, momentum=0.9)
         self.rest = [param for param in module.parameters() if not any(param is matrix for matrix in matrices)]
-        self.adam = torch.optim.Adam(self.rest, betas=(0.9, 0.98), fused=self.rest[0].is_cuda)
+        self.adam = torch.optim.AdamW(
+            self.rest, betas=(0.9, 0.98), weight_decay=weight_decay, fused=self.rest[0].is_cuda
+        )
         for parameter in self.rest:  # Adam creates its state at the first step, too late to load a checkpoint into.
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self.adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}

@@ -91,6 +91,10 @@ class Probe:
             hidden = torch.cat([each.hidden for each in readings if each.hidden is not None]) if with_hidden else None
         return Opinion(table[..., 0].int(), table[..., 1], table[..., 3], hidden)
 
+    @torch.no_grad()
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.models.actor.embed(tokens).bfloat16()
+
     def _passes(self, ids: np.ndarray, picked: np.ndarray) -> Iterator[_Canvases]:
         """Runs of canvases that fit in one pass. An id below 0 is padding."""
         ids, picked = ids[picked.any(axis=1)], picked[picked.any(axis=1)]

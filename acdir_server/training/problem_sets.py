@@ -4,7 +4,8 @@ import hashlib
 import logging
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -12,15 +13,16 @@ from acdir_server.errors import RequestError, UsageError
 from acdir_server.evaluation.judge import Judge
 from acdir_server.evaluation.options import TaskOptions
 from acdir_server.evaluation.tasks import build_task, read_problems
-from acdir_server.jobs import Result
 from acdir_server.metrics import demo_task
-from acdir_server.metrics.datafile import Item, ask
+from acdir_server.metrics.datafile import Item, ask, read_questions
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings, explain
 from acdir_server.training.recipes import CriticData
 
 log = logging.getLogger(__name__)
+
+_UNANSWERED = [""]  # The references of a question without any.
 
 
 class ProblemSets:
@@ -34,7 +36,7 @@ class ProblemSets:
         is_demo = options.data == "demo" or (not options.data and options.task == "demo")
         is_demo |= not options.data and not options.task and planner.config.is_demo
         if not options.data and not is_demo:
-            raise UsageError("Give --data FILE: questions with reference answers, such as GSM8K's training set.")
+            raise UsageError("Give --data FILE: questions, best with answers, such as GSM8K's training set.")
         self._task = _task_options(options, is_demo)
         held_out = self._read(options.validation_data) if options.validation_data else []
         if is_demo:
@@ -51,9 +53,29 @@ class ProblemSets:
             self.training = self._cycle
         self.validation = held_out[: options.validation_size]
         self.judge = Judge(self._scorer, self._task, engine or planner.config.options)
+        self.has_references = all(item.references != _UNANSWERED for item in self.validation)
+        # With no scorer named, only the careful answer's own text is right: no answers showed which scorer fits.
+        self._names_scorer = options.scorer != "auto" or options.task is not None
+        self._careful: set[str] = set()  # The questions whose reference is the actor's careful answer.
 
-    def is_right(self, item: Item, result: Result) -> bool:
-        return self.judge(result.text, item).correct
+    def is_right(self, item: Item, reply: str) -> bool:
+        if item.question in self._careful and (reply.strip() == item.solution or not self._names_scorer):
+            return reply.strip() == item.solution
+        return self.judge(reply, item).correct
+
+    def unanswered(self) -> list[Item]:
+        return [item for item in (*self.validation, *self._items) if item.references == _UNANSWERED]
+
+    def take_as_references(self, replies: Sequence[str]) -> None:
+        """Make these replies the references of the `unanswered` problems. A scorer gets the answer that it extracts."""
+        answered = {}
+        for item, reply in zip(self.unanswered(), replies, strict=True):
+            own = replace(item, references=[reply], solution=reply.strip())
+            extracted = self.judge(reply, own).extracted if self._names_scorer else None
+            answered[id(item)] = replace(own, references=[extracted or reply])
+            self._careful.add(item.question)
+        self.validation = [answered.get(id(item), item) for item in self.validation]
+        self._items = [answered.get(id(item), item) for item in self._items]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self._items, self.validation)).encode()).hexdigest()
@@ -71,11 +93,22 @@ class ProblemSets:
         self._scorer = task.scorer
         return task.items
 
+    def _questions(self, path: str) -> list[Item]:
+        """Return the file's problems without references, or none if the file has answers to use."""
+        task = self._task
+        if task.answer_field not in (None, "none"):
+            return []
+        reading = task.model_dump(include={"encoding", "ignore_fields"})
+        found = read_questions(path, task.question_field, task.choices_field, task.answer_field == "none", **reading)
+        if found:
+            log.info("%s gives no answers, so the actor's own careful answers will stand in for them.", path)
+        return [replace(item, references=_UNANSWERED) for item in found]
+
     def _read(self, path: str) -> list[Item]:
         usable, refusals = [], []
         # An explicit `gen_length` makes the planner refuse a prompt that leaves too little room for the canvas.
         request = RequestSettings(gen_length=self._planner.defaults.gen_length, seed=0, remask_method="actor_only")
-        for item in self._prompted(read_problems(self._task, path)):
+        for item in self._prompted(self._questions(path) or read_problems(self._task, path)):
             try:
                 self._planner.jobs([item.messages], request)
                 usable.append(item)

@@ -11,6 +11,16 @@ from acdir_server.evaluation.options import ChoiceAnswers, ListAnswers, TaskName
 from acdir_server.metrics.datafile import DecimalMark
 from acdir_server.settings import Count, Share
 
+NEVER_REMASK = -20  # A calibration offset low enough to turn remasking off.
+_VALIDATION_SIZE, _MIN_VALIDATION = 1000, 50
+# The fields that `scale` multiplies.
+_SIZES = ("rollouts", "supervised_steps", "answer_rollouts", "answer_steps", "gate_steps")
+# Each default is capped by the other field, if that was given.
+_BOUNDS = (
+    *(("answer_rollouts", "rollouts"), ("answer_steps", "supervised_steps")),
+    *(("gate_steps", "supervised_steps"), ("gate_steps", "answer_steps")),
+)
+
 
 class DemoRecipe(BaseModel):
     """The defaults are those of the bundled demo."""
@@ -40,12 +50,15 @@ class CriticData(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     data: str | None = Field(
-        None, description="Questions with answers: JSONL, JSON, CSV or Parquet. Or `demo`, the default with the demo."
+        None,
+        description="Questions, with or without answers: JSONL, JSON, CSV or Parquet. Default with the demo: `demo`.",
     )
     validation_data: str | None = Field(None, description="A second file. Default: a tenth of `data` is held out.")
-    validation_size: int = Field(500, ge=1, description="The most validation problems to use.")
+    validation_size: int = Field(_VALIDATION_SIZE, ge=1, description="The most validation problems to use.")
     question_field: list[str] = Field(default_factory=list, description="Default: `question`, `prompt` or the like.")
-    answer_field: str | None = Field(None, description="Default: `answer`, `target` or the like.")
+    answer_field: str | None = Field(
+        None, description="Default: `answer`, `target` or the like. `none` uses no answers."
+    )
     decimal: DecimalMark | None = Field(None, description="A CSV file's decimal mark, where in doubt.")
     scorer: str = Field("auto", description="As in `acdir eval`. Only full marks count as right.")
     task: TaskName | None = Field(None, description="Word and score `data` as `acdir eval` does this task.")
@@ -62,25 +75,11 @@ class CriticData(BaseModel):
     code_timeout_s: int = _as_in_eval("code_timeout_s")
     code_memory_gib: float = _as_in_eval("code_memory_gib")
 
-    def scaled(self, scale: float) -> "CriticData":
+    def scaled(self, scale: float, usual: int = _VALIDATION_SIZE) -> "CriticData":
         """Return the options with `validation_size` reduced by a `scale` below 1, unless the size was given."""
-        if "validation_size" in self.model_fields_set or scale >= 1:
+        if "validation_size" in self.model_fields_set:
             return self
-        return self.model_copy(update={"validation_size": max(round(self.validation_size * scale), _MIN_VALIDATION)})
-
-
-NEVER_REMASK = -20  # A calibration offset low enough to turn remasking off.
-_MIN_VALIDATION = 50
-# The fields that `scale` multiplies.
-_SIZES = ("rollouts", "supervised_steps", "reward_steps", "answer_rollouts", "answer_steps")
-# A run with version 1 training state resumes with that version's defaults.
-VERSION_1_DEFAULTS: dict[str, Any] = {
-    "labels": "rejection",
-    "example_reuse": 1,
-    "reward_steps": 40,
-    "calibration_offsets": [-1.5, 0, 1.5],
-    "answer_steps": 0,
-}
+        return self.model_copy(update={"validation_size": max(round(usual * min(scale, 1)), _MIN_VALIDATION)})
 
 
 class CriticRecipe(BaseModel):
@@ -88,12 +87,18 @@ class CriticRecipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    pass_budget: float | None = Field(
+        None,
+        ge=1,
+        description="The most mean passes that the stored settings may cost. "
+        "Default: twice those at which the actor comes within a point of its best.",
+    )
     scale: float = Field(
         1, gt=0, le=1000, description="Multiplies the default sizes, and so the time. Try 0.25 on a CPU."
     )
     rollouts: int = Field(4000, ge=1, description="Answers for the supervised stage to work on.")
     thresholds: list[Share] = Field(
-        [0.7, 0.9], description="Rollouts take turns: the served schedule, then threshold decoding at each of these."
+        [0.7, 0.9], description="Rollouts take turns: at the threshold that suits the budget, and at each of these."
     )
     supervised_steps: int = Field(2000, ge=0, description="Steps of the supervised stage.")
     supervised_batch: int = Field(64, ge=1, description="Canvases in a supervised step.")
@@ -107,12 +112,8 @@ class CriticRecipe(BaseModel):
     late_share: Share = Field(
         0.3, description="The share of planted guesses that are judged passes later, not at once."
     )
-    reward_steps: int = Field(0, ge=0, description="Steps of the reward stage. 0 leaves it out.")
-    reward_batch: int = Field(32, ge=1, description="Problems in a reward step.")
-    reward_group: int = Field(4, ge=2, description="Rollouts of each problem; they are compared with each other.")
-    reward_learning_rate: float = Field(1e-4, gt=0, description="The reward stage's learning rate.")
     pass_cost: float = Field(
-        0.2, ge=0, description="The price of passes in rewards and calibration: at 0.2, 10% more must buy 2 points."
+        0.2, ge=0, description="The price of passes when remasks are calibrated: at 0.2, 10% more must buy 2 points."
     )
     calibration_offsets: list[float] = Field(
         [NEVER_REMASK, -1.5, 0, 1.5],
@@ -122,24 +123,27 @@ class CriticRecipe(BaseModel):
     safe_confidence: Share = Field(
         0.97, description="Last commits that were all this confident get no closing pass. 1 nearly always spends it."
     )
-    answer_rollouts: int = Field(2000, ge=0, description="Questions that are answered twice for the answer head.")
-    answer_steps: int = Field(1500, ge=0, description="Steps of the answer head's training. 0 leaves the head out.")
-    answer_batch: int = Field(64, ge=1, description="Answers in such a step.")
+    answer_rollouts: int = Field(
+        5000, ge=1, description="Questions that are tried several times, in each of two rounds."
+    )
+    answer_steps: int = Field(1500, ge=0, description="Steps of the judge's training. 0 trains no judge and no gate.")
+    gate_steps: int = Field(800, ge=0, description="Steps of the gate's training. 0 leaves the gate out.")
+    answer_batch: int = Field(128, ge=1, description="Examples in a step of the judge or the gate.")
     accept_score: Share | None = Field(
         None, description="Under `max_tries`, an answer that scores below this is retried. Default: from validation."
     )
     sweep_thresholds: list[Share] = Field(
-        [0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999], description="The closing comparison runs the actor alone at these."
+        [0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999], description="Validation runs the actor alone at these thresholds."
     )
     critic_width: int = Field(128, ge=1, description="The critic's width.")
     critic_layers: int = Field(2, ge=1, description="The critic's layers.")
     critic_heads: int = Field(4, ge=1, description="The critic's attention heads.")
 
     def scaled(self) -> "CriticRecipe":
-        """Return the recipe with default sizes scaled. Explicit token-network sizes cap the answer head's defaults."""
+        """Return the recipe with default sizes scaled. Explicit sizes cap the later stages' defaults."""
         given = self.model_fields_set
         sizes = {name: math.ceil(getattr(self, name) * self.scale) for name in _SIZES if name not in given}
-        for name, bound in (("answer_rollouts", "rollouts"), ("answer_steps", "supervised_steps")):
+        for name, bound in _BOUNDS:
             if name in sizes and bound in given and getattr(self, bound):
                 sizes[name] = min(sizes[name], getattr(self, bound))
         return self.model_copy(update=sizes)

@@ -16,7 +16,7 @@ from acdir_server.training.problem_sets import reference_text, written_solution
 NEVER = 2**30  # The `commit_pass` of a position that was still masked when the answer ended.
 UNSCORED = -1  # The verdict of a trajectory that was made from a reference instead of decoded.
 _HASTY_BELOW = 0.98
-_Trajectory = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+_Trajectory = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Trajectories:
     # Version 1 of the training state lacks these two.
     verdict: Tensor | None = None  # [answers]; the scorer's 1 or 0, or UNSCORED
     reference: Tensor | None = None  # [answers, canvas]; the tokens of the reference, then end tokens
+    gate_score: Tensor | None = None  # [answers, canvas]; 0 where no gate chose the commit
+    # `label_tries` sets these three, and puts each try's target in `reference`.
+    is_first: Tensor | None = None  # [answers]; whether it is its problem's first try
+    has_target: Tensor | None = None  # [answers]
+    blame: Tensor | None = None  # [answers, canvas]
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: tensor for field in fields(self) if (tensor := getattr(self, field.name)) is not None}
@@ -64,20 +69,25 @@ class Trajectories:
         return cls(**{name: torch.cat([part[name].to(device) for part in padded]) for name in names})
 
     @classmethod
-    def of(cls, rollouts: Sequence[tuple[Item, Result, bool]], config: EngineConfig, seed: int) -> "Trajectories":
-        """Build trajectories from traced rollouts and verdicts. Each wrong rollout also adds its reference solution."""
+    def of(
+        cls, rollouts: Sequence[tuple[Item, Result, bool]], config: EngineConfig, seed: int | None = None
+    ) -> "Trajectories":
+        """Build trajectories from traced rollouts and verdicts. With a `seed`, each wrong one adds its reference."""
         generator = np.random.default_rng(seed)
-        wrong = [(item, result) for item, result, right in rollouts if not right]
+        wrong = [(item, result) for item, result, right in rollouts if not right and seed is not None]
         built = [_traced(result, config) for _, result, _ in rollouts]
         built += [_reference(item, result, config, generator) for item, result in wrong]
         rows = [(item, result) for item, result, _ in rollouts] + wrong
         verdicts = [int(right) for _, _, right in rollouts] + [UNSCORED] * len(wrong)
-        tokens, passes, probabilities, hasty = (torch.from_numpy(np.stack(array)) for array in zip(*built, strict=True))
+        tokens, passes, probabilities, hasty, scores = (
+            torch.from_numpy(np.stack(array)) for array in zip(*built, strict=True)
+        )
         references = [_reference_tokens(item, result, config) for item, result in rows]
         return cls(
             *(padded_prompts([result.job.prompt.ids for _, result in rows]), tokens, passes, probabilities, hasty),
             verdict=torch.tensor(verdicts, dtype=torch.int8),
             reference=padded_canvases(references, tokens.shape[1], config),
+            gate_score=scores,
         )
 
 
@@ -106,11 +116,11 @@ def _blank(result: Result, config: EngineConfig) -> _Trajectory:
     length, ends = result.job.settings.gen_length, config.special.ends
     filler = ends[0] if ends else config.special.mask
     tokens, passes = np.full(length, filler, np.int32), np.full(length, NEVER, np.int32)
-    return tokens, passes, np.ones(length, np.float32), np.zeros(length, bool)
+    return tokens, passes, np.ones(length, np.float32), np.zeros(length, bool), np.zeros(length, np.float32)
 
 
 def _traced(result: Result, config: EngineConfig) -> _Trajectory:
-    tokens, passes, probabilities, hasty = _blank(result, config)
+    tokens, passes, probabilities, hasty, scores = _blank(result, config)
     for record in result.trace:
         # A block-causal model finishes its last block, which may end beyond the answer.
         written = [entry for entry in (*record["commits"], *record.get("edits", ())) if entry["position"] < len(tokens)]
@@ -118,18 +128,19 @@ def _traced(result: Result, config: EngineConfig) -> _Trajectory:
             at = commit["position"]
             hasty[at] = rank > 0 and commit["confidence"] < _HASTY_BELOW
             tokens[at], passes[at], probabilities[at] = commit["token_id"], record["pass"], commit["confidence"]
+            scores[at] = commit.get("score", 0)
     done = passes != NEVER
     passes[done] = np.unique(passes[done], return_inverse=True)[1]  # Leave out passes whose commits were all remasked.
-    return tokens, passes, probabilities, hasty
+    return tokens, passes, probabilities, hasty, scores
 
 
 def _reference(item: Item, result: Result, config: EngineConfig, generator: np.random.Generator) -> _Trajectory:
     """Return the reference with a made-up commit order: by blocks, roughly left to right, two tokens per pass."""
-    tokens, passes, probabilities, hasty = _blank(result, config)
+    tokens, passes, probabilities, hasty, scores = _blank(result, config)
     settings = result.job.settings
     written = [*config.tokenizer.encode_plain(written_solution(item)), *config.special.ends[::-1]][: len(tokens)]
     places = np.arange(len(written))
     order = np.lexsort((places + generator.normal(0, 4, len(places)), places // settings.block_length))
     tokens[places], passes[order] = written, places // 2
     probabilities[places] = 1 - 0.7 * generator.random(len(places)) ** 8
-    return tokens, passes, probabilities, hasty
+    return tokens, passes, probabilities, hasty, scores

@@ -1,23 +1,27 @@
-"""Decodes the validation problems, to calibrate a critic and report the answers that it rescued and broke."""
+"""Decodes the validation problems under several settings. The workspace keeps the results for a resumed run."""
 
+import json
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from acdir_server.engine.engine import Engine
-from acdir_server.metrics.intervals import paired_difference, proportion
-from acdir_server.metrics.tables import markdown_table
-from acdir_server.settings import RequestSettings
-from acdir_server.training.problem_sets import ProblemSets
+from acdir_server.jobs import Result
+from acdir_server.metrics.datafile import Item
 from acdir_server.training.progress import Progress
-from acdir_server.training.ranks import Ranks
+from acdir_server.training.run import Settings, TrainingRun
+from acdir_server.training.tries import split_tries
+
+ACTOR_ALONE: Settings = {"remask_method": "actor_only"}
 
 
-class Trial(NamedTuple):
-    """One setting's results, per problem."""
+class Point(NamedTuple):
+    """Settings, and each validation problem's outcome under them."""
 
+    settings: Settings
     right: list[bool]
     passes: list[int]
+    accept_score: float | None = None  # Set if there is more than one try.
 
     @property
     def accuracy(self) -> float:
@@ -27,60 +31,76 @@ class Trial(NamedTuple):
     def mean_passes(self) -> float:
         return statistics.fmean(self.passes)
 
-    def merit(self, baseline: "Trial", pass_cost: float) -> float:
-        return self.accuracy - pass_cost * self.mean_passes / baseline.mean_passes
+    @property
+    def cautious_passes(self) -> float:
+        """The mean plus its standard error, since other problems may take longer."""
+        return self.mean_passes + statistics.pstdev(self.passes) / math.sqrt(len(self.passes))
 
     def __str__(self) -> str:
         return f"{self.accuracy:.1%} right in {self.mean_passes:.1f} passes"
 
 
-def run_trials(
-    engine: Engine, sets: ProblemSets, ranks: Ranks, settings: Sequence[dict[str, Any]], stage: str = "calibration"
-) -> list[Trial]:
-    """Return a trial for each of `settings`, applied over the served ones. A problem keeps its seed across trials."""
-    rows = ranks.share(len(sets.validation))
-    jobs = [
-        engine.planner.jobs([sets.validation[index].messages], RequestSettings(**overrides, seed=index))[0]
-        for index in rows
-        for overrides in settings
+class Outcome(NamedTuple):
+    score: float
+    right: bool
+    passes: int  # Of this try and all before it.
+
+
+class Search(NamedTuple):
+    """Each validation problem's tries. Their order does not depend on when they stop, so one run gives many points."""
+
+    settings: Settings
+    tries: list[list[Outcome]]
+
+    def point(self, max_tries: int, accept_score: float) -> Point:
+        right, passes = [], []
+        for tries in (own[:max_tries] for own in self.tries):
+            last = next((index for index, each in enumerate(tries) if each.score >= accept_score), len(tries) - 1)
+            right.append(max(tries[: last + 1], key=lambda each: each.score).right)
+            passes.append(tries[last].passes)
+        return Point(self.settings | {"max_tries": max_tries}, right, passes, accept_score if max_tries > 1 else None)
+
+
+def measure(run: TrainingRun, stage: str, settings: Sequence[Settings]) -> list[Point]:
+    def outcome(item: Item, result: Result) -> tuple[bool, int]:
+        return run.sets.is_right(item, result.text), result.stats["forward_passes"]
+
+    found = _outcomes(run, stage, settings, outcome)
+    return [
+        Point(each, [right for right, _ in own], [passes for _, passes in own])
+        for each, own in zip(settings, found, strict=True)
     ]
-    results = Progress(stage, 0, len(sets.validation) * len(settings)).decode(engine, jobs, ranks=ranks.count)
-    outcomes = ranks.gather(
-        [
-            (sets.is_right(sets.validation[rows[place // len(settings)]], result), result.stats["forward_passes"])
-            for place, result in enumerate(results)
-        ]
-    )
-    columns = (outcomes[place :: len(settings)] for place in range(len(settings)))
-    return [Trial([right for right, _ in column], [passes for _, passes in column]) for column in columns]
 
 
-def summary(baseline: Trial, critic: Trial) -> dict[str, Any]:
-    change = paired_difference(baseline.right, critic.right)
-    return {
-        "problems": change.count,
-        "actor_only": {"accuracy": baseline.accuracy, "passes": baseline.mean_passes},
-        "count_set": {"accuracy": critic.accuracy, "passes": critic.mean_passes},
-        "rescued": change.rescued,
-        "broken": change.broken,
-    }
+def search(run: TrainingRun, stage: str, settings: Sequence[Settings], accept_score: float) -> list[Search]:
+    def outcomes(item: Item, result: Result) -> list[Outcome]:
+        tries = split_tries(result, run.engine.config)
+        return [Outcome(score, run.sets.is_right(item, own.text), passes) for own, score, passes in tries]
+
+    run.engine.models.rules["count_set"].accept_score = accept_score
+    found = _outcomes(run, stage, [each | {"trace": True} for each in settings], outcomes)
+    return [
+        Search(each, [[Outcome(*fields) for fields in tries] for tries in own])
+        for each, own in zip(settings, found, strict=True)
+    ]
 
 
-def report(baseline: Trial, trials: dict[str, Trial], kept: str) -> str:
-    """Return a table and a summary of the token network's effect under the served schedule, after each stage."""
-    count = len(baseline.right)
-    rows = [["actor_only", proportion(sum(baseline.right), count).percent(), f"{baseline.mean_passes:.1f}", "", "", ""]]
-    for stage, trial in trials.items():
-        change = paired_difference(baseline.right, trial.right)
-        figures = [proportion(sum(trial.right), count).percent(), f"{trial.mean_passes:.1f}"]
-        figures += [change.difference.percent(sign=True), str(change.rescued), str(change.broken)]
-        rows.append([f"critic, {stage}" + " (kept)" * (stage == kept), *figures])
-    table = markdown_table(["", "accuracy %", "passes", "change", "rescued", "broken"], rows)
-    change = paired_difference(baseline.right, trials[kept].right)
-    verdict = (
-        "It was calibrated on them, so confirm the gain on others with `acdir eval`."
-        if change.difference.low > 0
-        else "That is no clear gain from remasking single tokens."
-    )
-    outcome = f"On {count} validation problems the critic rescued {change.rescued} and broke {change.broken}."
-    return f"{table}\n\n{outcome} {verdict}"
+def _outcomes(
+    run: TrainingRun, stage: str, settings: Sequence[Settings], read: Callable[[Item, Result], Any]
+) -> list[list[Any]]:
+    """Return what `read` makes of each problem under each of `settings`. A problem keeps its seed throughout."""
+    items, ranks, keys = run.sets.validation, run.ranks, [json.dumps(each, sort_keys=True) for each in settings]
+    known = stored[1] if (stored := run.workspace.read(f"validation of {stage}")) else {}
+    ranks.gather([])  # A barrier: every rank reads before any rank writes.
+    done, rows = sum(key in known for key in keys) * len(items), ranks.share(len(items))
+    progress = Progress(stage, done, len(keys) * len(items))
+    for key, own in zip(keys, settings, strict=True):
+        if key not in known:
+            jobs = [run.job(items[row], row, own) for row in rows]
+            results = progress.decode(run.engine, jobs, done, ranks.count)
+            known[key] = ranks.gather([read(items[row], result) for row, result in zip(rows, results, strict=True)])
+            if ranks.leads:
+                run.workspace.write(f"validation of {stage}", {}, known)
+            if progress.due(done := done + len(items)):
+                progress.show(done)
+    return [known[key] for key in keys]

@@ -16,17 +16,17 @@ from acdir_server.errors import UsageError
 from acdir_server.networks.critic.config import CONFIG_FILE
 from acdir_server.networks.critic.store import write_whole
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_FOLDER = "training-state"
 _READ_OTHERWISE = " If an earlier ACDiR read the same file otherwise, CHANGELOG.md gives the flag for that reading."
 _BUILT_IN_SCORER = re.compile(r"^\d{1,3}\b(?:, any)?")  # The scorer's version, and the former default for list answers.
 
 
 def _agree(name: str, begun: Any, now: Any) -> bool:
-    """Return whether a stored setting allows resuming. A newer format or built-in scorer version does."""
+    """Return whether a stored setting allows resuming. A newer format or scorer does, as do dropped options."""
     if name == "scorer_version":
         begun, now = (_BUILT_IN_SCORER.sub("", str(value)) for value in (begun, now))
-    return name == "format_version" or begun == now
+    return name == "format_version" or name.startswith("reward_") or begun == now
 
 
 class Workspace:
@@ -49,7 +49,7 @@ class Workspace:
         run = json.loads(json.dumps({"format_version": FORMAT_VERSION, **run}))
         if not (begun := self.begun()):
             self.write("run", {}, run)
-        # Settings that are newer than the stored run cannot be compared.
+        # Only settings that both releases have can be compared.
         elif changed := [name for name in begun if not _agree(name, begun[name], run.get(name))]:
             differences = ", ".join(f"{name} was {begun[name]!r}" for name in changed)
             raise UsageError(
