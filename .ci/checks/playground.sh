@@ -13,4 +13,4 @@ export NGINX=$ENVS/.venv-playground/nginx/usr/sbin/nginx
   dpkg-deb --extract nginx_*.deb nginx)
 [[ ${1:-} == --install ]] && exit
 
-"$ENVS/.venv-playground/bin/python" -m pytest tests/playground/test_{browser,controls,features,layout,defaults,report_page,proxy}.py "$@"
+"$ENVS/.venv-playground/bin/python" -m pytest tests/playground/test_{browser,controls,features,backtracking,layout,defaults,report_page,proxy}.py "$@"

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.segment import Segment, SegmentLines
@@ -20,18 +21,34 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
 
 
+class _Try(NamedTuple):
+    """A judged try, to which a later pass may return."""
+
+    cells: list[tuple[str, str]]
+    changes: list[tuple[int, str, str]]
+    first_ids: dict[int, int]
+
+
 class Canvas:
     """A rich renderable. A canvas taller than the terminal shows the lines around the current block."""
 
     def __init__(self) -> None:
         self.passes = 0
-        self.changes: list[tuple[str, str]] = []
+        self._changes: list[tuple[int, str, str]] = []  # Position, old token and new token.
         self._cells: list[tuple[str, str]] = []  # Text and style.
-        self._tries: list[tuple[list[tuple[str, str]], list[tuple[str, str]]]] = []  # (cells, changes) per try.
+        self._tries: list[_Try] = []
+        self._try = 0
+        self._origin: int | None = None  # The try that the latest backtrack went back to.
+        self._banned: dict[int, str] = {}  # The banned token by position, until it is replaced.
         self._first_ids: dict[int, int] = {}
         self._fresh: set[int] = set()
         self._ends: list[int] = []
         self._block_length = self._block_offset = self._block = 0
+
+    @property
+    def changes(self) -> list[tuple[str, str]]:
+        """The old and new token of each refill, edit and ban that led to the present canvas."""
+        return [(before, after) for _, before, after in self._changes]
 
     def apply(self, step: dict[str, Any]) -> None:
         if shape := step.get("canvas"):
@@ -39,29 +56,59 @@ class Canvas:
             self._ends, self._block_length = shape["end_token_ids"], shape["block_length"]
             self._block_offset = shape.get("block_offset", 0)
         self.passes, self._block, self._fresh = step["pass"] + 1, step["block"], set()
-        for position in step.get("rejected", ()):
-            self._cells[position] = (MASK, "dim")
-            self._first_ids.pop(position, None)
+        self._try = step.get("try", 0)
+        self._erase(step.get("rejected", ()))
         for commit in (*step["commits"], *step.get("edits", ())):
-            position, token = commit["position"], commit["token_id"]
-            if position in self._first_ids:
-                style = KEPT if token == self._first_ids[position] else CHANGED
-                if token != commit.get("previous_token_id", token):
-                    self.changes.append((commit["previous_token"], commit["token"]))
+            if "restored_from_pass" in commit:
+                self._restore(commit["position"])
             else:
-                style = "dim" if token in self._ends else ""
-                self._first_ids[position] = token
-                self._fresh.add(position)
-            self._cells[position] = (END if token in self._ends else harmless(commit["token"]), style)
+                self._write(commit)
         for remask in step["remasks"]:
             self._cells[remask["position"]] = (self._cells[remask["position"]][0], REMASKED)
         if "answer_score" in step:
-            self._tries.append((self._cells.copy(), self.changes.copy()))
-        if "kept_try" in step:
-            self._cells, self.changes = self._tries[step["kept_try"]]
-        for position in step.get("reopened", ()):
-            self._cells[position], self.changes = (MASK, "dim"), []
+            self._end_try(step)
+
+    def _write(self, commit: dict[str, Any]) -> None:
+        position, token = commit["position"], commit["token_id"]
+        if position in self._first_ids:
+            style = KEPT if token == self._first_ids[position] else CHANGED
+            if position in self._banned:
+                self._changes.append((position, self._banned.pop(position), commit["token"]))
+            elif token != commit.get("previous_token_id", token):
+                self._changes.append((position, commit["previous_token"], commit["token"]))
+        else:
+            style = "dim" if token in self._ends else ""
+            self._first_ids[position] = token
+            self._fresh.add(position)
+        self._cells[position] = (self._spelling(commit), style)
+
+    def _restore(self, position: int) -> None:
+        origin = self._tries[self._origin or 0]
+        self._cells[position], self._first_ids[position] = origin.cells[position], origin.first_ids[position]
+        self._changes += [change for change in origin.changes if change[0] == position]
+
+    def _erase(self, positions: Collection[int]) -> None:
+        for position in positions:
+            self._cells[position] = (MASK, "dim")
             self._first_ids.pop(position, None)
+        if positions:
+            self._changes = [change for change in self._changes if change[0] in self._first_ids]
+
+    def _end_try(self, step: dict[str, Any]) -> None:
+        self._erase(self._banned)  # The reply may have ended before the banned position.
+        self._banned = {}
+        self._tries.append(_Try(self._cells.copy(), self._changes.copy(), self._first_ids.copy()))
+        if "kept_try" in step:
+            self._try = step["kept_try"]
+            self._cells, self._changes, self._first_ids = self._tries[self._try]
+        self._erase(step.get("reopened", ()))
+        if banned := step.get("banned"):
+            position, self._origin = banned["position"], banned["try"]
+            self._banned[position], self._first_ids[position] = banned["token"], banned["token_id"]
+            self._cells[position] = (self._spelling(banned), REMASKED)
+
+    def _spelling(self, token: dict[str, Any]) -> str:
+        return END if token["token_id"] in self._ends else harmless(token["token"])
 
     def marked(self, answer: str) -> Text:
         """Return the final answer with the canvas's styles, up to the first token that is a partial character."""
@@ -89,9 +136,9 @@ class Canvas:
         # Show the block's end on the second-last line, since its last word may wrap. Keep the block's start visible.
         first = max(min(len(lines(block_stop)) + 1 - room, len(lines(block_start)) - 1), 0)
         yield SegmentLines(lines(stop)[first : first + room], new_lines=True)
-        legend = (
-            f"[dim]pass {self.passes}[/]  [{REMASKED}]remasked[/]  [{CHANGED}]changed[/]  [{KEPT}]came back the same"
-        )
+        place = f"pass {self.passes}" + (f", try {self._try + 1}" if self._try else "")
+        struck = "remasked" if self._origin is None else "remasked or banned"
+        legend = f"[dim]{place}[/]  [{REMASKED}]{struck}[/]  [{CHANGED}]changed[/]  [{KEPT}]came back the same"
         yield Text(no_wrap=True, overflow="crop").append(Text.from_markup(legend))
 
     def _position_after(self, positions: range, characters: int) -> int:

@@ -94,8 +94,10 @@ def _summary(stats: dict[str, Any], changes: list[tuple[str, str]]) -> str:
     parts = [f"{stats['forward_passes']} passes", f"{stats['generation_elapsed_s']:.2f} s"]
     if stats["remask_method"] != "actor_only":
         parts.append(f"{stats['remask_count']} remasked by {harmless(stats['remask_method'])}")
+    if stats.get("unmask_policy") == "critic":
+        parts.append("gated by the critic")
     if stats.get("tries", 0) > 1:
-        parts.append(f"{stats['tries']} tries")
+        parts.append(f"try {stats['kept_try'] + 1} of {stats['tries']} kept")
     if stats.get("answer_score") is not None:
         parts.append(f"{stats['answer_score']:.0%} likely right")
     parts += [f"{before!r} → {after!r}" for before, after in changes[:8]]

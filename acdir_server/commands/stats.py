@@ -16,11 +16,13 @@ from acdir_server.metrics.tables import markdown_table
 from acdir_server.settings.in_force import SERVED, in_force
 
 FORMAT_VERSION = 1
-SETTING_KEYS = (*SERVED, "top_p", "top_k", "torch_version")
+SETTING_KEYS = (*SERVED, "top_p", "top_k", "best_of", "torch_version")
 _ALWAYS_SHOWN = (
     *("samples", "remask_method", "llada_fast_mode", "gen_length", "block_length", "block_steps", "unmask_policy"),
     *("confidence_threshold", "entropy_bound", "remask_threshold", "remask_rate", "plugins", "backend"),
 )
+# A judge uses the critic even under remask_method=actor_only, so these are shown unless they have these values.
+_SHOWN_UNLESS = {"max_tries": 1, "retry": None, "best_of": 0}
 _OFF_IF_NULL = ("adapter_fingerprint", "critic_fingerprint", "tokenizer_hash", "edit_threshold")
 _LABEL_KEYS = ("actor", "adapter", "critic", "tokenizer")  # Paths, which are more readable than hashes.
 _NAMED_LINES = 20
@@ -134,7 +136,8 @@ def _tables(figures: dict[str, Any], keep_common: bool) -> Iterator[str]:
     # Ignore null (an inactive setting, or a row of the original server), except where null means "off".
     values = {key: {row[key] for row in settings} for key in settings[0]}
     differing = [key for key, found in values.items() if len(found if key in _OFF_IF_NULL else found - {None}) > 1]
-    keys = [key for key in settings[0] if keep_common or key in differing or key in _ALWAYS_SHOWN]
+    judging = [key for key, off in _SHOWN_UNLESS.items() if values.get(key, set()) - {off, None}]
+    keys = [key for key in settings[0] if keep_common or key in (*differing, *judging, *_ALWAYS_SHOWN)]
     labels = [key for key in _LABEL_KEYS if f"{key}_fingerprint" in differing or f"{key}_hash" in differing]
     lines = []
     for name, group in named[: len(groups)]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.jobs import Job
 from acdir_server.metrics.files import replace_file
 from acdir_server.networks.critic.config import config_path, weights_path
 from acdir_server.networks.loader.checkpoint import TEXT_FILES, TOKENIZER_FILES, VOCABULARY_FILES, locate, weight_files
@@ -43,11 +44,12 @@ def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any
     }
 
 
-def row_identity(engine_facts: Mapping[str, Any], remask_method: str, needs_judge: bool) -> dict[str, Any]:
+def row_identity(engine_facts: Mapping[str, Any], job: Job) -> dict[str, Any]:
     """Return the engine's keys for one stats row. A plug-in's rule with weights of its own is that row's critic."""
-    row = dict(engine_facts)
+    row, remask_method = dict(engine_facts), job.settings.remask_method
     if own := row.pop("plugin_weights", {}).get(remask_method):
-        loaded = row["critic_fingerprint"] if needs_judge else None  # The loaded critic may judge the rule's answers.
+        uses_loaded_critic = job.needs_judge or job.settings.unmask_policy == "critic"
+        loaded = row["critic_fingerprint"] if uses_loaded_critic else None
         row |= {"critic": _PLUGIN_CRITIC + remask_method, "critic_hash": own, "critic_fingerprint": loaded}
     return row
 

@@ -33,7 +33,7 @@ def empty_result(
     job: Job, status: Status, engine_facts: Mapping[str, Any], error: str | None, too_large: bool = False
 ) -> Result:
     """Return the result of a job that never ran, or whose own output failed."""
-    identity = row_identity(engine_facts, job.settings.remask_method, job.needs_judge)
+    identity = row_identity(engine_facts, job)
     stats = {**blank_row(job, status, error), **identity}
     return Result(job, status, "", None, [], [], stats, error=error, too_large=too_large)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -24,12 +24,12 @@ _PNG_WIDTH = slice(16, 20)  # Where a PNG file holds its width in pixels.
 
 @dataclass
 class _Rewrite:
-    """A token that was remasked or edited."""
+    """A token that was remasked, edited or banned."""
 
     position: int
     at_pass: int  # From 1, as the playground and `acdir chat` count.
     was: str
-    score: float | None
+    score: float | Literal["edit", "ban"]  # Only a remask has a score.
     became: str | None = None
 
 
@@ -101,22 +101,33 @@ def _replay(sample: dict[str, Any]) -> tuple[dict[int, str], list[_Rewrite]]:
     tokens: dict[int, str] = {}
     rewrites: list[_Rewrite] = []
     pending: dict[int, _Rewrite] = {}
+    ended: list[list[_Rewrite]] = []  # The rewrites of each earlier try.
+    origin: list[_Rewrite] = []  # The rewrites of the try that the present one went back to.
     kept = sample["stats"].get("kept_try") or 0
     for step in (step for step in sample.get("trace", ()) if step.get("try", 0) <= kept):
         number = step["pass"] + 1
         for commit in step["commits"]:
             tokens[commit["position"]] = commit["token"]
-            if commit["position"] in pending:
+            if "restored_from_pass" in commit:
+                rewrites += [each for each in origin if each.position == commit["position"]]
+            elif commit["position"] in pending:
                 pending.pop(commit["position"]).became = commit["token"]
         for edit in step.get("edits", ()):
-            rewrites.append(_Rewrite(edit["position"], number, tokens[edit["position"]], None, edit["token"]))
+            rewrites.append(_Rewrite(edit["position"], number, tokens[edit["position"]], "edit", edit["token"]))
             tokens[edit["position"]] = edit["token"]
         for remask in step["remasks"]:
             rewrites.append(_Rewrite(remask["position"], number, remask["token"], remask["score"]))
             pending[remask["position"]] = rewrites[-1]
         if step.get("try", 0) < kept and (reopened := set(step.get("reopened", ()))):
-            rewrites = [each for each in rewrites if each.position not in reopened]
-    return tokens, rewrites
+            ended.append(rewrites)
+            tokens = {position: token for position, token in tokens.items() if position not in reopened}
+            rewrites, pending = [each for each in rewrites if each.position not in reopened], {}
+            if banned := step.get("banned"):
+                position, origin = banned["position"], ended[banned["try"]]
+                pending[position] = _Rewrite(position, number, banned["token"], "ban")
+                earlier_bans = [each for each in origin if (each.position, each.score) == (position, "ban")]
+                rewrites += [*earlier_bans, pending[position]]
+    return tokens, sorted(rewrites, key=lambda each: each.at_pass)
 
 
 def _differing(left: str, right: str) -> tuple[set[int], set[int]]:

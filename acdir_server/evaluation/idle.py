@@ -48,6 +48,8 @@ def check_samples(plan: Plan, settings: Mapping[str, Any]) -> None:
 
 def _repeats_one_reply(plan: Plan, settings: Mapping[str, Any]) -> bool:
     selected = (settings.get("remask_method"), settings.get("unmask_policy"))
-    draws = "random" in selected or in_force(settings).get("plugins") or settings.get("max_tries", 1) != 1
+    # A restart samples, as do the further candidates of best_of. Backtracking does not.
+    retries_draw = settings.get("max_tries", 1) != 1 and (settings.get("retry") != "backtrack" or plan.client.best_of)
+    draws = "random" in selected or in_force(settings).get("plugins") or retries_draw
     is_greedy = settings.get("temperature") == 0 or settings.get("top_k") == 1
     return plan.samples > 1 and not plan.task.by_likelihood and is_greedy and not draws

@@ -49,7 +49,7 @@ _PLANNING = ("respect_request_temperature", "respect_request_max_tokens")
 # Built-in rules and policies are not hashed, so that an upgrade of ACDiR does not keep a run from resuming.
 SHIPPED = (
     *("count_set", "low_confidence", "random", "confidence", "threshold"),
-    *("entropy", "entropy_bounded", "margin", "sequential"),
+    *("entropy", "entropy_bounded", "margin", "sequential", "critic"),
 )
 
 

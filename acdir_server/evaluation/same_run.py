@@ -10,7 +10,7 @@ from acdir_server.config.identity import has_plugin_critic
 from acdir_server.errors import UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings, RequestSettings
-from acdir_server.settings.in_force import HASHES, SERVED, in_force, may_use_critic
+from acdir_server.settings.in_force import HASHES, SERVED, in_force, may_use_critic, uses_gate_or_judge
 
 OTHER_PROBLEMS = "the problems differ"
 _FIRST_DEMO_CRITIC = "67308e7b84d80ac2"  # The fingerprint of the bundled critic before it got its answer head.
@@ -29,6 +29,8 @@ def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool
     elif "url" not in old:
         # A local run lists every setting, so a missing one was added by an upgrade. A URL run lists only named ones.
         old, new = _defaults() | old, _defaults() | new
+        if old["max_tries"] == new["max_tries"] == 1:  # A critic may store a `retry`, which one try never reads.
+            names -= {"retry"}
     return [
         OTHER_PROBLEMS if name == "problems_sha256" else _change(name, old.get(name), new.get(name))
         for name in sorted(names)
@@ -74,7 +76,8 @@ def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
             names = [name for name in names if name not in _SCHEDULE]
     if not may_use_critic(in_force(row)):
         names = [name for name in names if name not in ("critic_fingerprint", "critic_hash")]
-    if has_plugin_critic(row):  # Earlier releases gave the fingerprint of the loaded critic, which did not decide.
+    # Beside a plug-in's critic, earlier releases gave the loaded critic's fingerprint even if that did not decide.
+    if has_plugin_critic(row) and not (uses_gate_or_judge(row) and earlier.get("critic_fingerprint")):
         names = [name for name in names if name != "critic_fingerprint"]
     if all("schema_version" in each for each in (earlier, row)) and "actor_fingerprint" in earlier | row:
         names = [name for name in names if name != "model"]  # Unlike the hashes, the id varies by path and release.

@@ -90,7 +90,9 @@ class UrlSource:
 
     def decoding(self) -> dict[str, Any]:
         try:
-            settings = self._defaults | _without_nulls(self._fields)
+            named = _without_nulls(self._fields)
+            is_baseline = named.get("remask_method", "count_set") != "count_set"
+            settings = self._defaults | (self._about.get("baseline_defaults", {}) if is_baseline else {}) | named
         except NoServerError:
             if self._begun:  # A finished run can be read without its server.
                 return {}

@@ -58,8 +58,13 @@ def in_force(values: Mapping[str, Any]) -> dict[str, Any]:
 def may_use_critic(values: Mapping[str, Any]) -> bool:
     """A plug-in's rule is handed the critic too."""
     users = ("count_set", *_plugins_in_use(values))
+    return values.get("remask_method") in users or uses_gate_or_judge(values)
+
+
+def uses_gate_or_judge(values: Mapping[str, Any]) -> bool:
+    """Return whether the settings ask a critic under any `remask_method`, even `actor_only`."""
     is_judged = values.get("max_tries", 1) != 1 or bool(values.get("best_of"))
-    return values.get("remask_method") in users or values.get("unmask_policy") == "critic" or is_judged
+    return is_judged or values.get("unmask_policy") == "critic"
 
 
 def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

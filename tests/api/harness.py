@@ -31,7 +31,7 @@ def environment(**more):
     return {**inherited, **{name: str(value) for name, value in more.items()}}
 
 
-def tiny_flags(folder, answer_layers=0, **changes):
+def tiny_flags(folder, answer_layers=0, critic_config=None, **changes):
     """Flags for a random actor and critic with the demo's tokenizer and defaults, whose passes cost next to nothing."""
     from acdir_server.networks.critic.config import CriticConfig, actor_fit
     from acdir_server.networks.critic.store import random_critic, save_critic
@@ -40,12 +40,9 @@ def tiny_flags(folder, answer_layers=0, **changes):
     shutil.copytree(DEMO_ACTOR, actor, ignore=shutil.ignore_patterns("*.safetensors"))
     sizes = {"d_model": 32, "n_heads": 1, "n_kv_heads": 1, "n_layers": 3, "mlp_hidden_size": 32, **changes}
     (actor / "config.json").write_text(json.dumps(json.loads((actor / "config.json").read_text()) | sizes))
-    save_critic(
-        random_critic(
-            CriticConfig(actor_fit(LLaDAConfig.read(actor).card), width=16, layers=1, answer_layers=answer_layers)
-        ),
-        critic,
-    )
+    fit = actor_fit(LLaDAConfig.read(actor).card)
+    config = CriticConfig(fit, width=16, layers=1, answer_layers=answer_layers, **critic_config or {})
+    save_critic(random_critic(config), critic)
     return ["--random_weights", "--ckpt_path", actor, "--critic_ckpt_path", critic]
 
 

@@ -13,10 +13,12 @@ import pytest
 from rich.console import Console
 
 from acdir_server import Engine
-from acdir_server.chat.canvas import MASK, Canvas, harmless
+from acdir_server.chat.canvas import MASK, REMASKED, Canvas, harmless
+from acdir_server.chat.session import _summary
 from acdir_server.commands import main
 from tests.api.harness import QUESTION, ROOT, environment, tiny_flags, wait_for
 from tests.playground.conftest import KEY
+from tests.playground.gated import canvases, gated_flags, goes_back_to_an_earlier_try
 
 
 def chat(capsys, *arguments):
@@ -137,3 +139,28 @@ def test_the_terminals_canvas_ends_on_the_try_that_was_kept_and_follows_edits(fa
         result = engine.generate("Hello", gen_length=24, edit_threshold=0, trace=True)
         assert result.stats["edit_count"]
         assert_drawn(result)
+
+
+def test_the_terminals_canvas_follows_bans_and_returns_to_earlier_tries(tmp_path):
+    _, _, actor, _, critic = gated_flags(tmp_path)
+    with Engine(actor, critic_ckpt_path=critic, random_weights=True, device="cpu") as engine:
+        results = engine.generate_many(["Why?"], gen_length=4, temperature=1, n=8, seed=1, trace=True)
+    assert any(goes_back_to_an_earlier_try(each.trace) for each in results)
+    assert any(each.stats["kept_try"] for each in results)
+    for result in results:
+        canvas, ends, bans = Canvas(), [], [None]
+        for step, tokens in zip(result.trace, canvases(result.trace), strict=True):
+            canvas.apply(step)
+            if "answer_score" in step:
+                ends.append(tokens)
+                tokens = {at: token for at, token in tokens.items() if at not in step.get("reopened", ())}
+            if banned := step.get("banned"):
+                bans.append(banned)
+                tokens[banned["position"]] = banned["token"]
+                assert canvas._cells[banned["position"]][1] == REMASKED
+            tokens = ends[step["kept_try"]] if "kept_try" in step else tokens
+            assert [text for text, _ in canvas._cells] == [harmless(tokens.get(at, MASK)) for at in range(4)]
+        kept = result.stats["kept_try"]
+        wanted = [(bans[kept]["token"], ends[kept][bans[kept]["position"]])] if kept else []
+        assert canvas.changes[-1:] == wanted
+        assert f"gated by the critic, try {kept + 1} of 6 kept" in _summary(result.stats, canvas.changes)

@@ -10,11 +10,13 @@ from acdir_server.api.chat import ChatRequest
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
 from acdir_server.config.engine_config import EngineConfig
-from acdir_server.settings import DIFFUSION_SETTINGS, STEPLESS_POLICIES, DecodingSettings
+from acdir_server.settings import DIFFUSION_SETTINGS, STEPLESS_POLICIES, DecodingSettings, RequestSettings
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _UNCACHED_MODES = ("full_window", "truncate_future")
+_POLICY_SETTINGS = {"unmask_policy", "confidence_threshold"}
+_METHOD_SETTINGS = {*_POLICY_SETTINGS, "max_tries"}
 _HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -44,6 +46,7 @@ for _path in FILES:
 async def about(request: Request) -> Response:
     context = Context.of(request)
     config = context.config
+    baseline = context.planner.merge(RequestSettings(remask_method="actor_only"))  # Without the critic's own method.
     return json_response(
         {
             "model": config.model_id,
@@ -56,6 +59,8 @@ async def about(request: Request) -> Response:
             "fast_modes": config.card.fast_modes if config.card.supports_cache else _UNCACHED_MODES,
             "unavailable": unavailable_settings(config),
             "defaults": context.planner.defaults.model_dump(mode="json"),
+            "baseline_defaults": baseline.model_dump(mode="json", include=_METHOD_SETTINGS),
+            "actor_policy": actor_policy(config),
             "examples": offered_examples(config),
         }
     )
@@ -68,12 +73,21 @@ async def plan(request: Request) -> Response:
     return json_response(jobs[0].settings.model_dump(mode="json", include=set(DecodingSettings.model_fields)))
 
 
+def actor_policy(config: EngineConfig) -> dict[str, Any]:
+    """Return the policy and threshold that the actor alone uses in place of the gate."""
+    layers = (each for each in config.layers if each is not config.critic_settings)
+    named = {name: value for each in layers if each.get("unmask_policy") != "critic" for name, value in each.items()}
+    return DecodingSettings(**named).model_dump(include=_POLICY_SETTINGS)
+
+
 def unavailable_settings(config: EngineConfig) -> dict[str, str]:
     """Return the page's fields that have no effect on this server, and why."""
+    no_judge = not config.judges and "This server has no critic that judges whole answers."
     reasons = {
         "temperature": not config.options.respect_request_temperature
         and "This server ignores a request's temperature.",
-        "max_tries": not config.judges and "This server has no critic that judges whole answers.",
+        "max_tries": no_judge,
+        "retry": no_judge,
         "edit_threshold": not config.card.edits and "Only LLaDA2.1 edits its tokens.",
     }
     if "diffusion" not in config.card.algorithms:

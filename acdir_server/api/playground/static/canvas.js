@@ -31,7 +31,7 @@ export class Canvas {
     this.#drawn.forEach((drawn, position) => {
       const isCurrent = Boolean(step) && start <= position && position < stop;
       const cell = cells[position];
-      const isActive = cell ? cell.pass === step?.pass : isCurrent;
+      const isActive = cell ? (cell.restoredAt ?? cell.pass) === step?.pass : isCurrent;
       if (drawn.cell !== cell || drawn.isActive !== isActive) this.#drawToken(drawn, cell, isActive);
     });
     if (block !== this.#followed && start < stop) this.#bringIntoView(this.#drawn[start].span);
@@ -64,12 +64,15 @@ export class Canvas {
   // An active token is one of this pass, and an active mask one of this pass's block.
   #drawToken(drawn, cell, isActive) {
     const { span } = Object.assign(drawn, { cell, isActive });
-    const isEnd = this.steps[0].canvas.end_token_ids.includes(cell?.token_id);
-    const kinds = cell ? [kindOf(cell, isActive), isEnd && "end", cell.doubt && "scored"] : ["mask", isActive && "current"];
+    const isEnd = (token) => this.steps[0].canvas.end_token_ids.includes(token.token_id);
+    const textOf = (token) => (isEnd(token) ? "∎" : token.token);
+    const kinds = cell ? [kindOf(cell, isActive), isEnd(cell) && "end", cell.doubt && "scored"] : ["mask", isActive && "current"];
     const className = ["token", ...kinds].filter(Boolean).join(" ");
     if (span.className !== className) span.className = className;
-    const text = isEnd ? "∎" : (cell?.token ?? "");
+    const text = cell ? textOf(cell) : "";
     if (span.textContent !== text) span.textContent = text;
+    if (cell?.banned) span.dataset.banned = cell.banned.map((each) => textOf(each).trim() || "␣").join(" ");
+    else delete span.dataset.banned;
     const title = cell ? describe(cell) : "";
     if (span.title !== title) span.title = title;
     if (cell?.doubt) span.style.setProperty("--doubt", cell.doubt);
@@ -84,7 +87,11 @@ export class Canvas {
 }
 
 function kindOf(cell, isFresh) {
+  if (cell.blamed) return "blamed";
+  if (cell.undone) return "undone";
   if (cell.remasked) return "remasked";
+  if (isFresh && "restoredAt" in cell) return "restored";
+  if (cell.banned) return "changed";
   if (cell.edited) return "edited";
   if (cell.refilled) return cell.token_id === cell.first.token_id ? "kept" : "changed";
   return isFresh && "fresh";
@@ -92,7 +99,10 @@ function kindOf(cell, isFresh) {
 
 function describe(cell) {
   const facts = [`position ${cell.position}`, `pass ${cell.pass + 1}`, `confidence ${cell.confidence.toFixed(3)}`];
+  if (cell.gateScore) facts.push(`gate score ${cell.gateScore.toFixed(3)}`);
   if (typeof cell.score === "number") facts.push(`${cell.remasked ? "remasked with score" : "score"} ${cell.score.toFixed(2)}`);
   if (cell.refilled && !cell.remasked) facts.push(`first ${quoted(cell.first.token)}`);
+  if (cell.banned) facts.push(`in place of the banned ${cell.banned.map((each) => quoted(each.token)).join(" and ")}`);
+  if (cell.blamed || cell.undone) facts.push(cell.blamed ? "blamed, and banned in the next try" : "undone in the next try");
   return `${quoted(cell.token)}: ${facts.join(", ")}`;
 }

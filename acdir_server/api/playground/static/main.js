@@ -108,14 +108,14 @@ async function run() {
   try {
     await refresh();
     mine.signal.throwIfAborted();
-    // Both methods get one seed, so that under sampling too they differ only by what was remasked.
+    // Both methods get one seed, so that under sampling too they differ only by what the method did.
     const seed = Math.floor(Math.random() * 2 ** 31);
     const request = { seed, ...readRequest(prompt.value) };
-    const methods = [...new Set([request.remask_method, "actor_only"])];
+    const requests = new Map([[settings.chosenMethod(), request], ["actor_only", settings.forActorAlone(request)]]);
+    const methods = [...requests.keys()];
     // One after the other: in one batch each would slow the other, and in 16 bits it could change its answer.
     for (const [index, method] of methods.entries()) {
-      const alone = method === "actor_only" && { max_tries: 1, trace_scores: false };
-      const choices = await traced({ ...request, remask_method: method, ...alone }, key.value, mine.signal);
+      const choices = await traced(requests.get(method), key.value, mine.signal);
       if (index === 0) panes = showPanes(methods, request.seed); // So a refusal leaves the last result in place.
       for await (const choice of choices) {
         mine.signal.throwIfAborted();

@@ -1,10 +1,11 @@
 // One method's answer on the page. Whatever comes from the server enters it as text nodes, never as markup.
 
 import { Canvas, quoted } from "./canvas.js";
+import { NO_REMASKING, isActorAlone } from "./settings.js";
 import { fillToolbar } from "./toolbar.js";
-import { doubtScale, revisionsOf } from "./trace.js";
+import { bansOf, doubtScale, isRestored, revisionsOf } from "./trace.js";
 
-const TITLES = { count_set: "With the critic", actor_only: "Actor only" };
+const TITLES = { count_set: "With the critic", [NO_REMASKING]: "With the critic", actor_only: "Actor only" };
 const counted = (count, one, many) => `${count} ${count === 1 ? one : many}`;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const isJudged = (record) => typeof record.answer_score === "number";
@@ -28,7 +29,7 @@ export class Pane {
     this.seek = seek;
     this.root = document.getElementById("pane").content.firstElementChild.cloneNode(true);
     this.root.dataset.method = method;
-    this.root.ariaLabel = this.#part("h2").textContent = TITLES[method] ?? `Remasking by ${method}`;
+    this.#name(TITLES[method] ?? `Remasking by ${method}`);
     this.#canvas = new Canvas(this.#part(".canvas"), this.steps, doubtScale(method, defaults));
     this.#held = [".canvas", ".remasks", ".events"].map((selector) => this.#part(selector));
     // At another width they need other heights.
@@ -93,6 +94,10 @@ export class Pane {
     return this.root.querySelector(selector);
   }
 
+  #name(title) {
+    this.root.ariaLabel = this.#part("h2").textContent = title;
+  }
+
   #say(state) {
     this.#part(".figures").textContent = state;
   }
@@ -100,15 +105,18 @@ export class Pane {
   #finish(stats) {
     this.stats = stats;
     const figures = [counted(stats.forward_passes, "pass", "passes"), `${stats.generation_elapsed_s.toFixed(2)} s`];
-    if (this.method !== "actor_only") {
+    if (stats.remask_method !== "actor_only") {
       figures.push(counted(stats.remask_count, "remask", "remasks"), `${stats.effective_change_count} changed`);
     }
     if (stats.edit_count) figures.push(counted(stats.edit_count, "edit", "edits"));
     if (stats.finish_reason === "length") figures.push("cut at the canvas's end");
     this.#say(figures.join(" · "));
+    if (stats.algorithm !== "autoregressive") this.#part(".decoding").textContent = describeDecoding(stats);
+    if (isActorAlone(stats)) this.#name(TITLES.actor_only); // The form can turn off both the gate and the tries.
     const title = stats.tries > 1 ? `Answer of try ${stats.kept_try + 1}` : "Answer";
     if (isJudged(stats)) this.#part(".answer-title").textContent = `${title}, ${percent(stats.answer_score)} likely right by the critic`;
     this.#listTries(stats);
+    this.#listBans();
     this.#part(".remasks").hidden = !revisionsOf(this.steps).length;
   }
 
@@ -121,6 +129,15 @@ export class Pane {
     });
     fillToolbar(this.#part(".tries .row"), buttons);
     this.#part(".tries").hidden = false;
+  }
+
+  #listBans() {
+    const buttons = [...bansOf(this.steps)].map(([index, { try: origin, pass, position, token, replacement }]) => {
+      const label = `Try ${index + 1}, from try ${origin + 1}: ${quoted(token)} → ${replacement ? quoted(replacement.token) : "mask"}`;
+      return element("button", label, { onclick: () => this.#goTo(pass, position) });
+    });
+    fillToolbar(this.#part(".bans .row"), buttons);
+    this.#part(".bans").hidden = !buttons.length;
   }
 
   // Marks the try's button, and lists its revisions.
@@ -147,15 +164,18 @@ export class Pane {
       line.append(...cells.map((text) => element("td", text, { colSpan: cells.length === 1 ? 5 : 1 })));
       return line;
     };
-    const event = (action, each, token) => row(action, each.position, token, each.confidence.toFixed(3), each.score?.toFixed(2) ?? "");
-    const verdict = step && isJudged(step) ? describeVerdict(step).map((line) => row(line)) : [];
-    const remasks = (step?.remasks ?? []).map((each) => event("remask", each, quoted(each.token)));
-    const replacement = (action, each) => event(action, each, `${quoted(each.previous_token)} → ${quoted(each.token)}`);
-    const commits = (step?.commits ?? []).map((each) =>
-      "previous_token" in each ? replacement("refill", each) : event("commit", each, quoted(each.token)),
-    );
+    const gateScore = (each) => (each.score ? `gate ${each.score.toFixed(3)}` : "");
+    const event = (action, each, token, score = gateScore(each)) => row(action, each.position, token, each.confidence.toFixed(3), score);
+    const lines = step ? [...describeReturn(step, this.steps[step.pass - 1]), ...describeVerdict(step)] : [];
+    const remasks = (step?.remasks ?? []).map((each) => event("remask", each, quoted(each.token), each.score?.toFixed(2) ?? ""));
+    const replacement = (action, each, was = each.previous_token) => event(action, each, `${quoted(was)} → ${quoted(each.token)}`);
+    const ban = step?.try ? bansOf(this.steps).get(step.try) : undefined;
+    const commits = (step?.commits ?? []).filter((each) => !isRestored(each)).map((each) => {
+      if (each === ban?.replacement) return replacement("replace", each, ban.token);
+      return "previous_token" in each ? replacement("refill", each) : event("commit", each, quoted(each.token));
+    });
     const edits = (step?.edits ?? []).map((each) => replacement("edit", each));
-    const rows = [...verdict, ...remasks, ...edits, ...commits];
+    const rows = [...lines.map((line) => row(line)), ...remasks, ...edits, ...commits];
     if (step && !rows.length) rows.push(row("A check that changed nothing."));
     this.#part("tbody").replaceChildren(...rows);
     this.#part("thead").hidden = !(remasks.length || edits.length || commits.length);
@@ -163,10 +183,30 @@ export class Pane {
   }
 }
 
+// The two panes' defaults can differ, so each names what it ran with.
+function describeDecoding({ unmask_policy: policy, confidence_threshold: threshold, max_tries: tries, retry }) {
+  const order = `${policy} order${["threshold", "critic"].includes(policy) ? ` at ${threshold}` : ""}`;
+  return tries > 1 ? `${order} · up to ${tries} tries, by ${retry}` : order;
+}
+
+// What the first pass of a try that backtracks begins with.
+function describeReturn(step, previous) {
+  if (!previous?.banned) return [];
+  const { try: origin, token } = previous.banned;
+  const restored = step.commits.filter(isRestored).length;
+  return [
+    `Try ${step.try + 1} keeps what try ${origin + 1} had committed before ${quoted(token)}.`,
+    restored && `${counted(restored, "token comes", "tokens come")} back from try ${origin + 1}.`,
+  ].filter(Boolean);
+}
+
 function describeVerdict(step) {
+  const { banned } = step;
+  const whose = banned?.try === step.try ? "" : ` of the earlier try ${banned?.try + 1}`;
   const isEarlier = "kept_try" in step && step.kept_try !== step.try;
   return [
-    `${step.try === undefined ? "This answer" : `Try ${step.try + 1}`} is ${percent(step.answer_score)} likely right.`,
+    isJudged(step) && `${step.try === undefined ? "This answer" : `Try ${step.try + 1}`} is ${percent(step.answer_score)} likely right.`,
+    banned && `The critic blames ${quoted(banned.token)} at position ${banned.position}${whose}, and bans it there.`,
     step.reopened && `${counted(step.reopened.length, "token is", "tokens are")} masked for the next try.`,
     isEarlier && `Try ${step.kept_try + 1} was better, and is returned.`,
   ].filter(Boolean);

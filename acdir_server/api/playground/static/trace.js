@@ -21,6 +21,7 @@ export class Replay {
   #cells = [];
   #count = 0;
   #tries = []; // The canvas of each judged try.
+  #ban = null; // The present try's ban, until its position is written again.
 
   constructor(steps, doubtOf) {
     this.steps = steps;
@@ -30,20 +31,24 @@ export class Replay {
   // The cell of each position up to the last that was filled: undefined for a mask.
   // A count past the last pass gives the try that was returned.
   cellsAfter(count) {
-    if (count < this.#count) [this.#cells, this.#count] = [[], 0];
+    if (count < this.#count) [this.#cells, this.#count, this.#ban] = [[], 0, null];
     while (this.#count < Math.min(count, this.steps.length)) this.#apply(this.steps[this.#count++]);
-    return (count > this.steps.length && this.#tries[this.steps.at(-1).kept_try]) || this.#cells;
+    if (count > this.steps.length) return this.#tries[this.steps.at(-1).kept_try] ?? this.#cells;
+    return this.steps[count - 1]?.banned ? withBlame(this.#cells, this.steps[count - 1]) : this.#cells;
   }
 
   #apply(step) {
     // A try's canvas stays on show for the pass that judges it.
-    for (const position of this.steps[step.pass - 1]?.reopened ?? []) this.#cells[position] = undefined;
+    const { reopened = [], banned } = this.steps[step.pass - 1] ?? {};
     const cells = this.#cells;
+    for (const position of reopened) cells[position] = undefined;
+    if (banned) this.#ban = banned;
     for (const position of step.rejected ?? []) cells[position] = undefined;
     for (const [written, edited] of [[step.commits, false], [step.edits ?? [], true]]) {
       for (const commit of written) {
-        const earlier = cells[commit.position];
-        cells[commit.position] = { ...commit, pass: step.pass, first: earlier?.first ?? commit, refilled: Boolean(earlier), edited };
+        cells[commit.position] = isRestored(commit)
+          ? { ...this.#tries[banned.try][commit.position], restoredAt: step.pass }
+          : this.#written(commit, step.pass, edited);
       }
     }
     const judged = step.answer_token_scores?.map((score, position) => ({ position, score })); // Always log-odds.
@@ -55,6 +60,40 @@ export class Replay {
     }
     if ("answer_score" in step) this.#tries[step.try ?? 0] = [...cells];
   }
+
+  // A commit's `score` is the gate's, and a cell's is that of the latest check.
+  #written({ score: gateScore, ...commit }, pass, edited) {
+    const earlier = this.#cells[commit.position];
+    let banned = earlier?.banned;
+    if (this.#ban?.position === commit.position) {
+      banned = [...(this.#tries[this.#ban.try][commit.position].banned ?? []), this.#ban];
+      this.#ban = null;
+    }
+    return { ...commit, gateScore, pass, first: earlier?.first ?? commit, refilled: Boolean(earlier), edited, banned };
+  }
+}
+
+export const isRestored = (commit) => "restored_from_pass" in commit;
+
+// A judged try's cells, with those marked that the next try undoes. The blamed token may be an earlier try's.
+function withBlame(cells, { try: index, reopened, banned }) {
+  const marked = [...cells];
+  for (const position of reopened) {
+    marked[position] = { ...cells[position], [banned.try === index && banned.position === position ? "blamed" : "undone"]: true };
+  }
+  return marked;
+}
+
+// The ban that began each try after the first, by try, with the `pass` and the commit of its `replacement`, if any.
+export function bansOf(steps) {
+  const bans = new Map();
+  for (const step of steps) {
+    const ban = bans.get(step.try);
+    const replacement = ban && !ban.replacement && step.commits.find((each) => each.position === ban.position);
+    if (replacement) Object.assign(ban, { replacement, pass: step.pass });
+    if (step.banned) bans.set(step.try + 1, { ...step.banned, pass: step.pass });
+  }
+  return bans;
 }
 
 // Every remask and edit of one try's steps, with its pass and, once there is one, its `refill`.
