@@ -103,7 +103,7 @@ def test_a_setting_without_effect_is_named(acdir, checkpoint, caplog):
     flags = ["--data", write_sums("sums.jsonl", 1), "--ckpt_path", checkpoint, "--gen_length", 2, "--steps", 2]
     assert "every value of confidence_threshold gave the same" in acdir("matrix", "m.toml", *flags).out
     assert re.findall(r"(\w+) has no effect: (.*)", caplog.text) == [
-        ("confidence_threshold", "it needs unmask_policy threshold."),
+        ("confidence_threshold", "it needs unmask_policy threshold or critic."),
         ("top_p", "temperature is 0."),
     ]
 

@@ -133,7 +133,7 @@ export class Pane {
 
   #listBans() {
     const buttons = [...bansOf(this.steps)].map(([index, { try: origin, pass, position, token, replacement }]) => {
-      const label = `Try ${index + 1}, from try ${origin + 1}: ${quoted(token)} → ${replacement ? quoted(replacement.token) : "mask"}`;
+      const label = `Try ${index + 1}, from try ${origin + 1} at position ${position}: ${quoted(token)} → ${replacement ? quoted(replacement.token) : "mask"}`;
       return element("button", label, { onclick: () => this.#goTo(pass, position) });
     });
     fillToolbar(this.#part(".bans .row"), buttons);

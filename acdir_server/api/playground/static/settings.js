@@ -4,10 +4,10 @@ const form = document.getElementById("settings");
 const fields = form.elements;
 // The choice of a server whose defaults use the critic's gate or judge, and remask nothing. No method's name has a dash.
 export const NO_REMASKING = "no-remasking";
-const LABELS = { actor_only: "nothing", [NO_REMASKING]: "critic, no remasking" };
+const LABELS = { actor_only: "nothing", [NO_REMASKING]: "gate or judge" };
 const MEANINGS = {
   remask_method: {
-    [NO_REMASKING]: "The critic gates commits or judges tries, as this server's defaults say.",
+    [NO_REMASKING]: "The critic gates commits or judges tries, and remasks nothing.",
     count_set: "The critic masks doubtful tokens again.",
     low_confidence: "Masks tokens again that the actor now finds unlikely.",
     random: "Masks random tokens again, as a control.",
