@@ -13,7 +13,7 @@ from acdir_server.metrics.public_sets import PUBLIC_SETS
 
 FIXED: dict[str, Any] = {"ignore_eos": True, "unmask_policy": "confidence", "remask_method": "actor_only"}
 # The critic runs at every step but never remasks, because the remask rate would depend on the weights.
-QUIET_CRITIC: dict[str, Any] = {"remask_method": "count_set", "count_logit_bias": "1000,0,0", "force_remask_window": 1}
+QUIET_CRITIC = {"remask_method": "count_set", "count_logit_bias": "1000,0,0", "force_remask_window": 1, "max_tries": 1}
 
 
 @dataclass(frozen=True)

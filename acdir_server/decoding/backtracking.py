@@ -16,9 +16,8 @@ from acdir_server.decoding.algorithms.base import Commit, Judgement
 from acdir_server.decoding.canvas import Canvas
 
 _LEAST_SHARE = 1e-6  # Float32 cannot tell a smaller remainder of the probability from 0.
-# In nats, for each ban that a branch inherits. A failed try makes its siblings likelier, which their blame leaves out.
-_DEPTH_PENALTY = math.log(2)
-_UNTRAINED_DEPTH_PENALTY = 1e6  # Token scores alone would always blame the replacement, so these branches come last.
+# A judge without `blame` would always pick the replacement, so each earlier ban puts its branches behind all others.
+_DEPTH_PENALTY = 1e6
 
 
 class Ban(NamedTuple):
@@ -59,10 +58,10 @@ class Backtracking:
 
     def add_try(self, try_index: int, canvas: Canvas, judgement: Judgement, fixed: Collection[int]) -> None:
         """Add a branch for each commit of a judged try, but for the `fixed` positions, where no other token fits."""
-        blame, penalty = judgement.blame, _DEPTH_PENALTY
+        blame, penalty = judgement.blame, 0.0
         if blame is None:
             blame = judgement.token_scores - np.logaddexp.reduce(judgement.token_scores)
-            penalty = _UNTRAINED_DEPTH_PENALTY
+            penalty = _DEPTH_PENALTY
         costs = self._depth * penalty - math.log(max(1 - judgement.score, _LEAST_SHARE)) - blame.astype(np.float64)
         branches = (
             Branch(cost, try_index, position, self._depth, canvas, len(costs), self.bans)

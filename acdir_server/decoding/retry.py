@@ -16,6 +16,7 @@ class Retry:
     postponed_share: float = 0.2  # The fraction of positions that are committed last in their block.
     masked_share: float = 1.0  # The fraction of the reply to mask again. Positions after the reply are always masked.
     confidence_threshold: float = 0.99  # A retry's maximum threshold. A higher one would only cost passes.
+    gate_threshold: float = 0.97  # The same under `unmask_policy: critic`, whose scores are lower than confidences.
 
     def settings(self, own: RequestSettings) -> RequestSettings:
         """Return a restart's settings. An override must not change the canvas, the schedule or the methods."""
@@ -23,7 +24,8 @@ class Retry:
 
     def backtrack_settings(self, own: RequestSettings) -> RequestSettings:
         """Return the settings of a try that backtracks. It need not sample, since the ban changes it."""
-        return own.model_copy(update={"confidence_threshold": min(own.confidence_threshold, self.confidence_threshold)})
+        most = self.gate_threshold if own.unmask_policy == "critic" else self.confidence_threshold
+        return own.model_copy(update={"confidence_threshold": min(own.confidence_threshold, most)})
 
     def postponed(self, uniform_noise: np.ndarray) -> set[int]:
         """Return the positions that stay masked until the rest of their block is committed."""

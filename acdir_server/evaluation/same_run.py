@@ -13,7 +13,7 @@ from acdir_server.settings import DecodingSettings, RequestSettings
 from acdir_server.settings.in_force import HASHES, SERVED, in_force, may_use_critic, uses_gate_or_judge
 
 OTHER_PROBLEMS = "the problems differ"
-_FIRST_DEMO_CRITIC = "67308e7b84d80ac2"  # The fingerprint of the bundled critic before it got its answer head.
+_EARLIER_DEMO_CRITICS = ("67308e7b84d80ac2", "1421786acbce8a4e")  # The bundled critic's fingerprints in release 0.1.
 _SCHEDULE = ("gen_length", "steps", "block_steps")
 
 
@@ -40,10 +40,10 @@ def differences(stored: dict[str, Any], run: dict[str, Any], across_shards: bool
 
 def _change(name: str, old: Any, new: Any) -> str:
     change = f"{name} was {old!r}, now {new!r}"
-    if (name, old) != ("critic_fingerprint", _FIRST_DEMO_CRITIC):
+    if name != "critic_fingerprint" or old not in _EARLIER_DEMO_CRITICS:
         return change
     return (
-        f"{change} (the run began with the demo critic of an earlier ACDiR, which has since gained an answer head: "
+        f"{change} (the run began with the demo critic of an earlier ACDiR, which has since been replaced: "
         "give that release's folder acdir_server/demo/critic as --critic_ckpt_path)"
     )
 

@@ -56,26 +56,35 @@ class ProblemSets:
         self.has_references = all(item.references != _UNANSWERED for item in self.validation)
         # With no scorer named, only the careful answer's own text is right: no answers showed which scorer fits.
         self._names_scorer = options.scorer != "auto" or options.task is not None
-        self._careful: set[str] = set()  # The questions whose reference is the actor's careful answer.
+        self._careful: dict[str, set[str]] = {}  # For each prompt without a reference: the actor's careful answers.
 
     def is_right(self, item: Item, reply: str) -> bool:
-        if item.question in self._careful and (reply.strip() == item.solution or not self._names_scorer):
-            return reply.strip() == item.solution
+        careful = self._careful.get(repr(item.messages)) if self._careful else None
+        if careful and (reply.strip() in careful or not self._names_scorer):
+            return reply.strip() in careful
         return self.judge(reply, item).correct
 
     def unanswered(self) -> list[Item]:
         return [item for item in (*self.validation, *self._items) if item.references == _UNANSWERED]
 
     def take_as_references(self, replies: Sequence[str]) -> None:
-        """Make these replies the references of the `unanswered` problems. A scorer gets the answer that it extracts."""
-        answered = {}
-        for item, reply in zip(self.unanswered(), replies, strict=True):
-            own = replace(item, references=[reply], solution=reply.strip())
-            extracted = self.judge(reply, own).extracted if self._names_scorer else None
-            answered[id(item)] = replace(own, references=[extracted or reply])
-            self._careful.add(item.question)
+        """Make these replies the references of the `unanswered` problems."""
+        answered = {
+            id(item): self._also_right(replace(item, references=[], solution=reply.strip()), reply)
+            for item, reply in zip(self.unanswered(), replies, strict=True)
+        }
         self.validation = [answered.get(id(item), item) for item in self.validation]
         self._items = [answered.get(id(item), item) for item in self._items]
+
+    def add_references(self, replies: Sequence[str]) -> None:
+        """Count one more reply as right for each validation problem."""
+        self.validation = [self._also_right(*pair) for pair in zip(self.validation, replies, strict=True)]
+
+    def _also_right(self, item: Item, reply: str) -> Item:
+        """Return the item with the reply as a further reference, or with the answer that its scorer extracts."""
+        self._careful.setdefault(repr(item.messages), set()).add(reply.strip())
+        extracted = self.judge(reply, replace(item, references=[reply])).extracted if self._names_scorer else None
+        return replace(item, references=[*item.references, extracted or reply])
 
     def fingerprint(self) -> str:
         return hashlib.sha256(repr((self._items, self.validation)).encode()).hexdigest()

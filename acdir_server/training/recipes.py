@@ -101,7 +101,7 @@ class CriticRecipe(BaseModel):
         [0.7, 0.9], description="Rollouts take turns: at the threshold that suits the budget, and at each of these."
     )
     supervised_steps: int = Field(2000, ge=0, description="Steps of the supervised stage.")
-    supervised_batch: int = Field(64, ge=1, description="Canvases in a supervised step.")
+    supervised_batch: int = Field(128, ge=1, description="Canvases in a supervised step.")
     supervised_learning_rate: float = Field(2e-3, gt=0, description="The supervised stage's peak learning rate.")
     labels: Literal["auto", "reference", "rejection"] = Field(
         "auto",

@@ -36,7 +36,7 @@ def report(choice: Choice, has_references: bool) -> str:
     if chosen.mean_passes > choice.budget:
         verdict += " No setting fits the budget, so this is among the fastest."
     if not has_references:
-        verdict += " The data has no answers, so right means that a reply agrees with the actor's own careful one."
+        verdict += " The data has no answers, so right means that a reply agrees with one of the actor's careful ones."
     return f"{table}\n\n{verdict}"
 
 

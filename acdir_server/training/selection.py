@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
+
+import numpy as np
 
 from acdir_server.metrics.intervals import paired_difference
 from acdir_server.training.run import Settings, TrainingRun, at_threshold
 from acdir_server.training.validation import ACTOR_ALONE, Point, Search, measure, search
 
 _GATE_THRESHOLDS = (0.7, 0.85, 0.93, 0.97, 0.99, 0.997)
-_TRIES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
-_ACCEPT_SCORES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+_TRIES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24)
+_ACCEPT_SCORES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
 _FIRST_TRY_SHARE = 0.7  # Of the budget, in the schedule that training mostly uses. Retries need the rest.
+_SPENT_SHARE = 0.93
 _SCHEDULES_TRIED = 3  # The slowest that fit the budget, of the actor's and of the gate's.
 _FEW_TRIES = 3
 _WAYS_WITH_MANY_TRIES = 3
@@ -26,13 +30,13 @@ class Choice(NamedTuple):
     budget: float
 
 
-def sweep_actor(run: TrainingRun) -> list[Point]:
+def sweep_actor(run: TrainingRun, stage: str = "actor sweep") -> list[Point]:
     """Measure the actor under the flags' schedule, and then at each threshold."""
     defaults = run.engine.planner.defaults
     served: Settings = {"unmask_policy": defaults.unmask_policy}
     served |= {"confidence_threshold": defaults.confidence_threshold} if defaults.unmask_policy == "threshold" else {}
     schedules = distinct([served, *map(at_threshold, run.recipe.sweep_thresholds)])
-    return measure(run, "actor sweep", [each | ACTOR_ALONE for each in schedules])
+    return measure(run, stage, [each | ACTOR_ALONE for each in schedules])
 
 
 def sweep_gate(run: TrainingRun) -> list[Point]:
@@ -46,7 +50,20 @@ def default_budget(actor: Sequence[Point]) -> float:
 
 
 def first_try_schedule(sweep: Sequence[Point], budget: float) -> Settings:
-    return schedule_of(_slowest_within(sweep, _FIRST_TRY_SHARE * budget, 1)[0])
+    return schedule_of(min(_useful(sweep), key=lambda point: abs(point.mean_passes - _FIRST_TRY_SHARE * budget)))
+
+
+def _with_budget_spent(run: TrainingRun, sweep: list[Point], budget: float) -> list[Point]:
+    """Return the sweep with one more threshold, which should nearly spend the budget, if that lies between two."""
+    passes = _SPENT_SHARE * budget
+    by_threshold = [point for point in sweep if 0 < point.settings.get("confidence_threshold", 0) < 1]
+    for low, high in pairwise(sorted(by_threshold, key=lambda point: point.settings["confidence_threshold"])):
+        if low.mean_passes < _SPENT_SHARE * passes and budget < high.cautious_passes and passes < high.mean_passes:
+            doubts = [math.log(1 - point.settings["confidence_threshold"]) for point in (low, high)]
+            doubt = math.exp(np.interp(passes, [low.mean_passes, high.mean_passes], doubts))
+            threshold = round(1 - float(f"{doubt:.2g}"), 9)
+            return sweep + measure(run, "budget's threshold", [low.settings | {"confidence_threshold": threshold}])
+    return sweep
 
 
 def schedule_of(point: Point) -> Settings:
@@ -59,15 +76,14 @@ def distinct(settings: Sequence[Settings]) -> list[Settings]:
 
 def choose(run: TrainingRun, actor: list[Point], gated: list[Point], budget: float, remasks: bool) -> Choice:
     """Try remasks, the gate and both kinds of retry. The critic must lead the actor by more than noise would."""
-    schedules = [
-        schedule_of(each) for sweep in (actor, gated) for each in _slowest_within(sweep, budget, _SCHEDULES_TRIED)
-    ]
+    schedules = [schedule_of(each) for sweep in (actor, gated) for each in _slowest_within(sweep, budget)]
     if run.critic.config.judges_answers:
         methods = ("actor_only", "count_set") if remasks else ("actor_only",)
         ways = [each | {"remask_method": method, "retry": "backtrack"} for each in schedules for method in methods]
         points = _with_retries(run, ways, budget)
     else:
         points = measure(run, "selection", [each | {"remask_method": "count_set"} for each in schedules])
+    actor, gated = (_with_budget_spent(run, sweep, budget) for sweep in (actor, gated))
     rival, with_critic = _best(actor, budget), _best([*points, *gated], budget)
     change = paired_difference(rival.right, with_critic.right)
     lead = change.rescued - change.broken
@@ -89,8 +105,10 @@ def _with_retries(run: TrainingRun, ways: Sequence[Settings], budget: float) -> 
 
     def with_many_tries(found: Search, retry: str) -> list[Point]:
         affordable = [score for score in scores if found.point(_FEW_TRIES, score).cautious_passes < budget]
+        if not (affordable and any(each.right for tries in found.tries for each in tries)):
+            return []
         settings = found.settings | {"max_tries": _TRIES[-1], "retry": retry}
-        return [best_of(each) for each in search(run, "selection", [settings], max(affordable))] if affordable else []
+        return [best_of(each) for each in search(run, "selection", [settings], max(affordable))]
 
     searches = search(run, "selection", [each | {"max_tries": _FEW_TRIES} for each in ways], max(scores))
     points = list(map(best_of, searches))
@@ -109,13 +127,17 @@ def _rank(point: Point, budget: float) -> tuple[float, float]:
     return point.accuracy if point.cautious_passes <= budget else -1, -point.mean_passes
 
 
-def _slowest_within(sweep: Sequence[Point], passes: float, count: int) -> list[Point]:
-    """Return the slowest points within these passes, leaving out any that a faster one clearly beats."""
-    useful = [
+def _slowest_within(sweep: Sequence[Point], passes: float) -> list[Point]:
+    useful = _useful(sweep)
+    return [point for point in useful if point.mean_passes <= passes][-_SCHEDULES_TRIED:] or useful[:1]
+
+
+def _useful(sweep: Sequence[Point]) -> list[Point]:
+    """Return the points from the fastest to the slowest, leaving out any that a faster one clearly beats."""
+    return [
         point
         for point in sorted(sweep, key=lambda point: point.mean_passes)
         if not any(
             other.mean_passes <= point.mean_passes and other.accuracy > point.accuracy + _NEAR_BEST for other in sweep
         )
     ]
-    return [point for point in useful if point.mean_passes <= passes][-count:] or useful[:1]

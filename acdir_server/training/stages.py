@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from acdir_server.settings import SCHEDULE_SETTINGS
-from acdir_server.training.careful_answers import answer_questions
+from acdir_server.training.careful_answers import allow_gated_answers, answer_questions
 from acdir_server.training.judge_training import Exploring, JudgeTraining
 from acdir_server.training.recipes import NEVER_REMASK
 from acdir_server.training.run import TrainingRun, at_threshold
@@ -43,6 +43,9 @@ def run_stages(run: TrainingRun, rule: Exploring) -> tuple[Choice, dict[str, Any
     judging = JudgeTraining(run, rule, labels) if recipe.answer_steps else None
     if judging:
         judging.explore([main, *schedules])
+    if critic.gate and not run.sets.has_references:
+        allow_gated_answers(run)
+        actor = sweep_actor(run, "second actor sweep")
     gated = sweep_gate(run) if critic.gate else []
     if judging:
         served = [main, *([first_try_schedule(gated, budget)] if gated else [])]

@@ -225,7 +225,6 @@ def test_train_critic_works_on_it(bert, tmp_path):
     (tmp_path / "sums.jsonl").write_text("".join(json.dumps(each) + "\n" for each in problems))
     flags = {"ckpt_path": bert, "data": tmp_path / "sums.jsonl", "output": tmp_path / "critic", "scorer": "exact"}
     flags |= {"gen_length": 8, "rollouts": 4, "supervised_steps": 2, "supervised_batch": 4, "device": "cpu"}
-    flags |= {"reward_steps": 1, "reward_batch": 1}
     assert main(["train-critic", *(f"--{name}={value}" for name, value in flags.items())]) == 0
     with Engine(bert, critic_ckpt_path=tmp_path / "critic", device="cpu") as engine:
         assert engine.generate("1 + 1?", gen_length=8, ignore_eos=True).stats["policy_decisions"] > 0

@@ -13,10 +13,11 @@ from acdir_server.training.trajectories import padded_prompts
 from tests.tiny import FAMILIES
 
 RECIPE = (
-    "--gen_length 10 --rollouts 4 --supervised_steps 2 --supervised_batch 4 --reward_steps 1 --reward_batch 2 "
-    "--reward_group 2 --validation_size 1 --calibration_offsets 0 --answer_rollouts 4 --answer_steps 1 "
+    "--gen_length 10 --rollouts 4 --supervised_steps 2 --supervised_batch 4 "
+    "--validation_size 1 --calibration_offsets 0 --answer_rollouts 4 --answer_steps 1 "
     "--answer_batch 2 --critic_width 16 --thresholds 0.9 --sweep_thresholds 0.9 --device cpu"
 )
+IN_FULL = {"remask_method": "count_set", "unmask_policy": "critic", "max_tries": 2}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_a_critic_is_trained_and_served(family_checkpoint, tmp_path, family, fla
     paths = ["--ckpt_path", actor, "--data", data, "--output", critic]
     assert main(["train-critic", *map(str, paths), *RECIPE.split(), *flags.split()]) == 0
     with Engine(actor, critic_ckpt_path=critic, device="cpu") as engine:
-        stats = engine.generate("2 + 1?", gen_length=10, ignore_eos=True).stats
+        stats = engine.generate("2 + 1?", gen_length=10, ignore_eos=True, **IN_FULL).stats
     assert (stats["remask_method"], stats["completion_tokens"]) == ("count_set", 10)
     assert 0 <= stats["answer_score"] <= 1
 

@@ -9,11 +9,11 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-from runs import EVALUATE, PROMPT, REQUEST, TRAIN, answer_of, flags
+from acdir_server.training.critic_stages import Stages
+from runs import EVALUATE, PROMPT, REQUEST, REWARD, TRAIN, answer_of, flags
 
 from acdir_server import Engine
 from acdir_server.commands import COMMANDS, main
-from acdir_server.training.critic_stages import Stages
 from tests import tiny
 from tests.api.harness import Server
 
@@ -29,7 +29,7 @@ def interrupted(method, at, output):
         return original(self, number, *more)
 
     with mock.patch.object(Stages, method, step):
-        assert main([*TRAIN, "--output", output]) == 130
+        assert main([*TRAIN, *REWARD, "--output", output]) == 130
 
 
 def store():
@@ -39,7 +39,7 @@ def store():
     shutil.rmtree("actor/critic")
     rows = [{"question": f"{n} + 1?", "answer": f"#### {n + 1}"} for n in range(30)]
     Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    assert main([*TRAIN, "--output", "critic"]) == 0
+    assert main([*TRAIN, *REWARD, "--output", "critic"]) == 0
     interrupted("supervised_step", 5, "training")
 
     with Engine("actor", critic_ckpt_path="critic", device="cpu") as engine:

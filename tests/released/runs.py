@@ -7,8 +7,10 @@ from pathlib import Path
 
 _MODEL = ["--ckpt_path", "actor", "--device", "cpu", "--gen_length", "12", "--block_length", "4"]
 _DATA = ["--data", "sums.jsonl", "--scorer", "number"]
-_RECIPE = """--rollouts 6 --supervised_steps 12 --supervised_batch 4 --reward_steps 2 --reward_batch 3 --reward_group 2
---calibration_offsets 0 1 --critic_width 8 --critic_heads 2 --critic_layers 1 --save_seconds 0"""
+_RECIPE = """--rollouts 6 --supervised_steps 12 --supervised_batch 4 --calibration_offsets 0 1 --critic_width 8
+--critic_heads 2 --critic_layers 1 --save_seconds 0"""
+# The stored runs were begun with these too. The changelog says to leave them out now.
+REWARD = ["--reward_steps", "2", "--reward_batch", "3", "--reward_group", "2"]
 
 TRAIN = ["train-critic", *_MODEL, *_DATA, *_RECIPE.split()]
 EVALUATE = ["eval", *_MODEL, *_DATA, "--critic_ckpt_path", "critic", "--count_logit_bias", "0,3,3", "--limit", "5"]

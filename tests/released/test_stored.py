@@ -6,6 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from acdir_server.networks.critic.store import load_critic
+from safetensors.torch import load_file
 
 from acdir_server import Engine
 from acdir_server.commands import main
@@ -35,12 +38,21 @@ def test_an_interrupted_training_goes_on_from_its_checkpoint(caplog):
     assert "supervised: 5/12" in caplog.text and "supervised: 0/12" not in caplog.text
     assert json.loads(Path("training/config.json").read_text())["training"]["tokens_per_step"] == 2
     with Engine("actor", critic_ckpt_path="training", device="cpu") as engine:
-        assert answer_of(engine)["remasked"]
+        assert engine.generate(PROMPT, **REQUEST, remask_method="count_set", max_tries=1).stats["remask_count"]
 
 
-def test_an_interrupted_training_refuses_what_its_rollouts_cannot_teach(capsys):
-    assert main([*TRAIN, "--output", "training", "--answer_steps", "5"]) == 2
-    assert "Finish it with its own command" in capsys.readouterr().err
+def test_a_run_that_had_calibrated_its_token_network_keeps_it_and_gains_a_judge(caplog):
+    caplog.set_level(logging.INFO)
+    stored = load_file("training-2/training-state/checkpoint.safetensors")
+    command = [*TRAIN, "--answer_rollouts", "2", "--output", "training-2"]
+    assert main([*command, "--pass_cost", "0.5"]) == 2 and "rollouts: " not in caplog.text
+    assert main(command) == 0
+    assert "rollouts: " not in caplog.text and "supervised: " not in caplog.text
+    critic = load_critic(Path("training-2"))
+    assert critic.judge and critic.gate
+    for name, tensor in critic.state_dict().items():
+        if not name.startswith(("judge.", "gate.", "heads.bias")):
+            assert torch.equal(tensor, stored[f"best.{name}"])
 
 
 def test_a_stats_file_is_summarised_and_new_rows_keep_its_keys(capsys):

@@ -1,4 +1,4 @@
-"""The answer head's training, and the closing comparison."""
+"""What the judge and the gate learn from."""
 
 import dataclasses
 
@@ -6,54 +6,106 @@ import numpy as np
 import pytest
 import torch
 from acdir_server.metrics.datafile import Item, ask
-from acdir_server.networks.critic.config import CriticConfig
-from acdir_server.networks.critic.network import AnswerHead
-from acdir_server.networks.critic.store import load_critic, random_critic
+from acdir_server.networks.critic.judge import Judge
+from acdir_server.networks.critic.store import load_critic
 
-from acdir_server import Engine
-from acdir_server.config.engine_config import DEMO_CRITIC
-from acdir_server.training.answer_run import AlwaysRetry
-from acdir_server.training.answers import (
-    AnswerExamples,
-    answer_examples,
-    answer_loss,
-    choose_accept_score,
-    fit_calibration,
-)
-from acdir_server.training.comparison import FINISHED, Point, comparison_report, rival
+from acdir_server.training.answers import AnswerExamples, answer_examples, answer_loss, fit_calibration
+from acdir_server.training.candidates import candidate_examples, moments_on_course
 from acdir_server.training.optimizer import Optimizer
+from acdir_server.training.planted_mistakes import MistakePlanter
 from acdir_server.training.probe import Probe
-from acdir_server.training.rollouts import split_tries
 from acdir_server.training.trajectories import Trajectories
-from acdir_server.training.validation import Trial
+from acdir_server.training.tries import label_tries, split_tries
 from tests.training.test_critic import visible_set
 
 QUESTION = "Tom has 12 apples. He buys 7 more. How many apples does he have now?"
+GATED = {"remask_method": "actor_only", "unmask_policy": "critic", "confidence_threshold": 0.9, "trace": True}
 
 
-def test_training_shows_the_head_each_try_as_serving_does():
-    critic = random_critic(dataclasses.replace(CriticConfig.read(DEMO_CRITIC), answer_layers=1))
-    with Engine(rules={"again": AlwaysRetry(critic)}, device="cpu", gen_length=32) as engine:
-        result = engine.generate(QUESTION, remask_method="again", max_tries=3, trace=True, seed=1)
-        tries = split_tries(result, engine.config)
-        answers = Trajectories.of([(Item("0", ask(QUESTION), ["19"]), each, True) for each in tries], engine.config, 0)
-        scores = critic.answer_head(answer_examples(Probe(engine), answers, False).seen).logit
-    assert len({each.text for each in tries}) > 1 and tries[result.stats["kept_try"]].text == result.text
-    served = torch.tensor([each.trace[-1]["answer_score"] for each in tries], dtype=torch.float64).logit()
-    torch.testing.assert_close(scores.double(), served, atol=0.05, rtol=0)  # Training keeps states in bfloat16.
+def labelled(engine, results):
+    rollouts = [(Item("0", ask(QUESTION), ["19"]), each, True) for each in results]
+    return label_tries(Trajectories.of(rollouts, engine.config), False, engine.config.special.ends)
 
 
-def test_verdicts_alone_teach_the_head_that_one_flaw_spoils_an_answer(actor):
-    config = load_critic(actor / "critic").config
+def test_training_shows_the_judge_each_try_as_serving_does(demo, monkeypatch):
+    rule = demo.models.rules["count_set"]
+    monkeypatch.setattr(rule, "accept_score", 2)
+    result = demo.generate(QUESTION, **GATED, gen_length=32, max_tries=5)
+    results, served, passes = zip(*split_tries(result, demo.config), strict=True)
+    assert len({each.text for each in results}) > 1 and results[result.stats["kept_try"]].text == result.text
+    assert passes[-1] == result.stats["forward_passes"]
+    scores = rule.critic.judge(answer_examples(Probe(demo), labelled(demo, results)).seen).logit
+    # Training keeps states in bfloat16.
+    torch.testing.assert_close(scores.double(), torch.tensor(served, dtype=torch.float64).logit(), atol=0.05, rtol=0)
+
+
+def test_training_shows_the_gate_each_block_as_serving_does(demo):
+    result = demo.generate(QUESTION, **GATED, gen_length=48, block_length=8)
+    answer = labelled(demo, [result])
+    rows, at = moments_on_course(answer, demo.config.special.ends).T
+    examples = candidate_examples(Probe(demo), answer[rows], at)
+    scores = demo.models.rules["count_set"].critic.gate(examples.block).sigmoid()
+    assert len(at) == len(result.trace) and result.trace[-1]["block"] > 0
+    for record, own, right in zip(result.trace, scores, examples.right, strict=True):
+        columns = [commit["position"] % 8 for commit in record["commits"]]
+        assert own[columns].tolist() == pytest.approx([commit["score"] for commit in record["commits"]], abs=0.01)
+        assert right[columns].all()
+
+
+def tries(*rows, reference="abc$"):
+    """Each row is a text, the pass of each of its characters, and whether it is right."""
+
+    def ids(texts):
+        return torch.tensor([list(text.encode()) for text in texts], dtype=torch.int32)
+
+    tokens, passes = ids(row[0] for row in rows), ids(row[1] for row in rows) - ord("0")
+    verdict = torch.tensor([row[2] for row in rows], dtype=torch.int8)
+    return Trajectories(
+        tokens[:, :1], tokens, passes, tokens.float(), tokens < 0, verdict, ids([reference] * len(rows))
+    )
+
+
+def blamed(found):
+    return [
+        own.nonzero()[:, 0].tolist() if known else None
+        for own, known in zip(found.blame, found.has_target, strict=True)
+    ]
+
+
+def test_the_first_commit_that_the_reference_lacks_is_blamed_unless_a_ban_was_the_mistake():
+    found = tries(("xyc$", "2103", 0), ("xyz$", "2103", 0), ("xbc$", "2103", 0), ("abc$", "2103", 1))
+    assert blamed(label_tries(found, True, [ord("$")])) == [[1], [], [0], []]
+
+
+def test_where_many_answers_are_right_the_closest_right_try_is_the_target():
+    found = tries(("pqr$", "0123", 0), ("stu$", "0123", 1), ("pqv$", "0123", 1))
+    assert blamed(label_tries(found, False, [ord("$")]))[0] == [2]
+    assert blamed(label_tries(found[torch.tensor([0])], False, [ord("$")])) == [None]
+
+
+def test_a_planted_mistake_is_one_that_the_scorer_minds():
+    answers = [[1, 2, 3, 7], [1, 2, 3, 8], [1, 4, 3, 9]]
+    planted = [MistakePlanter(answers, seed).plant(answers[0], lambda ids: ids[-1] == 7) for seed in range(20)]
+    assert {tuple(each) for each in planted} == {(1, 2, 3, 8), (1, 2, 3, 9)}
+    assert MistakePlanter(answers, 0).plant(answers[0], lambda ids: True) is None
+
+
+def test_the_judge_learns_that_one_flaw_spoils_an_answer_and_which_commit_to_blame(actor):
+    config = dataclasses.replace(load_critic(actor / "critic").config, width=16, judge_layers=1)
     seen = visible_set(128, 6)
-    head = AnswerHead(CriticConfig(config.actor, width=16, heads=2, answer_layers=1))
-    right = (seen.probability > 0.1).all(1)
-    examples = AnswerExamples(seen, right.float(), torch.zeros(128, 6), torch.zeros(128, dtype=torch.bool))
-    optimizer = Optimizer(head)
-    for _ in range(60):
-        answer_loss(head(seen), examples).backward()
+    flawed = seen.probability < 0.1
+    seen = dataclasses.replace(
+        seen, hidden=0 * seen.hidden, embedding=0 * seen.hidden[:, :, 0], gate_score=0 * seen.age
+    )
+    right, unknown = ~flawed.any(1), torch.zeros(128, dtype=torch.bool)
+    judge, examples = Judge(config).eval(), AnswerExamples(seen, right.float(), flawed.float(), unknown, flawed, ~right)
+    optimizer = Optimizer(judge)
+    for _ in range(80):
+        answer_loss(judge(seen), examples).backward()
         optimizer.step(0.02)
-    assert ((head(seen).logit > 0) == right).float().mean() > 0.95
+    logit, _, blame = judge(seen)
+    assert ((logit > 0) == right).float().mean() > 0.95
+    assert flawed.gather(1, blame.argmax(1, keepdim=True))[~right].float().mean() > 0.95
 
 
 def test_calibration_recovers_the_true_odds():
@@ -67,37 +119,3 @@ def test_calibration_recovers_the_true_odds():
 def test_one_sided_verdicts_give_a_finite_score_and_keep_the_order(right):
     slope, offset = fit_calibration(np.linspace(-3, 3, 98), np.full(98, right))
     assert slope > 0 and 1 / (1 + np.exp(-offset)) == pytest.approx(0.99 if right else 0.01, abs=0.002)
-
-
-@pytest.mark.parametrize(
-    ("wrong", "right", "accept"),
-    [((0, 0.2), (0.99, 1), 0.9), ((0, 0.95), (0.99, 1), 0.94), ((0.5, 0.7), (0.5, 0.7), 0.55)],
-    ids=["sharp", "with subtle mistakes", "blind"],
-)
-def test_the_accept_score_catches_wrong_answers_without_retrying_everything(wrong, right, accept):
-    scores = np.concatenate((np.linspace(*wrong, 101), np.linspace(*right, 101)))
-    assert choose_accept_score(scores, np.arange(202) > 100) == pytest.approx(accept, abs=0.001)
-
-
-def point(right, passes, method="actor_only", **settings):
-    return Point({"remask_method": method, **settings}, Trial([True] * right + [False] * (100 - right), [passes] * 100))
-
-
-ACTOR = [point(50, 4, confidence_threshold=0.5), point(80, 10, confidence_threshold=0.9), point(79, 40)]
-
-
-@pytest.mark.parametrize(("passes", "index"), [(3, 0), (4, 0), (5, 1), (20, 1), (99, 1)])
-def test_a_gap_in_the_sweep_favours_the_actor(passes, index):
-    assert rival(point(70, passes, FINISHED), ACTOR) is ACTOR[index]
-
-
-def test_a_gain_below_the_actors_curve_is_not_claimed():
-    text = comparison_report([*ACTOR, point(75, 12, FINISHED, confidence_threshold=0.5)])
-    assert "nowhere clearly above" in text and "with the critic" not in text
-
-
-def test_the_best_points_come_with_their_flags():
-    text = comparison_report([*ACTOR, point(95, 14, FINISHED, max_tries=6), point(80, 6, FINISHED)])
-    assert "Most accurate: 95.0% right in 14.0 passes, with the critic\n    --max_tries 6\n" in text
-    assert "best accuracy: 80.0% right in 6.0 passes, with the critic" in text
-    assert "--remask_method actor_only --confidence_threshold 0.9" in text and "at 1 of 2 points" in text

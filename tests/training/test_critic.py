@@ -32,20 +32,25 @@ def critic(actor):
     return load_critic(actor / "critic")
 
 
+def first_five(seen):
+    given = {name: each for name, each in vars(seen).items() if each is not None}
+    return VisibleSet(**{name: each[:1, :5] if each.dim() > 1 else each[:1] for name, each in given.items()})
+
+
 def test_padding_and_neighbours_do_not_change_a_verdict(critic):
     padded = visible_set(3, 9)
     padded.present[0, 5:] = False
-    alone = VisibleSet(**{name: each[:1, :5] if each.dim() > 1 else each[:1] for name, each in vars(padded).items()})
-    for own, in_batch in zip(critic(alone), critic(padded), strict=True):
+    for own, in_batch in zip(critic(first_five(padded)), critic(padded), strict=True):
         torch.testing.assert_close(own[0].exp(), in_batch[0, : own.shape[1]].exp())
 
 
-def test_padding_and_neighbours_do_not_change_an_answers_score(critic):
-    head = random_critic(dataclasses.replace(critic.config, answer_layers=2)).answer_head
+@pytest.mark.parametrize("name", ["answer_head", "judge"])
+def test_padding_and_neighbours_do_not_change_an_answers_score(critic, name):
+    head = getattr(random_critic(dataclasses.replace(critic.config, answer_layers=2, judge_layers=2)), name)
     padded = visible_set(3, 9)
+    padded = dataclasses.replace(padded, embedding=padded.hidden[:, :, 0], gate_score=torch.rand(3, 9))
     padded.present[0, 5:] = False
-    alone = VisibleSet(**{name: each[:1, :5] if each.dim() > 1 else each[:1] for name, each in vars(padded).items()})
-    torch.testing.assert_close(head(alone).logit[0], head(padded).logit[0])
+    torch.testing.assert_close(head(first_five(padded)).logit[0], head(padded).logit[0])
 
 
 def test_a_version_1_critic_loads_without_an_answer_head(critic, tmp_path):
@@ -86,9 +91,11 @@ def test_a_stored_critic_loads_by_its_folder_or_either_file(critic, tmp_path):
     ("change", "told"),
     [
         ({"format": "other"}, "does not describe"),
-        ({"format_version": 3}, "Upgrade"),
+        ({"format_version": 4}, "Upgrade"),
         ({"answer_layers": -1}, "impossible sizes"),
         ({"answer_layers": 1}, "answer_head"),
+        ({"gate_layers": -1}, "impossible sizes"),
+        ({"judge_layers": 1}, "judge"),
         ({"accept_score": 90}, "from 0 to 1"),
         ({"heads": 5}, "impossible sizes"),
         ({"width": 64}, "train-critic"),

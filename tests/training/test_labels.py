@@ -9,7 +9,6 @@ from acdir_server.metrics.datafile import Item, ask
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acdir_server.training import batch_cycle
 from acdir_server.training.batch_cycle import BatchCycle
 from acdir_server.training.probe import Probe
 from acdir_server.training.recipes import CriticData, CriticRecipe
@@ -58,7 +57,7 @@ def test_reference_labels_mark_only_the_tokens_that_differ(demo, result):
 @given(steps=st.integers(1, 60), reuse=st.integers(1, 5), room=st.integers(1, 20), resumed_at=st.integers(0, 59))
 def test_a_batch_is_made_once_and_a_resumed_run_gets_the_same(steps, reuse, room, resumed_at):
     def run(first):
-        cycle, made = BatchCycle(steps, reuse, batch_cycle._KEPT_BYTES // room), []
+        cycle, made = BatchCycle(steps, reuse, room), []
         return [cycle.batch(step, lambda number: made.append(number) or number) for step in range(first, steps)], made
 
     taken, made = run(0)
@@ -73,5 +72,5 @@ def test_scale_changes_only_the_sizes_that_were_not_given():
     assert (scaled.answer_rollouts, scaled.answer_steps) == (100, usual.answer_steps // 4)
     assert [CriticRecipe(supervised_steps=steps).scaled().answer_steps for steps in (0, 9)] == [usual.answer_steps, 9]
     assert scaled.supervised_batch == usual.supervised_batch
-    assert [CriticData().scaled(scale).validation_size for scale in (0.01, 0.25, 4)] == [50, 125, 500]
+    assert [CriticData().scaled(scale).validation_size for scale in (0.01, 0.25, 4)] == [50, 250, 1000]
     assert CriticData(validation_size=400).scaled(0.25).validation_size == 400

@@ -1,6 +1,6 @@
-"""What the two stages of critic training learn from."""
+"""What the token network learns from, and the problems that training reads."""
 
-import dataclasses
+import json
 
 import pytest
 import torch
@@ -13,16 +13,12 @@ from acdir_server.evaluation.options import TaskOptions
 from acdir_server.evaluation.tasks import build_task
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
-from acdir_server.settings import RequestSettings
-from acdir_server.training.critic_stages import group_advantages
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.probe import Probe
 from acdir_server.training.problem_sets import ProblemSets, written_solution
 from acdir_server.training.recipes import CriticData
-from acdir_server.training.reward import Explorer, add_policy_gradient, log_probabilities
 from acdir_server.training.trajectories import NEVER, Trajectories
-from acdir_server.training.validation import Trial, report
 from tests.training.test_critic import visible_set
 
 QUESTION = "Tom has 12 apples. He buys 7 more. How many apples does he have now?"
@@ -63,40 +59,6 @@ def test_supervised_steps_teach_all_three_heads(actor):
     assert (windows.argmax(-1) >= (seen.distance * labels).amax(1)).float().mean() > 0.9
 
 
-def test_the_policy_gradient_favours_the_actions_of_the_better_rollout(actor):
-    critic = load_critic(actor / "critic")
-    critic.shift_counts(2)
-    explorer = Explorer(critic)
-    torch.manual_seed(0)
-    with Engine(actor, rules={"explore": explorer}, device="cpu") as engine:
-        exploring = {"remask_method": "explore", "deterministic_joint_argmax": False, "force_remask_window": 0}
-        request = RequestSettings(**exploring, gen_length=12, block_length=4, ignore_eos=True, seed=0)
-        job = engine.planner.jobs(["Hi"], request)[0]
-        advantages = {job: 1.0, dataclasses.replace(job, item_index=1): -1.0}
-        engine.run(list(advantages))
-    decisions = explorer.take_decisions()
-
-    def totals():
-        found = dict.fromkeys(advantages, 0.0)
-        for each in decisions:
-            copies = {name: tensor.clone() for name, tensor in each.tensors.items()}
-            for owner, value in zip(each.jobs, log_probabilities(critic, copies).tolist(), strict=True):
-                found[owner] += value
-        return list(found.values())
-
-    before = totals()
-    add_policy_gradient(critic, decisions, advantages)
-    assert critic.heads.weight.grad.abs().sum(1).all()
-    Optimizer(critic).step(1e-4)
-    after = totals()
-    assert after[0] - after[1] > before[0] - before[1]
-
-
-def test_a_right_answer_outweighs_passes_and_passes_break_ties():
-    slow, fast, wrong = group_advantages([True, True, False], [14, 10, 6], pass_cost=0.2)
-    assert fast > slow > 0 > wrong and slow + fast + wrong == pytest.approx(0)
-
-
 def test_no_validation_question_is_trained_on(actor, data):
     with Engine(actor, gen_length=8, device="cpu") as engine:
         sets = ProblemSets(CriticData(data=str(data)), engine.planner)
@@ -121,9 +83,39 @@ def test_gsm8k_marks_are_left_out_of_a_reference():
     assert written_solution(item) == "2+3=5 pens\nThe answer is 5."
 
 
-@pytest.mark.parametrize(("rescued", "verdict"), [(2, "no clear gain"), (20, "confirm the gain")])
-def test_the_report_counts_rescued_and_broken_and_claims_only_a_clear_gain(rescued, verdict):
-    baseline = Trial([False] * 30 + [True] * 30, [10] * 60)
-    critic = Trial([True] * rescued + [False] * (31 - rescued) + [True] * 29, [11] * 60)
-    text = report(baseline, {"supervised": critic}, "supervised")
-    assert f"rescued {rescued} and broke 1." in text and verdict in text
+def problem_sets(actor, path, rows, **options):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    planner = Planner(EngineConfig(EngineOptions(ckpt_path=actor, gen_length=8)))
+    return ProblemSets(CriticData(data=str(path), **options), planner)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "has_references"),
+    [
+        ({"id": 7}, {}, False),
+        ({"answer": ""}, {}, False),
+        ({"choices": ["x", "y"]}, {}, False),
+        ({"answer": 3}, {"answer_field": "none"}, False),
+        ({"answer": 3}, {}, True),
+    ],
+)
+def test_a_file_may_hold_only_questions(actor, tmp_path, fields, options, has_references):
+    sets = problem_sets(actor, tmp_path / "q.jsonl", [{"question": f"{n}?", **fields} for n in range(4)], **options)
+    assert sets.has_references == has_references and len(sets.unanswered()) == (0 if has_references else 4)
+    assert ("B. y" in sets.validation[0].question) == ("choices" in fields)
+
+
+def test_an_answer_under_an_unknown_name_is_not_passed_over(actor, tmp_path):
+    with pytest.raises(ValueError, match="--answer_field"):
+        problem_sets(actor, tmp_path / "q.jsonl", [{"question": f"{n}?", "sum": n} for n in range(4)])
+
+
+@pytest.mark.parametrize(("options", "accepts_other_wording"), [({}, False), ({"scorer": "number"}, True)])
+def test_careful_answers_stand_in_for_references(actor, tmp_path, options, accepts_other_wording):
+    sets = problem_sets(actor, tmp_path / "q.jsonl", [{"question": f"{n}?"} for n in range(4)], **options)
+    sets.take_as_references(["So 2 + 3 = 5."] * 4)
+    sets.add_references(["It is 6."])
+    held_out, trained = sets.validation[0], sets.training(0, 1)[0]
+    assert not sets.unanswered() and sets.is_right(trained, "So 2 + 3 = 5.")
+    assert sets.is_right(trained, "It is 5.") == accepts_other_wording
+    assert sets.is_right(held_out, "It is 6.") and not sets.is_right(trained, "It is 6.")

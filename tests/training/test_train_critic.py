@@ -1,5 +1,6 @@
 """`acdir train-critic` from end to end, on a tiny actor."""
 
+import itertools
 import json
 import shutil
 import socket
@@ -13,13 +14,12 @@ from acdir_server.networks.critic.store import load_critic
 
 from acdir_server import Engine
 from acdir_server.commands import main
-from acdir_server.training.answer_run import AnswerRun
-from acdir_server.training.critic_stages import Stages
+from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.workspace import Workspace
 from tests.api.harness import environment
 
 SMALL = """--device cpu --gen_length 12 --block_length 4 --scorer number --rollouts 6 --supervised_steps 12
---supervised_batch 4 --reward_steps 3 --reward_batch 3 --reward_group 2 --calibration_offsets 0 1 --critic_width 16
+--supervised_batch 4 --calibration_offsets 0 1 --critic_width 16
 --critic_layers 1 --save_seconds 0 --answer_rollouts 3 --answer_steps 6 --answer_batch 3
 --sweep_thresholds 0.5 --thresholds 0.5"""
 
@@ -49,28 +49,30 @@ def assert_same_critic(first, second):
     torch.testing.assert_close(load_critic(first).state_dict(), load_critic(second).state_dict(), atol=1e-6, rtol=0)
 
 
-def interrupt(monkeypatch, method, at, owner=Stages):
-    original = getattr(owner, method)
+def interrupt(monkeypatch, at):
+    """Stop the run at this optimizer step, counted over all stages."""
+    original, steps = Optimizer.step, itertools.count()
 
-    def step(self, number, *more):
-        if number == at:
+    def step(self, rate):
+        if next(steps) == at:
             raise KeyboardInterrupt
-        return original(self, number, *more)
+        return original(self, rate)
 
-    monkeypatch.setattr(owner, method, step)
+    monkeypatch.setattr(Optimizer, "step", step)
 
 
 def test_the_critic_serves_and_records_how_it_was_made(actor, trained):
     assert {file.name for file in trained.iterdir()} == {"config.json", "critic.safetensors"}
     facts = record(trained)
     assert (facts["supervised_steps"], facts["data"], facts["validation"]["problems"]) == (12, "train.jsonl", 3)
-    assert set(facts["calibration"]) == {"supervised", "reward"}
     with Engine(actor, critic_ckpt_path=trained, device="cpu") as engine:
-        stats = engine.generate("1 + 1?", gen_length=8, max_tries=2).stats
-    # This actor gets nothing right, and the head has learnt that.
-    assert stats["policy_decisions"] > 0 and stats["answer_score"] < 0.3 and stats["tries"] == 2
-    assert facts["chosen_labels"] == "reference" and facts["answer_head"]["wrong_retried"] == 6
-    assert any("--max_tries 6" in point["flags"] for point in facts["comparison"])
+        stored = engine.generate("1 + 1?").stats
+        stats = engine.generate("1 + 1?", remask_method="count_set", unmask_policy="critic", max_tries=2).stats
+    # This actor gets nothing right. So its own setting is stored, with the flags, and the judge doubts all answers.
+    assert (stored["remask_method"], stored["gen_length"], stored["block_length"]) == ("actor_only", 12, 4)
+    assert stats["policy_decisions"] > 0 and stats["answer_score"] < 0.3
+    assert (stats["tries"], stats["retry"], facts["chosen_labels"]) == (2, "backtrack", "reference")
+    assert any("tries that backtrack" in point["decoding"] for point in facts["validation"]["tried"])
 
 
 @pytest.mark.slow
@@ -78,39 +80,47 @@ def test_a_killed_run_resumes_to_the_same_critic(command, trained, tmp_path, cap
     output = tmp_path / "critic"
     process = subprocess.Popen([sys.executable, "-m", "acdir_server", *command(output)], env=environment())
     try:
-        while process.poll() is None and not Workspace(output).has("checkpoint"):
+        while process.poll() is None and not Workspace(output).has("supervised"):
             time.sleep(0.002)
     finally:
         process.kill()
         process.wait()
     assert not (output / "config.json").exists()
     assert main(command(output)) == 0
-    assert "resuming" in caplog.text and "the critic rescued" in capsys.readouterr().out
+    assert "resuming" in caplog.text and "nothing beats the actor" in capsys.readouterr().out
     assert_same_critic(output, trained)
 
 
-def test_the_reward_stage_resumes_but_not_with_other_flags(command, trained, tmp_path, monkeypatch, refusal):
+@pytest.mark.parametrize(
+    ("at", "told"),
+    [pytest.param(14, "gate: 2/6", marks=pytest.mark.slow), (25, "judge: 4/6")],
+)
+def test_a_stage_resumes_but_not_with_other_flags(command, trained, tmp_path, monkeypatch, refusal, caplog, at, told):
     with monkeypatch.context() as patch:
-        interrupt(patch, "reward_step", 2)
+        interrupt(patch, at)
         assert main(command(tmp_path)) == 130
-    assert "pass_cost was 0.2" in refusal(*command(tmp_path, "--pass_cost", 0.5))
+    assert "pass_budget was None" in refusal(*command(tmp_path, "--pass_budget", 9))
     assert main(command(tmp_path)) == 0
+    assert f"{told}, resuming" in caplog.text
     assert_same_critic(tmp_path, trained)
 
 
-def test_the_answer_head_resumes(command, trained, tmp_path, monkeypatch, caplog):
+def test_questions_alone_train_a_critic_and_such_a_run_resumes(command, tmp_path, monkeypatch, capsys, caplog):
+    (tmp_path / "q.csv").write_text("question\n" + "".join(f"{n} + 1?\n" for n in range(10)))
+    arguments = command(tmp_path / "critic", "--data", tmp_path / "q.csv", "--pass_budget", 30)
     with monkeypatch.context() as patch:
-        interrupt(patch, "step", 4, AnswerRun)
-        assert main(command(tmp_path)) == 130
-    assert main(command(tmp_path)) == 0
-    assert "answer head: 4/6, resuming" in caplog.text
-    assert_same_critic(tmp_path, trained)
+        interrupt(patch, 0)
+        assert main(arguments) == 130
+    assert main(arguments) == 0
+    assert caplog.text.count("careful answers: 0/10") == 1 and "agreement %" in capsys.readouterr().out
+    validation = record(tmp_path / "critic")["validation"]
+    assert validation["pass_budget"] == 30 and any(point["accuracy"] for point in validation["tried"])
 
 
-def test_a_critic_without_one_gets_an_answer_head_and_keeps_its_token_network(actor, command, tmp_path):
+def test_a_critic_without_one_gets_a_judge_and_keeps_its_token_network(actor, command, tmp_path):
     first = actor / "critic"
     sizes = ["--critic_width", 32, "--critic_layers", 2]
-    steps = ["--supervised_steps", 0, "--reward_steps", 0, "--calibration_offsets", 0]
+    steps = ["--supervised_steps", 0, "--calibration_offsets", 0]
     assert main(command(tmp_path, "--critic_ckpt_path", first, *sizes, *steps)) == 0
     before, after = load_critic(first).state_dict(), load_critic(tmp_path).state_dict()
     assert all(torch.equal(tensor, after[name]) for name, tensor in before.items()) and len(after) > len(before)
@@ -124,13 +134,13 @@ def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     variables = environment(GLOO_SOCKET_IFNAME=socket.if_indextoname(1))  # The loopback.
     done = subprocess.run([sys.executable, *launch.split(), *command(tmp_path)], env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert done.stdout.count(b"the critic rescued") == 1
+    assert done.stdout.count(b"nothing beats the actor") == 1
     assert record(tmp_path)["ranks"] == 2
     assert record(tmp_path)["validation"]["actor_only"] == record(trained)["validation"]["actor_only"]
 
 
 def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_path, refusal):
-    further = ["--critic_ckpt_path", trained, "--reward_steps", 0, "--supervised_steps", 1]
+    further = ["--critic_ckpt_path", trained, "--supervised_steps", 1]
     assert "Leave the flag out" in refusal(*command(tmp_path, *further, "--critic_width", 32))
     assert main(command(tmp_path, *further)) == 0
     change = (load_critic(tmp_path).from_hidden.weight - load_critic(trained).from_hidden.weight).abs().max()
@@ -140,7 +150,8 @@ def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_pat
 @pytest.mark.parametrize(
     ("flags", "told"),
     [
-        (["--supervised_steps", 0, "--reward_steps", 0], "nothing to train"),
+        (["--supervised_steps", 0], "nothing to train"),
+        (["--pass_budget", 0.5], "pass_budget"),
         (["--critic_heads", 3], "multiple of --critic_heads"),
         (["--data", ""], "--data is empty"),
         (["--scorer", "likelihood"], "Use --scorer choice"),
