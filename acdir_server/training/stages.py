@@ -35,8 +35,10 @@ def run_stages(run: TrainingRun, rule: Exploring) -> tuple[Choice, dict[str, Any
     schedules = distinct([main, *[schedule_of(actor[0])] * names_schedule, *map(at_threshold, recipe.thresholds)])
     log.info("The budget is %.1f passes.", budget)
 
-    rollouts, labels = collect_first_answers(run, schedules)
-    train_token_network(run, rollouts, labels)
+    labels: str = recipe.labels
+    if recipe.supervised_steps or recipe.answer_steps:
+        rollouts, labels = collect_first_answers(run, schedules)
+        train_token_network(run, rollouts, labels)
     offset = calibrate_remasks(run, main)
     remasks = offset > NEVER_REMASK
 
