@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,7 @@ class EngineConfig:
         self.rule_plugins = of_kind(self.plugins, "rule", ["actor_only", *rule_names()])
         self.policy_plugins = of_kind(self.plugins, "policy", policy_names())
         self.critic_plugin: str | None = None  # The plug-in that loads `critic_path`, if that is no ACDiR critic.
+        self.critic_settings: dict[str, Any] = {}  # The defaults that the critic stores.
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._model_name()}"
         self.remask_methods = {"actor_only", *rule_names(), *self.rule_plugins}
@@ -104,11 +105,6 @@ class EngineConfig:
 
         own = self._checkpoint_defaults()
         self.max_gen_length = options.max_gen_length or own.max_gen_length or self.context
-        flags = options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {})
-        stored = (
-            stored_settings(self.critic_config, self.critic_path) if self.critic_config and self.critic_path else {}
-        )
-        self.critic_settings = {name: stored[name] for name in stored.keys() - set_aside(stored, flags)}
         # The sources of a request's defaults, in rising precedence.
         self.layers: list[dict[str, Any]] = [
             {"remask_method": "count_set" if self.critic_config else self.critic_plugin or "actor_only"},
@@ -117,17 +113,18 @@ class EngineConfig:
             own.named(DecodingSettings),
             self.critic_settings,
             _environment(),
-            flags,
+            options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {}),
         ]
         self.layers[1] |= self._version_defaults()
 
-    def defaults(self, without_critics: Collection[str] = ()) -> dict[str, Any]:
-        """Return the merged layers, leaving out the named settings of the critic's."""
+    def defaults(self, request: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Return the merged layers, without the critic's settings that the flags or the request's fields set aside."""
+        aside = set_aside(self.critic_settings, {**self.layers[-1], **(request or {})})
         return {
             name: value
             for layer in self.layers
             for name, value in layer.items()
-            if not (layer is self.critic_settings and name in without_critics)
+            if not (layer is self.critic_settings and name in aside)
         }
 
     def fetch_weights(self) -> Path:
@@ -217,6 +214,7 @@ class EngineConfig:
             config.check_fits(self.card, name)
             if not options.random_weights:
                 _check_critic_weights(path)
+            self.critic_settings = stored_settings(config, path)
         except CheckpointError as error:
             if not self.critic_is_optional:
                 raise

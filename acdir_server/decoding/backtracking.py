@@ -6,9 +6,8 @@ either undoes another commit of the first answer, or keeps an earlier ban and me
 
 import heapq
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +17,6 @@ from acdir_server.decoding.canvas import Canvas
 _LEAST_SHARE = 1e-6  # Float32 cannot tell a smaller remainder of the probability from 0.
 # A judge without `blame` would always pick the replacement, so each earlier ban puts its branches behind all others.
 _DEPTH_PENALTY = 1e6
-
-
-class Ban(NamedTuple):
-    tokens: tuple[int, ...] = ()
-    probability: float = 0.0  # The actor's probability of all these tokens together.
-
-    def with_own_probability(self, commit: Commit) -> Commit:
-        """Return a commit that was chosen under this ban, with the probability that the actor gave it without."""
-        share = max(1 - self.probability, _LEAST_SHARE)
-        top = [(token, logprob + math.log(share)) for token, logprob in commit.top]
-        return commit._replace(confidence=commit.confidence * share, logprob=commit.logprob + math.log(share), top=top)
 
 
 @dataclass(frozen=True, order=True)
@@ -41,7 +29,12 @@ class Branch:
     depth: int = field(compare=False)  # How many bans led to that try.
     canvas: Canvas = field(compare=False)
     reach: int = field(compare=False)
-    bans: dict[int, Ban] = field(compare=False)
+    bans: dict[int, tuple[int, ...]] = field(compare=False)
+
+    def banned_tokens(self, end_ids: Collection[int]) -> tuple[int, ...]:
+        """Return what the position may no longer hold. One end token's ban covers all, since they read alike."""
+        token = self.canvas.commits[self.position].token
+        return *self.bans.get(self.position, ()), *(end_ids if token in end_ids else (token,))
 
     def kept(self, block_stop: int) -> set[int]:
         """Return the positions that were committed in earlier passes, within the reply and up to this one's block."""
@@ -50,11 +43,11 @@ class Branch:
 
 
 class Backtracking:
-    def __init__(self, max_tries: int) -> None:
-        self.bans: dict[int, Ban] = {}  # Those of the present try, by position.
-        self._max_tries, self._depth = max_tries, 0
+    def __init__(self) -> None:
+        self.bans: dict[int, tuple[int, ...]] = {}  # The present try's banned tokens, by position.
+        self._depth = 0
         self._first_pass = 0  # Commits before this pass were inherited, and already have their branches.
-        self._branches: list[Branch] = []
+        self._branches: list[Branch] = []  # A heap.
 
     def add_try(self, try_index: int, canvas: Canvas, judgement: Judgement, fixed: Collection[int]) -> None:
         """Add a branch for each commit of a judged try, but for the `fixed` positions, where no other token fits."""
@@ -68,18 +61,21 @@ class Backtracking:
             for position, cost in enumerate(costs.tolist())
             if canvas.commit_pass[position] >= self._first_pass and position not in fixed
         )
-        self._branches = heapq.nsmallest(self._max_tries, (*self._branches, *branches))
+        for branch in branches:
+            heapq.heappush(self._branches, branch)
 
-    def take_branch(self) -> Branch | None:
-        return self._branches.pop(0) if self._branches else None
+    def take_branch(self, has_replacement: Callable[[Branch], bool]) -> Branch | None:
+        """Remove and return the likeliest branch at whose position another token can be written."""
+        while self._branches:
+            if has_replacement(branch := heapq.heappop(self._branches)):
+                return branch
+        return None
 
     def follow(self, branch: Branch, kept: set[int], first_pass: int, end_ids: Collection[int]) -> None:
-        """Set the bans of the try that follows the branch. One end token's ban covers all, since they read alike."""
-        commit, earlier = branch.canvas.commits[branch.position], branch.bans.get(branch.position, Ban())
-        tokens = tuple(end_ids) if commit.token in end_ids else (commit.token,)
-        ban = Ban((*earlier.tokens, *tokens), earlier.probability + math.exp(commit.logprob))
-        self.bans = {at: each for at, each in branch.bans.items() if at in kept} | {branch.position: ban}
+        """Set the bans of the try that follows the branch."""
+        self.bans = {at: tokens for at, tokens in branch.bans.items() if at in kept}
+        self.bans[branch.position] = branch.banned_tokens(end_ids)
         self._depth, self._first_pass = branch.depth + 1, first_pass
 
     def forbids(self, commit: Commit) -> bool:
-        return commit.position in self.bans and commit.token in self.bans[commit.position].tokens
+        return commit.token in self.bans.get(commit.position, ())

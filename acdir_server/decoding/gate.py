@@ -51,10 +51,12 @@ class GateGroup(CheckGroup):
         inputs = cast(GateInputs, given)
         assert hidden is not None  # A rule with a gate sets `needs_hidden`.
         own, is_open = choices[inputs["row"]], inputs["is_open"]
+        # A row with NaN logits fails its request later, and needs a valid id until then.
+        candidate = own[..., TOKEN].long().clamp(0, self.sequences[0].context.card.vocab_size - 1)
         block = BlockView(
             present=inputs["present"],
             is_open=is_open,
-            embedding=self.embed(torch.where(is_open, own[..., TOKEN].long(), inputs["token"])),
+            embedding=self.embed(torch.where(is_open, candidate, inputs["token"])),
             hidden=hidden[inputs["row"]],
             probability=torch.where(is_open, own[..., LOGPROB].exp(), own[..., CURRENT_PROBABILITY]),
         )

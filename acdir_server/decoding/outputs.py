@@ -10,8 +10,18 @@ from torch import Tensor
 
 from acdir_server.decoding.algorithms.base import Commit, DecodingAlgorithm, StepOutput
 from acdir_server.decoding.checks import CheckGroup
+from acdir_server.decoding.probe import PROBE_ROWS, read_probe
 from acdir_server.decoding.rows import LogitRows
-from acdir_server.decoding.unmask import COMMITTED, CONFIDENCE, CURRENT_LOGPROB, LOGPROB, PRIORITY, TOKEN, TOP
+from acdir_server.decoding.unmask import (
+    COMMITTED,
+    CONFIDENCE,
+    CURRENT_LOGPROB,
+    CURRENT_PROBABILITY,
+    LOGPROB,
+    PRIORITY,
+    TOKEN,
+    TOP,
+)
 
 
 class PendingOutputs:
@@ -54,7 +64,12 @@ class PendingOutputs:
             if len(request.asked):
                 asked = slice(rows.stops[owner] - len(request.asked), rows.stops[owner])
                 pairs = zip(rows.position[asked].tolist(), choices[asked].tolist(), strict=True)
-                outputs[owner].candidates = [_commit(at, row, sequence.settings.top_logprobs) for at, row in pairs]
+                candidates = [_commit(at, row, sequence.settings.top_logprobs) for at, row in pairs]
+                if request.is_probed:
+                    probabilities = choices[asked, CURRENT_PROBABILITY][-PROBE_ROWS:].tolist()
+                    outputs[owner].probe = read_probe(candidates[-1], *probabilities)
+                    del candidates[-PROBE_ROWS:]
+                outputs[owner].candidates = candidates
                 if sequence.needs_distribution:
                     outputs[owner].asked_logprobs = choices[asked, CURRENT_LOGPROB].tolist()
         return outputs

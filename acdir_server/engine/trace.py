@@ -12,22 +12,19 @@ def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) ->
     def spelt(token: int, prefix: str = "") -> dict[str, Any]:
         return {f"{prefix}token_id": token, f"{prefix}token": tokenizer.decode([token], skip_special=False)}
 
+    def entry(commit: Commit) -> dict[str, Any]:
+        score = {"score": commit.gate_score} if commit.gate_score else {}
+        return {"position": commit.position, **spelt(commit.token), "confidence": commit.confidence, **score}
+
     def written(commit: Commit) -> dict[str, Any]:
         previous = spelt(change.replaced[commit.position], "previous_") if commit.position in change.replaced else {}
-        score = {"score": commit.gate_score} if commit.gate_score else {}
-        return {
-            "position": commit.position,
-            **spelt(commit.token),
-            "confidence": commit.confidence,
-            **score,
-            **previous,
-        }
+        return entry(commit) | previous
 
     remasks = [
         {"position": each.position, **spelt(each.token), "confidence": each.probability, "score": each.score}
         for each in change.remasks
     ]
-    commits = [written(commit) | {"restored_from_pass": at} for commit, at in change.restored]
+    commits = [entry(commit) | {"restored_from_pass": at} for commit, at in change.restored]
     commits += map(written, change.commits)
     record = {"pass": number, "block": change.block, "commits": commits, "remasks": remasks}
     if settings.edit_threshold is not None:

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from acdir_server.config.critic_defaults import set_aside
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.plugins import check_options_are_taken
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
@@ -153,8 +152,8 @@ class Planner:
             named.pop("temperature", None)
         if not self.config.options.respect_request_max_tokens:
             named.pop("max_tokens", None)
-        aside = set_aside(self.config.critic_settings, named)
-        return (RequestSettings(**self.config.defaults(aside)) if aside else self.defaults).model_copy(update=named)
+        defaults = RequestSettings(**self.config.defaults(named)) if self.config.critic_settings else self.defaults
+        return defaults.model_copy(update=named)
 
     def _prompt(self, given: Input, settings: RequestSettings) -> Prompt:
         tokenizer = self.config.tokenizer

@@ -13,6 +13,7 @@ _BREAK_GRAMMAR = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_
 NO_JUDGE = (
     f"Judging, max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 )
+NO_GATE = f"unmask_policy critic needs a critic with a gate, and this server has none. {HOW_TO_TRAIN}"
 
 
 def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
@@ -62,10 +63,7 @@ def _check_methods(config: EngineConfig, settings: RequestSettings) -> None:
             "remask_method",
         )
     if settings.unmask_policy == "critic" and "critic" not in config.unmask_policies:
-        raise RequestError(
-            f"unmask_policy critic needs a critic with a gate, and this server has none. {HOW_TO_TRAIN}",
-            "unmask_policy",
-        )
+        raise RequestError(NO_GATE, "unmask_policy")
     for field, known in (("remask_method", config.remask_methods), ("unmask_policy", config.unmask_policies)):
         if (name := getattr(settings, field)) not in known:
             raise RequestError(f"{field} {name!r} is unknown. Use {', '.join(sorted(known))}.", field)

@@ -36,7 +36,7 @@ class LogitsRequest(NamedTuple):
     asked: np.ndarray = _NO_ROWS
     restricted: range = range(0)  # The positions at which only `allowed` tokens may be written.
     allowed: np.ndarray | None = None  # One bit for each token, in an array of int32.
-    unrestricted_rows: int = 0  # How many of the last asked rows ignore that restriction.
+    is_probed: bool = False  # Whether the last two asked rows give a `Probe`. The last ignores the restriction.
 
 
 class Commit(NamedTuple):
@@ -46,6 +46,16 @@ class Commit(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]
     gate_score: float = 0.0  # 0 unless the gate chose this commit.
+    # Under a grammar and a judge: the actor's probability before the grammar. NaN for a token that took no pass.
+    unforced_probability: float | None = None
+    is_forced: bool = False  # Whether a grammar chose this token, or removed much of the position's probability.
+
+
+class Probe(NamedTuple):
+    """What a restriction did at its position."""
+
+    free: Commit  # The choice without the restriction.
+    allowed_logprob: float  # Of all allowed tokens together.
 
 
 class Remask(NamedTuple):
@@ -77,6 +87,7 @@ class StepOutput:
     finite: bool = True
     judgement: Judgement | None = None
     candidates: Sequence[Commit] = ()  # For each asked row, the token that the actor would write there.
+    probe: Probe | None = None
     asked_logprobs: Sequence[float] = ()  # For each asked row, if the algorithm `needs_distribution`.
     proposals: Iterable[Commit] = ()  # If the algorithm `reads_proposals`: for each open position, by falling priority.
 

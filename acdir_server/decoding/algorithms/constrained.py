@@ -8,8 +8,8 @@ Every step then commits the first mask, which guarantees progress.
 The critic reads each token's probability, and would mistake a token that the grammar forced for a confident one.
 So the judge gets the probability from before the grammar, and a reply with a forced token has no `answer_score`.
 
-A banned token's replacement is chosen freely, like any commit. In a block that is filled in order it waits until it is
-the first mask, and the ban is lifted if the grammar allows nothing else.
+Backtracking skips a commit that the grammar left no alternative to. A replacement is chosen freely, like any commit.
+In a block that is filled in order it waits until it is the first mask, and the ban is lifted if nothing else fits then.
 """
 
 import math
@@ -18,9 +18,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, LogitsRequest, Probe, StepOutput
 from acdir_server.decoding.algorithms.generation import without_tokens
 from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
+from acdir_server.decoding.backtracking import Branch
+from acdir_server.decoding.probe import allowed_logprob, restrict
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.text.grammar.compiler import Grammar, refusal
@@ -35,10 +37,6 @@ class ConstrainedDiffusion(RetryingDiffusion):
         self._cursor = GrammarCursor(grammar, context.special.ends)
         self._rejected: set[int] = set()  # The positions rejected in this step.
         self._failure: RequestError | None = None
-        self._asks_unrestricted = False  # Whether the last asked row is the first mask, unrestricted.
-        # The commits that were not the actor's own choice, by their `id`, with the most probability that it gave them.
-        # That is NaN for a token that took no pass.
-        self._forced: dict[int, tuple[Commit, float]] = {}
         super().__init__(job, context)
         self.speculates = False  # A draft cannot share the cursor.
         # Without a remask, a block is filled freely, edited and filled in order, each at most once.
@@ -48,24 +46,29 @@ class ConstrainedDiffusion(RetryingDiffusion):
     @property
     def has_given_text(self) -> bool:
         tokens = self.detokenizer.end.reach if self.detokenizer.end else len(self.canvas)
-        forced = (id(commit) in self._forced for at, commit in self.canvas.commits.items() if at < tokens)
+        forced = (commit.is_forced for at, commit in self.canvas.commits.items() if at < tokens)
         return super().has_given_text or any(forced)
 
     def unforced_probability(self) -> np.ndarray:
         probability = super().unforced_probability().copy()
         for position, commit in self.canvas.commits.items():
-            if id(commit) in self._forced:
-                probability[position] = self._forced[id(commit)][1]
+            if commit.unforced_probability is not None:
+                probability[position] = commit.unforced_probability
         return probability
 
     def _fixed_positions(self) -> Collection[int]:
         return set(np.flatnonzero(np.isnan(self.unforced_probability())).tolist())
 
+    def _has_replacement(self, branch: Branch) -> bool:
+        self._cursor.take(0, branch.canvas.tokens[: branch.position].tolist())
+        allowed, banned = self._cursor.allowed(branch.position), branch.banned_tokens(self.detokenizer.end_ids)
+        return bool(without_tokens(allowed, banned, self.context.card.vocab_size).any())
+
     def _position_to_replace(self) -> int | None:
+        """Return a banned position only if the grammar does not need the pass's one restriction."""
         position = super()._position_to_replace()
-        return (
-            position if position != self._first_mask() and not (self.reads_proposals or self.canvas.remasked) else None
-        )
+        is_grammars_turn = position == self._first_mask() or self.reads_proposals or self.canvas.remasked
+        return None if is_grammars_turn and not self.detokenizer.end else position
 
     @property
     def reads_proposals(self) -> bool:
@@ -84,30 +87,22 @@ class ConstrainedDiffusion(RetryingDiffusion):
         super()._begin_try()
 
     def _logits_request(self) -> LogitsRequest:
-        request, first = super()._logits_request(), self._first_mask()
-        self._asks_unrestricted = False
-        if self.detokenizer.end or not (request.open or request.refills):
-            return request
-        if self._position_to_replace() is not None:
+        request, first, bans = super()._logits_request(), self._first_mask(), self.backtracking.bans
+        if self.detokenizer.end or not (request.open or request.refills) or self._position_to_replace() is not None:
             return request
         if self.reads_proposals:
             request = request._replace(open=self.schedule.competing(self.block.masks, self.block.step))
-        elif first in self.backtracking.bans:
-            request = request._replace(open=[first], share=1)
+        if bans:  # Only the first mask's ban can be enforced in this pass.
+            competing = [first] if first in bans else [position for position in request.open if position not in bans]
+            request = request._replace(open=competing, share=min(request.share, len(competing)))
         try:
             allowed = self._cursor.allowed(first)
         except RequestError as error:  # Deferred to the update, because raising here would fail the whole batch.
             self._failure = error.with_traceback(None)
             return request
-        if first in self.backtracking.bans:
-            others = without_tokens(allowed, self.backtracking.bans[first].tokens, self.context.card.vocab_size)
-            allowed = others if others.any() else allowed
-        elif self.context.judge:
-            self._asks_unrestricted = True
-            request = request._replace(
-                asked=np.vstack((request.asked, [(0, first, self.context.special.mask)])), unrestricted_rows=1
-            )
-        return request._replace(restricted=range(first, first + 1), allowed=allowed)
+        if first in bans and (others := without_tokens(allowed, bans[first], self.context.card.vocab_size)).any():
+            allowed = others
+        return restrict(request, first, allowed, probed=self.context.judge is not None)
 
     def _update(self, output: StepOutput) -> Change:
         if self._failure:
@@ -117,6 +112,12 @@ class ConstrainedDiffusion(RetryingDiffusion):
         if self._passes_since_remask > self._max_passes:
             raise refusal("this model's tokens cannot spell it")
         change = super()._update(output)
+        if change.restored:  # A trace never shows a restored commit that this same pass rejected.
+            restored = {commit.position for commit, _ in change.restored}
+            change = change._replace(
+                restored=[(commit, at) for commit, at in change.restored if commit.position not in change.rejected],
+                rejected=[position for position in change.rejected if position not in restored],
+            )
         if change.remasks:
             self._passes_since_remask = 0
         if self.finished and (end := self.detokenizer.end):
@@ -124,38 +125,46 @@ class ConstrainedDiffusion(RetryingDiffusion):
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
-        free = output.candidates[-1] if self._asks_unrestricted else None
-        if free:
-            output = replace(output, candidates=output.candidates[:-1])
         if self.reads_proposals:  # The policy says how many to commit, and the grammar which.
             refills = [commit for commit in output.commits if commit.position in self.canvas.remasked]
             output = replace(output, commits=sorted(output.proposals)[: len(output.commits) - len(refills)] + refills)
-        if self.backtracking.bans:  # Only the first mask and a lone replacement were chosen under their bans.
-            held = (self._first_mask(), self._position_to_replace())
-            commits = [
-                each for each in output.commits if each.position in held or each.position not in self.backtracking.bans
-            ]
+        if (probe := output.probe) and probe.free.position == self._first_mask() and not self.detokenizer.end:
+            first = probe.free.position
+            commits = [self._noting_force(each, probe) if each.position == first else each for each in output.commits]
             output = replace(output, commits=commits)
         before, self._rejected = set(self.canvas.commits) - self.canvas.remasked.keys(), set()
         change = super()._take_step(output)
-        for commit in change.commits:
-            if free and commit.position == free.position and not _is_same_choice(commit, free):
-                self._forced[id(commit)] = commit, _most_probability(commit, free)
         written = [*change.commits, *([] if change.remasks else self._write_forced_tokens())]
         commits, edits = (
             [each for each in own if self.canvas.commits.get(each.position) is each] for own in (written, change.edits)
         )
         return change._replace(commits=commits, edits=edits, rejected=sorted(self._rejected & before))
 
+    def _noting_force(self, commit: Commit, probe: Probe) -> Commit:
+        """Return the first mask's commit with its unforced probability, and without a gate score if it was forced."""
+        free, log_mass = probe.free, allowed_logprob(commit, probe)
+        if free.token != commit.token and self.backtracking.forbids(free):  # The ban's share is not the grammar's.
+            is_forced = math.exp(log_mass) < _MIN_ALLOWED_MASS * (1 - math.exp(free.logprob))
+        else:
+            is_forced = free.token != commit.token or log_mass < math.log(_MIN_ALLOWED_MASS)
+        return commit._replace(
+            unforced_probability=math.exp(commit.logprob + log_mass),
+            is_forced=is_forced,
+            gate_score=0.0 if is_forced else commit.gate_score,
+        )
+
     def _write_forced_tokens(self) -> list[Commit]:
         written: list[Commit] = []
         while self.block.masks and not (self.detokenizer.end or self.canvas.remasked):
             first = self.block.masks[0]
             pairs = zip(self.block.masks, self._cursor.forced(first), strict=False)
-            forced = [Commit(at, token, 1.0, 0.0, []) for index, (at, token) in enumerate(pairs) if at == first + index]
+            forced = [
+                Commit(at, token, 1.0, 0.0, [], unforced_probability=math.nan, is_forced=True)
+                for index, (at, token) in enumerate(pairs)
+                if at == first + index
+            ]
             if not forced:
                 break
-            self._forced |= {id(each): (each, math.nan) for each in forced}
             self._commit(forced)
             self._extend_text()
             self._advance_block()
@@ -193,15 +202,3 @@ class ConstrainedDiffusion(RetryingDiffusion):
 
     def _window_start(self) -> int:
         return max(super()._window_start(), self._streamed)
-
-
-def _is_same_choice(restricted: Commit, free: Commit) -> bool:
-    return restricted.token == free.token and free.logprob >= restricted.logprob + math.log(_MIN_ALLOWED_MASS)
-
-
-def _most_probability(restricted: Commit, free: Commit) -> float:
-    """Return a bound on the restricted token's probability without the grammar, given the choice without it."""
-    free_probability = math.exp(free.logprob)
-    if restricted.token == free.token:
-        return free_probability
-    return min(free_probability, (1 - free_probability) * math.exp(restricted.logprob))

@@ -12,6 +12,7 @@ from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.backtracking import Backtracking, Branch
 from acdir_server.decoding.canvas import Canvas
 from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
+from acdir_server.decoding.probe import restrict, with_own_probability
 from acdir_server.jobs import Job
 from acdir_server.settings import MAX_REMASKS_PER_POSITION
 from acdir_server.text.detokenizer import Detokenizer
@@ -29,7 +30,7 @@ class RetryingDiffusion(MaskedDiffusion):
     """Without a judge in the context, this decodes as `MaskedDiffusion` does."""
 
     def __init__(self, job: Job, context: DecodingContext) -> None:
-        self.tries, self.backtracking = Tries(), Backtracking(job.settings.max_tries)
+        self.tries, self.backtracking = Tries(), Backtracking()
         self._restored: dict[int, int] = {}  # For the next trace record; as in `Change`.
         super().__init__(job, context)
         if job.candidate and not self.settings.temperature:  # Greedy candidates would all be the same.
@@ -72,13 +73,13 @@ class RetryingDiffusion(MaskedDiffusion):
 
     def _logits_request(self) -> LogitsRequest:
         request, position = super()._logits_request(), self._position_to_replace()
-        if position is None or request.open != [position]:
+        if position is None or not request.open:
             return request
-        allowed = request.allowed if position in request.restricted else None
-        allowed = without_tokens(allowed, self.backtracking.bans[position].tokens, self.context.card.vocab_size)
         if request.restricted and request.refills:  # A pass has one restriction, and the refills need that one.
             return request._replace(open=[], share=0)
-        return request._replace(restricted=range(position, position + 1), allowed=allowed)
+        allowed = request.allowed if position in request.restricted else None
+        allowed = without_tokens(allowed, self.backtracking.bans[position], self.context.card.vocab_size)
+        return restrict(request._replace(asked=request.asked[:0]), position, allowed)  # Edits wait for the replacement.
 
     def _update(self, output: StepOutput) -> Change:
         restored = [(self.canvas.commits[position], at) for position, at in self._restored.items()]
@@ -90,20 +91,26 @@ class RetryingDiffusion(MaskedDiffusion):
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
-        return super()._take_step(self._under_bans(output) if self.backtracking.bans else output)
+        change = super()._take_step(self._under_bans(output) if self.backtracking.bans else output)
+        if self._position_to_replace() is not None:  # A draft's check would read the restricted probability.
+            self.proposals = ()
+        return change
 
     def _under_bans(self, output: StepOutput) -> StepOutput:
         """Return the output without edits that would undo a ban, and with each replacement's own probability."""
-        bans = self.backtracking.bans
-        commits = [
-            bans[each.position].with_own_probability(each) if each.position in bans else each for each in output.commits
-        ]
+        commits, probe = output.commits, output.probe
+        if probe and (position := probe.free.position) in self.backtracking.bans:
+            commits = [with_own_probability(each, probe) if each.position == position else each for each in commits]
         edits = [each for each in output.candidates if not self.backtracking.forbids(each)]
         return replace(output, commits=commits, candidates=edits)
 
     def _fixed_positions(self) -> Collection[int]:
-        """Return the positions at which the reply could have no other token."""
+        """Return the positions whose tokens the actor had no say in."""
         return ()
+
+    def _has_replacement(self, branch: Branch) -> bool:
+        """Return whether a token that is not banned may stand at the branch's position."""
+        return True
 
     def _end_try(self, judgement: Judgement, change: Change) -> Change:
         """Begin another try, or keep the best one if this is the last."""
@@ -115,7 +122,7 @@ class RetryingDiffusion(MaskedDiffusion):
             if settings.retry == "restart":
                 return change._replace(reopened=self._restart(judgement))
             self.backtracking.add_try(change.try_index, judged, judgement, self._fixed_positions())
-            if branch := self.backtracking.take_branch():
+            if branch := self.backtracking.take_branch(self._has_replacement):
                 banned = branch.try_index, branch.canvas.commits[branch.position]
                 return change._replace(reopened=self._backtrack(branch), banned=banned)
         self.canvas.restore(tries.best[0])

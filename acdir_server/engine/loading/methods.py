@@ -19,7 +19,7 @@ from acdir_server.errors import CheckpointError, RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.loader.checkpoint import first_line
-from acdir_server.planner.settings_checks import NO_JUDGE
+from acdir_server.planner.settings_checks import NO_GATE, NO_JUDGE
 from acdir_server.settings import canonical_name
 
 
@@ -85,6 +85,8 @@ def build_algorithm(
         raise RequestError(NO_JUDGE)
     context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
     if policy.name == "critic":
+        if "count_set" not in rules:
+            raise RequestError(NO_GATE)
         context = replace(context, gate=Method("count_set"))
     if rule.name in rules and (safe_confidence := rules[rule.name].safe_confidence) is not None:
         context = replace(context, safe_confidence=safe_confidence)

@@ -112,5 +112,6 @@ def _critic(config: EngineConfig, device: torch.device) -> Critic | None:
         log.warning("Serving without a critic. %s", error)
         config.remask_methods.discard("count_set")
         config.unmask_policies.discard("critic")
+        config.judges.discard("count_set")
         return None
     return critic.to(device)

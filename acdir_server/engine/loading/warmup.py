@@ -18,6 +18,7 @@ _VARIANTS: list[dict[str, Any]] = [
     {"unmask_policy": "entropy"},
     {**_SAMPLED, "top_p": 0.9, "top_logprobs": 2, "logit_bias": {0: 1.0}, "unmask_policy": "random"},
     {**_SAMPLED, "top_k": 2, "cfg_scale": 1.0, "logits_eos_inf": True},
+    {"min_tokens": 1, "stop_token_ids": [0]},  # A restriction, as of a grammar or a ban, where no graph holds one.
 ]
 
 
@@ -41,7 +42,7 @@ def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
             for batch_size in (1,) if variant else (4, 16, 48):
                 _run_trial(core, batch_size, 32, block_steps=2, remask_method=method, **variant)
         core.runner.release_idle_memory()
-    if "critic" in core.config.unmask_policies:
+    if "critic" in core.config.unmask_policies and "count_set" in remask_methods:
         for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
             _run_trial(
                 core, 1, width, block_length=width, block_steps=2, unmask_policy="critic", confidence_threshold=0

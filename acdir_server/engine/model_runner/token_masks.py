@@ -22,7 +22,7 @@ class TokenMasks:
                 self._host.numpy()[used] = wanted.allowed[: self._host.shape[1]]
                 own = slice(rows.starts[owner], rows.stops[owner])
                 inside = (rows.position[own] >= wanted.restricted.start) & (rows.position[own] < wanted.restricted.stop)
-                inside[len(inside) - wanted.unrestricted_rows :] = False
+                inside[len(inside) - wanted.is_probed :] = False
                 indices[own] = used * (inside & rows.writes[own])
         if used and self.table is not self._host:
             self.table[: used + 1].copy_(self._host[: used + 1], non_blocking=True)
