@@ -1,6 +1,7 @@
 import pytest
 
 from acdir_server import Engine
+from tests.engine.full_critic import load_with_full_critic
 from tests.engine.scripted import Scripted
 
 
@@ -32,3 +33,25 @@ def family_engine(engine, family_checkpoint):
     yield load
     for name in engines.keys() - {"llada"}:
         engines[name].close()
+
+
+@pytest.fixture(scope="session")
+def critic_engine(family_checkpoint, tmp_path_factory):
+    """An engine of any family, or `bert`, whose critic has a judge and a gate. Its rule `count_set` is a `Watched`."""
+    engines = {}
+
+    def load(name):
+        if name not in engines:
+            folder = tmp_path_factory.mktemp("full-critic")
+            if name == "bert":
+                from tests.backends.test_masked_lm import write_model
+
+                write_model(folder)
+            actor = folder if name == "bert" else family_checkpoint(name)
+            engines[name] = load_with_full_critic(actor, folder / "critic", max_batch_tokens=128, max_batch_size=8)
+        engines[name].models.rules["count_set"].begin()
+        return engines[name]
+
+    yield load
+    for each in engines.values():
+        each.close()

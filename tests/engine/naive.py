@@ -79,6 +79,8 @@ def uncached_logits(engine, ids, block_length):
     """Row p predicts position p, in any family, from one plain forward pass over all the ids."""
     card, model = engine.config.card, engine.models.actor
     with torch.inference_mode():
+        if not card.supports_cache:  # A masked LM.
+            return model.model(torch.tensor([ids])).logits[0]
         reading = padded_forward(model, torch.tensor([ids]), block_length=block_length if card.block_causal else None)
         return model.head(reading.features)[0].roll(card.logit_shift, 0)
 
@@ -87,6 +89,9 @@ def canvases(result):
     """Each record of a trace, with the canvas that its pass saw."""
     canvas = [MASK] * result.trace[0]["canvas"]["length"]
     for record in result.trace:
+        for entry in record["commits"]:
+            if "restored_from_pass" in entry:
+                canvas[entry["position"]] = entry["token_id"]
         yield record, list(canvas)
         for position in record.get("rejected", []):
             canvas[position] = MASK

@@ -5,6 +5,7 @@ from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
 from tests.tiny import EOS, EOT
 
+UNGATED_POLICIES = [name for name in policy_names() if name != "critic"]
 prompts = st.lists(st.integers(0, 258), min_size=1, max_size=40)
 schedules = st.fixed_dictionaries(
     {
@@ -37,7 +38,7 @@ remasking = st.fixed_dictionaries(
         "stop": st.sampled_from([[], ["a"], ["ab", "ba", "aaa"]]),
     }
 )
-policies = st.sampled_from([{}, {}, *({"unmask_policy": name} for name in policy_names())])
+policies = st.sampled_from([{}, {}, *({"unmask_policy": name} for name in UNGATED_POLICIES)])
 requests = st.tuples(prompts, st.builds(lambda *parts: parts[0] | parts[1] | parts[2], schedules, remasking, policies))
 
 

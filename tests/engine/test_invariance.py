@@ -22,12 +22,13 @@ MODES = {
 }
 
 
-def random_engine(folder, shape, layers, **options):
+def random_engine(folder, shape, layers, critic_fields=None, **options):
     config = json.loads((SHAPES / shape / "config.json").read_text())
     config["n_layers" if "n_layers" in config else "num_hidden_layers"] = layers
     (folder / "config.json").write_text(json.dumps(config))
     options |= {"ckpt_path": folder, "tokenizer_path": DEMO_ACTOR, "random_weights": True, "max_model_len": 1024}
-    critic = CriticConfig(actor_fit(EngineConfig(EngineOptions(**options)).card), width=256, answer_layers=1)
+    fields = critic_fields or {"answer_layers": 1}
+    critic = CriticConfig(actor_fit(EngineConfig(EngineOptions(**options)).card), width=256, **fields)
     (folder / "critic").mkdir()
     (folder / "critic" / "config.json").write_text(json.dumps(critic.as_json()))
     return Engine(critic_ckpt_path=folder / "critic", **options)

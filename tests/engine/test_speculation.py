@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acdir_server import Engine
-from acdir_server.decoding.policies import policy_names
 from acdir_server.planner import Raw
 from tests.engine.scripted import Scripted, remask
-from tests.engine.strategies import job_of, prompts, remasking
+from tests.engine.strategies import UNGATED_POLICIES, job_of, prompts, remasking
 from tests.tiny import EOT
 
 # A random actor changes its mind at every commit. A bias makes it about as predictable as a trained one.
@@ -21,7 +20,7 @@ shapes = st.fixed_dictionaries(
         "gen_length": st.integers(10, 24),
         "block_length": st.integers(5, 12),
         "block_steps": st.integers(4, 12),
-        "unmask_policy": st.sampled_from(["sequential", "sequential", *policy_names()]),
+        "unmask_policy": st.sampled_from(["sequential", "sequential", *UNGATED_POLICIES]),
         "cache_refresh_blocks": st.sampled_from([1, 0]),
         "cfg_scale": st.sampled_from([0, 0, 0.5]),
         "trace_scores": st.just(True),
