@@ -15,6 +15,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "respect_request_max_tokens": False,
         "no_sample": True,
         "remask_method": "count_set",
+        "max_tries": 1,
         "steps": 256,
         "block_steps": 16,
         "gen_length": 512,

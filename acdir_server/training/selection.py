@@ -13,7 +13,7 @@ from acdir_server.training.validation import ACTOR_ALONE, Point, Search, measure
 
 _GATE_THRESHOLDS = (0.7, 0.85, 0.93, 0.97, 0.99, 0.997)
 _TRIES = (1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16, 20, 24)
-_ACCEPT_SCORES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95)
+_ACCEPT_SCORES = (0.5, 0.4, 0.6, 0.3, 0.7, 0.2, 0.8, 0.1, 0.85, 0.9, 0.95)  # Among equals, the first wins.
 _FIRST_TRY_SHARE = 0.7  # Of the budget, in the schedule that training mostly uses. Retries need the rest.
 _SPENT_SHARE = 0.93
 _SCHEDULES_TRIED = 3  # The slowest that fit the budget, of the actor's and of the gate's.

@@ -220,6 +220,7 @@ def test_other_heads_are_left_out_but_its_own_is_needed(tmp_path):
         Engine(tmp_path, device="cpu")
 
 
+@pytest.mark.slow
 def test_train_critic_works_on_it(bert, tmp_path):
     problems = [{"question": f"{number} + 1?", "answer": f"So\n#### {number + 1}"} for number in range(12)]
     (tmp_path / "sums.jsonl").write_text("".join(json.dumps(each) + "\n" for each in problems))
@@ -227,4 +228,5 @@ def test_train_critic_works_on_it(bert, tmp_path):
     flags |= {"gen_length": 8, "rollouts": 4, "supervised_steps": 2, "supervised_batch": 4, "device": "cpu"}
     assert main(["train-critic", *(f"--{name}={value}" for name, value in flags.items())]) == 0
     with Engine(bert, critic_ckpt_path=tmp_path / "critic", device="cpu") as engine:
-        assert engine.generate("1 + 1?", gen_length=8, ignore_eos=True).stats["policy_decisions"] > 0
+        stats = engine.generate("1 + 1?", ignore_eos=True, remask_method="count_set", unmask_policy="critic").stats
+    assert stats["policy_decisions"] > 0 and stats["completion_tokens"] == 8

@@ -64,7 +64,11 @@ def test_a_flag_and_a_field_replace_the_same_stored_settings(planner, named, cha
         ({"unmask_policy": "entropy"}, {"unmask_policy": "critic"}, {}),
         ({"remask_method": "actor_only"}, {"remask_method": "count_set"}, {}),
         ({"preset": "fast"}, {}, {"unmask_policy": "threshold", "confidence_threshold": 0.9}),
-        ({"preset": "original", "gen_length": 16}, {"block_length": 8}, ACTORS_POLICY | {"remask_method": "count_set"}),
+        (
+            {"preset": "original", "gen_length": 16},
+            {"block_length": 8},
+            ACTORS_POLICY | {"remask_method": "count_set", "max_tries": 1},
+        ),
     ],
 )
 def test_a_request_beats_flags_and_presets_and_can_bring_stored_settings_back(planner, flags, fields, changed):

@@ -181,7 +181,7 @@ def test_dream_reserves_its_long_context_only_when_asked(tmp_path):
 
 
 def test_the_manuals_family_works_from_its_one_file(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "guides" / "plugins.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "plugins.md").read_text().split("## Adding a family")[1]
     (tmp_path / "block_qwen.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
     folder = tiny.write_family(tmp_path / "model", "dream", architectures=["BlockQwenForMaskedLM"])

@@ -20,6 +20,7 @@ RECIPE = (
 IN_FULL = {"remask_method": "count_set", "unmask_policy": "critic", "max_tries": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
     [

@@ -41,6 +41,7 @@ def test_an_interrupted_training_goes_on_from_its_checkpoint(caplog):
         assert engine.generate(PROMPT, **REQUEST, remask_method="count_set", max_tries=1).stats["remask_count"]
 
 
+@pytest.mark.slow
 def test_a_run_that_had_calibrated_its_token_network_keeps_it_and_gains_a_judge(caplog):
     caplog.set_level(logging.INFO)
     stored = load_file("training-2/training-state/checkpoint.safetensors")

@@ -30,7 +30,7 @@ def labelled(engine, results):
 def test_training_shows_the_judge_each_try_as_serving_does(demo, monkeypatch):
     rule = demo.models.rules["count_set"]
     monkeypatch.setattr(rule, "accept_score", 2)
-    result = demo.generate(QUESTION, **GATED, gen_length=32, max_tries=5)
+    result = demo.generate(QUESTION, **GATED, gen_length=32, max_tries=5, retry="backtrack")
     results, served, passes = zip(*split_tries(result, demo.config), strict=True)
     assert len({each.text for each in results}) > 1 and results[result.stats["kept_try"]].text == result.text
     assert passes[-1] == result.stats["forward_passes"]

@@ -83,7 +83,11 @@ def test_one_long_search_predicts_each_shorter_one(demo, monkeypatch):
 
     def run(max_tries, accept_score):
         monkeypatch.setattr(rule, "accept_score", accept_score)
-        hasty = at_threshold(0.3) | ACTOR_ALONE | {"max_tries": max_tries, "trace": True, "gen_length": 64}
+        hasty = (
+            at_threshold(0.3)
+            | ACTOR_ALONE
+            | {"max_tries": max_tries, "retry": "backtrack", "trace": True, "gen_length": 64}
+        )
         return demo.generate(question, **hasty)
 
     tries = list(split_tries(run(4, 2), demo.config))

@@ -91,10 +91,8 @@ def test_a_killed_run_resumes_to_the_same_critic(command, trained, tmp_path, cap
     assert_same_critic(output, trained)
 
 
-@pytest.mark.parametrize(
-    ("at", "told"),
-    [pytest.param(14, "gate: 2/6", marks=pytest.mark.slow), (25, "judge: 4/6")],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("at", "told"), [(14, "gate: 2/6"), (25, "judge: 4/6")])
 def test_a_stage_resumes_but_not_with_other_flags(command, trained, tmp_path, monkeypatch, refusal, caplog, at, told):
     with monkeypatch.context() as patch:
         interrupt(patch, at)
@@ -105,6 +103,7 @@ def test_a_stage_resumes_but_not_with_other_flags(command, trained, tmp_path, mo
     assert_same_critic(tmp_path, trained)
 
 
+@pytest.mark.slow
 def test_questions_alone_train_a_critic_and_such_a_run_resumes(command, tmp_path, monkeypatch, capsys, caplog):
     (tmp_path / "q.csv").write_text("question\n" + "".join(f"{n} + 1?\n" for n in range(10)))
     arguments = command(tmp_path / "critic", "--data", tmp_path / "q.csv", "--pass_budget", 30)
@@ -117,6 +116,7 @@ def test_questions_alone_train_a_critic_and_such_a_run_resumes(command, tmp_path
     assert validation["pass_budget"] == 30 and any(point["accuracy"] for point in validation["tried"])
 
 
+@pytest.mark.slow
 def test_a_critic_without_one_gets_a_judge_and_keeps_its_token_network(actor, command, tmp_path):
     first = actor / "critic"
     sizes = ["--critic_width", 32, "--critic_layers", 2]
@@ -139,6 +139,7 @@ def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     assert record(tmp_path)["validation"]["actor_only"] == record(trained)["validation"]["actor_only"]
 
 
+@pytest.mark.slow
 def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_path, refusal):
     further = ["--critic_ckpt_path", trained, "--supervised_steps", 1]
     assert "Leave the flag out" in refusal(*command(tmp_path, *further, "--critic_width", 32))
