@@ -27,6 +27,7 @@ def bench(checkpoint):
     return lambda *flags: main(["bench", *map(str, [*small, *flags])])
 
 
+@pytest.mark.slow
 def test_cases_give_a_table_json_and_a_plot(bench, tmp_path, capsys):
     output, plot = tmp_path / "bench.json", tmp_path / "bench.png"
     assert bench("--cases", "plain_loop", "dual_cache_?", "full_window", "--output", output, "--plot", plot) == 0

@@ -17,6 +17,7 @@ def python(folder, monkeypatch, *arguments):
 
 
 @pytest.mark.parametrize("files", [("__init__", "critic"), ("critic",)])
+@pytest.mark.slow
 def test_a_users_own_metrics_and_networks_stay_theirs(tmp_path, monkeypatch, files):
     (tmp_path / "metrics.py").write_text("OWNER = 'user'")
     (tmp_path / "networks").mkdir()

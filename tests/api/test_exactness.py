@@ -32,6 +32,7 @@ def test_the_golden_cases_all_at_once(tiny_llada, golden, tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_a_prompt_of_any_length_gets_the_same_text_alone_and_among_others(server, mode):
     ids = server.ask("/tokenize", {"messages": [{"role": "user", "content": QUESTION}]})["tokens"]
     prompts = [ids[-length:] for length in (1, 7, 8, 9, 15, 16, 17, len(ids))]

@@ -66,6 +66,7 @@ def test_the_original_preset(server):
     assert line.endswith(r"prompt='Ann\nh'")
 
 
+@pytest.mark.slow
 def test_the_originals_lines_appear_on_standard_output(tmp_path):
     output = tmp_path / "stdout"
     copying_stdout = ("bash", "-c", f'exec "$@" > >(tee {output})', "-")

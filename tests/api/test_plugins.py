@@ -14,6 +14,7 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_a_rule_and_a_policy_work_and_the_playground_offers_them(server):
     assert_plugins_work(server.choice)
     about = server.http.get("/playground/about").json()

@@ -230,6 +230,7 @@ def test_a_pass_that_hangs_fails_the_engine_too_and_idleness_does_not(tmp_path):
     assert [row["status"] for row in server.rows()] == ["failed"] * 2
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_loses_no_row(tmp_path):
     with (
         faulty_server(tmp_path, "--max_batch_size", 1) as server,

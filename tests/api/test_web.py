@@ -97,6 +97,7 @@ def test_cors_is_off_by_default(server):
     assert response.status_code == 405 and "access-control-allow-origin" not in response.headers
 
 
+@pytest.mark.slow
 def test_an_allowed_origin_under_a_prefix_with_a_key(tmp_path):
     flags = ["--allowed_origins", f"{ORIGIN}/", "--root_path", "llm/", "--api_key", "k"]
     with Server(tmp_path, *flags, key="k") as server, httpx.Client(base_url=server.url, trust_env=False) as stranger:

@@ -81,6 +81,7 @@ patterns = st.dictionaries(st.sampled_from(BLOCK_LINEARS), st.integers(1, 9))
         }
     )
 )
+@pytest.mark.slow
 def test_variants_combine(checkpoint, tmp_path_factory, options):
     folder = tmp_path_factory.mktemp("adapter")
     merged = write_adapter(OfficialLLaDA(checkpoint), folder, **options)

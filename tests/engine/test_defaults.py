@@ -86,6 +86,7 @@ def long_sdar(tmp_path_factory):
 
 
 @pytest.mark.parametrize("more", [{}, {"cfg_scale": 0.5}, {"speculate": 2}, {"remask_method": "low_confidence"}])
+@pytest.mark.slow
 def test_a_block_causal_reply_runs_to_the_context_and_a_preemption_changes_no_token(long_sdar, monkeypatch, more):
     more = more | NO_END | {"max_total_remask_per_sample": 200, "remask_threshold": 0.1, "cache_salt": str(more)}
     core, prompts = long_sdar.engine_thread.core, ["hi", "a longer prompt than the first one is"]

@@ -53,6 +53,7 @@ def test_answers_equal_one_devices(engine, placed, batch, speculate):
 
 @pytest.mark.parametrize("family", ["dream", "sdar", "llada2"])
 @pytest.mark.parametrize("place", [PLACES[0], PLACES[1], PLACES[3]])
+@pytest.mark.slow
 def test_each_family_remasks_shares_prefixes_and_scores_as_on_one_device(
     family_engine, family_checkpoint, family, place
 ):

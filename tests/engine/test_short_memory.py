@@ -44,6 +44,7 @@ def random_job(family, engine, draw):
 
 @pytest.mark.parametrize("seed", [1, 3])
 @torch.inference_mode()
+@pytest.mark.slow
 def test_tokens_are_those_of_a_request_alone_and_no_page_is_lost(served, seed, monkeypatch):
     (family, engine), draw = served, random.Random(seed)
     jobs = [random_job(family, engine, draw) for _ in range(8)]

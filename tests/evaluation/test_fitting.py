@@ -43,6 +43,7 @@ def write_long_problems(sizes):
 
 
 @pytest.mark.parametrize("flags", [(), ("--gen_length", CANVAS), ("--max_tokens", CANVAS)])
+@pytest.mark.slow
 def test_examples_are_dropped_until_the_canvas_fits_and_no_stub_is_scored(acdir, model, flags):
     most = CONTEXT - CANVAS - 1
     line = [*write_long_problems([most - 20, most - 19, most, most + 1, 200]), *model, *flags]

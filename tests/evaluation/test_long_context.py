@@ -44,6 +44,7 @@ def prompt_of(length):
 
 
 @pytest.mark.parametrize("mode", FAST_MODES)
+@pytest.mark.slow
 def test_up_to_the_limit_the_answer_is_right_and_one_above_is_refused(engine, short, mode):
     limit, scaling = engine.config.context, engine.config.options.rope_scaling
     model = load_transformer(short, torch.device("cpu"), torch.float32).requires_grad_(False)
@@ -60,6 +61,7 @@ def test_up_to_the_limit_the_answer_is_right_and_one_above_is_refused(engine, sh
 
 
 @pytest.mark.parametrize("mode", FAST_MODES)
+@pytest.mark.slow
 def test_the_limit_does_not_change_what_the_critic_does(engine, short, mode):
     limit, scaling = engine.config.context, engine.config.options.rope_scaling
     settings = {"llada_fast_mode": mode, "count_logit_bias": "0,30,30", "force_remask_window": 3, "ignore_eos": True}

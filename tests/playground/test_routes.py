@@ -22,6 +22,7 @@ def test_the_page_needs_no_key_and_tells_nothing_without_one(server):
 
 
 @pytest.mark.parametrize("example", EXAMPLES["demo"], ids=lambda example: example["name"])
+@pytest.mark.slow
 def test_an_example_comes_out_as_it_says(server, example):
     def is_right(method):
         text = server.choice(example["prompt"], remask_method=method)["message"]["content"]

@@ -32,6 +32,7 @@ def test_a_critic_gives_the_same_scores_and_the_same_answer():
     assert released["remasked"]
 
 
+@pytest.mark.slow
 def test_an_interrupted_training_goes_on_from_its_checkpoint(caplog):
     caplog.set_level(logging.INFO)
     assert main([*TRAIN, "--output", "training"]) == 0

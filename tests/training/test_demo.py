@@ -53,6 +53,7 @@ def test_the_critic_rescues_more_than_it_breaks(demo):
     assert right["count_set"] >= right["actor_only"] + 3 >= 20
 
 
+@pytest.mark.slow
 def test_wording_from_outside_the_grammar_has_a_fair_chance(demo):
     lines = resources.files("acdir_server.metrics.demo_task").joinpath("free_wording.jsonl").read_text().splitlines()
     rows = list(map(json.loads, lines[::2]))
