@@ -44,7 +44,5 @@ def run(args: argparse.Namespace) -> int:
     from acdir_server.training.critic_training import train_critic
 
     if report := train_critic(options, data, recipe, args.output.expanduser(), args.save_seconds):
-        print(
-            f"Wrote {args.output}. Serve it with --critic_ckpt_path {args.output}, and no decoding flags.\n\n{report}"
-        )
+        print(f"Wrote {args.output}. Serve the same actor with --critic_ckpt_path {args.output}.\n\n{report}")
     return 0

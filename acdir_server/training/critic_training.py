@@ -55,6 +55,8 @@ def train_critic(
     recipe = recipe.scaled()
     if not (recipe.supervised_steps or options.critic_ckpt_path):
         raise UsageError("There is nothing to train. Give --supervised_steps above 0.")
+    if options.unmask_policy == "critic":
+        raise UsageError("Training tries the gate itself. Leave --unmask_policy critic out.")
     with closing(Ranks()) as ranks, explain_disk_errors(output):
         if not ranks.leads:
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
@@ -92,28 +94,30 @@ def train_critic(
                 training = TrainingRun(engine, critic, sets, recipe, ranks, workspace, save_seconds)
                 choice, facts = run_stages(training, rule)
             ranks.gather([])
-            if not ranks.leads:
-                return None
-            facts |= {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
-            facts |= {"peak_memory_gib": round(peak_memory_bytes(device) / GIB, 1), "validation": record(choice)}
-            facts |= {"first_critic": critic.config.training} if start else {}
-            accept_scores = (choice.chosen.accept_score, recipe.accept_score, CriticConfig.accept_score)
-            critic.config = dataclasses.replace(
-                critic.config,
-                settings=_settings_to_store(config.options, choice),
-                accept_score=next(each for each in accept_scores if each is not None),
-                training=run | facts,
-            )
-            save_critic(critic, output)
-            finished = True
-            return report(choice, sets.has_references)
+            if ranks.leads:
+                facts |= {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
+                facts |= {"peak_memory_gib": round(peak_memory_bytes(device) / GIB, 1), "validation": record(choice)}
+                facts |= {"first_critic": critic.config.training} if start else {}
+                accept_scores = (choice.chosen.accept_score, recipe.accept_score, critic.config.accept_score)
+                critic.config = dataclasses.replace(
+                    critic.config,
+                    settings=_settings_to_store(config, choice),
+                    accept_score=next(each for each in accept_scores if each is not None),
+                    training=run | facts,
+                )
+                save_critic(critic, output)
+                finished = True
+            ranks.gather([])  # Otherwise a rank that fails as it exits makes torchrun stop the save.
+            return report(choice, sets.has_references) if ranks.leads else None
         finally:
             workspace.release(finished)
 
 
-def _settings_to_store(options: EngineOptions, choice: Choice) -> dict[str, Any]:
-    """Return the chosen settings, with the decoding flags under which they were validated."""
-    flags = options.model_dump(mode="json", include=options.named(DecodingSettings).keys() - {"plugin_options"})
+def _settings_to_store(config: EngineConfig, choice: Choice) -> dict[str, Any]:
+    """Return the chosen settings, with the decoding flags and environment under which they were validated."""
+    given = DecodingSettings(**config.layers[-2] | config.layers[-1])
+    unused = set() if choice.chosen.settings["unmask_policy"] in config.policy_plugins else {"plugin_options"}
+    flags = given.model_dump(mode="json", include=given.model_fields_set - unused)
     return flags | {"retry": "backtrack"} | choice.chosen.settings
 
 
@@ -142,9 +146,10 @@ def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None
     actor = actor_fit(config.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
     layers: dict[str, Any] = {"answer_layers": 0, "judge_layers": critic.config.judge_layers or _LAYERS}
     layers["gate_layers"] = critic.config.gate_layers or (_LAYERS if recipe.gate_steps else 0)
-    new_config = dataclasses.replace(
-        critic.config, actor=actor, safe_confidence=recipe.safe_confidence, **(layers if recipe.answer_steps else {})
-    )
+    changes = layers | {"accept_score": CriticConfig.accept_score} if recipe.answer_steps else {}
+    if start is None or "safe_confidence" in recipe.model_fields_set:
+        changes["safe_confidence"] = recipe.safe_confidence
+    new_config = dataclasses.replace(critic.config, actor=actor, **changes)
     extended = random_critic(new_config, options.seed)
     extended.load_state_dict(critic.state_dict(), strict=False)  # The judge and the gate may be new.
     return extended

@@ -15,6 +15,7 @@ from acdir_server.evaluation.options import TaskOptions
 from acdir_server.evaluation.tasks import build_task, read_problems
 from acdir_server.metrics import demo_task
 from acdir_server.metrics.datafile import Item, ask, read_questions
+from acdir_server.metrics.record import DataError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings, explain
@@ -23,6 +24,8 @@ from acdir_server.training.recipes import CriticData
 log = logging.getLogger(__name__)
 
 _UNANSWERED = [""]  # The references of a question without any.
+_CAREFUL = {"careful": True}  # The `info` of a problem whose solution the actor wrote.
+_NUMBER_SCORERS = ("auto", "math", "number")
 
 
 class ProblemSets:
@@ -70,7 +73,7 @@ class ProblemSets:
     def take_as_references(self, replies: Sequence[str]) -> None:
         """Make these replies the references of the `unanswered` problems."""
         answered = {
-            id(item): self._also_right(replace(item, references=[], solution=reply.strip()), reply)
+            id(item): self._also_right(replace(item, references=[], solution=reply.strip(), info=_CAREFUL), reply)
             for item, reply in zip(self.unanswered(), replies, strict=True)
         }
         self.validation = [answered.get(id(item), item) for item in self.validation]
@@ -83,7 +86,9 @@ class ProblemSets:
     def _also_right(self, item: Item, reply: str) -> Item:
         """Return the item with the reply as a further reference, or with the answer that its scorer extracts."""
         self._careful.setdefault(repr(item.messages), set()).add(reply.strip())
-        extracted = self.judge(reply, replace(item, references=[reply])).extracted if self._names_scorer else None
+        # Some scorers would extract nothing from a reply that only repeats its reference.
+        other = replace(item, references=["0" if self.judge.name in _NUMBER_SCORERS else reply])
+        extracted = self.judge(reply, other).extracted if self._names_scorer else None
         return replace(item, references=[*item.references, extracted or reply])
 
     def fingerprint(self) -> str:
@@ -113,11 +118,19 @@ class ProblemSets:
             log.info("%s gives no answers, so the actor's own careful answers will stand in for them.", path)
         return [replace(item, references=_UNANSWERED) for item in found]
 
+    def _problems(self, path: str) -> list[Item]:
+        try:
+            return read_problems(self._task, path)
+        except DataError as error:
+            if "--answer_field" not in str(error):
+                raise
+            raise DataError(f"{error} To train without answers, give --answer_field none.") from error
+
     def _read(self, path: str) -> list[Item]:
         usable, refusals = [], []
         # An explicit `gen_length` makes the planner refuse a prompt that leaves too little room for the canvas.
         request = RequestSettings(gen_length=self._planner.defaults.gen_length, seed=0, remask_method="actor_only")
-        for item in self._prompted(self._questions(path) or read_problems(self._task, path)):
+        for item in self._prompted(self._questions(path) or self._problems(path)):
             try:
                 self._planner.jobs([item.messages], request)
                 usable.append(item)
@@ -145,6 +158,8 @@ def _task_options(options: CriticData, is_demo: bool) -> TaskOptions:
 
 def written_solution(item: Item) -> str:
     """Return the reference solution in a reply's style, without GSM8K's calculator notes and `####` mark."""
+    if item.info == _CAREFUL:
+        return item.solution or ""
     solution = item.solution or f"The answer is {item.answer}."
     return re.sub(r"^#### *(.+)$", r"The answer is \1.", re.sub(r"<<[^<>]*>>", "", solution), flags=re.MULTILINE)
 

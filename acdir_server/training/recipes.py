@@ -127,7 +127,7 @@ class CriticRecipe(BaseModel):
         5000, ge=1, description="Questions that are tried several times, in each of two rounds."
     )
     answer_steps: int = Field(1500, ge=0, description="Steps of the judge's training. 0 trains no judge and no gate.")
-    gate_steps: int = Field(800, ge=0, description="Steps of the gate's training. 0 leaves the gate out.")
+    gate_steps: int = Field(800, ge=0, description="Steps of the gate's training. 0 trains no gate.")
     answer_batch: int = Field(128, ge=1, description="Examples in a step of the judge or the gate.")
     accept_score: Share | None = Field(
         None, description="Under `max_tries`, an answer that scores below this is retried. Default: from validation."

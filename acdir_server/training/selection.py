@@ -82,9 +82,9 @@ def choose(run: TrainingRun, actor: list[Point], gated: list[Point], budget: flo
         ways = [each | {"remask_method": method, "retry": "backtrack"} for each in schedules for method in methods]
         points = _with_retries(run, ways, budget)
     else:
-        points = measure(run, "selection", [each | {"remask_method": "count_set"} for each in schedules])
+        points = measure(run, "selection", [each | {"remask_method": "count_set"} for each in schedules if remasks])
     actor, gated = (_with_budget_spent(run, sweep, budget) for sweep in (actor, gated))
-    rival, with_critic = _best(actor, budget), _best([*points, *gated], budget)
+    rival, with_critic = _best(actor, budget), _best([*points, *gated] or actor, budget)
     change = paired_difference(rival.right, with_critic.right)
     lead = change.rescued - change.broken
     is_better = lead > math.sqrt(change.rescued + change.broken)

@@ -6,7 +6,6 @@ from typing import Any
 from acdir_server.settings import SCHEDULE_SETTINGS
 from acdir_server.training.careful_answers import allow_gated_answers, answer_questions
 from acdir_server.training.judge_training import Exploring, JudgeTraining
-from acdir_server.training.recipes import NEVER_REMASK
 from acdir_server.training.run import TrainingRun, at_threshold
 from acdir_server.training.selection import (
     Choice,
@@ -39,8 +38,7 @@ def run_stages(run: TrainingRun, rule: Exploring) -> tuple[Choice, dict[str, Any
     if recipe.supervised_steps or recipe.answer_steps:
         rollouts, labels = collect_first_answers(run, schedules)
         train_token_network(run, rollouts, labels)
-    offset = calibrate_remasks(run, main)
-    remasks = offset > NEVER_REMASK
+    offset, remasks = calibrate_remasks(run, main)
 
     judging = JudgeTraining(run, rule, labels) if recipe.answer_steps else None
     if judging:

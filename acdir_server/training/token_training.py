@@ -10,6 +10,7 @@ from acdir_server.networks.critic.inputs import COUNTS, WINDOWS
 from acdir_server.training.fitting import Plan, fit
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
+from acdir_server.training.recipes import NEVER_REMASK
 from acdir_server.training.references import ReferenceMistakes, choose_labels
 from acdir_server.training.rollouts import Decode, collect_rollouts
 from acdir_server.training.run import Settings, TrainingRun
@@ -71,19 +72,22 @@ def train_token_network(run: TrainingRun, rollouts: Trajectories, labels: str) -
     )
 
 
-def calibrate_remasks(run: TrainingRun, schedule: Settings) -> float:
-    """Add the best of the recipe's offsets to the count head's bias, and return that offset."""
-    offsets = run.recipe.calibration_offsets
-    if len(offsets) > 1:
+def calibrate_remasks(run: TrainingRun, schedule: Settings) -> tuple[float, bool]:
+    """Add the best offset to the count head's bias. Return that offset, and whether remasks beat none at all.
+
+    `NEVER_REMASK` is not added, so that a request or a later round can still turn remasks on.
+    """
+    merits = dict.fromkeys(run.recipe.calibration_offsets, 0.0)
+    if len(merits) > 1:
         biased = [
             schedule | {"remask_method": "count_set", "count_logit_bias": [count * offset for count in range(COUNTS)]}
-            for offset in offsets
+            for offset in merits
         ]
         baseline, *points = measure(run, "calibration", [schedule | ACTOR_ALONE, *biased])
-        merits = {}
-        for offset, point in zip(offsets, points, strict=True):
+        for offset, point in zip(merits, points, strict=True):
             log.info("calibration: offset %+g: %s; the actor alone is %s", offset, point, baseline)
             merits[offset] = point.accuracy - run.recipe.pass_cost * point.mean_passes / baseline.mean_passes
-        offsets = [max(offsets, key=lambda offset: (merits[offset], -abs(offset)))]
-    run.critic.shift_counts(offsets[0])
-    return offsets[0]
+    ranked = sorted(merits, key=lambda offset: (-merits[offset], abs(offset)))
+    added = next((offset for offset in ranked if offset > NEVER_REMASK), 0.0)
+    run.critic.shift_counts(added)
+    return added, ranked[0] > NEVER_REMASK

@@ -106,16 +106,18 @@ def test_a_file_may_hold_only_questions(actor, tmp_path, fields, options, has_re
 
 
 def test_an_answer_under_an_unknown_name_is_not_passed_over(actor, tmp_path):
-    with pytest.raises(ValueError, match="--answer_field"):
+    with pytest.raises(ValueError, match=r"with --answer_field.* --answer_field none"):
         problem_sets(actor, tmp_path / "q.jsonl", [{"question": f"{n}?", "sum": n} for n in range(4)])
 
 
-@pytest.mark.parametrize(("options", "accepts_other_wording"), [({}, False), ({"scorer": "number"}, True)])
+@pytest.mark.parametrize(
+    ("options", "accepts_other_wording"), [({}, False), ({"scorer": "number"}, True), ({"task": "gsm8k"}, True)]
+)
 def test_careful_answers_stand_in_for_references(actor, tmp_path, options, accepts_other_wording):
     sets = problem_sets(actor, tmp_path / "q.jsonl", [{"question": f"{n}?"} for n in range(4)], **options)
-    sets.take_as_references(["So 2 + 3 = 5."] * 4)
+    sets.take_as_references([careful := "So 2 + 3 = <<2+3=5>>5\n#### 5"] * 4)
     sets.add_references(["It is 6."])
     held_out, trained = sets.validation[0], sets.training(0, 1)[0]
-    assert not sets.unanswered() and sets.is_right(trained, "So 2 + 3 = 5.")
-    assert sets.is_right(trained, "It is 5.") == accepts_other_wording
+    assert not sets.unanswered() and sets.is_right(trained, careful) and written_solution(trained) == careful
+    assert sets.is_right(trained, "The answer is 5.") == accepts_other_wording
     assert sets.is_right(held_out, "It is 6.") and not sets.is_right(trained, "It is 6.")

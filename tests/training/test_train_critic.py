@@ -126,6 +126,18 @@ def test_a_critic_without_one_gets_a_judge_and_keeps_its_token_network(actor, co
     assert all(torch.equal(tensor, after[name]) for name, tensor in before.items()) and len(after) > len(before)
 
 
+def test_choosing_settings_again_keeps_the_critic_and_stores_what_was_validated(command, trained, tmp_path):
+    first = shutil.copytree(trained, tmp_path / "first")
+    edited = json.loads((first / "config.json").read_text()) | {"safe_confidence": 0.5, "accept_score": 0.6}
+    (first / "config.json").write_text(json.dumps(edited))
+    again = ["--critic_ckpt_path", first, "--supervised_steps", 0, "--answer_steps", 0, "--calibration_offsets", -20]
+    assert main(command(tmp_path / "again", *again, "--temperature", 1, "--no_sample")) == 0
+    assert_same_critic(tmp_path / "again", first)
+    config = load_critic(tmp_path / "again").config
+    assert (config.safe_confidence, config.accept_score, config.settings["temperature"]) == (0.5, 0.6, 0)
+    assert not any("remasks" in point["decoding"] for point in config.training["validation"]["tried"])
+
+
 @pytest.mark.slow
 def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -153,6 +165,7 @@ def test_a_critic_is_trained_further_into_a_new_folder(command, trained, tmp_pat
     [
         (["--supervised_steps", 0], "nothing to train"),
         (["--pass_budget", 0.5], "pass_budget"),
+        (["--unmask_policy", "critic"], "tries the gate itself"),
         (["--critic_heads", 3], "multiple of --critic_heads"),
         (["--data", ""], "--data is empty"),
         (["--scorer", "likelihood"], "Use --scorer choice"),
