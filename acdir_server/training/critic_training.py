@@ -146,7 +146,7 @@ def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None
     actor = actor_fit(config.card) | {"name": Path(options.ckpt_path).absolute().name if options.ckpt_path else "demo"}
     layers: dict[str, Any] = {"answer_layers": 0, "judge_layers": critic.config.judge_layers or _LAYERS}
     layers["gate_layers"] = critic.config.gate_layers or (_LAYERS if recipe.gate_steps else 0)
-    changes = layers | {"accept_score": CriticConfig.accept_score} if recipe.answer_steps else {}
+    changes: dict[str, Any] = layers | {"accept_score": CriticConfig.accept_score} if recipe.answer_steps else {}
     if start is None or "safe_confidence" in recipe.model_fields_set:
         changes["safe_confidence"] = recipe.safe_confidence
     new_config = dataclasses.replace(critic.config, actor=actor, **changes)
