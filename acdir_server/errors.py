@@ -7,6 +7,8 @@ from acdir_server.networks.loader.checkpoint import CheckpointError
 
 __all__ = ["CheckpointError", "EngineStoppedError", "GenerationError", "OverloadedError", "RequestError", "UsageError"]
 
+MODEL_LOADING = "model_loading"  # The error code of a server that is not ready yet.
+
 
 class UsageError(ValueError):
     """Options or files that a command or the engine cannot work with."""

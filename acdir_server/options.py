@@ -23,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "fast": {"llada_fast_mode": "dual_cache", "unmask_policy": "threshold", "confidence_threshold": 0.9},
 }
-PATH_OPTIONS = ("ckpt_path", "critic_ckpt_path", "adapter_path", "tokenizer_path")
+PATH_OPTIONS = ("ckpt_path", "critic_ckpt_path", "adapter_path", "tokenizer_path", "chat_template")
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -49,6 +49,7 @@ class EngineOptions(DecodingSettings):
     tokenizer_path: str | None = Field(
         None, description="A folder or hub id. Default: the adapter's, else the checkpoint's."
     )
+    chat_template: str | None = Field(None, description="A Jinja file that replaces the tokenizer's chat template.")
     plugins: list[str] = Field(
         default_factory=list, description="Python files or modules with your own rules, policies or scorers."
     )

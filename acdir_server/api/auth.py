@@ -5,13 +5,14 @@ import contextlib
 import hashlib
 import hmac
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from acdir_server.api.browsers import BrowserChecks
-from acdir_server.api.context import Context
+from acdir_server.api.context import PROBES, Context
 from acdir_server.api.errors import ApiError, as_api_error
+from acdir_server.api.request_ids import HEADER, client_request_id
 
 _LINGER_S = 10
 
@@ -47,6 +48,8 @@ class AuthMiddleware:
                 started = True
                 route = getattr(scope.get("route"), "path_format", "other")
                 self._context.metrics.responses.labels(route, message["status"]).inc()
+                if request_id := client_request_id(scope):
+                    MutableHeaders(scope=message)[HEADER.decode()] = request_id
             await send(message)
 
         try:
@@ -73,7 +76,7 @@ class AuthMiddleware:
         """Raise an `ApiError` for a refused request. Return whether the request is authorised beyond the open paths."""
         headers = Headers(scope=scope)
         if refusal := self._browser_checks.host_refusal(headers):
-            if path == "/health":  # A probe may use any Host, and gets only the status.
+            if path in PROBES:  # A probe may use any Host, and gets only the status.
                 return False
             raise refusal
         if refusal := self._browser_checks.origin_refusal(scope["method"], headers):

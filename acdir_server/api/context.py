@@ -14,6 +14,8 @@ from acdir_server.engine.service import Service
 from acdir_server.planner import Planner
 from acdir_server.utils.stats_file import StatsFile
 
+PROBES = ("/health", "/ping")
+
 
 class Context:
     def __init__(self, planner: Planner, service: Service, options: ServerOptions, stats: StatsFile | None) -> None:
@@ -26,7 +28,7 @@ class Context:
         self.error_log = ErrorLog()
         self.metrics = Metrics(service, stats)
         self.recorder = Recorder(self.metrics, stats, original_lines=self.config.options.preset == "original")
-        self.open_paths = {"/health"}  # All other paths need the API key, if one is set.
+        self.open_paths = set(PROBES)  # All other paths need the API key, if one is set.
 
     @staticmethod
     def of(request: Request) -> "Context":

@@ -12,6 +12,7 @@ from acdir_server.api.delivery import submit
 from acdir_server.api.limits import check_count
 from acdir_server.api.replies import Json, usage_object
 from acdir_server.api.reply_size import ROW_BYTES
+from acdir_server.api.request_ids import with_client_id
 from acdir_server.api.request_parser import retry_count
 from acdir_server.api.schemas import EXAMPLE_PROMPT, is_ids, openapi_body
 from acdir_server.config.engine_config import EngineConfig
@@ -119,6 +120,7 @@ async def judge(request: Request) -> Response:
     context = Context.of(request)
     waiting = context.service.load().waiting
     reply = await context.parser.read(request, lambda data: _plan(context, data, waiting, retry_count(request)))
+    reply.jobs = with_client_id(reply.jobs, request.scope)
     return submit(context, reply)
 
 

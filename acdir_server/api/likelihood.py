@@ -13,6 +13,7 @@ from acdir_server.api.limits import check_count
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.replies import Json, usage_object
 from acdir_server.api.reply_size import ROW_BYTES
+from acdir_server.api.request_ids import with_client_id
 from acdir_server.api.request_parser import retry_count
 from acdir_server.api.schemas import is_ids, openapi_body
 from acdir_server.config.engine_config import EngineConfig
@@ -105,7 +106,7 @@ async def loglikelihood(request: Request) -> Response:
     waiting = context.service.load().waiting
     body, jobs = await context.parser.read(request, lambda data: _plan(context, data, waiting, retry_count(request)))
     _check_masked_tokens(jobs)
-    return submit(context, LikelihoodReply(body, jobs, context.config))
+    return submit(context, LikelihoodReply(body, with_client_id(jobs, request.scope), context.config))
 
 
 def _plan(

@@ -11,6 +11,7 @@ from acdir_server.jobs import Result
 from acdir_server.utils.stats_file import StatsFile
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_TOKEN_SECONDS = (0.0005, 0.001, 0.0025, 0.005, *_SECONDS[:8])
 # Each entry: a stats row key, the counter that sums the key, and the counter's help text.
 _SUMS = (
     ("prompt_tokens", "acdir_prompt_tokens", "Prompt tokens, once for each choice."),
@@ -33,6 +34,15 @@ class Metrics(Collector):
             "elapsed_s": Histogram("acdir_choice_seconds", "From arrival to end.", buckets=_SECONDS, registry=registry),
             "queue_s": Histogram("acdir_queue_seconds", "The wait for a slot.", buckets=_SECONDS, registry=registry),
         }
+        self._first_token = Histogram(
+            "acdir_time_to_first_token_seconds", "From arrival to the first text.", buckets=_SECONDS, registry=registry
+        )
+        self._per_token = Histogram(
+            "acdir_request_time_per_output_token_seconds",
+            "A choice's time after its first text, over its tokens after the first.",
+            buckets=_TOKEN_SECONDS,
+            registry=registry,
+        )
         for status in ("ok", "cancelled", "failed"):
             self._choices.labels(status)
         ProcessCollector(registry=registry)
@@ -44,6 +54,10 @@ class Metrics(Collector):
             counter.inc(result.stats[key])
         for key, histogram in self._times.items():
             histogram.observe(result.stats[key])
+        if (first_token_s := result.stats["first_token_s"]) is not None:
+            self._first_token.observe(first_token_s)
+            if result.status == "ok" and (later_tokens := result.stats["completion_tokens"] - 1) > 0:
+                self._per_token.observe((result.stats["elapsed_s"] - first_token_s) / later_tokens)
 
     def collect(self) -> Iterator[Metric]:
         load = self._service.load()

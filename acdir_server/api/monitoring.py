@@ -1,4 +1,4 @@
-"""`/health` and `/metrics`."""
+"""The routes for probes, load balancers and dashboards."""
 
 from dataclasses import asdict
 
@@ -13,6 +13,7 @@ from acdir_server.version import __version__
 router = APIRouter()
 
 
+@router.api_route("/ping", methods=["GET", "HEAD", "POST"], include_in_schema=False)
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> Response:
@@ -26,6 +27,19 @@ async def health(request: Request) -> Response:
         return json_response({"status": "ok"})
     about = {"model": context.config.model_id, "version": __version__, "engine": service.description}
     return json_response({"status": "ok", **about, **asdict(service.load())})
+
+
+@router.get("/version")
+async def version() -> Response:
+    """ACDiR's version."""
+    return json_response({"version": __version__})
+
+
+@router.get("/load")
+async def server_load(request: Request) -> Response:
+    """The number of sequences that run or wait."""
+    load = Context.of(request).service.load()
+    return json_response({"server_load": load.running + load.waiting})
 
 
 @router.get("/metrics", response_class=Response)

@@ -9,7 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from acdir_server.settings import Length
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-_OWN_PREFIXES = ("/v1", "/v1/chat", "/v1/models", "/docs", "/playground", "/health", "/metrics")
+_OWN_PREFIXES = (
+    *("/v1", "/v1/chat", "/v1/models", "/docs", "/playground"),
+    *("/health", "/ping", "/metrics", "/load", "/version"),
+)
 
 
 class ServerOptions(BaseModel):

@@ -18,6 +18,7 @@ from acdir_server.api.limits import check_count, check_lists, max_body_entries
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import fit_reply_size
+from acdir_server.api.request_ids import with_client_id
 from acdir_server.api.schemas import GenerationRequest
 from acdir_server.api.wire import parse_object
 from acdir_server.config.identity import plugin_fingerprints
@@ -71,7 +72,7 @@ class RequestParser:
         body, jobs = await self.read(request, lambda data: self._plan(data, model, waiting, retry_count(request)))
         if jobs[0].grammar:
             await while_connected(request, self._grammars.compile(jobs[0].grammar, len(jobs)))
-        return body, jobs
+        return body, with_client_id(jobs, request.scope)
 
     def check_room(self, count: int, waiting: int) -> None:
         limit = self._options.max_waiting_sequences

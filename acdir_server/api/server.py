@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from acdir_server.api.context import Context
@@ -28,7 +29,7 @@ _EXIT_S = 60
 
 
 def listen(options: ServerOptions) -> socket.socket:
-    """Bind the port before the weights load. Early clients wait in the backlog until the server is ready."""
+    """Bind the port. This comes before the weights load, so that a port in use costs no time."""
     try:
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     except (OSError, ValueError) as error:
@@ -84,6 +85,22 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
+def build_uvicorn(app: ASGIApp) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,
+        http=_Protocol,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_IDLE_CONNECTION_S,
+    )
+    return _Uvicorn(config)
+
+
 async def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], None]) -> int:
     """Serve until a signal or the engine's failure, and return the exit status."""
     context: Context = app.state.context
@@ -103,19 +120,7 @@ async def serve(app: FastAPI, listener: socket.socket, on_ready: Callable[[], No
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop_or_hurry)
-    config = uvicorn.Config(
-        app,
-        http=_Protocol,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_CONNECTION_S,
-    )
-    server = _Uvicorn(config)
+    server = build_uvicorn(app)
     await service.start(context.recorder.on_result, on_failure)
     serving = asyncio.create_task(server.serve([listener]))
     try:

@@ -62,7 +62,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         "verbosity": ("medium",),
     },
     "A request cannot change the model or its template. Start a server with the one you need": dict.fromkeys(
-        ("chat_template", "lora_path", "lora_request"), ()
+        ("lora_path", "lora_request"), ()
     ),
     "Replies hold no token ids. Ask for trace, whose commits have them": dict.fromkeys(
         ("return_token_ids", "return_tokens_as_token_ids"), (False,)

@@ -16,7 +16,7 @@ from tenacity import RetryCallState
 
 from acdir_server.client.address import base_url, bearer, is_loopback, shown_url
 from acdir_server.client.responses import Json, RefusalError, broken_off, cause_of, first_contact, json_of, refusal
-from acdir_server.client.retries import retrying
+from acdir_server.client.retries import retrying, while_loading
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.metrics.printable import printable
 
@@ -64,7 +64,8 @@ class Client:
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         timeout = httpx.Timeout(self._timeout_s or _FIRST_CONTACT_S, connect=_CONNECT_S)
         options: dict[str, Any] = {**self._http, "timeout": timeout}
-        return first_contact(self.shown, lambda: httpx.request(method, self.url_of(route), content=content, **options))
+        send = while_loading(self._timeout_s or _FIRST_CONTACT_S).wraps(httpx.request)
+        return first_contact(self.shown, lambda: send(method, self.url_of(route), content=content, **options))
 
     def model_card(self, model: str | None = None) -> Json:
         """Return the entry of `model`, or the first entry. A name that the server does not know is refused."""

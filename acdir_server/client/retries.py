@@ -9,6 +9,8 @@ from collections.abc import Callable
 import httpx
 import tenacity
 
+from acdir_server.errors import MODEL_LOADING
+
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60
 _LONGEST_RETRY_AFTER_S = 600
 _JITTER = 0.25  # A fraction of the pause, so that requests that failed together do not retry together.
@@ -21,6 +23,16 @@ def retrying(retries: int, on_retry: Callable[[tenacity.RetryCallState], None]) 
         stop=tenacity.stop_after_attempt(retries + 1),
         wait=_pause_s,
         before_sleep=on_retry,
+        retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+    )
+
+
+def while_loading(patience_s: float) -> tenacity.Retrying:
+    """Return the policy for a set-up request, which is repeated while an ACDiR server loads its model."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_result(lambda response: response.status_code == 503 and MODEL_LOADING in response.text),
+        stop=tenacity.stop_after_delay(patience_s),
+        wait=tenacity.wait_fixed(_FIRST_PAUSE_S),
         retry_error_callback=lambda state: state.outcome and state.outcome.result(),
     )
 

@@ -9,12 +9,13 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from acdir_server.commands.vllm_flags import advice_on
 from acdir_server.errors import UsageError
 from acdir_server.settings.introspection import admitted_types, field_names, shown_default
 
 Model = TypeVar("Model", bound=BaseModel)
 # Treating an empty value as "none" would silently run another model or task.
-_NEVER_EMPTY = ("adapter_path", "tokenizer_path", "revision", "url", "data", "fewshot_data")
+_NEVER_EMPTY = ("adapter_path", "tokenizer_path", "chat_template", "revision", "url", "data", "fewshot_data")
 
 
 def add_model_flags(
@@ -63,6 +64,8 @@ def read_flags(args: argparse.Namespace, model: type[Model]) -> Model:
 
 def explain_unknown(parser: argparse.ArgumentParser, unknown: Sequence[str]) -> str:
     word = next((argument for argument in unknown if argument.startswith("-")), unknown[0]).partition("=")[0]
+    if advice := advice_on(word, parser):
+        return f"{word} is not an option. {advice}"
     close = difflib.get_close_matches(word, parser._option_string_actions, n=1, cutoff=0.75)
     return f"{word} is not an option. " + (f"Did you mean {close[0]}?" if close else f"See `{parser.prog} --help`.")
 

@@ -7,11 +7,13 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from acdir_server.config.chat_template import read_chat_template
 from acdir_server.config.critic_defaults import set_aside, stored_settings
 from acdir_server.config.plugin_critic import critic_plugin
 from acdir_server.config.plugins import load_plugins, of_kind
@@ -77,6 +79,7 @@ class EngineConfig:
         self.family_name = self._family.family if self._family else self.card.architecture  # For error messages.
         self.backend = self._backend()
         self.context = self._context()
+        self.given_template = read_chat_template(options.chat_template) if options.chat_template else None
         self.tokenizer = self._tokenizer()
         if self.tokenizer.plain_turn_end:
             log.warning(
@@ -178,15 +181,16 @@ class EngineConfig:
             folder = self.actor_folder
         else:
             folder = self._checkpoint_files(files)
+        load = partial(Tokenizer, wrap_ids=options.random_weights, template=self.given_template)
         if family:
-            return Tokenizer(folder, options.random_weights, family.bpe_split, family.end_tokens, self.card.raw_bos)
+            return load(folder, bpe_split=family.bpe_split, end_tokens=family.end_tokens, raw_bos=self.card.raw_bos)
         if (folder / "tokenizer.json").exists():
-            return Tokenizer(folder, options.random_weights)
+            return load(folder)
         from acdir_server.networks.loader.masked_lm_store import convert_tokenizer
 
         with tempfile.TemporaryDirectory() as converted:
             convert_tokenizer(folder, Path(converted))
-            return Tokenizer(Path(converted), options.random_weights)
+            return load(Path(converted))
 
     def _context(self) -> int:
         family, trained = self._family, self.card.context

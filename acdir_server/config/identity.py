@@ -35,6 +35,7 @@ def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any
         "adapter": options.adapter_path or None,
         "critic": (options.critic_ckpt_path or "demo") if config.critic_path else None,
         "tokenizer": options.tokenizer_path or None,
+        "chat_template": options.chat_template or None,
         **fingerprints(config),
         "plugins": plugin_fingerprints(config),
         "plugin_weights": _plugin_weight_hashes(config, rules),
@@ -110,6 +111,7 @@ def _hashes(config: EngineConfig) -> dict[str, str | None]:
         "critic_hash": _served_critic_hash(config),
         "adapter_hash": _hash_of(adapter_files),
         "tokenizer_hash": _hash_of(_tokenizer_files(tokenizer) if tokenizer else []),
+        "chat_template_hash": config.given_template and hashlib.sha256(config.given_template.encode()).hexdigest()[:16],
     }
 
 

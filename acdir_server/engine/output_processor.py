@@ -1,6 +1,7 @@
 """What a caller hears of a request: its trace, its final text as it grows, and its result with the stats row."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -91,6 +92,7 @@ class RequestOutput:
         self._request = request
         self._trace: list[dict[str, Any]] = []
         self._final_tokens = self._sent_chars = self._sent_tokens = self._sent_at_pass = 0
+        self._first_token_s: float | None = None
 
     def progress(self, change: Change) -> None:
         """Send the trace record and the new final text of the pass that the request has just had."""
@@ -157,6 +159,7 @@ class RequestOutput:
             "completion_tokens": len(token_ids),
             "tokens_per_forward": len(token_ids) / stats["forward_passes"] if algorithm.passes else 0.0,
             "output_sha256": text_sha256(text),
+            "first_token_s": self._first_token_s and min(self._first_token_s, stats["elapsed_s"]),
             **algorithm.stats(),
         }
         return replace(
@@ -172,6 +175,8 @@ class RequestOutput:
         )
 
     def _send(self, algorithm: GenerationAlgorithm, text: str, tokens: int) -> None:
+        if self._first_token_s is None:
+            self._first_token_s = max(time.time() - self.job.received, 0.0)
         self.listener(Delta(self.job, text[self._sent_chars :], self._logprobs(algorithm, self._sent_tokens, tokens)))
         self._sent_chars, self._sent_tokens, self._sent_at_pass = len(text), tokens, algorithm.passes
 

@@ -42,6 +42,7 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
         "queue_s": elapsed,
         "wait_s": elapsed,
         "generation_elapsed_s": 0.0,
+        "first_token_s": None,
         "prompt_sha256": job.prompt.sha256,
         "output_sha256": text_sha256(""),
         "answer_score": None,

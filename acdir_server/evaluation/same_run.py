@@ -64,7 +64,7 @@ def check_served(earlier: dict[str, Any], row: dict[str, Any]) -> None:
     """Refuse a reply made with other settings than the earlier ones, as after a server's restart with other flags."""
     if "remask_method" in earlier:  # Rows of earlier versions lack the newer settings.
         later = DecodingSettings.model_fields.keys() - {"add_special_tokens"}  # Off in Dream's earlier rows.
-        earlier = {name: _defaults()[name] for name in later} | earlier
+        earlier = {name: _defaults()[name] for name in later} | {"chat_template_hash": None} | earlier
     names = [name for name in SERVED if name in earlier and name in row and earlier[name] != row[name]]
     if names:
         old, new = in_force(earlier), in_force(row)

@@ -17,7 +17,7 @@ HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash")
 SERVED = (
     *DecodingSettings.model_fields,
     *("work", "samples", "model", "backend", "dtype", "quantization", "rope_scaling", "random_weights", "plugins"),
-    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint", *HASHES),
+    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint", *HASHES, "chat_template_hash"),
 )
 # The settings that act when an answer is judged. They shape the prompt, the canvas and the passes, or choose the judge.
 JUDGING_SETTINGS = {

@@ -33,6 +33,7 @@ class Tokenizer:
         bpe_split: str | None = None,
         end_tokens: Iterable[str] = (),
         raw_bos: str | None = None,
+        template: str | None = None,
     ) -> None:
         """Load a folder. Given the regex `bpe_split`, vocab.json and merges.txt can replace tokenizer.json."""
         try:
@@ -40,7 +41,8 @@ class Tokenizer:
             config = _read_config(folder)
             _add_declared_tokens(self._backend, config)
             self.named_tokens = _named_tokens(config)
-            self.chat_template = ChatTemplate.read(folder, config, self.named_tokens)
+            given = ChatTemplate(template, self.named_tokens) if template else None
+            self.chat_template = given or ChatTemplate.read(folder, config, self.named_tokens)
         except CheckpointError as error:
             raise CheckpointError(f"{error} {_REMEDY}") from error
         self._wrap_ids = wrap_ids

@@ -1,5 +1,6 @@
 import pytest
 
+from acdir_server.commands import main, serve
 from tests.api.harness import Server, tiny_flags
 
 
@@ -16,3 +17,18 @@ def tiny_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     with Server(folder, *tiny_flags(folder)) as running:
         yield running
+
+
+@pytest.fixture
+def bad_start(monkeypatch, capsys):
+    """The one line that a start ends with, before any weights load."""
+
+    def start(*flags):
+        monkeypatch.setattr(serve, "load_service", lambda config: pytest.fail("the weights were loaded"))
+        monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+        assert main(["serve", "--port", "0", *map(str, flags)]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert line.startswith("acdir serve: error: ")
+        return line
+
+    return start

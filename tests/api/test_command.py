@@ -69,21 +69,6 @@ def test_an_early_interrupt_ends_quietly(monkeypatch, capsys, moment):
     assert (main(["serve"]), *capsys.readouterr()) == (130, "", "")
 
 
-@pytest.fixture
-def bad_start(monkeypatch, capsys):
-    """The one line that a start ends with, before any weights load."""
-
-    def start(*flags):
-        monkeypatch.setattr(serve, "load_service", lambda config: pytest.fail("the weights were loaded"))
-        monkeypatch.setattr("logging.basicConfig", lambda **_: None)
-        assert main(["serve", "--port", "0", *map(str, flags)]) == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        assert line.startswith("acdir serve: error: ")
-        return line
-
-    return start
-
-
 @pytest.mark.parametrize(
     ("flags", "told"),
     [
