@@ -8,7 +8,18 @@ from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from acdir_server.api import chat, completions, judge, likelihood, models, monitoring, playground, swagger, tokenization
+from acdir_server.api import (
+    chat,
+    completions,
+    judge,
+    likelihood,
+    models,
+    monitoring,
+    playground,
+    responses,
+    swagger,
+    tokenization,
+)
 from acdir_server.api.auth import AuthMiddleware
 from acdir_server.api.context import Context
 from acdir_server.api.options import ServerOptions
@@ -19,10 +30,10 @@ from acdir_server.planner import Planner
 from acdir_server.utils.stats_file import StatsFile
 from acdir_server.version import __version__
 
-_ENDPOINTS = (chat, completions, likelihood, judge, models, tokenization, monitoring)
+_ENDPOINTS = (chat, responses, completions, likelihood, judge, models, tokenization, monitoring)
 _BODIES = (
     *(chat.ChatRequest, completions.CompletionRequest, likelihood.LoglikelihoodRequest, judge.JudgeRequest),
-    *(tokenization.TokenizeRequest, tokenization.DetokenizeRequest),
+    *(tokenization.TokenizeRequest, tokenization.DetokenizeRequest, responses.ResponsesRequest),
 )
 
 
