@@ -8,6 +8,8 @@ from typing import Any, Literal
 from acdir_server.settings import RequestSettings
 from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.prompts import Prompt
+from acdir_server.text.reply_format import ReplyFormat
+from acdir_server.text.reply_reader import AssistantMessage, ReplyReader
 
 Status = Literal["ok", "cancelled", "failed"]
 
@@ -66,8 +68,13 @@ class Job:
     candidate: int = 0  # Under `best_of`, the index among the prompt's candidates.
     scoring: Scoring | None = None  # If set, the job scores continuations instead of generating.
     open_ended: bool = False  # No length was given, so the canvas takes all the available room.
-    grammar: Grammar | None = None  # From `structured_outputs`.
+    grammar: Grammar | None = None  # From `structured_outputs`, or from tools whose calls must be valid.
     answer: tuple[int, ...] | None = None  # If set, the job replays and judges these tokens. They hold no end token.
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+
+    def reader(self) -> ReplyReader:
+        """Return a new reader, which splits the text of this job's deltas into reasoning, content and tool calls."""
+        return ReplyReader(self.reply_format, f"{self.request_id}/{self.received}/{self.item_index}")
 
     @property
     def needs_judge(self) -> bool:
@@ -140,6 +147,11 @@ class Result:
     likelihoods: list[Likelihood] = field(default_factory=list)  # Set for a scoring job.
     judged: JudgedAnswer | None = None  # Set for a job with an `answer`.
     rank_score: float = 0.0  # The judge's score, which ranks `best_of`. Under a grammar it is no probability.
+
+    @property
+    def message(self) -> AssistantMessage:
+        """`text`, split into reasoning, content and tool calls."""
+        return AssistantMessage.join(self.job.reader().feed(self.text, is_last=True))
 
 
 Event = Delta | Step | Result

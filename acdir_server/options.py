@@ -49,6 +49,10 @@ class EngineOptions(DecodingSettings):
     tokenizer_path: str | None = Field(
         None, description="A folder or hub id. Default: the adapter's, else the checkpoint's."
     )
+    reasoning_parser: Literal["none", "qwen3", "deepseek_r1"] | None = Field(
+        None,
+        description="Move a chat's `<think>` block out of `content`. Default: only if its tags are special tokens.",
+    )
     plugins: list[str] = Field(
         default_factory=list, description="Python files or modules with your own rules, policies or scorers."
     )

@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
-from acdir_server.api.replies import Json, ReplyBuilder, finite_logprob
+from acdir_server.api.replies import Json, ReplyBuilder, ending, finite_logprob
 from acdir_server.api.schemas import EXAMPLE_PROMPT, GenerationRequest, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result, TokenLogprob
 from acdir_server.planner import Input
+from acdir_server.text.reply_reader import AssistantMessage, ReplyReader
 
 router = APIRouter()
 
@@ -23,27 +24,36 @@ class TextPart(BaseModel):
     text: str
 
 
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart] | None = None
-    reasoning_content: str | None = Field(
-        None,
-        validation_alias=AliasChoices("reasoning_content", "reasoning"),
-        description="Passed to the chat template.",
-    )
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] | None = Field(None, description="A JSON object, usually as text.")
 
-    def as_turn(self) -> dict[str, str]:
-        reasoning = {} if self.reasoning_content is None else {"reasoning_content": self.reasoning_content}
-        return {"role": self.role, "content": str(self.content or ""), **reasoning}
+
+class EarlierCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    reasoning_content: str | None = Field(None, description="Passed to the chat template. `reasoning` is the same.")
+    tool_calls: list[EarlierCall] | None = Field(None, fail_fast=True, description="The calls of an assistant message.")
+    tool_call_id: str | None = Field(None, description="The call whose result a tool message holds.")
+
+    def as_turn(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True, exclude={"content"}) | {"content": str(self.content or "")}
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_tools(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and (
-            data.get("role") in ("tool", "function") or data.get("tool_calls") or data.get("function_call")
-        ):
-            raise ValueError("ACDiR has no tool calls. Leave out tool messages and tool calls")
-        return data
+    def _check_spellings(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        if data.get("role") == "function" or data.get("function_call"):
+            raise ValueError("function_call and the role function are not supported. Use tool_calls and the role tool")
+        has_own = data.get("reasoning_content") is not None
+        return data if has_own else {**data, "reasoning_content": data.get("reasoning")}
 
     @field_validator("content", mode="before")
     @classmethod
@@ -91,17 +101,27 @@ class ChatReply(ReplyBuilder):
 
     def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         super().__init__(body, jobs, config)
-        self._begun: set[Job] = set()
+        self._readers: dict[Job, ReplyReader] = {}  # Of the choices whose streams have begun.
 
-    def _whole_text(self, result: Result) -> Json:
-        return {"message": {"role": "assistant", "content": result.text, "refusal": None}}
+    def _whole_choice(self, result: Result) -> Json:
+        message = result.message
+        choice = self._choice(result.job, {"message": message.as_json() | {"refusal": None}}, result.logprobs)
+        return choice | ending(result, has_calls=bool(message.tool_calls))
 
-    def _piece(self, job: Job, text: str | None) -> Json:
+    def _last_choice(self, result: Result) -> Json:
+        choice = self._choice(result.job, self._piece(result.job, None, is_last=True), [])
+        return choice | ending(result, has_calls=self._readers[result.job].call_count > 0)
+
+    def _piece(self, job: Job, text: str | None, is_last: bool = False) -> Json:
         """Return a delta. The role goes in the first one, since benchmarks time any chunk as the first token."""
-        if job not in self._begun:
-            self._begun.add(job)
-            return {"delta": {"role": "assistant", "content": text or ""}}
-        return {"delta": {} if text is None else {"content": text}}
+        delta: Json = {} if text is None else {"content": ""}
+        if job not in self._readers:
+            self._readers[job], delta = job.reader(), {"role": "assistant", "content": ""}
+        new = AssistantMessage.join(self._readers[job].feed(text or "", is_last))
+        delta |= {key: value for key, value in new.as_json().items() if value and key != "role"}
+        if new.tool_calls:
+            delta["tool_calls"] = [{"index": call.index, **call.as_json()} for call in new.tool_calls]
+        return {"delta": delta}
 
     def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
         content = [

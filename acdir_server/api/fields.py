@@ -26,7 +26,7 @@ BOOK_KEEPING = (
 _NOT_MISSPELLINGS = ("top_n",)  # Other servers' fields that only resemble a misspelt ACDiR field.
 # The flags that choose and load the model. A request may repeat the server's value, but cannot change it.
 _START_OPTIONS = EngineOptions.model_fields.keys() - RequestSettings.model_fields.keys()
-_ROLES = ("system", "developer", "user", "assistant")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MAX_UNKNOWN = 64
 _MAX_LOGGED = 256
 # Other servers' fields for a final assistant message, each with the value that means "continue the message".

@@ -1,12 +1,15 @@
 """Limits on the sizes in a request."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.schemas import split_prompts
 from acdir_server.api.wire import too_deep, too_many_entries
 from acdir_server.errors import RequestError
+from acdir_server.planner import Input
+from acdir_server.settings.tools import Tool
 
 _MAX_IN_ONE = 2**14  # No schema within its character limit has a longer list.
 # Validation stops at the first bad id; the context bounds the count.
@@ -20,6 +23,13 @@ def check_count(count: int, what: str, flag: str, options: ServerOptions, param:
         raise RequestError(
             f"A request may have at most {limit} {what} (--{flag}), and this one has {count}.", param, "limit_exceeded"
         )
+
+
+def tool_texts(given: Input, tools: Sequence[Tool]) -> list[str]:
+    """Return the text that tools and earlier calls add to a prompt, so that its length can be checked early."""
+    messages = given if isinstance(given, list) else []
+    calls = [call["function"] for message in messages for call in message.get("tool_calls", ())]
+    return [json.dumps(each, ensure_ascii=False) for each in (*calls, *(tool.as_json() for tool in tools))]
 
 
 def max_body_entries(options: ServerOptions) -> int:

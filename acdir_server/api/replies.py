@@ -53,10 +53,7 @@ class ReplyBuilder:
     def whole_lazily(self, results: Sequence[Result]) -> Json:
         """Return the reply with `choices` as an iterator: as objects, logprobs take ten times the memory of JSON."""
         picked = pick_best(sorted(results, key=lambda result: result.job.item_index))
-        choices = (
-            self._choice(result.job, self._whole_text(result), result.logprobs) | _ending(result) | {"index": index}
-            for index, result in enumerate(picked)
-        )
+        choices = (self._whole_choice(result) | {"index": index} for index, result in enumerate(picked))
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(results)}
 
     def opening_chunks(self) -> list[Json]:
@@ -65,8 +62,10 @@ class ReplyBuilder:
     def chunk(self, event: Event) -> Json:
         if isinstance(event, Delta):
             return self._chunk([self._choice(event.job, self._piece(event.job, event.text), event.logprobs)])
-        more = {"acdir": {"step": event.record}} if isinstance(event, Step) else _ending(event)
-        return self._chunk([self._choice(event.job, self._piece(event.job, None), []) | more])
+        if isinstance(event, Step):
+            step = {"acdir": {"step": event.record}}
+            return self._chunk([self._choice(event.job, self._piece(event.job, None), []) | step])
+        return self._chunk([self._last_choice(event)])
 
     def usage_chunk(self, results: Sequence[Result]) -> Json:
         return self._chunk([]) | {"usage": self._usage(results)}
@@ -92,6 +91,13 @@ class ReplyBuilder:
         shaped = self._logprobs(job, logprobs) if given else None
         return {"index": job.item_index, **text, "logprobs": shaped, "finish_reason": None}
 
+    def _whole_choice(self, result: Result) -> Json:
+        return self._choice(result.job, self._whole_text(result), result.logprobs) | ending(result)
+
+    def _last_choice(self, result: Result) -> Json:
+        """Return the choice of the chunk that ends a result's stream."""
+        return self._choice(result.job, self._piece(result.job, None), []) | ending(result)
+
     def _whole_text(self, result: Result) -> Json:
         raise NotImplementedError
 
@@ -109,9 +115,11 @@ def finite_logprob(logprob: float) -> float:
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
 
 
-def _ending(result: Result) -> Json:
+def ending(result: Result, has_calls: bool = False) -> Json:
+    """Return a choice's last fields. A reply that was cut stays `length`, even after whole calls."""
+    reason = "tool_calls" if has_calls and result.finish_reason == "stop" else result.finish_reason
     trace = {"trace": result.trace} if result.job.settings.trace else {}
-    return {"finish_reason": result.finish_reason, "acdir": result.stats | trace}
+    return {"finish_reason": reason, "acdir": result.stats | trace}
 
 
 def usage_object(prompt: int, completion: int, cached: int, config: EngineConfig) -> Json:

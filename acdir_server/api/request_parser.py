@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from acdir_server.api.bodies import LARGE_BODY, BodyReader, while_connected
 from acdir_server.api.compile_queue import CompileQueue
 from acdir_server.api.errors import ApiError, as_api_error
 from acdir_server.api.fields import FieldChecker, accept_any_role_if_flattened, check_start_options
-from acdir_server.api.limits import check_count, check_lists, max_body_entries
+from acdir_server.api.limits import check_count, check_lists, max_body_entries, tool_texts
 from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.options import ServerOptions
 from acdir_server.api.reply_size import fit_reply_size
@@ -26,6 +26,7 @@ from acdir_server.jobs import Job
 from acdir_server.planner import Input, Planner, Raw
 from acdir_server.settings import RequestSettings
 from acdir_server.settings.in_force import idle_settings
+from acdir_server.settings.tools import Tool
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ class RequestParser:
         check_count(count, f"choices for each prompt, {field}", "max_n", self._options, field)
         check_count(count * len(inputs), "choices in all", "max_waiting_sequences", self._options, field)
         for each in inputs:
-            self.refuse_overlong(each)
+            self.refuse_overlong(each, settings.tools)
         self.check_room(count * len(inputs), waiting)
         planned = self._planner.jobs(inputs, settings, retries, compile_grammar=False)
         jobs = fit_reply_size(body, [replace(job, streamed=body.stream) for job in planned], self._options)
@@ -110,13 +111,13 @@ class RequestParser:
                 self._warned_of.add(name)
                 log.warning("A request's %s has no effect: %s. This is logged once.", name, reason)
 
-    def refuse_overlong(self, given: Input) -> None:
+    def refuse_overlong(self, given: Input, tools: Sequence[Tool] = ()) -> None:
         """Refuse a prompt far beyond the context without tokenising all of it. The planner checks the close cases."""
         config = self._planner.config
         if isinstance(given, Raw) and not isinstance(given.prompt, str) and len(given.prompt) > 2 * config.context:
             hopeless = True
         else:
-            hopeless = config.tokenizer.far_exceeds(texts_of(given), config.context)
+            hopeless = config.tokenizer.far_exceeds([*texts_of(given), *tool_texts(given, tools)], config.context)
         if hopeless:
             raise RequestError(
                 f"This model's maximum context length is {config.context} tokens (--max_model_len). The prompt takes "

@@ -22,7 +22,8 @@ def without_user_text(row: Mapping[str, Any]) -> dict[str, Any]:
     stored = {key: _hide_text(value) if key in _FREE_TEXT else value for key, value in row.items()}
     if options := row.get("plugin_options"):  # The plug-ins define the names, and `acdir stats` shows the numbers.
         stored["plugin_options"] = {name: _hide_text(value) for name, value in options.items()}
-    if row.get("structured_outputs") and "error" in row:  # A grammar's error can quote the form and the reply.
+    # A grammar's error can quote the form and the reply.
+    if (row.get("structured_outputs") or row.get("tool_count")) and "error" in row:
         stored["error"] = "A request for structured output failed. Its response has the reason."
     return stored
 

@@ -12,6 +12,7 @@ from acdir_server.api.unsupported_fields import UNSUPPORTED, check_neutral
 from acdir_server.api.wire import json_response
 from acdir_server.errors import RequestError
 from acdir_server.settings import RequestSettings
+from acdir_server.settings.tools import Tools
 from acdir_server.text.prompts import PROMPT_SETTINGS, chat_prompt
 
 router = APIRouter()
@@ -28,6 +29,7 @@ class TokenizeRequest(BaseModel):
     messages: list[Message] | None = Field(
         None, fail_fast=True, description="In place of `prompt`: a chat, tokenised as a chat request would be."
     )
+    tools: Tools = Field(default_factory=list, description="The chat's tools.")
     add_generation_prompt: bool | None = Field(
         None, description="Close every turn, and open the reply or not. Default: as in a chat request."
     )
@@ -63,12 +65,17 @@ async def tokenize(request: Request) -> Response:
         for name in data.keys() & UNSUPPORTED.keys() - TokenizeRequest.model_fields.keys():
             check_neutral(name, data[name])
         if body.prompt is not None and body.messages is None:
+            if body.tools:
+                raise RequestError(
+                    "Only a chat has tools. Send messages in place of prompt, or leave tools out.", "tools"
+                )
             tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
             tokens = tokenizer.with_raw_bos(tokens) if body.add_special_tokens else tokens
         elif body.messages is not None and body.prompt is None:
             given = RequestSettings(**{name: data[name] for name in data.keys() & PROMPT_SETTINGS})
             chat = [message.as_turn() for message in body.messages]
-            tokens = list(chat_prompt(tokenizer, chat, context.planner.merge(given), body.generation_prompt()).ids)
+            settings = context.planner.merge(given)
+            tokens = list(chat_prompt(tokenizer, chat, settings, body.generation_prompt(), body.tools).ids)
         else:
             raise RequestError("Send either prompt or messages.", "prompt")
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": context.config.context})

@@ -9,14 +9,8 @@ from acdir_server.errors import RequestError
 
 # By error message: each field with its neutral values.
 _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
-    "ACDiR has no tool calls. Leave it out": {
-        "tools": ([],),
-        "functions": ([],),
-        "tool_choice": ("none", "auto"),
-        "function_call": ("none", "auto"),
-        "web_search_options": (),
-        "documents": ([],),
-    },
+    "Use tools and tool_choice": {"functions": ([],), "function_call": ("none", "auto")},
+    "The server runs no tools and reads no documents. Leave it out": {"web_search_options": (), "documents": ([],)},
     "Give a JSON schema, a regex or a choice in structured_outputs, or a schema in response_format": {
         **dict.fromkeys(("guided_grammar", "grammar", "ebnf", "structural_tag", "guided_whitespace_pattern"), ("",)),
         **dict.fromkeys(("json_schema", "schema", "regex", "choice"), ()),
@@ -75,7 +69,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
     "Send a message with the role system": {"system": ("",)},
     # These two groups are refused only on a route that lacks them.
     "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "echo": (False,)},
-    "Only /v1/chat/completions has it. Leave it out": {"messages": ([],)},
+    "Only /v1/chat/completions has it. Leave it out": {"messages": ([],), "tools": ([],)},
 }
 UNSUPPORTED = {name: (neutral, reason) for reason, fields in _BY_REASON.items() for name, neutral in fields.items()}
 

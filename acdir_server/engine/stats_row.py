@@ -57,6 +57,8 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
     if scoring := job.scoring:
         sizes = {"scored_items": len(scoring.indices), "scored_tokens": sum(map(len, scoring.continuations))}
         row |= {"samples": scoring.samples, "is_greedy": scoring.is_greedy, **sizes, "masked_views": 0}
+    if job.settings.tools:
+        row["tool_count"] = len(job.settings.tools)
     if job.answer is not None:
         row |= {"work": "judge", "scored_tokens": len(job.answer)}
     return row

@@ -29,7 +29,7 @@ def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) ->
     record = {"pass": number, "block": change.block, "commits": commits, "remasks": remasks}
     if settings.edit_threshold is not None:
         record["edits"] = list(map(written, change.edits))
-    if settings.structured_outputs:
+    if algorithm.job.grammar:
         record["rejected"] = list(change.rejected)
     if settings.max_tries > 1:
         record["try"] = change.try_index

@@ -15,6 +15,7 @@ from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.planner.judging_jobs import judging_jobs, replay_request
+from acdir_server.planner.reply_formats import with_reply_formats
 from acdir_server.planner.scoring_jobs import ScoredItem, scoring_jobs
 from acdir_server.planner.settings_checks import check_ids, check_settings
 from acdir_server.settings import (
@@ -41,7 +42,7 @@ class Raw:
 
 
 # A string is one user message. Messages have a `role` and text as `content`.
-Input = str | Sequence[Mapping[str, str]] | Raw
+Input = str | Sequence[Mapping[str, Any]] | Raw
 
 
 class Planner:
@@ -92,7 +93,7 @@ class Planner:
                 candidate = choice if settings.candidates > settings.n else 0
                 job = Job(request_id, len(jobs), prompt, own, retry_count, received)
                 jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended))
-        return jobs
+        return with_reply_formats(self.config, jobs, compile_grammar)
 
     def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
         """Return the jobs that score the items, or raise `RequestError`. `Likelihood.index` names the item."""
@@ -161,9 +162,8 @@ class Planner:
             if not isinstance(given.prompt, str):
                 check_ids(self.config, given.prompt, "prompt")
             return raw_prompt(tokenizer, given.prompt, given.suffix, settings.add_special_tokens)
-        return chat_prompt(
-            tokenizer, [{"role": "user", "content": given}] if isinstance(given, str) else given, settings
-        )
+        messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        return chat_prompt(tokenizer, messages, settings, tools=settings.tools)
 
     def _is_open_ended(self, request: RequestSettings, settings: RequestSettings) -> bool:
         """Return whether the reply may fill the context: the model is block-causal, and no setting gives a length."""

@@ -22,9 +22,8 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
     _check_family(config, settings)
     if 1 < settings.best_of < settings.n:
         raise RequestError("best_of is below n, the choices that are picked from it. Raise it.", "best_of")
-    for name in _BREAK_GRAMMAR if settings.structured_outputs else ():
-        if getattr(settings, name):
-            raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
+    if settings.structured_outputs:
+        check_fits_grammar(settings)
     if settings.max_tokens == 0:
         raise RequestError("max_tokens is 0. Ask for at least one token, or leave it out.", "max_tokens")
     if config.card.block_causal and not 1 <= settings.block_length <= MAX_CAUSAL_BLOCK:
@@ -36,6 +35,12 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
             raise RequestError(f"{name} may be at most the context length, {config.context}. Lower it.", name)
     check_ids(config, settings.logit_bias, "logit_bias")
     check_ids(config, settings.stop_token_ids, "stop_token_ids")
+
+
+def check_fits_grammar(settings: RequestSettings) -> None:
+    for name in _BREAK_GRAMMAR:
+        if getattr(settings, name):
+            raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
 
 
 def check_ids(config: EngineConfig, ids: Sequence[int] | Mapping[int, float], field: str) -> None:

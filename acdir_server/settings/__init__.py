@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from acdir_server.settings.constraints import Choices, ResponseFormat, Schema, StructuredOutputs
+from acdir_server.settings.tools import ToolChoice, Tools
 
 FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
 CACHED_MODES = ("block_cache", "dual_cache")
@@ -276,6 +277,11 @@ class RequestSettings(DecodingSettings):
     guided_json: Schema | None = Field(None, exclude=True, description="An older spelling of its `json`.")
     guided_regex: str | None = Field(None, exclude=True, description="An older spelling of its `regex`.")
     guided_choice: Choices | None = Field(None, exclude=True, description="An older spelling of its `choice`.")
+    tools: Tools = Field(
+        default_factory=list, exclude=True, description="In a chat: functions that the model may call."
+    )
+    tool_choice: ToolChoice = Field("auto", exclude=True, description="`none`, `auto`, `required` or a named function.")
+    parallel_tool_calls: bool = Field(True, exclude=True, description="Let one reply hold several calls.")
     cache_salt: CacheSalt = Field(None, exclude=True, description=_CACHE_SALT)
     ignore_eos: bool = Field(False, description="Fill the whole canvas, and do not cut the reply at an end token.")
     top_logprobs: int | None = Field(

@@ -21,11 +21,11 @@ def _parse_schema(value: Any) -> Any:
         raise ValueError("give a JSON schema, as an object or as its JSON text") from error
 
 
-def _is_deeper(value: Any, levels: int) -> bool:
+def is_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_is_deeper(each, levels - 1) for each in children)
+    return levels == 0 or any(is_deeper(each, levels - 1) for each in children)
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_parse_schema)]
@@ -55,7 +55,7 @@ class StructuredOutputs(BaseModel):
             raise ValueError("give plain JSON, with finite numbers and whole characters") from error
         if size > MAX_CONSTRAINT_CHARS:
             raise ValueError(f"it has {size} characters, and may have at most {MAX_CONSTRAINT_CHARS}. Shorten it")
-        if _is_deeper(self.json_schema, _MAX_DEPTH):
+        if is_deeper(self.json_schema, _MAX_DEPTH):
             raise ValueError(f"it nests deeper than {_MAX_DEPTH} levels. Flatten it")
         keys = (self.json_schema or {}).keys()
         if "json_schema" in keys or ("schema" in keys and not keys & _KEYWORDS):

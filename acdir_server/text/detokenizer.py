@@ -34,6 +34,7 @@ class Detokenizer:
         limit: int,
         after: Sequence[int] = (),
         min_tokens: int = 0,
+        markers: Collection[str] = (),
     ) -> None:
         """Start a reply. `after` is the prompt, whose last token sets the first space in WordPiece or SentencePiece."""
         self.tokens: list[int] = []
@@ -44,6 +45,7 @@ class Detokenizer:
         self.limit = limit
         self._min_tokens = min_tokens  # A stop string that starts within this many tokens is ignored.
         self._text = ""
+        self._kept = tokenizer.special_ids & set(map(tokenizer.token_id, markers))  # These special tokens have text.
         whole = "\N{REPLACEMENT CHARACTER}" not in tokenizer.decode(after[-1:])
         # `_states[n]` is the state after n decoded tokens.
         self._states = [_DecoderState(0, tuple(after[-1:]) if whole else (), ())]
@@ -86,7 +88,7 @@ class Detokenizer:
         count = min(final_tokens, len(self.tokens))
         self._decode(count)
         text = self._text[: self._states[count].chars]
-        safe = min((_first_overlap(text, stop) for stop in self._stops), default=len(text))
+        safe = min((first_overlap(text, stop) for stop in self._stops), default=len(text))
         if self.end and self.end.chars is not None:
             safe = min(safe, self.end.chars)
         return text[:safe], self._tokens_before(safe)
@@ -98,7 +100,13 @@ class Detokenizer:
         self.end = end
 
     def _continuation(self, context: Sequence[int], tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode([*context, *tokens])[len(self._tokenizer.decode(context)) :]
+        return self._text_of([*context, *tokens])[len(self._text_of(context)) :]
+
+    def _text_of(self, tokens: Sequence[int]) -> str:
+        if not self._kept:
+            return self._tokenizer.decode(tokens)
+        special = self._tokenizer.special_ids
+        return self._tokenizer.decode([each for each in tokens if each in self._kept or each not in special], False)
 
     def _decode(self, count: int) -> None:
         for token in self.tokens[len(self._states) - 1 : count]:
@@ -125,7 +133,7 @@ class Detokenizer:
         return min(bisect_left(self._states, chars, key=lambda state: state.chars), len(self.tokens))
 
 
-def _first_overlap(text: str, stop: str) -> int:
+def first_overlap(text: str, stop: str) -> int:
     """Return the start of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

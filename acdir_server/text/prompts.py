@@ -1,7 +1,7 @@
 """Building a prompt's token ids from messages or raw text."""
 
 import hashlib
-import re
+import json
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,14 @@ from typing import Any
 
 from acdir_server.errors import RequestError
 from acdir_server.settings import DecodingSettings
+from acdir_server.settings.tools import Tool
+from acdir_server.text.escaping import Escaper
+from acdir_server.text.messages import Message, as_turns, uses_tools
+from acdir_server.text.reasoning import THOUGHT_MARKERS
 from acdir_server.text.tokenizer import Tokenizer, well_formed
+from acdir_server.text.tool_parsers import template_format
+from acdir_server.text.tool_parsers.base import CallFormat
+from acdir_server.text.tool_parsers.generic import GENERIC_FORMAT, as_ordinary_turns
 
 MATH_INSTRUCTION = "Solve this step by step, and put the final answer in \\boxed{}."
 
@@ -20,8 +27,8 @@ PROMPT_SETTINGS = {
     "flatten_messages",
     "prompt_style",
 }
-
-Message = dict[str, str]
+_ENDING_TOKENS = 16  # Enough for a marker that is spelt in bytes.
+_PLAIN_TURN_MARKERS = ("<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>")
 
 
 @dataclass(frozen=True)
@@ -34,36 +41,45 @@ class Prompt:
     sha256: str
     stops: tuple[str, ...] = ()  # Text that ends the reply, beside the request's `stop`.
     is_prefilled: bool = False  # The reply continues a final assistant message, which no critic judges.
+    ending: str | None = None  # A chat's prefill, or else its last few tokens as text. None for a raw prompt.
 
 
 def flatten(messages: Sequence[Mapping[str, str]]) -> str:
     return "\n".join(message["content"] for message in messages if message["content"])
 
 
+def native_call_format(tokenizer: Tokenizer, settings: DecodingSettings) -> CallFormat | None:
+    """Return the format of the template's own tool calls, or None if tools need the generic prompt."""
+    has_roles = settings.use_chat_template and not settings.flatten_messages
+    return template_format(tokenizer.chat_template) if has_roles and tokenizer.chat_template else None
+
+
 def chat_prompt(
     tokenizer: Tokenizer,
-    messages: Sequence[Mapping[str, str]],
+    messages: Sequence[Mapping[str, Any]],
     settings: DecodingSettings,
     add_generation_prompt: bool | None = None,
+    tools: Sequence[Tool] = (),
 ) -> Prompt:
     """Render a chat as the model was trained to see it.
 
     A final assistant message is continued, unless `add_generation_prompt` is given: then every turn is closed.
     """
-    turns = [_turn(message) for message in messages]
+    turns, declared = as_turns(messages), [tool.as_json() for tool in tools]
     text = flatten(turns)
     if not text.strip():
         raise RequestError("The prompt is empty. Send at least one message with text.", "messages")
-    is_prefilled = turns[-1]["role"] == "assistant" and bool(turns[-1]["content"].strip())
-    if settings.flatten_messages or not settings.use_chat_template:
-        turns = [{"role": "user", "content": text}]
-    if settings.prompt_style == "math":
-        _ask_for_steps(turns)
+    last = turns[-1]
+    if "tool_calls" in last and add_generation_prompt is None:
+        raise RequestError("The last message has tool calls. Add a message with the role tool for each.", "messages")
+    if calls_and_tools := [call["function"] for turn in turns for call in turn.get("tool_calls", ())] + declared:
+        text += well_formed(json.dumps(calls_and_tools, ensure_ascii=False))
+    ids = _encode_chat(tokenizer, turns, declared, settings, add_generation_prompt)
+    is_prefilled = last["role"] == "assistant" and bool(last["content"].strip())
+    ending = last["content"] if is_prefilled else tokenizer.decode(ids[-_ENDING_TOKENS:], skip_special=False)
+    prompt = replace(_prompt(ids, [], text, "messages"), is_prefilled=is_prefilled, ending=ending)
     if settings.use_chat_template:
-        ids = _apply_template(tokenizer, turns, settings.chat_template_kwargs, add_generation_prompt)
-        prompt = replace(_prompt(ids, [], text, "messages"), is_prefilled=is_prefilled)
         return replace(prompt, stops=(tokenizer.plain_turn_end,)) if tokenizer.plain_turn_end else prompt
-    prompt = replace(_prompt(_encode_text(tokenizer, flatten(turns)), [], text, "messages"), is_prefilled=is_prefilled)
     return _framed(tokenizer, prompt, is_text=True) if settings.add_special_tokens else prompt
 
 
@@ -97,53 +113,52 @@ def _prompt(ids: list[int], suffix_ids: list[int], text: str, field: str) -> Pro
     return Prompt(tuple(ids), tuple(suffix_ids), len(text), hashlib.sha256(text.encode()).hexdigest())
 
 
-def _turn(message: Mapping[str, str]) -> Message:
-    role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
-    if not isinstance(role, str) or not isinstance(content, str | None):
-        raise RequestError("Give each message as a mapping with the strings `role` and `content`.", "messages")
-    turn = {"role": "system" if role == "developer" else well_formed(role), "content": well_formed(content or "")}
-    if isinstance(reasoning := message.get("reasoning_content"), str):
-        turn["reasoning_content"] = well_formed(reasoning)
-    return turn
-
-
 def _ask_for_steps(turns: list[Message]) -> None:
     asker = next((turn for turn in reversed(turns) if turn["role"] == "user"), turns[0])
     asker["content"] = f"{asker['content'].rstrip()}\n\n{MATH_INSTRUCTION}"
 
 
-def _encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    return tokenizer.encode_plain(text) if tokenizer.special_pattern.search(text) else tokenizer.encode(text)
-
-
-def _apply_template(
-    tokenizer: Tokenizer, turns: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool | None
+def _encode_chat(
+    tokenizer: Tokenizer,
+    turns: list[Message],
+    tools: list[Any],
+    settings: DecodingSettings,
+    add_generation_prompt: bool | None,
 ) -> list[int]:
-    """Render and encode a chat. Special-token strings in user text are escaped, so only the template writes any."""
-    mark = uuid.uuid4().hex  # Random, so that no user's text contains it.
-    special = tokenizer.special_pattern
+    """Render and encode a chat. The request's text is escaped first, so only the template writes special tokens."""
+    has_tools = bool(tools) or uses_tools(turns)
+    native = native_call_format(tokenizer, settings) if has_tools else None
+    escaper = Escaper(tokenizer, _markers(tokenizer, native or GENERIC_FORMAT) if has_tools else ())
+    turns, tools = [_escaped(turn, escaper) for turn in turns], escaper.escape(tools, markers_too=True)
+    is_flat = settings.flatten_messages or not settings.use_chat_template
+    if has_tools and not native:
+        turns, tools = as_ordinary_turns(turns, tools, None if is_flat else tokenizer.chat_template), []
+    if is_flat:
+        turns = [{"role": "user", "content": flatten(turns)}]
+    if settings.prompt_style == "math":
+        _ask_for_steps(turns)
+    if not settings.use_chat_template:
+        return escaper.encode(flatten(turns))
+    variables = escaper.escape(settings.chat_template_kwargs)
+    return escaper.encode(_render(tokenizer, turns, tools, variables, add_generation_prompt))
 
-    def escape(value: Any) -> Any:
-        if isinstance(value, str):
-            return special.sub(lambda found: f"{mark}({found[0].encode().hex()})", value)
-        if isinstance(value, Mapping):
-            return {escape(key): escape(each) for key, each in value.items()}
-        return [escape(each) for each in value] if isinstance(value, list) else value
 
-    def unescape(text: str) -> str:
-        return re.sub(rf"{mark}\((\w+)\)", lambda found: bytes.fromhex(found[1]).decode(), text)
+def _markers(tokenizer: Tokenizer, calls: CallFormat) -> tuple[str, ...]:
+    return (*calls.markers, *THOUGHT_MARKERS, *(_PLAIN_TURN_MARKERS if tokenizer.plain_turn_end else ()))
 
-    rendered = _render(tokenizer, escape(turns), escape(variables), add_generation_prompt)
-    if mark not in rendered:
-        return tokenizer.encode(rendered)
-    ids: list[int] = []
-    for index, piece in enumerate(special.split(rendered)):  # Text and special tokens alternate.
-        ids += tokenizer.encode(piece) if index % 2 else tokenizer.encode_plain(unescape(piece))
-    return ids
+
+def _escaped(turn: Message, escaper: Escaper) -> Message:
+    """Escape a turn. Markers stay in a system prompt, which may explain them, and in the model's own earlier text."""
+    own = ("content", "reasoning_content") if turn["role"] in ("system", "assistant") else ()
+    return {key: escaper.escape(value, markers_too=key not in own) for key, value in turn.items()}
 
 
 def _render(
-    tokenizer: Tokenizer, turns: list[Message], variables: Mapping[str, Any], add_generation_prompt: bool | None
+    tokenizer: Tokenizer,
+    turns: list[Message],
+    tools: list[Any],
+    variables: Mapping[str, Any],
+    add_generation_prompt: bool | None,
 ) -> str:
     template = tokenizer.chat_template
     if template is None:
@@ -153,10 +168,10 @@ def _render(
         )
     *earlier, last = turns
     if last["role"] != "assistant" or add_generation_prompt is not None:
-        return template.render(turns, add_generation_prompt is not False, variables)
+        return template.render(turns, add_generation_prompt is not False, variables, tools)
     # Cut the rendering where the last message ends. The space after the mark shows whether the template trims.
     mark = uuid.uuid4().hex
-    rendered = template.render([*earlier, {**last, "content": f"{last['content']}{mark} "}], False, variables)
+    rendered = template.render([*earlier, {**last, "content": f"{last['content']}{mark} "}], False, variables, tools)
     before, found, after = rendered.partition(mark)
     if not found:
         raise RequestError("The chat template drops a final assistant message. End with a user message.", "messages")

@@ -48,11 +48,16 @@ class ChatTemplate:
             raise CheckpointError(f"The chat template in {folder} is not readable ({error}).") from error
 
     def render(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool, variables: Mapping[str, Any]
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> str:
         """Render the messages. `variables` are a request's `chat_template_kwargs`."""
         # transformers always passes `tools` and `documents`, and templates test them with `is not none`.
-        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
+        given: dict[str, Any] = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        given |= {"tools": tools or None, "documents": None}
         if taken := sorted(variables.keys() & {*given, *self._template.globals}):
             raise RequestError(
                 f"chat_template_kwargs cannot set {taken[0]}, which the server does. Leave it out.",

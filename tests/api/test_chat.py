@@ -139,10 +139,8 @@ def test_neutral_values_pass(server):
 @pytest.mark.parametrize(
     ("fields", "told"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice is not supported. ACDiR has no tool calls"),
-        ({"messages": [{"role": "tool", "content": "3"}]}, "no tool calls"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "no tool calls"),
+        ({"functions": [{"name": "f"}]}, "Use tools and tool_choice"),
+        ({"messages": [{"role": "function", "content": "3"}]}, "Use tool_calls and the role tool"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "images",

@@ -50,7 +50,9 @@ class GenerationAlgorithm(DecodingAlgorithm):
         end_ids = tuple(token for token in dict.fromkeys(ends) if token is not None)
         stops = () if job.grammar else (*settings.stop, *job.prompt.stops)
         limit = min(settings.max_tokens or settings.gen_length, settings.gen_length, len(self.canvas))
-        return Detokenizer(tokenizer, end_ids, stops, limit, job.prompt.ids, settings.min_tokens)
+        return Detokenizer(
+            tokenizer, end_ids, stops, limit, job.prompt.ids, settings.min_tokens, job.reply_format.markers
+        )
 
     def _with_min_tokens(self, request: LogitsRequest) -> LogitsRequest:
         """Return the request with end tokens ruled out before `min_tokens`."""

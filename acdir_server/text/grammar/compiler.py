@@ -9,6 +9,7 @@ from acdir_server.errors import OverloadedError, RequestError
 from acdir_server.settings.constraints import StructuredOutputs
 from acdir_server.text.grammar import limits
 from acdir_server.text.grammar.process import ForkServer, Process, ProcessEndedError
+from acdir_server.text.reply_format import ReplyFormat
 from acdir_server.text.tokenizer import Tokenizer
 
 _PROCESS_BYTES = 8 * 2**20  # The memory charged for a process, in addition to its grammar.
@@ -19,20 +20,22 @@ _TOO_SLOW = (
 )
 
 
-def refusal(cause: str) -> RequestError:
-    return RequestError(
-        f"The reply cannot be held to this form: {cause:.400}. Correct or simplify it.", "structured_outputs"
-    )
+Constraint = StructuredOutputs | ReplyFormat
+
+
+def refusal(cause: str, field: str = "structured_outputs") -> RequestError:
+    return RequestError(f"The reply cannot be held to this form: {cause:.400}. Correct or simplify it.", field)
 
 
 class CompiledGrammar:
     """The child process for one request's cursors. If the process was stopped after compiling, `call` recompiles."""
 
-    def __init__(self, compiler: "GrammarCompiler", constraint: StructuredOutputs) -> None:
+    def __init__(self, compiler: "GrammarCompiler", constraint: Constraint) -> None:
         self._compiler, self._constraint = compiler, constraint
         self._process: Process | None = None
         self._failure: str | None = None
         self._cancelled = False
+        self.field = "tools" if isinstance(constraint, ReplyFormat) and constraint.calls else "structured_outputs"
 
     def start(self, seconds: float) -> int | None:
         """Compile the grammar. Return its memory in bytes, or None if compiling exceeded a limit."""
@@ -40,9 +43,10 @@ class CompiledGrammar:
         if self._cancelled:
             return None
         self._compiler.fork_server.fork(process)
-        form = self._constraint.model_dump(exclude_none=True)
+        form = self._constraint
+        sent = form if isinstance(form, ReplyFormat) else form.model_dump(exclude_none=True)
         try:
-            return int(self._checked(process.call(form, seconds)))
+            return int(self._checked(process.call(sent, seconds)))
         except ProcessEndedError:
             return None
 
@@ -57,12 +61,12 @@ class CompiledGrammar:
     def fail(self, cause: str) -> RequestError:
         """Make every later call fail too, and return the error."""
         self._failure, self._process = cause, None
-        return refusal(cause)
+        return refusal(cause, self.field)
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of `matching.Matcher`."""
         if self._failure:
-            raise refusal(self._failure)
+            raise refusal(self._failure, self.field)
         if not self._process and self.start(limits.COMPILE_S) is None:
             raise self.fail(_TOO_COSTLY)
         try:
@@ -79,7 +83,7 @@ class CompiledGrammar:
 class Grammar:
     """A request's constraint. It is pickled without its compiled form, so another process compiles it again."""
 
-    def __init__(self, constraint: StructuredOutputs) -> None:
+    def __init__(self, constraint: Constraint) -> None:
         self.constraint = constraint
         self._compiler: GrammarCompiler | None = None
         self._unused: CompiledGrammar | None = None

@@ -47,5 +47,5 @@ class GrammarCursor:
             raise RequestError(
                 f"The model wrote a reply that breaks the schema's {broken}, which shows only once the JSON is read, "
                 "as with a repeated key or a rounded number. Loosen that keyword, or sample with another seed.",
-                "structured_outputs",
+                self._compiled.field,
             )

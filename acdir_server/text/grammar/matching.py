@@ -10,7 +10,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from acdir_server.text.grammar.json_schema import adapt_schema
 from acdir_server.text.grammar.numbers import exact_choices
+from acdir_server.text.grammar.reply_rules import ReplyRules, reply_violation
 from acdir_server.text.grammar.validation import violation
+from acdir_server.text.reply_format import ReplyFormat
 
 # At most one space after a comma or a colon, so that whitespace cannot use up the canvas. A schema cannot loosen these.
 _JSON_OPTIONS: Any = {
@@ -48,6 +50,8 @@ class Vocabulary:
             self.problem = f"structured output does not work with this model's tokenizer ({error!s:.200})"
             return
         special = {*special_ids, *filter(self._own.is_special_token, range(size))}
+        added = json.loads(tokenizer_json).get("added_tokens") or ()
+        self.special_by_text = {each["content"]: each["id"] for each in added if each["id"] in special}
         # A first byte of 0xFF marks a token as special, so that no text can contain it.
         self.tokens = [b"\xff<[%d]>" % n if n in special else self._own.decode_bytes([n]) for n in range(size)]
         self.eos_token_id, self.bos_token_id = end_ids[0], None
@@ -61,6 +65,10 @@ class Vocabulary:
     def text(self, tokens: Sequence[int]) -> bytes:
         return b"".join(self.tokens[each] for each in tokens)
 
+    def text_with_markers(self, tokens: Sequence[int], markers: Sequence[str]) -> str:
+        named = {self.special_by_text.get(marker): marker.encode() for marker in markers}
+        return b"".join(named.get(each) or self.tokens[each] for each in tokens).decode(errors="replace")
+
 
 @dataclass
 class _Reply:
@@ -71,13 +79,17 @@ class _Reply:
 class Matcher:
     """A compiled grammar, and the state of each of its replies. Each call first rolls back to `length` tokens."""
 
-    def __init__(self, vocabulary: Vocabulary, form: dict[str, Any]) -> None:
+    def __init__(self, vocabulary: Vocabulary, form: dict[str, Any] | ReplyFormat) -> None:
         if vocabulary.problem:
             raise ValueError(vocabulary.problem)
         self._vocabulary = vocabulary
-        self._schema = form.get("json")
+        self._form = form
+        if isinstance(form, ReplyFormat):
+            source = ReplyRules(vocabulary.special_by_text.get, _checked_source).source(form)
+        else:
+            source = _source(form)
         limits = LLParserLimits(verbose_errors=False)
-        self._start = LLMatcher(vocabulary.tokenizer, _source(form), log_level=0, limits=limits)
+        self._start = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=limits)
         self._start.compute_bitmask()  # Some faults show only at the first token.
         _check(self._start)
         self._replies: dict[int, _Reply] = {}
@@ -102,9 +114,12 @@ class Matcher:
     def finish(self, number: int, whole_reply: list[int] | None) -> str | None:
         """Free a reply's state, and return its schema violation, or None."""
         self._replies.pop(number, None)
-        if whole_reply is None or self._schema is None:
+        form, vocabulary = self._form, self._vocabulary
+        if whole_reply is None:
             return None
-        return violation(self._vocabulary.text(whole_reply), self._schema)
+        if isinstance(form, ReplyFormat):
+            return reply_violation(vocabulary.text_with_markers(whole_reply, form.markers), form)
+        return violation(vocabulary.text(whole_reply), form["json"]) if "json" in form else None
 
     def _reply(self, number: int, length: int) -> _Reply:
         if number not in self._replies:
@@ -119,13 +134,26 @@ class Matcher:
 def _check(matcher: LLMatcher) -> None:
     """Raise a `ValueError` if the matcher has stored an error."""
     if matcher.is_error():
-        cause = " ".join(matcher.get_error().replace("<non-verbose/>", "").split())
-        cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
-        cause = cause if len(cause) < 400 else f"{cause[:150]} ... {cause[-200:]}"  # The error begins with the grammar.
-        for pattern, meaning in _REWORDED.items():
-            if found := re.match(pattern, cause):
-                raise ValueError(found.expand(meaning))
-        raise ValueError(cause)
+        raise _refusal(matcher.get_error())
+
+
+def _refusal(error: str) -> ValueError:
+    cause = " ".join(error.replace("<non-verbose/>", "").split())
+    cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
+    cause = cause if len(cause) < 400 else f"{cause[:150]} ... {cause[-200:]}"  # The error begins with the grammar.
+    for pattern, meaning in _REWORDED.items():
+        if found := re.match(pattern, cause):
+            return ValueError(found.expand(meaning))
+    return ValueError(cause)
+
+
+def _checked_source(form: dict[str, Any]) -> str:
+    """Return the source of one part of a larger grammar, whose own error would not say which part is at fault."""
+    source = _source(form)
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LLParserLimits(verbose_errors=False))
+    if is_error:
+        raise _refusal(messages[0])
+    return source
 
 
 def _source(form: dict[str, Any]) -> str:

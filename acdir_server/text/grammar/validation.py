@@ -22,7 +22,7 @@ def first_error(value: Any, schema: dict[str, Any]) -> ValidationError | None:
     return None
 
 
-def violation(text: bytes, schema: dict[str, Any]) -> str | None:
+def violation(text: str | bytes, schema: dict[str, Any]) -> str | None:
     """Return the keyword that a reply breaks and the place, or None."""
     with suppress(RecursionError):
         if error := first_error(json.loads(text), schema):
