@@ -10,6 +10,8 @@ from acdir_server.api.completions import CompletionRequest
 from acdir_server.api.judge import JudgeRequest
 from acdir_server.api.likelihood import LoglikelihoodRequest
 from acdir_server.api.options import ServerOptions
+from acdir_server.api.responses import ResponsesRequest
+from acdir_server.api.responses.request import UNSUPPORTED
 from acdir_server.api.schemas import GenerationRequest
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.engine.stats_row import settings_row
@@ -47,6 +49,10 @@ Null is valid for every optional field.
 Chat only:
 
 {chat}
+
+Responses only:
+
+{responses}
 
 Completions only:
 
@@ -127,6 +133,7 @@ def render() -> str:
         decoding=table(DecodingSettings, "--"),
         request=table(GenerationRequest, "", DecodingSettings.model_fields),
         chat=table(ChatRequest, "", GenerationRequest.model_fields),
+        responses=table(ResponsesRequest, "", {*GenerationRequest.model_fields, *UNSUPPORTED}),
         completion=table(CompletionRequest, "", GenerationRequest.model_fields),
         likelihood=table(LoglikelihoodRequest, ""),
         judging=", ".join(f"`{name}`" for name in RequestSettings.model_fields if name in JUDGING_SETTINGS),

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Real OpenCompass, lm-eval, LangChain and schemathesis against a real server, and a short soak. Arguments go to pytest.
-# Each client gets an environment of its own under $ACDIR_CLIENTS, and keeps it between runs.
+# Real OpenCompass, lm-eval, agent frameworks and schemathesis against a real server, and a short soak. Arguments go to
+# pytest. The clients get environments of their own under $ACDIR_CLIENTS, and keep them between runs.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 export ACDIR_CLIENTS=${ACDIR_CLIENTS:-$PWD/.venv-clients}
@@ -22,7 +22,8 @@ provide() {
 [[ -x $ACDIR_CLIENTS/uv/bin/uv ]] || .venv/bin/pip install --quiet --upgrade --target "$ACDIR_CLIENTS/uv" uv
 provide lm-eval 'lm-eval[api]==0.4.13' httpx safetensors
 provide schemathesis schemathesis==4.32.5
-provide langchain langchain-openai
+provide agents openai==3.76.1 openai-agents==0.30.0 'pydantic-ai-slim[openai]==2.85.0' \
+  langchain==1.7.1 langchain-openai==1.8.11
 provide opencompass torch opencompass==0.5.4 'pyarrow<21' tenacity
 [[ ${1:-} == --install ]] && exit
 

@@ -14,7 +14,7 @@ from acdir_server.settings.tools import Tool
 _MAX_IN_ONE = 2**14  # No schema within its character limit has a longer list.
 # Validation stops at the first bad id; the context bounds the count.
 _FIELDS_WITH_IDS = ("prompt", "tokens", "items", "answers")
-_FIELDS_WITH_FLAGS = ("messages", "items", "answers", "stop", "logit_bias", "prompt")
+_FIELDS_WITH_FLAGS = ("messages", "input", "items", "answers", "stop", "logit_bias", "prompt")
 
 
 def check_count(count: int, what: str, flag: str, options: ServerOptions, param: str) -> None:
@@ -70,6 +70,8 @@ def check_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
 def _check_flagged_lists(data: Mapping[str, Any], options: ServerOptions) -> None:
     if isinstance(messages := data.get("messages"), list):
         check_count(len(messages), "messages", "max_messages", options, "messages")
+    if isinstance(given := data.get("input"), list):
+        check_count(len(given), "input items", "max_messages", options, "input")
     for name in ("items", "answers"):
         if isinstance(items := data.get(name), list):
             check_count(len(items), name, "max_items", options, name)

@@ -58,6 +58,17 @@ def _only(*values: str) -> Callable[[Any, "EngineConfig"], bool]:
     return lambda value, config: value in values
 
 
+def _reads_calls_as(parser_name: str, config: "EngineConfig") -> bool:
+    from acdir_server.planner import Planner
+    from acdir_server.text.prompts import native_call_format
+    from acdir_server.text.tool_parsers.generic import GENERIC_FORMAT
+    from acdir_server.text.tool_parsers.hermes import Hermes
+    from acdir_server.text.tool_parsers.llama_json import LlamaJson
+
+    served = native_call_format(config.tokenizer, Planner(config).defaults) or GENERIC_FORMAT
+    return type(served) is {"hermes": Hermes, "llama3_json": LlamaJson}.get(parser_name)
+
+
 _ALWAYS = Demand(lambda is_on, config: is_on, "This is always on. Leave the flag out", nargs=0)
 _SPLITTING = "To split the layers over GPUs, give --devices cuda:0,cuda:1. For a copy on each GPU, give --replicas"
 
@@ -94,6 +105,8 @@ DEMANDS = {
         "Causal and block-causal models always prefill in chunks, and bidirectional models cannot. Leave the flag out",
         nargs=0,
     ),
+    "tool_call_parser": Demand(_reads_calls_as, "The chat template decides the format of calls. Leave the flag out"),
+    "enable_auto_tool_choice": _ALWAYS,
     "enable_request_id_headers": _ALWAYS,
     "enable_server_load_tracking": _ALWAYS,
 }

@@ -69,13 +69,14 @@ def chat_prompt(
     text = flatten(turns)
     if not text.strip():
         raise RequestError("The prompt is empty. Send at least one message with text.", "messages")
-    last = turns[-1]
+    last, is_closed = turns[-1], bool(messages[-1].get("is_closed"))  # A closed message is answered, not continued.
+    add_generation_prompt = True if is_closed else add_generation_prompt
     if "tool_calls" in last and add_generation_prompt is None:
         raise RequestError("The last message has tool calls. Add a message with the role tool for each.", "messages")
     if calls_and_tools := [call["function"] for turn in turns for call in turn.get("tool_calls", ())] + declared:
         text += well_formed(json.dumps(calls_and_tools, ensure_ascii=False))
     ids = _encode_chat(tokenizer, turns, declared, settings, add_generation_prompt)
-    is_prefilled = last["role"] == "assistant" and bool(last["content"].strip())
+    is_prefilled = last["role"] == "assistant" and bool(last["content"].strip()) and not is_closed
     ending = last["content"] if is_prefilled else tokenizer.decode(ids[-_ENDING_TOKENS:], skip_special=False)
     prompt = replace(_prompt(ids, [], text, "messages"), is_prefilled=is_prefilled, ending=ending)
     if settings.use_chat_template:

@@ -2,6 +2,7 @@ import pytest
 
 from acdir_server.commands import main, serve
 from tests.api.harness import Server, tiny_flags
+from tests.api.scripted_actor import scripted_server
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +17,13 @@ def tiny_server(tmp_path_factory):
     """The same on a tiny random model, for tests that send much and need no sense in the answers."""
     folder = tmp_path_factory.mktemp("tiny")
     with Server(folder, *tiny_flags(folder)) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A server whose actor thinks, calls tools and answers by a script."""
+    with scripted_server(tmp_path_factory.mktemp("scripted")) as running:
         yield running
 
 

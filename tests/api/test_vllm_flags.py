@@ -73,9 +73,10 @@ def test_a_share_is_of_the_smallest_gpu(monkeypatch):
 
 def test_flags_that_already_hold_are_taken_and_logged(caplog, family_checkpoint):
     caplog.set_level("INFO")
-    flags = "--trust-remote-code -tp 1 --kv-cache-dtype auto --enable-prefix-caching --enable-request-id-headers"
+    flags = "--trust-remote-code -tp 1 --kv-cache-dtype auto --enable-prefix-caching --enable-auto-tool-choice"
+    flags += " --tool-call-parser hermes"
     vllm_flags.check_demands(vars(gather(flags)), EngineConfig(EngineOptions(ckpt_path=family_checkpoint("sdar"))))
-    assert caplog.text.count("changes nothing") == 5 and "--tensor-parallel-size 1" in caplog.text
+    assert caplog.text.count("changes nothing") == 6 and "--tensor-parallel-size 1" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,7 @@ def test_flags_that_already_hold_are_taken_and_logged(caplog, family_checkpoint)
         ("--max-num-seqs 2 --max_batch_size 3", "--max-num-seqs sets --max_batch_size"),
         ("--served-model-name a b", "Give one name"),
         ("--tensor-parallel-size 2", "--devices cuda:0,cuda:1"),
+        ("--tool-call-parser llama3_json", "The chat template decides"),
         ("--kv-cache-dtype fp8", "--offload cache"),
         ("--enable-prefix-caching", "Bidirectional models cannot"),
         ("--no-enable-request-id-headers", "--no-enable-request-id-headers is not supported"),
@@ -191,7 +193,8 @@ def test_an_evaluation_does_not_resume_under_another_template(tmp_path, capsys):
     (file := tmp_path / "template.jinja").write_text(TEMPLATE)
     command = ["eval", "--task", "demo", "--limit", "1", "--gen_length", "8", "--output", str(tmp_path / "out")]
     assert main([*command, "--chat_template", str(file)]) == 0
-    assert main([*command, "--chat_template", str(file := file.rename(tmp_path / "moved.jinja"))]) == 0
+    file = file.rename(tmp_path / "moved.jinja")
+    assert main([*command, "--chat_template", str(file)]) == 0
     file.write_text(TEMPLATE + "So")
     for flags in (["--chat_template", str(file)], []):
         assert main([*command, *flags]) == 2 and "chat_template_hash" in capsys.readouterr().err

@@ -31,6 +31,8 @@ def run_client(tmp_path):
             "HF_DATASETS_OFFLINE": 1,
             "HF_HOME": tmp_path / "cache",
             "NO_PROXY": "127.0.0.1",
+            "OPENAI_AGENTS_DISABLE_TRACING": 1,
+            **dict.fromkeys(("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"), "false"),
         }
         path = Path(CLIENTS) / program
         search_path = f"{path.parent}{os.pathsep}{os.environ['PATH']}"

@@ -14,4 +14,4 @@ print(repr(model.with_structured_output(Answer).invoke("Tom has 12 apples. He bu
 
 
 def test_with_structured_output_gives_the_pydantic_model(server, run_client):
-    assert "Answer(unit=" in run_client("langchain/bin/python", "-c", SCRIPT, f"{server.url}/v1")
+    assert "Answer(unit=" in run_client("agents/bin/python", "-c", SCRIPT, f"{server.url}/v1")

@@ -1,11 +1,13 @@
 """A request's input items as the turns of a chat."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from acdir_server.api.chat import Message
+from acdir_server.errors import RequestError
+from acdir_server.text.messages import as_turns
 
 STATELESS = "The server stores no responses. Leave it out, and send the whole conversation in input"
 
@@ -13,7 +15,9 @@ STATELESS = "The server stores no responses. Leave it out, and send the whole co
 class InputItem(Message):
     """A message, or a `function_call`, `function_call_output` or `reasoning` item, read as a chat message."""
 
-    status: str | None = Field(None, description="`in_progress` or `incomplete` continues a final assistant message.")
+    status: str | None = Field(
+        None, exclude=True, description="`in_progress` or `incomplete` continues a final assistant message."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -39,6 +43,16 @@ class InputItem(Message):
                     f"the type {other!r:.40} is not supported. "
                     "Send message, function_call, function_call_output or reasoning"
                 )
+
+    @model_validator(mode="after")
+    def _check_call(self) -> Self:
+        """Check a call's name and arguments here, where the error can name the item."""
+        try:
+            if self.tool_calls:
+                as_turns([self.as_turn()])
+        except RequestError as error:
+            raise ValueError(str(error.__cause__)) from error
+        return self
 
 
 def _call_id(item: Mapping[str, Any]) -> str:
@@ -68,7 +82,9 @@ def as_chat(instructions: str | None, items: Sequence[InputItem]) -> list[dict[s
                 turns[-1].setdefault("tool_calls", []).extend(turn["tool_calls"])
         else:
             turns.append(turn)
-    if turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
+    if "tool_calls" in turns[-1]:
+        raise RequestError("input ends with a function call. Add its function_call_output.", "input")
+    if turns[-1]["role"] == "assistant":
         turns[-1]["is_closed"] = items[-1].status not in ("in_progress", "incomplete")
     return turns
 

@@ -17,7 +17,7 @@ from acdir_server.settings.tools import Function
 _LOGPROBS = "Ask /v1/chat/completions for log-probabilities"
 _CONTINUING = "To continue a final assistant message, give it the status incomplete"
 # Each field's neutral values, and the remedy for any other.
-_UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("previous_response_id", "conversation"), ((), STATELESS)),
     **dict.fromkeys(("store", "background"), ((False,), STATELESS)),
     "truncation": (("disabled",), "A prompt is never cut. Shorten input yourself"),
@@ -125,7 +125,7 @@ class ResponsesRequest(GenerationRequest):
         return None
 
     def settings(self) -> RequestSettings:
-        for name, (neutral, remedy) in _UNSUPPORTED.items():
+        for name, (neutral, remedy) in UNSUPPORTED.items():
             if getattr(self, name) not in (None, *neutral):
                 raise RequestError(f"{name} is not supported. {remedy}.", name, "unsupported_parameter")
         own = {"max_tokens": self.max_output_tokens, "response_format": self.text and self.text.format}
