@@ -22,6 +22,7 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 JUDGE = "/v1/judge"
 LOGLIKELIHOOD = "/v1/loglikelihood"
+RESPONSES = "/v1/responses"
 QUESTION = "Tom has 12 apples. He buys 30 more apples. How many apples does Tom have now?"
 
 

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.api.harness import QUESTION, data_of, error_of, wait_for
+from tests.api.harness import QUESTION, RESPONSES, data_of, error_of, wait_for
 from tests.api.scripted_actor import FAILING_SEED, call, say
 
-RESPONSES = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)
 NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}, "required": ["a", "b"]}
 ADD = {"type": "function", "name": "add", "description": "Add two numbers.", "parameters": NUMBERS}

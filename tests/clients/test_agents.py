@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.harness import CHAT
+from tests.api.harness import CHAT, RESPONSES
 from tests.api.scripted_actor import scripted_server
 from tests.clients.conftest import KEY
 
-RESPONSES = "/v1/responses"
 ROUTES = {
     **dict.fromkeys(("openai_chat", "langchain"), CHAT),
     **dict.fromkeys(("openai_responses", "agents_sdk", "pydantic_ai"), RESPONSES),

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, Server, tiny_flags
+from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, RESPONSES, Server, tiny_flags
 
 
 @pytest.fixture(scope="module")
@@ -13,13 +13,18 @@ def server(tmp_path_factory):
 
 
 def test_schemathesis_finds_no_server_error(server, run_client, tmp_path):
-    output = run_client(
-        "schemathesis/bin/schemathesis",
-        *("run", f"{server.url}/openapi.json", "--max-examples", 100, "--seed", 1),
-        *("--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"),
-        *("--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all", "--no-color"),
-        cwd=tmp_path,
-    )
+    def run(*selection):
+        return run_client(
+            "schemathesis/bin/schemathesis",
+            *("run", f"{server.url}/openapi.json", "--max-examples", 100, "--seed", 1, *selection),
+            *("--checks", "not_a_server_error,status_code_conformance,response_schema_conformance"),
+            *("--suppress-health-check", "all", "--no-color"),
+            cwd=tmp_path,
+        )
+
+    # The coverage phase walks through every decoding setting, which responses share with chat.
+    run("--include-path", RESPONSES, "--phases", "examples,fuzzing")
+    output = run("--exclude-path", RESPONSES, "--phases", "examples,coverage,fuzzing")
     counts = {name[1:]: count for name, count in server.metrics().items() if name[0] == "acdir_http_responses_total"}
     print(output[-600:], counts, sep="\n")
     assert not [status for _, status in counts if status.startswith("5")] and not server.rows(status="failed")

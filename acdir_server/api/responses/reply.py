@@ -121,10 +121,11 @@ class ResponseEvents:
         return self._encode([told, {"type": "response.failed", "response": response}])
 
     def _encode(self, events: Iterable[Json]) -> bytes:
-        numbered = (each | {"sequence_number": next(self._numbers)} for each in events)
-        return b"".join(
-            b"event: %b\ndata: %b\n\n" % (each["type"].encode(), encode_in_pieces(each)) for each in numbered
-        )
+        return b"".join(map(self._frame, events))
+
+    def _frame(self, event: Json) -> bytes:
+        data = encode_in_pieces(event | {"sequence_number": next(self._numbers)})
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), data)
 
 
 def status_of(result: Result) -> str:
