@@ -114,14 +114,16 @@ class ChatReply(ReplyBuilder):
 
     def _piece(self, job: Job, text: str | None, is_last: bool = False) -> Json:
         """Return a delta. The role goes in the first one, since benchmarks time any chunk as the first token."""
-        delta: Json = {} if text is None else {"content": ""}
-        if job not in self._readers:
-            self._readers[job], delta = job.reader(), {"role": "assistant", "content": ""}
+        is_first = job not in self._readers
+        if is_first:
+            self._readers[job] = job.reader()
         new = AssistantMessage.join(self._readers[job].feed(text or "", is_last))
-        delta |= {key: value for key, value in new.as_json().items() if value and key != "role"}
+        delta = {key: value for key, value in new.as_json().items() if value and key != "role"}
         if new.tool_calls:
             delta["tool_calls"] = [{"index": call.index, **call.as_json()} for call in new.tool_calls]
-        return {"delta": delta}
+        if not delta and (is_first or text is not None):
+            delta["content"] = ""
+        return {"delta": {"role": "assistant", **delta} if is_first else delta}
 
     def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
         content = [

@@ -11,6 +11,7 @@ from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import Delta, Step
 from acdir_server.options import EngineOptions
 from acdir_server.settings import DecodingSettings
+from acdir_server.text.reply_reader import AssistantMessage
 
 Messages = Sequence[dict[str, str]]
 
@@ -51,11 +52,15 @@ class EngineSource:
         self.model, self.is_demo = self._engine.config.model_id, self._engine.config.is_demo
 
     def ask(self, messages: Messages, trace: bool) -> Generator[Update, None, None]:
+        reader = None
         for event in self._engine.stream(messages, trace=trace, **self._fields):
-            if isinstance(event, Delta):
-                yield Update(text=event.text)
+            reader = reader or event.job.reader()
+            if isinstance(event, Step):
+                yield Update(step=event.record)
+            elif isinstance(event, Delta):
+                yield Update(AssistantMessage.join(reader.feed(event.text)).content)
             else:
-                yield Update(step=event.record) if isinstance(event, Step) else Update(stats=event.stats)
+                yield Update(AssistantMessage.join(reader.close()).content, stats=event.stats)
 
     def close(self) -> None:
         self._engine.close()
@@ -88,7 +93,7 @@ class ServerSource:
 
 def _updates(chunk: dict[str, Any]) -> list[Update]:
     return [
-        Update(stats=choice["acdir"])
+        Update(choice["delta"].get("content", ""), stats=choice["acdir"])
         if choice["finish_reason"]
         else Update(choice["delta"].get("content", ""), choice.get("acdir", {}).get("step"))
         for choice in chunk["choices"]

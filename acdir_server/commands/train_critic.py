@@ -11,6 +11,7 @@ from acdir_server.training.recipes import CriticData, CriticRecipe
 _UNUSED = (
     *("remask_method", "count_logit_bias", "remask_threshold", "remask_rate", "model_id", "max_gen_length"),
     *("respect_request_temperature", "respect_request_max_tokens", "critic_ckpt_path", "max_tries", "retry"),
+    "reasoning_parser",
 )
 
 

@@ -202,7 +202,8 @@ class LocalSource:
         passes = sum(each.stats["forward_passes"] for each in results) / len(picked)
         cost = {"forward_passes": passes} if len(picked) < len(results) else {}  # Includes the discarded candidates.
         first, *further = (
-            Completion(each.text, each.finish_reason, each.stats | cost, trace=each.trace or None) for each in picked
+            Completion(each.message.content, each.finish_reason, each.stats | cost, trace=each.trace or None)
+            for each in picked
         )
         reply = dataclasses.replace(first, further_samples=tuple(further))
         prompt_end = self._config.tokenizer.decode(jobs[0].prompt.ids[-PROMPT_END_TOKENS:], skip_special=False)

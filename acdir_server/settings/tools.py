@@ -1,6 +1,7 @@
 """The request fields for tool calls, in the format of OpenAI's chat API."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -11,15 +12,14 @@ from acdir_server.settings.constraints import is_deeper
 
 MAX_TOOLS = 512
 MAX_TOOL_DEPTH = 64  # Of a tool's schema and of a call's arguments. Arguments come as text, past the body's limit.
-_NAME_PUNCTUATION = "_-.:/"
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_OTHER_SCHEMA_KEYS = {"input_schema", "inputSchema", "schema", "arguments", "properties", "params"}
 
 
 def check_name(name: Any) -> str:
     """Return a function's name. Templates write it without escapes, so it may hold no quote, bracket or space."""
-    if not (
-        isinstance(name, str) and 0 < len(name) <= 128 and all(c.isalnum() or c in _NAME_PUNCTUATION for c in name)
-    ):
-        raise ValueError(f"give a function a name of 1 to 128 letters, digits and {_NAME_PUNCTUATION}")
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ValueError("give a function a name of 1 to 128 letters, digits and _-.:/")
     return name
 
 
@@ -34,7 +34,7 @@ def plain_object(value: Any, what: str) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise ValueError(f"give {what} as plain JSON, with finite numbers") from error
     if copy is None or is_deeper(copy, MAX_TOOL_DEPTH):
-        raise ValueError(f"{what} may nest at most {MAX_TOOL_DEPTH} levels deep. Flatten them")
+        raise ValueError(f"{what} may nest at most {MAX_TOOL_DEPTH} levels deep. Use fewer")
     return dict(copy)
 
 
@@ -42,21 +42,22 @@ Name = Annotated[str, AfterValidator(check_name)]
 
 
 class Function(BaseModel):
-    # Any other key, such as `input_schema`, may hold a schema that would be dropped silently.
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    """A tool's function. Further keys, such as the `return` that transformers writes, go to the chat template."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
 
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = Field(None, description="A JSON schema of the arguments. Default: none.")
     strict: bool | None = Field(None, description="Hold a call to `parameters` under `tool_choice: auto` too.")
-    # transformers' `get_json_schema` and Google's clients describe the result.
-    returns: Any = Field(None, alias="return")
-    response: Any = None
 
-    @field_validator("parameters", "returns", "response")
+    @model_validator(mode="before")
     @classmethod
-    def _check_schema(cls, schema: Any) -> Any:
-        return None if schema is None else plain_object(schema, "parameters and results")
+    def _check_keys(cls, data: Any) -> Any:
+        function = plain_object(data, "a function")
+        if function.get("parameters") is None and (keys := sorted(function.keys() & _OTHER_SCHEMA_KEYS)):
+            raise ValueError(f"give the schema of the arguments as parameters, not as {keys[0]}")
+        return function
 
     @field_validator("parameters")
     @classmethod
@@ -81,7 +82,7 @@ class Tool(BaseModel):
 
     def as_json(self) -> dict[str, Any]:
         """Return the tool as chat templates take it."""
-        given = self.function.model_dump(by_alias=True)
+        given = self.function.model_dump()
         return {"type": self.type, "function": {key: value for key, value in given.items() if value is not None}}
 
 

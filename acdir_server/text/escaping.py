@@ -11,18 +11,22 @@ from acdir_server.text.tokenizer import Tokenizer
 class Escaper:
     """Replaces special-token strings by placeholders before a chat is rendered, and encodes them as text afterwards.
 
-    `markers` are strings such as `<tool_response>`, which shape a prompt without being special tokens.
+    `markers` are strings such as `<tool_response>`, which shape a prompt though they need not be special tokens.
+    `opener` is the one among them that begins a tool call.
     """
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = (), opener: str = "") -> None:
         self._tokenizer = tokenizer
+        self._opener = opener
         self._mark = uuid.uuid4().hex  # Random, so that no user's text contains it.
         self._with_markers = re.compile("|".join([tokenizer.special_pattern.pattern, *map(re.escape, markers)]))
 
     def escape(self, value: Any, markers_too: bool = False) -> Any:
         """Return a JSON value with placeholders in all of its strings."""
+        if isinstance(value, str) and markers_too:
+            return self._with_markers.sub(self._escape_marker, value)
         if isinstance(value, str):
-            return (self._with_markers if markers_too else self._tokenizer.special_pattern).sub(self._replace, value)
+            return self._tokenizer.special_pattern.sub(self._placeholder, value)
         if isinstance(value, Mapping):
             return {self.escape(key, markers_too): self.escape(each, markers_too) for key, each in value.items()}
         return [self.escape(each, markers_too) for each in value] if isinstance(value, list) else value
@@ -41,11 +45,17 @@ class Escaper:
                 ids += tokenizer.encode_plain(text)
         return ids
 
-    def _replace(self, found: re.Match[str]) -> str:
-        text = found[0]
-        token = self._tokenizer.token_id(text)
+    def _placeholder(self, found: re.Match[str]) -> str:
+        return f"{self._mark}({found[0].encode().hex()})"
+
+    def _escape_marker(self, found: re.Match[str]) -> str:
+        """Keep a marker's text where other token ids can tell it from the template's, and otherwise alter the text.
+
+        The opener is always altered: replies are read as text, so a model that only quoted it would make a call.
+        """
+        first, rest, token = found[0][0], found[0][1:], self._tokenizer.token_id(found[0])
+        if token is None or found[0] == self._opener:
+            return ("&lt;" if first == "<" else f"&#{ord(first)};") + rest
         if token in self._tokenizer.special_ids:
-            return f"{self._mark}({text.encode().hex()})"
-        if token is not None:  # The tokenizer finds an added token in any text, so encode it in two parts.
-            return f"{text[0]}{self._mark}|{text[1:]}"
-        return f"&lt;{text[1:]}"  # The template's marker is ordinary text too, so only other text can differ from it.
+            return self._placeholder(found)
+        return f"{first}{self._mark}|{rest}"  # The tokenizer finds an added token in any text, so encode two parts.

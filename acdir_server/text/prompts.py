@@ -128,7 +128,7 @@ def _encode_chat(
     """Render and encode a chat. The request's text is escaped first, so only the template writes special tokens."""
     has_tools = bool(tools) or uses_tools(turns)
     native = native_call_format(tokenizer, settings) if has_tools else None
-    escaper = Escaper(tokenizer, _markers(tokenizer, native or GENERIC_FORMAT) if has_tools else ())
+    escaper = _tool_escaper(tokenizer, native or GENERIC_FORMAT) if has_tools else Escaper(tokenizer)
     turns, tools = [_escaped(turn, escaper) for turn in turns], escaper.escape(tools, markers_too=True)
     is_flat = settings.flatten_messages or not settings.use_chat_template
     if has_tools and not native:
@@ -143,8 +143,9 @@ def _encode_chat(
     return escaper.encode(_render(tokenizer, turns, tools, variables, add_generation_prompt))
 
 
-def _markers(tokenizer: Tokenizer, calls: CallFormat) -> tuple[str, ...]:
-    return (*calls.markers, *THOUGHT_MARKERS, *(_PLAIN_TURN_MARKERS if tokenizer.plain_turn_end else ()))
+def _tool_escaper(tokenizer: Tokenizer, calls: CallFormat) -> Escaper:
+    turn_markers = _PLAIN_TURN_MARKERS if tokenizer.plain_turn_end else ()
+    return Escaper(tokenizer, (*calls.markers, *THOUGHT_MARKERS, *turn_markers), calls.opener)
 
 
 def _escaped(turn: Message, escaper: Escaper) -> Message:

@@ -36,7 +36,7 @@ def test_the_template_gets_what_transformers_would_give_it(server):
     assert rendered(server, chat) == "hi<|im_end|>hm yes"
     assert rendered(server, chat, add_generation_prompt=False) == "hi<|im_end|>hm yes<|im_end|>"
     assert rendered(server, chat, flatten_messages=True) == "hi\nyes<|im_end|>A:"
-    assert error_of(server.post("/tokenize", chat_body(tools=[{"type": "function"}])))["param"] == "tools"
+    assert error_of(server.post("/tokenize", chat_body(tools=[{"type": "function"}])))["param"] == "tools.0"
 
 
 def test_chat_template_kwargs_reach_the_template_as_text(server):

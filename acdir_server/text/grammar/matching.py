@@ -52,6 +52,8 @@ class Vocabulary:
         special = {*special_ids, *filter(self._own.is_special_token, range(size))}
         added = json.loads(tokenizer_json).get("added_tokens") or ()
         self.special_by_text = {each["content"]: each["id"] for each in added if each["id"] in special}
+        # llguidance takes every added token in angle brackets for special, though `<think>` is text in a reply.
+        self.tags = {text: token for text, token in self.special_by_text.items() if token not in set(special_ids)}
         # A first byte of 0xFF marks a token as special, so that no text can contain it.
         self.tokens = [b"\xff<[%d]>" % n if n in special else self._own.decode_bytes([n]) for n in range(size)]
         self.eos_token_id, self.bos_token_id = end_ids[0], None
@@ -66,7 +68,7 @@ class Vocabulary:
         return b"".join(self.tokens[each] for each in tokens)
 
     def text_with_markers(self, tokens: Sequence[int], markers: Sequence[str]) -> str:
-        named = {self.special_by_text.get(marker): marker.encode() for marker in markers}
+        named = {self.special_by_text.get(marker): marker.encode() for marker in (*markers, *self.tags)}
         return b"".join(named.get(each) or self.tokens[each] for each in tokens).decode(errors="replace")
 
 
@@ -85,7 +87,7 @@ class Matcher:
         self._vocabulary = vocabulary
         self._form = form
         if isinstance(form, ReplyFormat):
-            source = ReplyRules(vocabulary.special_by_text.get, _checked_source).source(form)
+            source = ReplyRules(vocabulary.special_by_text, vocabulary.tags, _checked_source).source(form)
         else:
             source = _source(form)
         limits = LLParserLimits(verbose_errors=False)

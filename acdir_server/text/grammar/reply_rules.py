@@ -1,7 +1,7 @@
 """The grammar of a reply with thoughts or tool calls. It runs only in `host`'s processes."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from acdir_server.settings.tools import Function
@@ -18,9 +18,14 @@ _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "propertyN
 class ReplyRules:
     """Writes a `ReplyFormat` as a Lark grammar. Each schema is a grammar of its own, so its `$ref`s stay its own."""
 
-    def __init__(self, special_id: Callable[[str], int | None], checked_source: Callable[[Any], str]) -> None:
-        """`checked_source` returns the grammar of a `structured_outputs`, or raises `ValueError`."""
-        self._special_id = special_id
+    def __init__(
+        self, special: Mapping[str, int], tags: Mapping[str, int], checked_source: Callable[[Any], str]
+    ) -> None:
+        """`special` has the tokens that a grammar can name only by id, and `tags` those of them that are text in a reply.
+
+        `checked_source` returns the grammar of a `structured_outputs`, or raises `ValueError`.
+        """
+        self._special, self._tags = special, tags
         self._checked_source = checked_source
         self._rules: list[str] = []
         self._grammars: list[dict[str, Any]] = []
@@ -37,7 +42,7 @@ class ReplyRules:
         return json.dumps(text, ensure_ascii=False) if text else ""
 
     def marker(self, marker: str) -> str:
-        token = self._special_id(marker)
+        token = self._special.get(marker)
         return self.text(marker) if token is None else f"<[{token}]>"
 
     def json(self, schema: Schema) -> str:
@@ -60,13 +65,13 @@ class ReplyRules:
 
     def _text_through(self, marker: str) -> str:
         """Return a term for any text up to and including the first marker."""
-        if self._special_id(marker) is None:
+        if marker not in self._special:
             return self._rule(f"{_ANY} {self.text(marker)}", attribute="[lazy]")
         return f"{self._text_without(marker)} {self.marker(marker)}"
 
     def _thoughts(self, thoughts: ThoughtFormat, is_open: bool) -> str:
         rest = f"{self._text_through(thoughts.closer)} /\\n{{0,2}}/"
-        return rest if is_open else f"(/\\n?/ {self.marker(thoughts.opener)} {self.text(thoughts.label)} {rest})?"
+        return rest if is_open else f"({self.marker(thoughts.opener)} {self.text(thoughts.label)} {rest})?"
 
     def _calling_replies(self, form: ReplyFormat, calls: CallFormat) -> list[str]:
         bodies = [self._body(calls, function, form.must_call) for function in form.functions]
@@ -75,12 +80,15 @@ class ReplyRules:
         more = f"({self.text(calls.separator)} {opener} {call})*" if form.is_parallel and calls.is_parallel else ""
         if form.must_call or form.answer:
             return [f"{opener} {call} {more}"]
+        # Free text may hold tags such as `<think>`, as it could without a grammar.
+        taken = (calls.opener, *((form.thoughts.opener,) if form.thoughts else ()))
+        tags = ",".join(str(token) for text, token in self._tags.items() if text not in taken)
         if calls.is_whole_reply:
             text = self._rule(f"{_ANY} & ~(/\\s*/ {self.text(calls.opener)} {_ANY})", "TEXT")
-            return [f"{opener} {call} {more}", text]
-        # The lexer prefers a lazy rule that has matched, so plain text cannot run on past an opener.
-        text = self._text_without(calls.opener) if self._special_id(calls.opener) is not None else _ANY
-        return [f"{self._text_through(calls.opener)} {call} {more}", text]
+            return [f"{opener} {call} {more}", f"{text} (<[{tags}]> {_ANY})*" if tags else text]
+        text = self._text_without(calls.opener)
+        tagged = f"({text} <[{tags}]>)*" if tags else ""
+        return [f"{tagged} ({self._text_through(calls.opener)} {call} {more} | {text})"]
 
     def _body(self, calls: CallFormat, function: Function, must_call: bool) -> str:
         try:

@@ -14,8 +14,8 @@ FORMATS: tuple[CallFormat, ...] = (Hermes(), LlamaJson())
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "DESCRIPTION", "parameters": _SCHEMA}}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "probe", "arguments": {"city": "Oslo"}}}
-_CHAT = (
-    {"role": "user", "content": "QUESTION"},
+_QUESTION = {"role": "user", "content": "QUESTION"}
+_CALL_AND_RESULT = (
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "RESULT", "tool_call_id": "call00001", "name": "probe"},
 )
@@ -28,14 +28,18 @@ def template_format(template: ChatTemplate) -> CallFormat | None:
     It is None if there is no such format, or if the template drops tools or their results.
     """
     with suppress(RequestError):
-        rendered = template.render(list(_CHAT), True, {}, [_TOOL])
+        rendered = template.render([_QUESTION, *_CALL_AND_RESULT], True, {}, [_TOOL])
         reply, has_result, _ = rendered.partition("QUESTION")[2].partition("RESULT")
         if has_result and "DESCRIPTION" in rendered:
-            return next((each for each in FORMATS if _reads_probe(each, reply)), None)
+            header = template.render([_QUESTION], True, {}, [_TOOL]).partition("QUESTION")[2]
+            return next((each for each in FORMATS if _reads_probe(each, reply, header)), None)
     return None
 
 
-def _reads_probe(form: CallFormat, reply: str) -> bool:
+def _reads_probe(form: CallFormat, reply: str, header: str) -> bool:
+    """`reply` and `header` both begin where the question ends. `header` ends where the model would begin to write."""
     before, opener, rest = reply.partition(form.opener)
-    call = form.read(opener + rest, {"probe": _SCHEMA}) if opener else None
-    return call is not None and call.name == "probe" and '"Oslo"' in call.arguments and "probe" not in before
+    if not opener or (form.is_whole_reply and before.strip() != header.strip()):
+        return False
+    call = form.read(opener + rest, {"probe": _SCHEMA})
+    return call is not None and call.name == "probe" and '"Oslo"' in call.arguments
