@@ -45,11 +45,15 @@ def _calling_format(config: EngineConfig, settings: RequestSettings) -> ReplyFor
     if must_call and not functions:
         wanted = f"names {choice.function.name}" if isinstance(choice, NamedChoice) else "requires a call"
         raise RequestError(f"tool_choice {wanted}, and tools has no such function. Add it to tools.", "tool_choice")
+    native = native_call_format(config.tokenizer, settings) if functions else None
+    if (is_parallel := settings.parallel_tool_calls) is None:
+        # A model that never learnt to call tools repeats its call where the grammar allows no text, until it is cut.
+        is_parallel = bool(native) or not (must_call or settings.structured_outputs)
     return ReplyFormat(
-        calls=(native_call_format(config.tokenizer, settings) or GENERIC_FORMAT) if functions else None,
+        calls=(native or GENERIC_FORMAT) if functions else None,
         functions=functions,
         must_call=must_call,
-        is_parallel=settings.parallel_tool_calls and not isinstance(choice, NamedChoice),
+        is_parallel=is_parallel and not isinstance(choice, NamedChoice),
         answer=settings.structured_outputs,
     )
 

@@ -281,7 +281,11 @@ class RequestSettings(DecodingSettings):
         default_factory=list, exclude=True, description="In a chat: functions that the model may call."
     )
     tool_choice: ToolChoice = Field("auto", exclude=True, description="`none`, `auto`, `required` or a named function.")
-    parallel_tool_calls: bool = Field(True, exclude=True, description="Let one reply hold several calls.")
+    parallel_tool_calls: bool | None = Field(
+        None,
+        exclude=True,
+        description="Allow several calls. Default: on, but for forced calls under the generic prompt.",
+    )
     cache_salt: CacheSalt = Field(None, exclude=True, description=_CACHE_SALT)
     ignore_eos: bool = Field(False, description="Fill the whole canvas, and do not cut the reply at an end token.")
     top_logprobs: int | None = Field(

@@ -9,6 +9,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tests.api.harness import CHAT, COMPLETIONS, Server, chat_body, error_of
 from tests.calling import ADD, CALLING_TEXT, PICK, exchange, named, tool, write_calling_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):

@@ -140,6 +140,13 @@ def test_a_strict_tool_does_not_stop_a_model_from_thinking_aloud(tmp_path):
     assert admitted(planner_of(tmp_path, "added", "none"), replies, tools=[STRICT_PICK]) == replies[:2]
 
 
+def test_the_generic_prompt_forces_one_call_unless_several_are_allowed(tmp_path):
+    planner, replies = planner_of(tmp_path, "text", template="{{ messages[-1].content }}"), [ONE, TWO, f"{TWO}\n"]
+    asked = {"tools": [PICK, tool("now")], "tool_choice": "required"}
+    assert admitted(planner, replies, **asked) == [ONE]
+    assert admitted(planner, replies, **asked, parallel_tool_calls=True) == replies
+
+
 def test_a_bare_call_is_a_whole_reply_and_comes_alone(tmp_path):
     planner, good = planner_of(tmp_path, "added", template=BARE_TEMPLATE), '{"name": "pick", "parameters": {"n": 1}}'
     replies = [good, "Text {}", good.replace("1", "10"), f"{good}\n{good}"]

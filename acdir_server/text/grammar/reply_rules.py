@@ -77,7 +77,10 @@ class ReplyRules:
         bodies = [self._body(calls, function, form.must_call) for function in form.functions]
         call = self._rule(f"({' | '.join(bodies)}) {self.marker(calls.closer)}")
         opener = self.marker(calls.opener)
-        more = f"({self.text(calls.separator)} {opener} {call})*" if form.is_parallel and calls.is_parallel else ""
+        separator, more = self.text(calls.separator), ""
+        if form.is_parallel and calls.is_parallel:
+            # The reply may end after a separator. Otherwise a mere line break would force another call.
+            more = f"({separator} {opener} {call})* {separator and f'{separator}?'}"
         if form.must_call or form.answer:
             return [f"{opener} {call} {more}"]
         # Free text may hold tags such as `<think>`, as it could without a grammar.
