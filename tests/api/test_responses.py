@@ -86,6 +86,7 @@ def test_the_grammar_holds_the_demo_to_a_format_and_to_a_named_call(server):
     assert summary(reply["output"]) in ([("add", {"a": 1})], [("add", {"a": 2})]) and named.items() <= reply.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "fields", "expected", "status"),
     [
@@ -122,12 +123,14 @@ def test_any_reply_streams_to_its_plain_output(scripted, pieces):
     assert summary(events[-1]["response"]["output"]) == summary(respond(scripted, asked, tools=[ADD])["output"])
 
 
+@pytest.mark.slow
 def test_usage_counts_the_thoughts_and_the_cached_prefix(scripted):
     first, second = (respond(scripted, say("<think>Hm.</think>Yes."), cache_salt="usage")["usage"] for _ in range(2))
     assert (first["output_tokens"], first["output_tokens_details"]) == (22, {"reasoning_tokens": 18})
     assert first["input_tokens_details"]["cached_tokens"] == 0 < second["input_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.slow
 def test_resent_items_make_the_same_prompt_as_the_chat_would(scripted):
     text = f"<think>Hm.</think>Two calls.{call('add', a=1, b=2)}{call('add', a=3, b=4)}"
     output = respond(scripted, say(text), tools=[ADD])["output"]
@@ -144,6 +147,7 @@ def test_resent_items_make_the_same_prompt_as_the_chat_would(scripted):
     assert len({(row["prompt_tokens"], row["prompt_sha256"]) for row in rows}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "opens_a_turn"), [(None, True), ("completed", True), ("incomplete", False)])
 def test_a_final_assistant_message_is_continued_only_if_it_is_incomplete(scripted, status, opens_a_turn):
     chat = [{"role": "user", "content": say("")}, {"role": "assistant", "content": "So"}]
@@ -151,6 +155,7 @@ def test_a_final_assistant_message_is_continued_only_if_it_is_incomplete(scripte
     assert respond(scripted, [chat[0], chat[1] | {"status": status}])["usage"]["input_tokens"] == count
 
 
+@pytest.mark.slow
 def test_a_failed_stream_says_so_in_both_ways(scripted):
     *_, error, last = stream(scripted, say("a"), seed=FAILING_SEED)
     assert (error["type"], last["type"]) == ("error", "response.failed")
@@ -166,6 +171,7 @@ def test_a_hang_up_cancels_the_work(server):
     assert wait_for(lambda: server.rows(seed=77, gen_length=512))[0]["status"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_neutral_values_pass(scripted):
     neutral = {"store": False, "background": False, "truncation": "disabled", "top_logprobs": 0, "tools": []}
     neutral |= {"include": ["reasoning.encrypted_content"], "reasoning": {"effort": None, "summary": "auto"}}
@@ -190,7 +196,7 @@ def test_neutral_values_pass(scripted):
         ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema"),
         ({"text": {"format": {"type": "json_object"}}, "guided_regex": "a"}, None, "two forms"),
         ({"tools": [{"type": "web_search"}]}, "tools", "No other type"),
-        ({"tools": [ADD | {"defer_loading": True}]}, "tools.0.function.defer_loading", "not permitted"),
+        ({"tools": [ADD | {"defer_loading": True}]}, "tools", "defer_loading is not supported"),
         ({"tools": [ADD], "tool_choice": {"type": "allowed_tools"}}, "tool_choice", "No other type"),
         ({"tool_choice": "required"}, "tool_choice", "no such function"),
         ({"max_output_tokens": 0}, "max_output_tokens", "greater"),
@@ -207,8 +213,8 @@ def test_neutral_values_pass(scripted):
         ({"input": " "}, "input", "empty"),
     ],
 )
-def test_what_is_not_supported_gets_a_400(scripted, fields, param, told):
-    error = error_of(scripted.post(RESPONSES, {"input": say("a"), **fields}))
+def test_what_is_not_supported_gets_a_400(server, fields, param, told):
+    error = error_of(server.post(RESPONSES, {"input": say("a"), **fields}))
     assert error["param"] == param and told in error["message"]
 
 
@@ -225,6 +231,7 @@ ITEMS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(ITEMS | VALUES, max_size=2))
 def test_any_items_get_an_answer_or_a_400(scripted, items):

@@ -33,7 +33,7 @@ class ResponseReply:
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata,
-            "parallel_tool_calls": body.parallel_tool_calls,
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
             "store": False,
             "temperature": settings.temperature,
             "text": {"format": _text_format(body)},

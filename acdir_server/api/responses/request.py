@@ -30,6 +30,7 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "continue_final_message": ((), _CONTINUING),
     "add_generation_prompt": ((), _CONTINUING),
 }
+_NEUTRAL_TOOL_OPTIONS = {"defer_loading": False, "async": False, "allowed_callers": ["direct"]}
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"  # It asks for reasoning that can be sent back, as ours can.
 
 
@@ -138,5 +139,8 @@ def _nested(given: Any, what: str) -> dict[str, Any]:
     """Return a tool or a named choice as the chat API spells it."""
     if not (isinstance(given, Mapping) and given.get("type") == "function" and "name" in given):
         raise ValueError(f'give {what} as {{"type": "function", "name": ...}}. No other type is supported')
-    function = {key: value for key, value in given.items() if key != "type" and value is not None}
+    for key, neutral in _NEUTRAL_TOOL_OPTIONS.items():
+        if given.get(key) not in (None, neutral):
+            raise ValueError(f"{key} is not supported. Leave it out")
+    function = {key: value for key, value in given.items() if key not in ("type", *_NEUTRAL_TOOL_OPTIONS)}
     return {"type": "function", "function": function}
