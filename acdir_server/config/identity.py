@@ -40,6 +40,7 @@ def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any
         "plugin_weights": _plugin_weight_hashes(config, rules),
         "random_weights": options.random_weights,
         "rope_scaling": options.rope_scaling,
+        "reasoning_parser": options.reasoning_parser,
         "torch_version": str(torch.__version__),
     }
 

@@ -58,7 +58,9 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
         sizes = {"scored_items": len(scoring.indices), "scored_tokens": sum(map(len, scoring.continuations))}
         row |= {"samples": scoring.samples, "is_greedy": scoring.is_greedy, **sizes, "masked_views": 0}
     if job.settings.tools:
-        row["tool_count"] = len(job.settings.tools)
+        choice = job.settings.tool_choice if isinstance(job.settings.tool_choice, str) else "function"
+        row |= {"tool_count": len(job.settings.tools), "tool_choice": choice}
+        row["parallel_tool_calls"] = job.reply_format.allows_several_calls
     if job.answer is not None:
         row |= {"work": "judge", "scored_tokens": len(job.answer)}
     return row

@@ -27,6 +27,10 @@ class ReplyFormat:
         return (*thoughts, *(self.calls.markers if self.calls else ()))
 
     @property
+    def allows_several_calls(self) -> bool:
+        return bool(self.is_parallel and self.calls and self.calls.is_parallel)
+
+    @property
     def needs_grammar(self) -> bool:
         return bool(self.answer or self.must_call or any(function.strict for function in self.functions))
 

@@ -125,7 +125,7 @@ class ReplyReader:
             elif start < 0:
                 return parts
             elif call := self._parse(calls, self._held[start:], is_last):
-                parts += self._accept(call, calls)
+                parts += self._accept(call)
                 self._held, self._follows_marker = self._held[start + call.length :], True
             elif is_last or not _may_become_call(calls, self._held[start:]):
                 parts += self._release(start + len(calls.opener))
@@ -142,8 +142,8 @@ class ReplyReader:
             return call._replace(length=len(text) - len(rest) + len(calls.closer)) if calls.closer else call
         return None
 
-    def _accept(self, call: ParsedCall, calls: CallFormat) -> list[Part]:
-        if self.call_count and not (self._form.is_parallel and calls.is_parallel):
+    def _accept(self, call: ParsedCall) -> list[Part]:
+        if self.call_count and not self._form.allows_several_calls:
             return []
         index, self.call_count = self.call_count, self.call_count + 1
         digest = hashlib.sha256(f"{self._reply_id}/{index}".encode()).hexdigest()

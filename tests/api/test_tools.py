@@ -92,7 +92,8 @@ def test_tokenize_counts_what_a_chat_reads(caller):
 
 def test_the_stats_file_counts_tools_and_holds_none_of_their_text(caller):
     row = caller.choice(tools=[tool("secret_name")], tool_choice=named("secret_name"))["acdir"]
-    assert caller.rows(request_id=row["request_id"])[0]["tool_count"] == 1
+    expected = {"tool_count": 1, "tool_choice": "function", "parallel_tool_calls": False, "reasoning_parser": "qwen3"}
+    assert caller.rows(request_id=row["request_id"], **expected)
     assert "secret" not in caller.stats_path.read_text() + caller.log()
 
 

@@ -53,7 +53,8 @@ class Vocabulary:
         added = json.loads(tokenizer_json).get("added_tokens") or ()
         self.special_by_text = {each["content"]: each["id"] for each in added if each["id"] in special}
         # llguidance takes every added token in angle brackets for special, though `<think>` is text in a reply.
-        self.tags = {text: token for text, token in self.special_by_text.items() if token not in set(special_ids)}
+        tag_ids = special.difference(special_ids)
+        self.tags = {text: token for text, token in self.special_by_text.items() if token in tag_ids}
         # A first byte of 0xFF marks a token as special, so that no text can contain it.
         self.tokens = [b"\xff<[%d]>" % n if n in special else self._own.decode_bytes([n]) for n in range(size)]
         self.eos_token_id, self.bos_token_id = end_ids[0], None

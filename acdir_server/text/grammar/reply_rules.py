@@ -21,7 +21,7 @@ class ReplyRules:
     def __init__(
         self, special: Mapping[str, int], tags: Mapping[str, int], checked_source: Callable[[Any], str]
     ) -> None:
-        """`special` has the tokens that a grammar can name only by id, and `tags` those of them that are text in a reply.
+        """`special` has the tokens that a grammar can name only by id, and `tags` those that are text in a reply.
 
         `checked_source` returns the grammar of a `structured_outputs`, or raises `ValueError`.
         """
@@ -78,7 +78,7 @@ class ReplyRules:
         call = self._rule(f"({' | '.join(bodies)}) {self.marker(calls.closer)}")
         opener = self.marker(calls.opener)
         separator, more = self.text(calls.separator), ""
-        if form.is_parallel and calls.is_parallel:
+        if form.allows_several_calls:
             # The reply may end after a separator. Otherwise a mere line break would force another call.
             more = f"({separator} {opener} {call})* {separator and f'{separator}?'}"
         if form.must_call or form.answer:
