@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from acdir_server.settings import RequestSettings
+from acdir_server.text.banned_words import BannedWords
 from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.prompts import Prompt
 from acdir_server.text.reply_format import ReplyFormat
@@ -55,6 +58,15 @@ class JudgedAnswer:
 
 
 @dataclass(frozen=True, eq=False)
+class TokenLimits:
+    """What `allowed_token_ids` and `bad_words` leave."""
+
+    allowed: np.ndarray  # One bit for each token, in an array of int32.
+    safe: frozenset[int]  # Tokens that fit at every position, beside any neighbours. There is at least one.
+    words: BannedWords | None
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
     """One choice of one request. `settings` holds the effective values, with canvas, steps and seed resolved."""
 
@@ -69,6 +81,7 @@ class Job:
     scoring: Scoring | None = None  # If set, the job scores continuations instead of generating.
     open_ended: bool = False  # No length was given, so the canvas takes all the available room.
     grammar: Grammar | None = None  # From `structured_outputs`, or from tools whose calls must be valid.
+    token_limits: TokenLimits | None = None
     answer: tuple[int, ...] | None = None  # If set, the job replays and judges these tokens. They hold no end token.
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 

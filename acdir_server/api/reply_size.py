@@ -24,6 +24,8 @@ _REMEDIES = {
     "n": "Ask for fewer choices",
     "stop": "Each choice's stats row repeats the stop strings. Shorten them, or lower n",
     "logit_bias": "Each choice's stats row repeats logit_bias. Shorten it, or lower n",
+    "bad_words": "Each choice's stats row repeats bad_words. Shorten it, or lower n",
+    "allowed_token_ids": "Each choice's stats row repeats allowed_token_ids. Shorten it, or lower n",
     "plugin_options": "Each choice's stats row repeats plugin_options. Shorten it, or lower n",
     "structured_outputs": "Each choice's stats row repeats the form that it is held to. Shorten that, or lower n",
     "echo": "Each choice repeats its prompt. Leave out echo, or lower n",
@@ -64,6 +66,8 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
         "n": len(jobs) * ROW_BYTES,
         "stop": len(jobs) * len(json.dumps((settings.stop, settings.stop_token_ids))),
         "logit_bias": len(jobs) * len(json.dumps(settings.logit_bias)),
+        "bad_words": len(jobs) * len(json.dumps(settings.bad_words)),
+        "allowed_token_ids": len(jobs) * len(json.dumps(settings.allowed_token_ids)),
         "plugin_options": len(jobs) * len(json.dumps(settings.plugin_options)),
         "structured_outputs": len(jobs) * len(json.dumps(settings.model_dump(mode="json")["structured_outputs"])),
     }

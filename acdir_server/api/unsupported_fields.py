@@ -21,9 +21,9 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("audio", "prompt_embeds", "input_embeds", "image_data"), ()),
         "return_hidden_states": (False,),
     },
-    "ACDiR has no penalties. Leave it out": {
-        **dict.fromkeys(("frequency_penalty", "presence_penalty", "no_repeat_ngram_size", "penalty_alpha"), (0,)),
-        **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty"), (1,)),
+    "The penalties are repetition_penalty, frequency_penalty and presence_penalty. Use those": {
+        **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha"), (0,)),
+        **dict.fromkeys(("repeat_penalty", "length_penalty"), (1,)),
     },
     "There is no beam search; best_of picks among whole answers. Leave it out": {
         "use_beam_search": (False,),
@@ -34,10 +34,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("top_a", "mirostat", "epsilon_cutoff", "eta_cutoff"), (0,)),
         **dict.fromkeys(("logits_processors", "custom_logit_processor"), ([], "")),
     },
-    "Use logit_bias to ban tokens, or structured_outputs to allow only some texts": {
-        **dict.fromkeys(("bad_words", "bad_words_ids", "suppress_tokens"), ([],)),
-        "allowed_token_ids": (),
-    },
+    "Use bad_words, or logit_bias to ban tokens": dict.fromkeys(("bad_words_ids", "suppress_tokens"), ([],)),
     "The order of unmasking is not sampled. Leave it out": {"alg_temp": (0,)},
     "Use confidence_eos_eot_inf, which commits end tokens last": {"eos_penalty": (0,)},
     "Use unmask_policy threshold": {"factor": ()},

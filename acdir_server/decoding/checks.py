@@ -12,6 +12,7 @@ from torch import Tensor
 from acdir_server.decoding.algorithms.base import Check, Judgement, Method, Remask, StepOutput
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.blame import blamed_on
+from acdir_server.decoding.probe import MIN_ALLOWED_MASS
 from acdir_server.decoding.remask import ANSWER_SIZE, CertainVerdict, Rule, answer
 from acdir_server.decoding.rows import Kind, LogitRows
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY
@@ -133,8 +134,10 @@ class JudgeGroup(CheckGroup):
     def arrays(self) -> WindowInputs[np.ndarray]:
         arrays, pairs = super().arrays(), list(zip(self.sequences, self.positions, strict=True))
         arrays["distance"].fill(0)
-        arrays["commit_probability"] = np.stack([sequence.unforced_probability()[own] for sequence, own in pairs])
-        arrays["gate_score"] = np.stack([sequence.canvas.gate_score[own] for sequence, own in pairs])
+        unforced = np.stack([sequence.unforced_probability()[own] for sequence, own in pairs])
+        is_raised = unforced < MIN_ALLOWED_MASS * arrays["commit_probability"]  # The gate saw the raised probability.
+        arrays["commit_probability"] = unforced
+        arrays["gate_score"] = np.stack([sequence.canvas.gate_score[own] for sequence, own in pairs]) * ~is_raised
         return arrays
 
     def judge(

@@ -34,7 +34,9 @@ class Draft:
         if parent is None:
             return None
         fork = parent.fork()
-        fork.update(StepOutput(self._commits, Check([], 0, 0.0) if parent.logits_request().visible else None))
+        change = fork.update(StepOutput(self._commits, Check([], 0, 0.0) if parent.logits_request().visible else None))
+        if change and len(change.commits) < len(self._commits):  # They would have spelt one of `bad_words`.
+            return None
         if fork.finished or fork.judging or _extent(fork.segments[0]) != _extent(self.segments[0]):
             return None
         fork.drafted = parent.drafted | {commit.position: parent for commit in self._commits}

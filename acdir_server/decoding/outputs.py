@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acdir_server.decoding.algorithms.base import Commit, DecodingAlgorithm, StepOutput
+from acdir_server.decoding.algorithms.base import Commit, StepOutput
 from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.probe import PROBE_ROWS, read_probe
 from acdir_server.decoding.rows import LogitRows
@@ -21,6 +21,7 @@ from acdir_server.decoding.unmask import (
     PRIORITY,
     TOKEN,
     TOP,
+    UNFORCED_PROBABILITY,
 )
 
 
@@ -56,15 +57,15 @@ class PendingOutputs:
         for owner, position, row, is_open in zip(*columns, strict=True):
             sequence = rows.sequences[owner]
             is_gated = is_open and sequence.context.gate is not None
-            outputs[owner].commits.append(_commit(position, row, sequence.settings.top_logprobs, is_gated))
+            outputs[owner].commits.append(_commit(rows, owner, position, row, is_gated))
         for owner, (request, sequence) in enumerate(zip(rows.requests, rows.sequences, strict=True)):
             if sequence.reads_proposals:
                 own = choices[rows.starts[owner] :][: len(request.open)]
-                outputs[owner].proposals = _Proposals(request.open, own, sequence)
+                outputs[owner].proposals = _Proposals(rows, owner, own)
             if len(request.asked):
                 asked = slice(rows.stops[owner] - len(request.asked), rows.stops[owner])
                 pairs = zip(rows.position[asked].tolist(), choices[asked].tolist(), strict=True)
-                candidates = [_commit(at, row, sequence.settings.top_logprobs) for at, row in pairs]
+                candidates = [_commit(rows, owner, at, row) for at, row in pairs]
                 if request.is_probed:
                     probabilities = choices[asked, CURRENT_PROBABILITY][-PROBE_ROWS:].tolist()
                     outputs[owner].probe = read_probe(candidates[-1], *probabilities)
@@ -79,17 +80,20 @@ class PendingOutputs:
 class _Proposals:
     """Builds commits lazily, because the device is idle meanwhile and speculation reads only a few."""
 
-    positions: list[int]
+    rows: LogitRows
+    owner: int
     choices: np.ndarray
-    sequence: DecodingAlgorithm
 
     def __iter__(self) -> Iterator[Commit]:
-        alternatives, is_gated = self.sequence.settings.top_logprobs, self.sequence.context.gate is not None
+        positions, gate = self.rows.requests[self.owner].open, self.rows.sequences[self.owner].context.gate
         for index in np.argsort(-self.choices[:, PRIORITY], kind="stable").tolist():
-            yield _commit(self.positions[index], self.choices[index].tolist(), alternatives, is_gated)
+            yield _commit(self.rows, self.owner, positions[index], self.choices[index].tolist(), gate is not None)
 
 
-def _commit(position: int, row: list[float], alternatives: int | None, is_gated: bool = False) -> Commit:
+def _commit(rows: LogitRows, owner: int, position: int, row: list[float], is_gated: bool = False) -> Commit:
+    alternatives = rows.sequences[owner].settings.top_logprobs
     pairs = zip(row[TOP::2][:alternatives], row[TOP + 1 :: 2], strict=False) if alternatives else ()
     top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
-    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top, row[PRIORITY] if is_gated else 0.0)
+    gate_score = row[PRIORITY] if is_gated else 0.0
+    unforced = row[UNFORCED_PROBABILITY] if rows.needs_unforced[owner] else None
+    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top, gate_score, unforced)

@@ -11,6 +11,8 @@ import numpy as np
 from acdir_server.decoding.algorithms.base import Commit, LogitsRequest, Probe
 
 PROBE_ROWS = 2
+# A token is the actor's own choice if a restriction left at least this share of the probability at its position.
+MIN_ALLOWED_MASS = 0.9
 _UNDERFLOW = 1e-36  # A smaller probability loses its digits in float32.
 _LEAST_REMAINDER = 1e-6  # Float32 cannot tell a smaller `1 - probability` from 0.
 

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import DecodingAlgorithm
+from acdir_server.decoding.algorithms.base import DecodingAlgorithm, LogitsRequest
 from acdir_server.decoding.noise import pass_keys
 from acdir_server.settings import RequestSettings
+
+Array = TypeVar("Array")  # A NumPy array on the host, and a tensor once uploaded.
 
 
 class Kind(IntEnum):
@@ -22,6 +25,7 @@ class LogitRows:
         self.sequences = sequences
         self.requests = requests = [sequence.logits_request() for sequence in sequences]
         self.keys = pass_keys(sequences)
+        self.needs_unforced = list(map(_needs_unforced, sequences, requests))  # For each sequence.
         # [sequences, kinds]
         self.sizes = np.array(
             [
@@ -56,6 +60,12 @@ class LogitRows:
             asked = np.concatenate([request.asked for request in requests]).T
             self.segment[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
 
+    def writing_rows(self, owner: int) -> np.ndarray:
+        """Return the rows whose tokens this sequence may write. A prefill's one row is only read."""
+        if self.sequences[owner].segments[0].is_prefill:
+            return np.empty(0, np.int64)
+        return self.starts[owner] + np.flatnonzero(self.writes[self.starts[owner] : self.stops[owner]])
+
     def row_that_commits(self, sequence: DecodingAlgorithm, position: int) -> int:
         index = self.sequences.index(sequence)
         return self.starts[index] + (self.requests[index].open + self.requests[index].refills).index(position)
@@ -63,3 +73,15 @@ class LogitRows:
     def setting(self, read: Callable[[RequestSettings], float]) -> np.ndarray:
         """Return each row's value of a setting."""
         return np.array([read(sequence.settings) for sequence in self.sequences])[self.owner]
+
+
+def _needs_unforced(sequence: DecodingAlgorithm, request: LogitsRequest) -> bool:
+    """Return whether a judge will read commits whose probabilities the request's settings change in this pass."""
+    if not sequence.context.judge:
+        return False
+    settings = sequence.settings
+    if settings.logit_bias or settings.has_penalties or sequence.job.token_limits:
+        return True
+    return settings.min_tokens > 0 and any(
+        position < settings.min_tokens for position in chain(request.open, request.refills, request.asked[:, 1])
+    )

@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, NotRequired, TypedDict, TypeVar
+from typing import Generic, NotRequired, TypedDict, cast
 
 import numpy as np
 
 from acdir_server.decoding.algorithms.base import Method
+from acdir_server.decoding.limited_rows import limit_masks
 from acdir_server.decoding.noise import Use, noise_bits, uniform
+from acdir_server.decoding.penalties import penalty_inputs
 from acdir_server.decoding.policy import Policy, built_in_policy
-from acdir_server.decoding.rows import LogitRows
+from acdir_server.decoding.rows import Array, Kind, LogitRows
 from acdir_server.settings import RequestSettings
 
-Array = TypeVar("Array")  # A NumPy array on the host, and a tensor once uploaded.
+_OPTIONS = (
+    *("sampled", "truncated", "shuffled", "distribution", "min_p", "restricted"),
+    *("limited", "penalized", "unforced"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,9 @@ class SamplingPlan:
     policies: tuple[tuple[Method, Policy], ...] = ()
     min_p: bool = False
     restricted: bool = False  # Whether any row may take only some tokens.
+    limited: bool = False  # By `allowed_token_ids` or `bad_words`.
+    penalized: bool = False
+    unforced: bool = False  # Whether a judge needs the probabilities from before the settings changed the logits.
 
     @classmethod
     def of(cls, rows: LogitRows, policies: Mapping[str, Policy] | None = None) -> "SamplingPlan":
@@ -51,20 +59,25 @@ class SamplingPlan:
             policies=tuple(used.items()),
             min_p=any(each.temperature and each.min_p for each in settings),
             restricted=any(request.allowed is not None for request in rows.requests),
+            limited=any(sequence.job.token_limits for sequence in rows.sequences),
+            penalized=any(each.has_penalties for each in settings),
+            unforced=any(rows.needs_unforced),
         )
 
     def covers(self, other: "SamplingPlan") -> bool:
         """Return whether this plan computes everything that `other` needs."""
-        options = ("sampled", "truncated", "shuffled", "distribution", "min_p", "restricted")
         return (
-            all(getattr(self, name) >= getattr(other, name) for name in options)
+            all(getattr(self, name) >= getattr(other, name) for name in _OPTIONS)
             and (self.alternatives, self.edits) == (other.alternatives, other.edits)
             and all(policy in self.policies for policy in other.policies)
         )
 
 
 class RowInputs(TypedDict, Generic[Array]):
-    """One entry for each row, unless noted. Rows of zeros may follow, and change nothing."""
+    """One entry for each row, unless noted. Rows of zeros may follow, and change nothing.
+
+    If the plan is `penalized`, the `PenaltyInputs` are here too.
+    """
 
     temperature: Array
     key: Array
@@ -90,6 +103,9 @@ class RowInputs(TypedDict, Generic[Array]):
     reshaped: NotRequired[Array]  # Whether confidence comes from the distribution after temperature or filters.
     bias_ids: NotRequired[Array]  # The `logit_bias` of each of the plan's edits, end to end.
     bias_values: NotRequired[Array]
+    is_biased: NotRequired[Array]  # False for the rows that a judge reads.
+    limit_mask: NotRequired[Array]  # An index into `limits`; 0 is unrestricted.
+    limits: NotRequired[Array]  # Bitmasks, as in `allowed`.
 
 
 def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
@@ -135,7 +151,10 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
     if biases := [bias for _, _, settings in needs.edits for bias in settings.logit_bias.items()]:
         inputs["bias_ids"] = np.array([token for token, _ in biases], np.int64)
         inputs["bias_values"] = np.array([value for _, value in biases], np.float32)
-    return inputs
+        inputs["is_biased"] = rows.kind != Kind.JUDGED
+    if needs.limited:
+        inputs["limit_mask"], inputs["limits"] = limit_masks(rows)
+    return cast(RowInputs[np.ndarray], inputs | penalty_inputs(rows)) if needs.penalized else inputs
 
 
 def _is_filtered(settings: RequestSettings) -> bool:

@@ -1,11 +1,13 @@
 """Unmasking: choose a token for every row, and select the rows to commit. Nothing here synchronises with the device."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from acdir_server.decoding.blame import blamed_on
+from acdir_server.decoding.penalties import PenaltyInputs, penalize
 from acdir_server.decoding.policy import Candidates, rank
 from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan
 from acdir_server.networks.card import ActorCard
@@ -15,7 +17,8 @@ from acdir_server.networks.models.base import Model
 from acdir_server.text.special_ids import SpecialIds
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
-TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, PRIORITY, TOP = range(7)
+# UNFORCED_PROBABILITY means nothing unless the plan is `unforced`.
+TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, PRIORITY, UNFORCED_PROBABILITY, TOP = range(8)
 # If the plan asks for the distribution, the last columns are what `kernels.distribution` gives.
 _CHOSEN_PROBABILITY, ENTROPY, TOP_PROBABILITY, RUNNER_UP, RUNNER_UP_PROBABILITY, CURRENT_LOGPROB = range(
     -DISTRIBUTION_SIZE, 0
@@ -33,13 +36,13 @@ def unmask(
 ) -> Tensor:
     """Sample every row and select the commits. Logits are computed in chunks of rows, to bound memory."""
     card, chunk = actor.card, kernels.rows_at_once(actor.card.vocab_size)
-    choices, tops, distributions = [], [], []
+    choices, tops, distributions, unforced = [], [], [], []
     for start in range(0, len(features), chunk):
         part = slice(start, start + chunk)
         logits = actor.compute_logits(features[part])
-        _edit_logits(logits, start, given, needs, special)
-        if needs.restricted:
-            kernels.restrict(logits, given["token_mask"][part], given["allowed"])
+        _rule_out_eos(logits, start, needs, special)
+        own_logits = logits.clone() if needs.unforced else None
+        _edit_logits(logits, part, given, needs, kernels)
         temperature, floor, current = given["temperature"][part], given["floor"][part], given["current"][part]
         cut = _sampling_floor(logits, given, part, card, kernels, special.mask) if needs.truncated else floor
         if needs.min_p:
@@ -47,6 +50,10 @@ def unmask(
         key, ends_last = given["key"][part], given["ends_last"][part]
         draw = Draw(temperature, key, cut, ends_last, current, special.mask, special.ends, needs.sampled)
         choices.append(kernels.choose(logits, draw))
+        if own_logits is not None:
+            asking = replace(draw, current=choices[-1][:, TOKEN].int(), sampled=False)
+            unforced.append(kernels.choose(own_logits, asking)[:, CURRENT_PROBABILITY])
+            del own_logits
         if needs.alternatives:
             tops.append(_top_logprobs(logits, needs.alternatives, special.mask))
         if needs.distribution:
@@ -63,7 +70,8 @@ def unmask(
         choice[:, CONFIDENCE] = torch.where(reshaped, distribution[:, _CHOSEN_PROBABILITY], choice[:, CONFIDENCE])
     committed, priority = _apply_policies(choice, distribution, given, needs)
     optional = [_joined(parts) for parts in (tops, distributions) if parts]
-    return torch.cat((choice, committed[:, None].float(), priority[:, None], *optional), dim=1)
+    columns = (committed.float(), priority, _joined(unforced) if unforced else priority)
+    return torch.cat((choice, *(column[:, None] for column in columns), *optional), dim=1)
 
 
 def select_commits(priority: Tensor, group: Tensor, in_share: Tensor, threshold: Tensor | None = None) -> Tensor:
@@ -133,16 +141,30 @@ def _peak(logits: Tensor, mask_id: int) -> Tensor:
     return sides[0].maximum(sides[-1]).float()
 
 
-def _edit_logits(logits: Tensor, start: int, given: RowInputs[Tensor], plan: SamplingPlan, special: SpecialIds) -> None:
-    """Apply `logit_bias` and `logits_eos_inf` in place. `logits` begins at row `start`."""
+def _rule_out_eos(logits: Tensor, start: int, plan: SamplingPlan, special: SpecialIds) -> None:
+    """Apply `logits_eos_inf` in place. `logits` begins at row `start`."""
+    for first, stop, settings in plan.edits:
+        if settings.logits_eos_inf and special.eos is not None:
+            logits[max(first - start, 0) : max(stop - start, 0), special.eos].fill_(-torch.inf)
+
+
+def _edit_logits(
+    logits: Tensor, part: slice, given: RowInputs[Tensor], plan: SamplingPlan, kernels: PlainKernels
+) -> None:
+    """Apply `logit_bias`, then the penalties, and every restriction, in place. `logits` holds the rows `part`."""
     biases = slice(0, 0)
     for first, stop, settings in plan.edits:
-        own = logits[max(first - start, 0) : max(stop - start, 0)]
+        own = slice(max(first - part.start, 0), min(max(stop - part.start, 0), len(logits)))
         biases = slice(biases.stop, biases.stop + len(settings.logit_bias))
-        if len(own) and settings.logit_bias:
-            own[:, given["bias_ids"][biases]] += given["bias_values"][biases].to(logits.dtype)
-        if len(own) and settings.logits_eos_inf and special.eos is not None:
-            own[:, special.eos].fill_(-torch.inf)
+        if own.start < own.stop and settings.logit_bias:
+            added = given["is_biased"][part][own, None] * given["bias_values"][biases]
+            logits[own, given["bias_ids"][biases]] += added.to(logits.dtype)
+    if plan.penalized:
+        penalize(logits, cast(PenaltyInputs[Tensor], given), part)
+    if plan.limited:
+        kernels.restrict(logits, given["limit_mask"][part], given["limits"])
+    if plan.restricted:
+        kernels.restrict(logits, given["token_mask"][part], given["allowed"])
 
 
 def _top_logprobs(logits: Tensor, count: int, mask_id: int) -> Tensor:

@@ -10,7 +10,7 @@ from acdir_server.decoding.algorithms.base import Method
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.noise import Use, gumbel, uniform
 from acdir_server.decoding.remask import Controls, Rule, Window
-from acdir_server.decoding.sampling_plan import Array
+from acdir_server.decoding.rows import Array
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY, ENTROPY, LOGPROB, RUNNER_UP, RUNNER_UP_PROBABILITY, TOKEN
 from acdir_server.networks.critic.inputs import COUNTS, WINDOWS, VisibleSet
 from acdir_server.settings import MAX_REMASKS_PER_POSITION

@@ -18,6 +18,7 @@ from acdir_server.planner.judging_jobs import judging_jobs, replay_request
 from acdir_server.planner.reply_formats import with_reply_formats
 from acdir_server.planner.scoring_jobs import ScoredItem, scoring_jobs
 from acdir_server.planner.settings_checks import check_ids, check_settings
+from acdir_server.planner.token_limits import token_limits
 from acdir_server.settings import (
     CACHED_MODES,
     SCHEDULE_SETTINGS,
@@ -77,6 +78,7 @@ class Planner:
         grammar = Grammar(form) if form else None
         if grammar and compile_grammar:
             self.config.grammars.compile(grammar)
+        limits = token_limits(self.config, settings)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
@@ -91,7 +93,7 @@ class Planner:
             for choice in range(settings.candidates):
                 own = settings.model_copy(update={**settled, "seed": seed + choice})
                 candidate = choice if settings.candidates > settings.n else 0
-                job = Job(request_id, len(jobs), prompt, own, retry_count, received)
+                job = Job(request_id, len(jobs), prompt, own, retry_count, received, token_limits=limits)
                 jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended))
         return with_reply_formats(self.config, jobs, compile_grammar)
 

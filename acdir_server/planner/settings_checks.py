@@ -9,7 +9,10 @@ from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSetti
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
-_BREAK_GRAMMAR = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
+_BREAK_GRAMMAR = (
+    *("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition"),
+    *("bad_words", "allowed_token_ids"),
+)
 NO_JUDGE = (
     f"Judging, max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 )
@@ -35,6 +38,7 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
             raise RequestError(f"{name} may be at most the context length, {config.context}. Lower it.", name)
     check_ids(config, settings.logit_bias, "logit_bias")
     check_ids(config, settings.stop_token_ids, "stop_token_ids")
+    check_ids(config, settings.allowed_token_ids or (), "allowed_token_ids")
 
 
 def check_fits_grammar(settings: RequestSettings) -> None:

@@ -44,6 +44,7 @@ DIFFUSION_SETTINGS = (
 
 _LARGEST_COUNT = 2**31 - 1
 _OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
+_BAD_WORDS_BYTES = 16384
 _FAST_MODE_SPELLINGS = {
     "full": "full_window",
     "exact": "full_window",
@@ -58,6 +59,7 @@ _ACTOR_ONLY_SPELLINGS = ("", "none", "baseline", "noop", "no_op")
 Count = Annotated[int, Field(ge=0, le=_LARGEST_COUNT)]
 Length = Annotated[int, Field(ge=1, le=_LARGEST_COUNT)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 CacheSalt = Annotated[str, Field(max_length=1024)] | None
 
 
@@ -263,6 +265,17 @@ class RequestSettings(DecodingSettings):
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict, description="Added to the logits, by token id."
     )
+    repetition_penalty: float = Field(
+        1.0, gt=0, description="Divides a positive logit, and multiplies a negative one, for tokens in prompt or reply."
+    )
+    frequency_penalty: Penalty = Field(0.0, description="Taken from a token's logit each time the reply has it.")
+    presence_penalty: Penalty = Field(0.0, description="Taken from a token's logit if the reply has it.")
+    bad_words: tuple[Annotated[str, Field(min_length=1, max_length=128)], ...] = Field(
+        (), max_length=1024, fail_fast=True, description="Words or phrases that the reply never holds. Case counts."
+    )
+    allowed_token_ids: Annotated[tuple[Count, ...], Field(min_length=1, fail_fast=True)] | None = Field(
+        None, description="Write only these tokens. List an end token, or the reply runs to its limit."
+    )
     stop: tuple[str, ...] = Field((), description="The reply ends before the first of these strings or special tokens.")
     stop_token_ids: tuple[Count, ...] = Field(
         (), max_length=256, fail_fast=True, description="It also ends before any of these ids."
@@ -302,6 +315,19 @@ class RequestSettings(DecodingSettings):
     @property
     def needs_judge(self) -> bool:
         return self.max_tries > 1 or self.best_of > self.n
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @field_validator("bad_words")
+    @classmethod
+    def _check_bad_words(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        if sum(len(word.encode()) for word in words) > _BAD_WORDS_BYTES:
+            raise ValueError(f"the words may have {_BAD_WORDS_BYTES} bytes in all. Send fewer")
+        if any("\N{REPLACEMENT CHARACTER}" in word for word in words):
+            raise ValueError("a word holds U+FFFD, the mark of broken text. Check its encoding")
+        return words
 
     @field_validator(*_FORM_SPELLINGS)
     @classmethod

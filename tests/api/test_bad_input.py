@@ -240,6 +240,7 @@ def test_oversized_prompts_are_refused_without_stalling_others(text, monkeypatch
         ("top_logprobs", {"gen_length": 512, "steps": 1, "logprobs": 20}),
         ("trace", {"prompt": ["a"] * 8, "gen_length": 512, "steps": 1, "trace": True}),
         ("logit_bias", {"prompt": ["a"] * 32, "logit_bias": dict.fromkeys(range(1024), 1.5)}),
+        ("allowed_token_ids", {"prompt": ["a"] * 32, "allowed_token_ids": [5] * 16000}),
         ("echo", {"prompt": ["🙂" * 900] * 32, "echo": True}),
     ],
 )

@@ -146,9 +146,9 @@ def test_neutral_values_pass(server):
             "images",
         ),
         ({"guided_grammar": "root ::= a"}, "guided_grammar is not supported"),
-        ({"frequency_penalty": 0.5}, "penalty"),
-        ({"presence_penalty": -1}, "penalty"),
-        ({"repetition_penalty": 1.1}, "penalty"),
+        ({"frequency_penalty": 2.5}, "penalty"),
+        ({"presence_penalty": -3}, "penalty"),
+        ({"repetition_penalty": 0}, "penalty"),
         ({"top_a": 9}, "top_a is not supported"),
         ({"top_logprobs": 3}, "logprobs to true"),
         ({"block_lenght": 8}, "Did you mean 'block_length'?"),
@@ -167,6 +167,16 @@ def test_neutral_values_pass(server):
 def test_what_cannot_be_honoured_is_refused_with_the_reason(server, fields, told):
     response = server.post(CHAT, chat_body(**fields))
     assert told in error_of(response)["message"] and response.headers["x-should-retry"] == "false"
+
+
+def test_a_banned_word_stays_out_of_a_stream_and_the_row_repeats_the_reply(tiny_server):
+    ids = [tiny_server.ask("/tokenize", {"prompt": letter})["tokens"][0] for letter in "abc"]
+    fields = {"bad_words": ["aa"], "allowed_token_ids": ids, "logit_bias": {ids[0]: 40}, "presence_penalty": 0.5}
+    choice = tiny_server.choice(max_tokens=8, **fields)
+    assert "a" in text_of(choice) and "aa" not in text_of(choice) and set(text_of(choice)) <= set("abc")
+    again = {name: choice["acdir"][name] for name in (*fields, "repetition_penalty", "seed")}
+    chunks = tiny_server.stream(CHAT, chat_body(max_tokens=8, **again))
+    assert "".join(each["choices"][0]["delta"].get("content") or "" for each in chunks) == text_of(choice)
 
 
 def test_an_unknown_field_is_logged_once(server):

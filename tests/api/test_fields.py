@@ -75,7 +75,7 @@ def test_use_cache_chooses_the_fast_mode(tiny_server):
 @pytest.mark.parametrize(
     "fields",
     [
-        *({"eos_penalty": 3}, {"bad_words": ["a"]}, {"allowed_token_ids": [5]}, {"skip_special_tokens": False}),
+        *({"eos_penalty": 3}, {"bad_words_ids": [[5]]}, {"repeat_penalty": 1.1}, {"skip_special_tokens": False}),
         *({"include_stop_str_in_output": True}, {"truncate_prompt_tokens": 1}, {"reasoning_effort": "low"}),
         *({"return_token_ids": True}, {"return_tokens_as_token_ids": True}, {"echo": True}, {"suffix": "."}),
         *({"json_schema": {"type": "object"}}, {"regex": "a+"}, {"canvas": ["a"]}, {"max_tokens": 0}),

@@ -27,6 +27,7 @@ def mode_of(path):
         ({"guided_regex": f"{SECRET}|no"}, "structured_outputs"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, "structured_outputs"),
         ({"stop": SECRET}, "stop"),
+        ({"bad_words": [SECRET]}, "bad_words"),
     ],
 )
 def test_the_file_has_a_hash_where_the_reply_has_the_requests_text(tiny_server, fields, key):

@@ -164,10 +164,12 @@ def test_a_replacement_of_a_certain_token_has_its_own_tiny_probability(critic_en
     engine = critic_engine("llada")
     result = engine.generate(Raw(PROMPT), **PLAIN | {"gen_length": 1, "max_tries": 2, "logit_bias": bias})
     logits = uncached_logits(engine, [*PROMPT, MASK], 4)[-1].clone()
-    logits[list(bias)] += torch.tensor(list(bias.values()))
     _, second = judged_tries(engine, result)
+    _, replacement = (each for record in result.trace for each in record["commits"])
     assert second.tokens[0] not in bias
-    assert math.log(second.commit_probability[0]) == pytest.approx(
+    assert second.commit_probability[0] == pytest.approx(logits.softmax(-1)[second.tokens[0]].item(), rel=1e-3)
+    logits[list(bias)] += torch.tensor(list(bias.values()))  # Unlike the judge, the trace sees the bias.
+    assert math.log(replacement["confidence"]) == pytest.approx(
         logits.log_softmax(-1)[second.tokens[0]].item(), abs=1e-3
     )
 

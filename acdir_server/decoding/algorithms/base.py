@@ -46,7 +46,7 @@ class Commit(NamedTuple):
     logprob: float
     top: list[tuple[int, float]]
     gate_score: float = 0.0  # 0 unless the gate chose this commit.
-    # Under a grammar and a judge: the actor's probability before the grammar. NaN for a token that took no pass.
+    # For a judge: the actor's probability before any bias, penalty or restriction. NaN for a token that took no pass.
     unforced_probability: float | None = None
     is_forced: bool = False  # Whether a grammar chose this token, or removed much of the position's probability.
 

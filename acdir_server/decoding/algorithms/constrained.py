@@ -22,14 +22,11 @@ from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContex
 from acdir_server.decoding.algorithms.generation import without_tokens
 from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.decoding.backtracking import Branch
-from acdir_server.decoding.probe import allowed_logprob, restrict
+from acdir_server.decoding.probe import MIN_ALLOWED_MASS, allowed_logprob, restrict
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.text.grammar.compiler import Grammar, refusal
 from acdir_server.text.grammar.cursor import GrammarCursor
-
-# A token is the actor's own choice if the grammar left at least this share of the probability at its position.
-_MIN_ALLOWED_MASS = 0.9
 
 
 class ConstrainedDiffusion(RetryingDiffusion):
@@ -48,13 +45,6 @@ class ConstrainedDiffusion(RetryingDiffusion):
         tokens = self.detokenizer.end.reach if self.detokenizer.end else len(self.canvas)
         forced = (commit.is_forced for at, commit in self.canvas.commits.items() if at < tokens)
         return super().has_given_text or any(forced)
-
-    def unforced_probability(self) -> np.ndarray:
-        probability = super().unforced_probability().copy()
-        for position, commit in self.canvas.commits.items():
-            if commit.unforced_probability is not None:
-                probability[position] = commit.unforced_probability
-        return probability
 
     def _fixed_positions(self) -> Collection[int]:
         return set(np.flatnonzero(np.isnan(self.unforced_probability())).tolist())
@@ -144,11 +134,12 @@ class ConstrainedDiffusion(RetryingDiffusion):
         """Return the first mask's commit with its unforced probability, and without a gate score if it was forced."""
         free, log_mass = probe.free, allowed_logprob(commit, probe)
         if free.token != commit.token and self.backtracking.forbids(free):  # The ban's share is not the grammar's.
-            is_forced = math.exp(log_mass) < _MIN_ALLOWED_MASS * (1 - math.exp(free.logprob))
+            is_forced = math.exp(log_mass) < MIN_ALLOWED_MASS * (1 - math.exp(free.logprob))
         else:
-            is_forced = free.token != commit.token or log_mass < math.log(_MIN_ALLOWED_MASS)
+            is_forced = free.token != commit.token or log_mass < math.log(MIN_ALLOWED_MASS)
+        known = commit.unforced_probability  # Under a bias or a penalty, the device has computed it.
         return commit._replace(
-            unforced_probability=math.exp(commit.logprob + log_mass),
+            unforced_probability=math.exp(commit.logprob + log_mass) if known is None else known,
             is_forced=is_forced,
             gate_score=0.0 if is_forced else commit.gate_score,
         )

@@ -25,6 +25,7 @@ from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.decoding.cache import Focus, Segment
 from acdir_server.decoding.editing import BlockEditor
 from acdir_server.decoding.schedule import schedule_of
+from acdir_server.decoding.word_bans import without_clashes
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
@@ -68,6 +69,7 @@ class MaskedDiffusion(GenerationAlgorithm):
             context.card.block_causal
             and settings.unmask_policy in _FIXED_SHARE_POLICIES
             and settings.edit_threshold is None
+            and not settings.bad_words
             and not (context.judge or settings.cfg_scale or self.speculates or job.grammar or settings.min_tokens)
         )
         self._begin_try()
@@ -110,7 +112,11 @@ class MaskedDiffusion(GenerationAlgorithm):
 
     def unforced_probability(self) -> np.ndarray:
         """Return the actor's probability of each commit before any constraint, for a judge. NaN is unknown."""
-        return self.canvas.commit_probability
+        probability = self.canvas.commit_probability.copy()
+        for position, commit in self.canvas.commits.items():
+            if commit.unforced_probability is not None:
+                probability[position] = commit.unforced_probability
+        return probability
 
     def trace_layout(self) -> dict[str, int]:
         lead = {"block_offset": self.schedule.lead} if self.context.card.block_causal else {}
@@ -217,6 +223,10 @@ class MaskedDiffusion(GenerationAlgorithm):
             commits, edits = [], []  # They were chosen beside the remasked tokens, so the next pass chooses again.
         elif remasks:
             edits = [edit for edit in edits if all(edit.position != remask.position for remask in remasks)]
+        if self.settings.bad_words:
+            for position in self.canvas.remasked:  # A refill may be dropped, and the next pass must compute it again.
+                self.cache.invalidate(self.offset + position)
+            commits, edits = without_clashes(self, commits, edits)
         replaced = self._commit(commits)
         if edits:
             replaced |= self._edit(edits)

@@ -110,7 +110,8 @@ class RetryingDiffusion(MaskedDiffusion):
 
     def _has_replacement(self, branch: Branch) -> bool:
         """Return whether a token that is not banned may stand at the branch's position."""
-        return True
+        limits = self.job.token_limits
+        return not limits or not limits.safe.issubset(branch.banned_tokens(self.detokenizer.end_ids))
 
     def _end_try(self, judgement: Judgement, change: Change) -> Change:
         """Begin another try, or keep the best one if this is the last."""

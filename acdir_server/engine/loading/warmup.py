@@ -17,7 +17,7 @@ _VARIANTS: list[dict[str, Any]] = [
     {},
     {"unmask_policy": "entropy"},
     {**_SAMPLED, "top_p": 0.9, "top_logprobs": 2, "logit_bias": {0: 1.0}, "unmask_policy": "random"},
-    {**_SAMPLED, "top_k": 2, "cfg_scale": 1.0, "logits_eos_inf": True},
+    {**_SAMPLED, "top_k": 2, "cfg_scale": 1.0, "logits_eos_inf": True, "repetition_penalty": 1.1},
     {"min_tokens": 1, "stop_token_ids": [0]},  # A restriction, as of a grammar or a ban, where no graph holds one.
 ]
 

@@ -15,8 +15,8 @@ from acdir_server.decoding.check_groups import group_checks
 from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.drafts import Draft
 from acdir_server.decoding.outputs import PendingOutputs
-from acdir_server.decoding.rows import LogitRows
-from acdir_server.decoding.sampling_plan import Array, RowInputs, SamplingPlan, row_settings
+from acdir_server.decoding.rows import Array, LogitRows
+from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan, row_settings
 from acdir_server.decoding.unmask import COMMITTED, TOKEN, TOP, unmask
 from acdir_server.decoding.window import WindowInputs
 from acdir_server.engine.loading.budget import graph_sizes
