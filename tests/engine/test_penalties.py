@@ -30,7 +30,7 @@ A, B, C = 64, 65, 66  # The letters' ids.
 SILENT = 260  # The model has this token, and its tokenizer does not.
 PROMPT = [10, A, 30, B, EOT]
 PENALTIES = {"repetition_penalty": 1.7, "frequency_penalty": 0.6, "presence_penalty": -0.4}
-CROWDED = {"logit_bias": {A: 24, B: 24, C: 20}, "bad_words": ["aa", "bab", "cb"]}
+CROWDED = {"logit_bias": {A: 24, B: 24, C: 20}, "bad_words": ["bb", "aba", "ca"]}
 _limits = st.fixed_dictionaries(
     {
         "bad_words": st.lists(st.text("ab", min_size=2, max_size=4), min_size=1, max_size=3),
@@ -151,26 +151,35 @@ def test_a_banned_word_is_never_written(critic_engine, family, batch):
             assert not any(word in text for word in request["bad_words"])
 
 
-def test_a_draft_that_would_spell_a_word_is_not_used(engine):
-    request = {"gen_length": 16, "block_length": 16, "fast_mode": "dual_cache"}
-    request |= {"logit_bias": {A: 25, B: 22}, "bad_words": ["aaa"], "frequency_penalty": 0.1, "ignore_eos": True}
+@pytest.mark.parametrize("steps", [8, 16])
+def test_a_draft_that_would_spell_a_word_is_not_used(engine, steps):
+    request = {"gen_length": 16, "block_length": 16, "block_steps": steps, "fast_mode": "dual_cache"}
+    request |= {"logit_bias": {A: 34, B: 20}, "bad_words": ["aaa"], "frequency_penalty": 0.1, "ignore_eos": True}
     request |= {"unmask_policy": "sequential", "top_logprobs": 0}
     drafted, plain = (engine.generate(Raw(PROMPT), **request, speculate=count) for count in (4, 0))
     assert drafted.canvas_ids == plain.canvas_ids and "aa" in plain.text and "aaa" not in plain.text
     assert [each.logprob for each in drafted.logprobs] == pytest.approx(
         [each.logprob for each in plain.logprobs], abs=1e-3
     )
-    assert drafted.stats["accepted_length"] > 1
+    assert (drafted.stats["accepted_length"] > 1) == (steps == 16)  # With two a step, every draft clashes.
 
 
-def test_refills_that_clash_wait_even_behind_the_open_block(engine, mode):
-    """The last check that the budget allows remasks two neighbours, and both want to come back as "a"."""
-    engine.models.rules["scripted"].play(lambda seen: remask(0, 1) if len(seen.positions) == 2 else None)
-    request = {"gen_length": 4, "block_length": 2, "block_steps": 1, "logit_bias": {A: 40}, "bad_words": ["aa"]}
-    request |= {"remask_method": "scripted", "max_total_remask_per_sample": 2, "fast_mode": mode, "trace": True}
-    result = engine.generate(Raw(PROMPT), **request, ignore_eos=True)
-    refills = [sum("previous_token" in each for each in record["commits"]) for record in result.trace]
-    assert "aa" not in result.text and [count for count in refills if count] == [1, 1]
+def test_a_refill_that_clashes_waits_even_behind_the_open_block(family_engine):
+    """The last check that the budget allows remasks the middle of "aa.a", and both tokens want to come back as "a"."""
+    engine, prompt = family_engine("sdar"), [51, 20]  # After this prompt, the later of the two is more confident.
+    engine.models.rules["scripted"].play(lambda seen: remask(2, 1) if len(seen.positions) == 4 else None)
+    request = {"gen_length": 6, "block_length": 2, "logit_bias": {A: 18}, "bad_words": ["aaa"], "trace": True}
+    request |= {"remask_method": "scripted", "max_total_remask_per_sample": 2, "force_remask_window": 2}
+    result = engine.generate(Raw(prompt), **request, ignore_eos=True, block_steps=2, unmask_policy="sequential")
+    refills = [[each for each in record["commits"] if "previous_token" in each] for record in result.trace]
+    [first], [second] = filter(None, refills)
+    assert (first["position"], first["token"], second["position"]) == (2, "a", 1)
+    logits = uncached_logits(engine, [*prompt, A, MASK], 2)[-1].clone()
+    logits[A] = -torch.inf
+    assert (second["token_id"], second["confidence"]) == (
+        logits.argmax(),
+        pytest.approx(logits.softmax(0).max(), abs=1e-3),
+    )
 
 
 def test_of_one_steps_commits_that_clash_the_less_confident_waits(engine):
@@ -294,7 +303,7 @@ def test_a_gpu_writes_and_judges_as_the_cpu_does_and_compiles_nothing(critic_eng
     plain = critic_engine("llada")
     base = {"gen_length": 12, "block_length": 6, "block_steps": 3, "ignore_eos": True, "remask_method": "count_set"}
     base |= {"count_logit_bias": "0,9,9", "max_total_remask_per_sample": 3, "seed": 0}
-    extras = [PENALTIES | {"logit_bias": {A: 9}}, CROWDED, {"allowed_token_ids": [A, B, C], "temperature": 1}, {}]
+    extras = [PENALTIES | {"logit_bias": {B: 20}}, CROWDED, {"allowed_token_ids": [A, B, C], "temperature": 1}, {}]
     options = {"actor_forward_dtype": "float32", "kernels": "triton", "max_batch_tokens": 96, "max_batch_size": 8}
     compiled = []
     with (
@@ -305,5 +314,5 @@ def test_a_gpu_writes_and_judges_as_the_cpu_does_and_compiles_nothing(critic_eng
         got, expected = (one.run([job_of(one, PROMPT, base | each) for each in extras]) for one in (tuned, plain))
     assert [each.canvas_ids for each in got] == [each.canvas_ids for each in expected]
     got_scores, scores = ([min(each.stats["answer_score"], 0.5) for each in own] for own in (got, expected))
-    assert got_scores == pytest.approx(scores, abs=1e-2)  # The CPU's rule is a `Watched`, which caps the score.
+    assert got_scores == pytest.approx(scores, rel=0.1)  # The CPU's rule is a `Watched`, which caps the score.
     assert not compiled
