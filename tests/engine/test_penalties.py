@@ -22,7 +22,7 @@ from tests.engine.full_critic import FAMILIES, UNSHRUNK, fitted, mixed_settings
 from tests.engine.naive import uncached_logits
 from tests.engine.scripted import remask
 from tests.engine.strategies import job_of, prompts
-from tests.engine.test_autoregressive import write_model
+from tests.engine.test_autoregressive import served  # noqa: F401
 from tests.engine.test_lookahead import run
 from tests.tiny import EOS, EOT, MASK
 
@@ -61,16 +61,8 @@ def canvas_logits(engine, canvas):
     return uncached_logits(engine, PROMPT + canvas, 4)[len(PROMPT) :].clone()
 
 
-@pytest.fixture(scope="module")
-def autoregressive(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    model = write_model(folder, "llama")
-    with Engine(folder, device="cpu", max_batch_tokens=16) as engine:
-        yield engine, model
-
-
-def test_an_autoregressive_model_writes_what_transformers_does(autoregressive):
-    engine, model = autoregressive
+def test_an_autoregressive_model_writes_what_transformers_does(served):  # noqa: F811
+    engine, model = served
     letters, prompt = [A, B, C, C + 1, EOS], [*range(40, 70), EOS, 5]
     words = {"aa": [A, A], "bcb": [B, C, B], "d": [C + 1], "cc": [C, C], "bb": [B, B]}
     limits = {"bad_words": list(words), "allowed_token_ids": letters, "ignore_eos": True, "logit_bias": {EOS: -9}}
@@ -85,8 +77,8 @@ def test_an_autoregressive_model_writes_what_transformers_does(autoregressive):
         assert result.token_ids == expected[0, len(prompt) :].tolist()
 
 
-def test_an_autoregressive_models_probabilities_follow_all_three_penalties(autoregressive):
-    engine, model = autoregressive
+def test_an_autoregressive_models_probabilities_follow_all_three_penalties(served):  # noqa: F811
+    engine, model = served
     bias, prompt = {0: 12, A: 12, EOS: 12}, [A, EOS, 7]
     request = {"max_tokens": 16, "ignore_eos": True, "top_logprobs": 0, "temperature": 1, "seed": 0, "logit_bias": bias}
     result = engine.generate(Raw(prompt), **request, **PENALTIES)
@@ -175,11 +167,9 @@ def test_a_refill_that_clashes_waits_even_behind_the_open_block(family_engine):
     [first], [second] = filter(None, refills)
     assert (first["position"], first["token"], second["position"]) == (2, "a", 1)
     logits = uncached_logits(engine, [*prompt, A, MASK], 2)[-1].clone()
-    logits[A] = -torch.inf
-    assert (second["token_id"], second["confidence"]) == (
-        logits.argmax(),
-        pytest.approx(logits.softmax(0).max(), abs=1e-3),
-    )
+    logits[[A, MASK, *range(EOT + 1, 264)]] = -torch.inf  # A token without text would join "a" and "aa" too.
+    assert second["token_id"] == logits.argmax().item()
+    assert second["confidence"] == pytest.approx(logits.softmax(0).max().item(), abs=1e-3)
 
 
 def test_of_one_steps_commits_that_clash_the_less_confident_waits(engine):
