@@ -34,6 +34,21 @@ def count_masks(continuation: Sequence[int], samples: int) -> int:
 
 
 @dataclass(frozen=True)
+class Hole:
+    """A hole before a suffix, whose length is to be found. The job's `gen_length` is its ceiling."""
+
+    anchor: tuple[int, ...]  # The suffix's first tokens, which the search looks for.
+    room: int  # The most masks that fit in the context.
+    steps: int  # The steps that the request wants over the whole hole, or 0.
+
+
+@dataclass(frozen=True)
+class GivenCanvas:
+    tokens: dict[int, int]  # By position.
+    holes: tuple[range, ...]
+
+
+@dataclass(frozen=True)
 class Likelihood:
     index: int
     loglikelihood: float  # In nats, summed over the tokens. A bound for diffusion models.
@@ -66,6 +81,8 @@ class Job:
     received: float = field(default_factory=time.time)
     streamed: bool = True  # False if only the result will be read. A service may then leave the other events out.
     candidate: int = 0  # Under `best_of`, the index among the prompt's candidates.
+    hole: Hole | None = None
+    canvas: GivenCanvas | None = None
     scoring: Scoring | None = None  # If set, the job scores continuations instead of generating.
     open_ended: bool = False  # No length was given, so the canvas takes all the available room.
     grammar: Grammar | None = None  # From `structured_outputs`, or from tools whose calls must be valid.
@@ -145,6 +162,7 @@ class Result:
     error: str | None = None
     too_large: bool = False  # The job failed because of its size, so a retry would fail too.
     likelihoods: list[Likelihood] = field(default_factory=list)  # Set for a scoring job.
+    fills: list[str] | None = None  # Set for a job with a `canvas`: the text of each hole.
     judged: JudgedAnswer | None = None  # Set for a job with an `answer`.
     rank_score: float = 0.0  # The judge's score, which ranks `best_of`. Under a grammar it is no probability.
 

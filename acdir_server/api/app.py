@@ -11,6 +11,8 @@ from starlette.middleware.cors import CORSMiddleware
 from acdir_server.api import (
     chat,
     completions,
+    fim,
+    infill,
     judge,
     likelihood,
     models,
@@ -30,10 +32,11 @@ from acdir_server.planner import Planner
 from acdir_server.utils.stats_file import StatsFile
 from acdir_server.version import __version__
 
-_ENDPOINTS = (chat, responses, completions, likelihood, judge, models, tokenization, monitoring)
+_ENDPOINTS = (chat, responses, completions, likelihood, judge, models, tokenization, monitoring, fim, infill)
 _BODIES = (
     *(chat.ChatRequest, completions.CompletionRequest, likelihood.LoglikelihoodRequest, judge.JudgeRequest),
     *(tokenization.TokenizeRequest, tokenization.DetokenizeRequest, responses.ResponsesRequest),
+    *(fim.FimRequest, infill.InfillRequest),
 )
 
 

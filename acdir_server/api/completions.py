@@ -3,10 +3,10 @@
 import codecs
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, SkipValidation, field_validator
 
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
@@ -14,10 +14,12 @@ from acdir_server.api.replies import Json, ReplyBuilder, finite_logprob
 from acdir_server.api.schemas import EXAMPLE_PROMPT, GenerationRequest, is_ids, openapi_body, split_prompts
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
-from acdir_server.jobs import Job, Result, TokenLogprob
+from acdir_server.jobs import Event, Job, Result, TokenLogprob
 from acdir_server.planner import Input, Raw
 
 router = APIRouter()
+
+Masks = dict[Literal["masks"], int]
 
 
 class CompletionRequest(GenerationRequest):
@@ -26,7 +28,13 @@ class CompletionRequest(GenerationRequest):
     prompt: str | list[str] | list[int] | list[list[int]] = Field(
         description="Text, token ids, or a list of either. No template is applied."
     )
-    suffix: str | None = Field(None, description="Text after the reply: exactly `max_tokens` masks lie between.")
+    suffix: str | None = Field(
+        None,
+        description="Text after the reply, whose length the server finds up to `max_tokens`, or `gen_length` fixes.",
+    )
+    canvas: SkipValidation[list[str | list[int] | Masks] | None] = Field(  # The planner checks it.
+        None, description='What follows the prompt: texts, lists of ids and holes such as `{"masks": 3}`.'
+    )
     echo: bool = Field(False, description="Put the prompt before the reply's text.")
     logprobs: int | None = Field(
         None, ge=0, le=20, description="Return log-probabilities, with this many alternatives for each token."
@@ -47,7 +55,7 @@ class CompletionRequest(GenerationRequest):
         return None if value is False else value
 
     def inputs(self) -> list[Input]:
-        return [Raw(prompt, self.suffix) for prompt in split_prompts(self.prompt)]
+        return [Raw(prompt, self.suffix, cast(Any, self.canvas)) for prompt in split_prompts(self.prompt)]
 
     def echoed_prompts(self) -> list[Any]:
         return list(split_prompts(self.prompt)) if self.echo else []
@@ -88,7 +96,13 @@ class CompletionReply(ReplyBuilder):
         return str(self._echoed[index])
 
     def _whole_text(self, result: Result) -> Json:
-        return {"text": self._echo(result.job) + result.text}
+        return {"text": self._echo(result.job) + result.text} | _fills(result)
+
+    def chunk(self, event: Event) -> Json:
+        chunk = super().chunk(event)
+        if isinstance(event, Result):
+            chunk["choices"][0] |= _fills(event)
+        return chunk
 
     def _opening(self, job: Job) -> Json | None:
         return {"text": self._echo(job)} if self._echoed else None
@@ -127,9 +141,13 @@ class CompletionReply(ReplyBuilder):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
+def _fills(result: Result) -> Json:
+    return {} if result.fills is None else {"fills": result.fills}
+
+
 @router.post("/v1/completions", openapi_extra=openapi_body(CompletionRequest))
 async def completions(request: Request) -> Response:
-    """Continue raw prompts, or fill the gap between a prompt and a suffix."""
+    """Continue raw prompts, or fill the hole before a suffix, or the holes of a canvas."""
     context = Context.of(request)
     body, jobs = await context.parser.plan(request, CompletionRequest, context.service.load().waiting)
     return submit(context, CompletionReply(body, jobs, context.config))

@@ -69,8 +69,12 @@ class RequestParser:
         except (RequestError, ValidationError, OverloadedError) as error:
             return as_api_error(error)
 
-    async def plan(self, request: Request, model: type[Body], waiting: int) -> tuple[Body, list[Job]]:
-        body, jobs = await self.read(request, lambda data: self._plan(data, model, waiting, retry_count(request)))
+    async def plan(
+        self, request: Request, model: type[Body], waiting: int, adapt: Callable[[dict[str, Any]], Any] = dict
+    ) -> tuple[Body, list[Job]]:
+        """`adapt` may rewrite the parsed body first."""
+        retries = retry_count(request)
+        body, jobs = await self.read(request, lambda data: self._plan(adapt(data), model, waiting, retries))
         if jobs[0].grammar:
             await while_connected(request, self._grammars.compile(jobs[0].grammar, len(jobs)))
         return body, with_client_id(jobs, request.scope)

@@ -65,10 +65,9 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
     "Put its fields at the top level of the body": dict.fromkeys(
         ("extra_body", "sampling_params", "generation_kwargs", "gen_kwargs", "generation_config", "vllm_xargs"), ({},)
     ),
-    "To fill one hole, send prompt and suffix to /v1/completions": {"canvas": ()},
     "Send a message with the role system": {"system": ("",)},
     # These two groups are refused only on a route that lacks them.
-    "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "echo": (False,)},
+    "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "canvas": (), "echo": (False,)},
     "Only /v1/chat/completions has it. Leave it out": {"messages": ([],), "tools": ([],)},
 }
 UNSUPPORTED = {name: (neutral, reason) for reason, fields in _BY_REASON.items() for name, neutral in fields.items()}

@@ -13,7 +13,9 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.plugins import check_options_are_taken
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
-from acdir_server.jobs import Job
+from acdir_server.jobs import GivenCanvas, Hole, Job
+from acdir_server.planner.given_canvas import CanvasPart, canvas_settings, given_canvas
+from acdir_server.planner.holes import hole_ceiling, own_suffix, prompt_around, unknown_hole
 from acdir_server.planner.judging_jobs import judging_jobs, replay_request
 from acdir_server.planner.reply_formats import with_reply_formats
 from acdir_server.planner.scoring_jobs import ScoredItem, scoring_jobs
@@ -28,17 +30,19 @@ from acdir_server.settings import (
 )
 from acdir_server.text.continuations import TextOrIds
 from acdir_server.text.grammar.compiler import Grammar
-from acdir_server.text.prompts import Prompt, chat_prompt, raw_prompt
+from acdir_server.text.prompts import Prompt, chat_prompt
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Raw:
-    """A prompt that gets no chat template: text or token ids. With a suffix, the canvas lies between the two."""
+    """A prompt that gets no chat template: text or token ids. With a suffix, the reply lies between the two."""
 
     prompt: str | Sequence[int]
     suffix: str | None = None
+    canvas: Sequence[CanvasPart] | None = None  # What follows the prompt: texts, lists of ids and `{"masks": N}`.
+    is_document: bool = False  # Whether special-token strings and FIM markers in the prompt and suffix stay text.
 
 
 # A string is one user message. Messages have a `role` and text as `content`.
@@ -79,20 +83,23 @@ class Planner:
             self.config.grammars.compile(grammar)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
-        for given, prompt in [(each, self._prompt(each, settings)) for each in inputs]:
-            has_suffix = isinstance(given, Raw) and bool(given.suffix)
-            length = self._canvas(prompt, has_suffix, open_ended, request, settings)
+        prompts = [self._prompt(each, settings) for each in inputs]
+        for prompt, canvas in zip(prompts, self._given_canvases(inputs, settings), strict=True):
+            hole = unknown_hole(self.config, prompt, request, settings.block_length)
+            fixed = canvas_settings(canvas, request, settings, bool(own_suffix(self.config, prompt))) if canvas else {}
+            length = self._canvas(prompt, hole, open_ended, request, settings, fixed.get("gen_length"))
             if settings.min_tokens > (longest := min(settings.max_tokens or length, length)):
                 raise RequestError(f"The reply can have at most {longest} tokens. Lower min_tokens.", "min_tokens")
-            settled = {**self._schedule(request, settings, length), "plugin_options": options}
+            settled = {**self._schedule(request, settings, length), **fixed, "plugin_options": options}
             if settings.edit_threshold == 1:  # No confidence exceeds 1, so editing is off.
                 settled["edit_threshold"] = None
             seed = self._seed(settings.seed)
+            holes: dict[str, Any] = {"hole": hole, "canvas": canvas}
             for choice in range(settings.candidates):
                 own = settings.model_copy(update={**settled, "seed": seed + choice})
                 candidate = choice if settings.candidates > settings.n else 0
                 job = Job(request_id, len(jobs), prompt, own, retry_count, received)
-                jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended))
+                jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended, **holes))
         return with_reply_formats(self.config, jobs, compile_grammar)
 
     def scoring_jobs(self, items: Sequence[ScoredItem], request: ScoringSettings, retry_count: int = 0) -> list[Job]:
@@ -156,12 +163,21 @@ class Planner:
         defaults = RequestSettings(**self.config.defaults(named)) if self.config.critic_settings else self.defaults
         return defaults.model_copy(update=named)
 
+    def _given_canvases(self, inputs: Sequence[Input], settings: RequestSettings) -> list[GivenCanvas | None]:
+        """Return each input's canvas. The prompts of an HTTP request share one, which is encoded once."""
+        given = [each.canvas if isinstance(each, Raw) else None for each in inputs]
+        distinct = {id(parts): parts for parts in given if parts is not None}
+        encoded = {key: given_canvas(self.config, parts, settings) for key, parts in distinct.items()}
+        return [encoded.get(id(parts)) for parts in given]
+
     def _prompt(self, given: Input, settings: RequestSettings) -> Prompt:
         tokenizer = self.config.tokenizer
         if isinstance(given, Raw):
             if not isinstance(given.prompt, str):
                 check_ids(self.config, given.prompt, "prompt")
-            return raw_prompt(tokenizer, given.prompt, given.suffix, settings.add_special_tokens)
+            return prompt_around(
+                self.config, given.prompt, given.suffix, given.is_document, settings.add_special_tokens
+            )
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         return chat_prompt(tokenizer, messages, settings, tools=settings.tools)
 
@@ -172,20 +188,27 @@ class Planner:
         return self.config.card.block_causal and not (is_sized or settings.ignore_eos)
 
     def _canvas(
-        self, prompt: Prompt, has_suffix: bool, open_ended: bool, request: RequestSettings, settings: RequestSettings
+        self,
+        prompt: Prompt,
+        hole: Hole | None,
+        open_ended: bool,
+        request: RequestSettings,
+        settings: RequestSettings,
+        given_length: int | None,
     ) -> int:
         """Return the canvas length. A closing token such as BERT's [SEP] takes room, but does not set `has_suffix`."""
+        has_suffix = bool(own_suffix(self.config, prompt))
         taken = len(prompt.ids) + len(prompt.suffix_ids)
         room = self.config.context - taken
         if self.config.card.block_causal:
             room -= self.config.context % settings.block_length  # The last block is always whole.
-            if has_suffix:
-                raise RequestError(
-                    f"{self.config.family_name} cannot see what follows a block. Leave suffix out.", "suffix"
-                )
         if has_suffix and settings.llada_fast_mode == "truncate_future":
             raise RequestError("truncate_future would hide the suffix. Use another llada_fast_mode.", "suffix")
-        if "gen_length" in request.model_fields_set:
+        if given_length:
+            length = given_length
+        elif hole:
+            length = hole_ceiling(self.config, hole, settings)
+        elif "gen_length" in request.model_fields_set:
             length = settings.gen_length
         elif open_ended:
             length = min(self.config.max_gen_length, room)

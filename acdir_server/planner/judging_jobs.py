@@ -39,6 +39,8 @@ def judging_jobs(config: EngineConfig, generation: Job, answers: Sequence[TextOr
         raise RequestError("Give a list of one or more answers, each as text or token ids.", "answers")
     if generation.prompt.is_prefilled:
         raise RequestError("Only whole answers can be judged. Move the final assistant message to answers.", "messages")
+    if generation.canvas:
+        raise RequestError("Only whole answers can be judged. Leave canvas out.", "canvas")
     if not config.special.ends:
         raise RequestError("Judging needs an end token, and this model names none. Give one with --eos_id.")
     jobs = []

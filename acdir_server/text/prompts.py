@@ -11,6 +11,7 @@ from acdir_server.errors import RequestError
 from acdir_server.settings import DecodingSettings
 from acdir_server.settings.tools import Tool
 from acdir_server.text.escaping import Escaper
+from acdir_server.text.fim import text_encoder
 from acdir_server.text.messages import Message, as_turns, uses_tools
 from acdir_server.text.reasoning import THOUGHT_MARKERS
 from acdir_server.text.tokenizer import Tokenizer, well_formed
@@ -85,14 +86,19 @@ def chat_prompt(
 
 
 def raw_prompt(
-    tokenizer: Tokenizer, prompt: str | Sequence[int], suffix: str | None = None, add_special_tokens: bool = True
+    tokenizer: Tokenizer,
+    prompt: str | Sequence[int],
+    suffix: str | None = None,
+    add_special_tokens: bool = True,
+    is_document: bool = False,
 ) -> Prompt:
-    """Encode a prompt without a template. Special-token strings are honoured."""
+    """Encode a prompt without a template. Special-token strings are honoured, except in a user's document."""
+    encode = text_encoder(tokenizer, is_document)
     if isinstance(prompt, str):
-        ids, text = tokenizer.encode(prompt), well_formed(prompt)
+        ids, text = encode(prompt), well_formed(prompt)
     else:
         ids, text = list(prompt), tokenizer.decode(prompt, skip_special=False)
-    given = _prompt(ids, tokenizer.encode(suffix) if suffix else [], text, "prompt")
+    given = _prompt(ids, encode(suffix) if suffix else [], text, "prompt")
     return _framed(tokenizer, given, isinstance(prompt, str)) if add_special_tokens else given
 
 

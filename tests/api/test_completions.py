@@ -41,9 +41,9 @@ def test_the_sdk_plain_and_streamed_with_echo(server):
 
 
 @pytest.mark.parametrize("mode", ["full_window", "block_cache", "dual_cache"])
-def test_a_suffix_gets_exactly_max_tokens_masks_before_it(server, mode):
+def test_gen_length_fixes_the_masks_before_a_suffix(server, mode):
     def fill(suffix):
-        reply = server.complete("Tom has", suffix=suffix, max_tokens=5, logprobs=0, llada_fast_mode=mode)
+        reply = server.complete("Tom has", suffix=suffix, gen_length=5, logprobs=0, llada_fast_mode=mode)
         (choice,) = reply["choices"]
         assert choice["acdir"]["gen_length"] == 5 == reply["usage"]["completion_tokens"]
         assert reply["usage"]["prompt_tokens"] == len(ids_of(server, "Tom has") + ids_of(server, suffix))

@@ -20,7 +20,7 @@ def test_it_fills_the_gap(server):
     (choice,) = server.ask(COMPLETIONS, LIBERTY)["choices"]
     assert choice["text"] == " New York"
     assert choice["acdir"]["forward_passes"] == 2
-    assert joined(server.stream(COMPLETIONS, LIBERTY)) == " New York"
+    assert joined(server.stream(COMPLETIONS, {name: LIBERTY[name] for name in ("prompt", "suffix")})) == " New York"
 
 
 def test_prompts_of_different_lengths_share_a_pass(server):
