@@ -14,7 +14,7 @@ from acdir_server.api.replies import Json, ReplyBuilder, finite_logprob
 from acdir_server.api.schemas import EXAMPLE_PROMPT, GenerationRequest, is_ids, openapi_body, split_prompts
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
-from acdir_server.jobs import Event, Job, Result, TokenLogprob
+from acdir_server.jobs import Job, Result, TokenLogprob
 from acdir_server.planner import Input, Raw
 
 router = APIRouter()
@@ -98,11 +98,8 @@ class CompletionReply(ReplyBuilder):
     def _whole_text(self, result: Result) -> Json:
         return {"text": self._echo(result.job) + result.text} | _fills(result)
 
-    def chunk(self, event: Event) -> Json:
-        chunk = super().chunk(event)
-        if isinstance(event, Result):
-            chunk["choices"][0] |= _fills(event)
-        return chunk
+    def _last_choice(self, result: Result) -> Json:
+        return super()._last_choice(result) | _fills(result)
 
     def _opening(self, job: Job) -> Json | None:
         return {"text": self._echo(job)} if self._echoed else None

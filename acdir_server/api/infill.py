@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.fim import EditorRequest
-from acdir_server.api.replies import Json
+from acdir_server.api.replies import Json, ending
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import openapi_body
 from acdir_server.api.wire import json_response
@@ -116,7 +116,7 @@ class InfillReply:
             "tokens_evaluated": stats["prompt_tokens"],
             "tokens_predicted": tokens,
             "timings": timings,
-            "acdir": stats | ({"trace": result.trace} if self.body.trace else {}),
+            "acdir": ending(result)["acdir"],
         }
         if not self.body.response_fields:
             return reply
