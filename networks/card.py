@@ -28,6 +28,9 @@ class ActorCard:
     algorithms: tuple[str, ...] = ("diffusion",)  # Modules of `decoding.algorithms`. Any other is set in `defaults`.
     # A token sees only its own block and earlier ones, so the cache is exact and always on. Blocks of 1 are causal.
     block_causal: bool = False
+    # Above 0, the model has no mask. It denoises canvases of this many random tokens, and its cache is causal.
+    canvas_length: int = 0
+    sliding_window: int = 0  # Above 0, some layers see only this many tokens, and keep them in a cache of their own.
     logit_shift: int = 0  # Row `p - logit_shift` of the logits predicts position p.
     fast_modes: tuple[str, ...] = ALL_FAST_MODES
     schedule: Literal["even", "dream"] = "even"  # How a block's masks are shared out among its steps.
@@ -41,3 +44,13 @@ class ActorCard:
     steps_per_block: bool = False  # Whether `steps` counts in one block, instead of over the canvas.
     raw_bos: str | None = None  # Prepended to raw prompts, if the tokenizer does not add it.
     eos_after_continuation: bool = False  # Whether scoring appends eos to the continuation.
+
+    def whole_blocks(self, context: int, prompt_tokens: int, block_length: int) -> int:
+        """Return the room for a block-causal reply, whose last block is whole. Canvases count from the prompt's end."""
+        room = context - prompt_tokens
+        return room - (room if self.canvas_length else context) % block_length
+
+    def window_slots(self, reply_tokens: int = 0) -> int:
+        """Return the slots that a request needs in sliding layers: the window, and two canvases or a whole reply."""
+        tokens = self.sliding_window + self.canvas_length + max(self.canvas_length, reply_tokens)
+        return (pages_for(tokens) + 1) * PAGE_SIZE if self.sliding_window else 0

@@ -10,8 +10,8 @@ from .loader.checkpoint import CheckpointError, read_json
 class ConfigFile:
     """A key whose value is null counts as absent."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / "config.json"
+    def __init__(self, folder: Path, name: str = "config.json") -> None:
+        self.folder, self.path = folder, folder / name
         self.values = {key: value for key, value in read_json(self.path).items() if value is not None}
 
     @property

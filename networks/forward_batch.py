@@ -1,7 +1,7 @@
 """The inputs of a model's forward pass: the segments of many requests, packed end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class AttentionLayout:
     # Per row, how many leading keys of its span it attends to, at least 1. This sets each row's attention kind.
     # None means that all attention is bidirectional.
     key_limits: Tensor | None = None
+    key_starts: Tensor | None = None  # Under a sliding window: per row, the first key that it attends to.
 
     @classmethod
     def of(cls, spans: Sequence[Span], device: torch.device, key_limits: Tensor | None = None) -> "AttentionLayout":
@@ -54,8 +55,8 @@ class AttentionLayout:
     def to(self, device: torch.device) -> "AttentionLayout":
         if device == self.tiles.device:
             return self
-        key_limits = None if self.key_limits is None else self.key_limits.to(device)
-        return AttentionLayout(self.spans, self.tiles.to(device), self.page_table.to(device), key_limits)
+        bounds = (None if each is None else each.to(device) for each in (self.key_limits, self.key_starts))
+        return AttentionLayout(self.spans, self.tiles.to(device), self.page_table.to(device), *bounds)
 
     @cached_property
     def key_slots(self) -> list[Tensor | None]:
@@ -84,10 +85,17 @@ class ForwardBatch:
     positions: Tensor
     slots: Tensor
     layout: AttentionLayout
+    windowed: "ForwardBatch | None" = None  # The same tokens for sliding layers, whose cache has other pages.
+    # For a model that denoises canvases:
+    denoising: Tensor | None = None  # True for a canvas's token, and False for one that is encoded.
+    conditioning: Tensor | None = None  # [tokens, width]; the last step's expected embeddings, or zeros.
 
     def to(self, device: torch.device) -> "ForwardBatch":
-        ids, positions, slots = (each.to(device) for each in (self.ids, self.positions, self.slots))
-        return ForwardBatch(ids, positions, slots, self.layout.to(device))
+        return replace(self, **{name: value.to(device) for name, value in vars(self).items() if value is not None})
+
+    def piece(self, rows: slice) -> "ForwardBatch":
+        """Return the batch for storing the keys and values of these rows."""
+        return replace(self, positions=self.positions[rows], slots=self.slots[rows])
 
 
 def single_sequence(ids: Tensor, block_length: int = 0) -> ForwardBatch:

@@ -37,11 +37,16 @@ class StoredTensor(NamedTuple):
     parameter: str  # The transformer's parameter, which may fuse several stored tensors.
     part: tuple[int | slice, ...] = ()  # An index into that parameter.
 
+    @property
+    def first_row(self) -> int:
+        """The tensor's first row in its parameter."""
+        return next((rows.start for rows in self.part if isinstance(rows, slice)), 0)
+
 
 def stored_tensors(config: "TransformerConfig") -> Iterator[StoredTensor]:
-    yield from table_tensors(config)
+    yield from config.table_tensors()
     for layer in range(config.n_layers):
-        yield from layer_tensors(config, layer)
+        yield from config.layer_tensors(layer)
 
 
 def table_tensors(config: "TransformerConfig") -> Iterator[StoredTensor]:
@@ -63,7 +68,7 @@ def _attention(config: "TransformerConfig") -> Iterator[StoredTensor]:
     names, width = config.tensor_names, config.d_model
     yield StoredTensor(f"{names.attention_norm}.weight", (width,), "attn_norm")
     sizes = config.qkv_widths if len(names.qkv) == 3 else [sum(config.qkv_widths)]
-    for name, size, rows in zip(names.qkv, sizes, _slices(sizes), strict=True):
+    for name, size, rows in zip(names.qkv, sizes, row_slices(sizes), strict=True):
         yield StoredTensor(f"{name}.weight", (size, width), "qkv.weight", (rows,))
         if config.qkv_bias:
             yield StoredTensor(f"{name}.bias", (size,), "qkv.bias", (rows,))
@@ -76,20 +81,22 @@ def _feed_forward(config: "TransformerConfig", layer: int) -> Iterator[StoredTen
     names, width, experts = config.tensor_names, config.d_model, config.experts_in(layer)
     yield StoredTensor(f"{names.mlp_norm}.weight", (width,), "ff_norm")
     dense = [(names.shared_expert if experts else names.mlp).format(part) for part in names.mlp_parts]
-    yield from _mlp(dense, width, config.dense_width(layer), "gate_up.weight", "ff_out.weight")
+    yield from mlp_tensors(dense, width, config.dense_width(layer), "gate_up.weight", "ff_out.weight")
     if experts:
         yield StoredTensor(f"{names.router}.weight", (experts.count, width), "experts.router")
         yield StoredTensor(names.router_bias, (experts.count,), "experts.bias")
         for expert in range(experts.count):
             own = [names.expert.format(expert, part) for part in names.mlp_parts]
-            yield from _mlp(own, width, experts.width, "experts.gate_up", "experts.down", expert)
+            yield from mlp_tensors(own, width, experts.width, "experts.gate_up", "experts.down", expert)
 
 
-def _mlp(names: Sequence[str], width: int, inner: int, gate_up: str, down: str, *expert: int) -> Iterator[StoredTensor]:
-    for name, rows in zip(names[:2], _slices([inner, inner]), strict=True):
+def mlp_tensors(
+    names: Sequence[str], width: int, inner: int, gate_up: str, down: str, *expert: int
+) -> Iterator[StoredTensor]:
+    for name, rows in zip(names[:2], row_slices([inner, inner]), strict=True):
         yield StoredTensor(f"{name}.weight", (inner, width), gate_up, (*expert, rows))
     yield StoredTensor(f"{names[2]}.weight", (width, inner), down, expert)
 
 
-def _slices(sizes: Sequence[int]) -> list[slice]:
+def row_slices(sizes: Sequence[int]) -> list[slice]:
     return [slice(sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]

@@ -1,6 +1,6 @@
 """The sizes and switches of the transformer, without torch. Each family in `families/` is a subclass."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from .card import ActorCard
 from .config_file import ConfigFile
 from .loader.checkpoint import MISMATCH_REMEDY, Shape, check_tensors, tensor_shapes, weight_files
-from .tensor_names import TensorNames, stored_tensors
+from .tensor_names import StoredTensor, TensorNames, layer_tensors, stored_tensors, table_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,10 +24,10 @@ class ExpertsConfig:
     per_token: int
     width: int
     shared_width: int
-    groups: int
-    groups_per_token: int
-    scale: float  # The sum of a token's weights.
-    dense_layers: int  # The first layers have no experts.
+    groups: int = 1
+    groups_per_token: int = 1
+    scale: float = 1.0  # The sum of a token's weights.
+    dense_layers: int = 0  # The first layers have no experts.
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class TransformerConfig:
     bpe_split: ClassVar[str | None] = None  # The pattern that cuts text for BPE, if there may be no tokenizer.json.
     default_context: ClassVar[int | None] = None  # Caps the default context where config.json's is too large.
     runs_on_lmdeploy: ClassVar[bool] = False
+    skipped_tensors: ClassVar[tuple[str, ...]] = ()  # The prefixes of stored tensors that text does not need.
+    has_triton_kernels: ClassVar[bool] = True
+    merges_adapters: ClassVar[bool] = True
 
     d_model: int
     n_layers: int
@@ -55,6 +58,8 @@ class TransformerConfig:
     key_value_heads: int = 0  # 0 is as many as `n_heads`.
     head_dim: int = 0  # 0 is `d_model / n_heads`.
     rotary_dim: int = 0  # How many of a head's elements are rotated; 0 is all.
+    sliding_window: int = 0  # Only the configs that `of_layer` returns set it.
+    stored_in_fp8: bool = False
     qkv_bias: bool = False
     qk_norm: bool = False
     tied_head: bool = False
@@ -77,6 +82,17 @@ class TransformerConfig:
 
         return Transformer
 
+    def of_layer(self, layer: int) -> "TransformerConfig":
+        """Return the config with this layer's heads, RoPE and window. Sliding layers must be alike, as must others."""
+        return self
+
+    def table_tensors(self) -> Iterator[StoredTensor]:
+        """Yield the checkpoint's tensors that belong to no layer."""
+        return table_tensors(self)
+
+    def layer_tensors(self, layer: int) -> Iterator[StoredTensor]:
+        return layer_tensors(self, layer)
+
     def scale_frequencies(self, frequencies: "Tensor") -> "Tensor":
         """Return the rotary frequencies as the family uses them."""
         return frequencies
@@ -86,10 +102,11 @@ class TransformerConfig:
         file = ConfigFile(folder)
         source = file.values  # `fields_from` may replace it with a normalised copy.
         config = cls(**cls.fields_from(file), source=source)
-        if config.n_heads % config.n_kv_heads:
-            raise file.damaged("the number of key heads must divide that of query heads")
-        if config.rotary_size % 2 or not 0 < config.rotary_size <= config.head_size:
-            raise file.damaged("the rotated part of a head must have an even size, and fit in it")
+        for own in map(config.of_layer, range(config.n_layers)):
+            if own.n_heads % own.n_kv_heads:
+                raise file.damaged("the number of key heads must divide that of query heads")
+            if own.rotary_size % 2 or not 0 < own.rotary_size <= own.head_size:
+                raise file.damaged("the rotated part of a head must have an even size, and fit in it")
         return config
 
     def as_json(self) -> dict[str, Any]:
@@ -142,6 +159,7 @@ class TransformerConfig:
         found = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
         # The first Llamas store their rotary frequencies, which follow from the config.
         found = {name: shape for name, shape in found.items() if not name.endswith(".rotary_emb.inv_freq")}
+        found = {name: shape for name, shape in found.items() if not name.startswith(self.skipped_tensors)}
         if self.tied_head:  # Some trainers also save the tied head.
             found.pop(f"{self.tensor_names.head}.weight", None)
         remedy = MISMATCH_REMEDY

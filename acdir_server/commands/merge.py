@@ -50,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     commits: Commits = {}
     config = read_actor_config(locate(args.ckpt_path, "checkpoint", TEXT_FILES, args.revision, commits))
+    if isinstance(config, TransformerConfig) and not config.merges_adapters:
+        raise UsageError(
+            f"{config.family}'s encoder and decoder share their weights but not their adapters, so none can be merged. "
+            "Serve it with `acdir serve --adapter_path`."
+        )
     adapter = find_adapter(args.adapter_path, commits)
     with new_folder(args.output) as folder:
         base = locate(args.ckpt_path, "checkpoint", (*ALL_FILES, *VOCABULARY_FILES), args.revision, commits)

@@ -77,6 +77,8 @@ class EngineConfig:
         self.card: ActorCard = self.actor_config.card
         self._family = self.actor_config if isinstance(self.actor_config, TransformerConfig) else None
         self.family_name = self._family.family if self._family else self.card.architecture  # For error messages.
+        if self._family and self._family.stored_in_fp8 and "quantization" not in options.model_fields_set:
+            self.options = options = options.model_copy(update={"quantization": "fp8"})
         self.backend = self._backend()
         self.context = self._context()
         self.given_template = read_chat_template(options.chat_template) if options.chat_template else None
@@ -152,11 +154,8 @@ class EngineConfig:
         for name, neutral in (("quantization", "none"), ("rope_scaling", 1), ("devices", ()), ("offload", [])):
             if not family and getattr(options, name) != neutral:
                 raise UsageError(f"--{name} is not for masked LMs like {self.family_name}. Leave the flag out.")
-        if family and family.experts and options.quantization == "fp8":
-            raise UsageError(
-                f"--quantization fp8 is for dense models, and nearly all of {self.family_name}'s weights are in its "
-                "experts. Use int8 instead."
-            )
+        if self.card.sliding_window and "cache" in options.offload:
+            raise UsageError(f"{self.family_name}'s sliding layers cannot offload their cache. Leave `cache` out.")
         if not (family and family.runs_on_lmdeploy):
             obstacle = f"it runs only LLaDA, and this actor is {self.family_name}"
         elif options.quantization != "none":
@@ -200,6 +199,8 @@ class EngineConfig:
             raise UsageError(
                 f"--max_model_len {context} is beyond the {trained} tokens that the model was trained on. {remedy}"
             )
+        if context <= self.card.canvas_length:
+            raise UsageError(f"--max_model_len must hold a prompt and a canvas of {self.card.canvas_length}. Raise it.")
         return context
 
     def _critic(self) -> tuple[Path | None, CriticConfig | None]:

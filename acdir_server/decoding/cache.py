@@ -4,7 +4,7 @@ Positions here count from the first token of the prompt.
 """
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Segment(NamedTuple):
     unstored: int = 0  # Leading tokens that are computed only for their logits, and not written to the cache.
     twin_of: int | None = None  # Under guidance: the segment that this one repeats with its prompt masked.
     is_prefill: bool = False  # Whether the pass only fills the cache, and decides nothing.
+    denoising: bool = False  # Whether the tokens are whole canvases. Their blocks count from `start`.
+    conditioning: Any = None  # A canvas's `Draws.conditioning` from its last step.
 
 
 class Focus(NamedTuple):
@@ -163,6 +165,26 @@ class CausalCache(CachePolicy):
 
     def _round_down(self, position: int) -> int:
         return position - position % self.block_length
+
+
+class CanvasCache(CausalCache):
+    """For a model that encodes causally and denoises canvases. Only the keys from encoding count as stored."""
+
+    def __init__(self, prompt_length: int, canvas_length: int, chunk_tokens: int) -> None:
+        super().__init__(1, prompt_length, max(chunk_tokens, canvas_length))
+        self._canvas_length = canvas_length
+
+    def segments(self, tokens: np.ndarray, start: int, stop: int, conditioning: Any = None) -> list[Segment]:
+        """Return the next pass towards denoising these tokens. The last chunk of encoding shares the step's pass."""
+        encoded = min(self.valid + self._chunk, start)
+        encoding = Segment(self.valid, encoded, encoded, tokens, 0, 1)
+        if encoded < start:
+            return [encoding._replace(is_prefill=True)]
+        step = Segment(start, stop, stop, tokens, 0, self._canvas_length, denoising=True, conditioning=conditioning)
+        return [step, encoding] if self.valid < start else [step]
+
+    def store(self, segment: Segment) -> None:
+        self.valid = segment.start if segment.denoising else segment.stop
 
 
 def cache_policy(job: Job, card: ActorCard, chunk_tokens: int) -> CachePolicy:

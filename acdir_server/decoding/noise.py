@@ -18,6 +18,7 @@ class Use(IntEnum):
     RULE = auto()
     POSTPONE = auto()
     RETRY = auto()
+    RENOISE = 8  # DiffusionGemma's golden outputs depend on this number.
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
@@ -30,8 +31,13 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 def pass_keys(sequences: Iterable[DecodingAlgorithm]) -> np.ndarray:
     """Return the noise key of each sequence's next pass."""
-    seeds, passes = np.array([((each.settings.seed or 0) % 2**64, each.passes) for each in sequences], np.uint64).T
-    return _mix(_mix(seeds) ^ passes)
+    return step_keys([(each.settings.seed, each.passes) for each in sequences])
+
+
+def step_keys(steps: Iterable[tuple[int | None, int]]) -> np.ndarray:
+    """Return the noise key of each pair of a seed and a step's number."""
+    seeds, numbers = np.array([((seed or 0) % 2**64, number) for seed, number in steps], np.uint64).T
+    return _mix(_mix(seeds) ^ numbers)
 
 
 def noise_bits(keys: np.ndarray, positions: np.ndarray, use: Use) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Unmasking: choose a token for every row, and select the rows to commit. Nothing here synchronises with the device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -33,6 +34,7 @@ def unmask(
     actor: Model,
     kernels: PlainKernels,
     special: SpecialIds,
+    also_read: Callable[[slice, Tensor], None] | None = None,
 ) -> Tensor:
     """Sample every row and select the commits. Logits are computed in chunks of rows, to bound memory."""
     card, chunk = actor.card, kernels.rows_at_once(actor.card.vocab_size)
@@ -63,6 +65,8 @@ def unmask(
                 floor=cut if card.confidence == "truncated" else floor,
             )
             distributions.append(kernels.distribution(logits, shaping, choices[-1][:, TOKEN].int()))
+        if also_read:
+            also_read(part, logits)
         del logits  # Free the memory before the next chunk.
     choice, distribution = _joined(choices), _joined(distributions) if distributions else None
     if distribution is not None and "reshaped" in given:

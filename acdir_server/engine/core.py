@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import suppress
 from itertools import islice
+from typing import cast
 
 import torch
 
@@ -15,6 +16,7 @@ from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.blame import blamed
 from acdir_server.decoding.drafts import Draft, propose_drafts
 from acdir_server.engine.kv_cache.manager import KVCacheManager
+from acdir_server.engine.kv_cache.window_pool import WindowPool
 from acdir_server.engine.loading.memory import plan_capacity
 from acdir_server.engine.loading.methods import build_algorithm, default_methods
 from acdir_server.engine.loading.models import Models
@@ -26,6 +28,7 @@ from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Status
 from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.loader.checkpoint import first_line
+from acdir_server.networks.models.base import CanvasModel
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,10 @@ class EngineCore:
         self.models, self.device = models, models.device
         self.capacity = capacity = plan_capacity(config, models)
         self.runner = ModelRunner(models, capacity, config.special, default_methods(config, models.policies))
-        self.cache = KVCacheManager(capacity.scratch_slots, capacity.cache_slots, self._copy_cache)
+        windows = None
+        if config.card.sliding_window:
+            windows = WindowPool(config.card, capacity.scratch_slots, capacity.window_slots, self._copy_window_cache)
+        self.cache = KVCacheManager(capacity.scratch_slots, capacity.cache_slots, self._copy_cache, windows)
         self.scheduler = Scheduler(capacity.batch_size, capacity.batch_tokens, self.cache)
         self.passes = self.graph_passes = 0
         self.facts = {
@@ -66,9 +72,8 @@ class EngineCore:
         room = self.capacity.cache_slots // job.copies // PAGE_SIZE * PAGE_SIZE
         try:
             # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
-            algorithm = build_algorithm(
-                self.config, self.models.rules, job, max(self.capacity.batch_tokens // 2, 1), room
-            )
+            chunk = max(self.capacity.batch_tokens // 2, 1)
+            algorithm = build_algorithm(self.config, self.models.rules, job, chunk, room, self.capacity.window_slots)
         except Exception as error:
             self._refuse(job, listener, error)
             return
@@ -123,6 +128,9 @@ class EngineCore:
     def _copy_cache(self, source: int, target: int, length: int) -> None:
         if length:
             self.models.actor.copy_cache(source, target, length)
+
+    def _copy_window_cache(self, source: int, target: int, length: int) -> None:
+        cast(CanvasModel, self.models.actor).copy_window_cache(source, target, length)
 
     def _refuse(self, job: Job, listener: Listener, error: Exception) -> None:
         reason = str(error)

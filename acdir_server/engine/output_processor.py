@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from acdir_server.config.identity import row_identity
 from acdir_server.decoding.algorithms.base import Change, ScoringAlgorithm
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
-from acdir_server.decoding.algorithms.replay import Replay
 from acdir_server.engine.request import Request
 from acdir_server.engine.stats_row import blank_row, text_sha256
 from acdir_server.engine.trace import trace_record
@@ -170,7 +169,7 @@ class RequestOutput:
             canvas_ids=algorithm.canvas_ids,
             logprobs=self._logprobs(algorithm, 0, len(token_ids)),
             trace=self._trace,
-            judged=algorithm.judged_answer() if isinstance(algorithm, Replay) else None,
+            judged=algorithm.judged_answer(),
             rank_score=algorithm.rank_score,
         )
 

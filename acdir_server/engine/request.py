@@ -19,6 +19,7 @@ class Request:
 
     # The KV cache manager's:
     page_tables: list[list[int]] = field(default_factory=list)  # For each copy: the first slot of each page.
+    window_pages: dict[int, int] = field(default_factory=dict)  # In sliding layers, by their index in the sequence.
     allocations: int = 0  # How often it has been given an empty cache.
     cached_tokens: int = 0  # The tokens of the prompt that it took from another request.
 

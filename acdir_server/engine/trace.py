@@ -27,6 +27,7 @@ def trace_record(number: int, change: Change, algorithm: GenerationAlgorithm) ->
     commits = [entry(commit) | {"restored_from_pass": at} for commit, at in change.restored]
     commits += map(written, change.commits)
     record = {"pass": number, "block": change.block, "commits": commits, "remasks": remasks}
+    record |= change.figures or {}
     if settings.edit_threshold is not None:
         record["edits"] = list(map(written, change.edits))
     if algorithm.job.grammar:

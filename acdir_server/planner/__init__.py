@@ -127,8 +127,10 @@ class Planner:
         given = self.defaults.plugin_options | request.plugin_options
         return {key: value for plugin in in_use for key, value in plugin.effective_options(given).items()}
 
-    def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, int]:
+    def _schedule(self, request: RequestSettings, settings: RequestSettings, length: int) -> dict[str, Any]:
         card, context, block_length = self.config.card, self.config.context, settings.block_length or length
+        if card.canvas_length:  # Its sampler has no schedule, and also goes by the name `diffusion`.
+            return {"gen_length": length, "algorithm": "renoise"}
         if card.schedule == "dream":  # Dream's commits per step depend on the block's true length.
             block_length = min(block_length, length)
         block_steps = self._block_steps(request, length, block_length)
@@ -180,7 +182,7 @@ class Planner:
         taken = len(prompt.ids) + len(prompt.suffix_ids)
         room = self.config.context - taken
         if self.config.card.block_causal:
-            room -= self.config.context % settings.block_length  # The last block is always whole.
+            room = self.config.card.whole_blocks(self.config.context, taken, settings.block_length)
             if has_suffix:
                 raise RequestError(
                     f"{self.config.family_name} cannot see what follows a block. Leave suffix out.", "suffix"

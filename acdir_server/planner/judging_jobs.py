@@ -18,17 +18,18 @@ _REPLAY = RequestSettings(algorithm="diffusion", unmask_policy="threshold", conf
 
 def replay_request(config: EngineConfig, request: RequestSettings, remask_method: str) -> RequestSettings:
     """Return the request with every other decoding setting named, so that no default of the server applies."""
-    if "diffusion" not in config.card.algorithms:
+    if "autoregressive" in config.card.algorithms:
         raise RequestError(
             f"Judging needs a diffusion model and its critic, and {config.family_name} is autoregressive. "
             "Compare the answers' log-likelihoods instead."
         )
+    replay = RequestSettings(**config.card.defaults) if config.card.canvas_length else _REPLAY
     for name in sorted(request.model_fields_set - JUDGING_SETTINGS - {"trace", "trace_scores"}):
-        if getattr(request, name) != getattr(_REPLAY, name):
+        if getattr(request, name) != getattr(replay, name):
             raise RequestError(f"{name} does not apply to judging. Leave it out.", name, "unsupported_parameter")
     if config.judges.isdisjoint((remask_method, "count_set")):
         raise RequestError(NO_JUDGE)
-    fixed = {name: getattr(_REPLAY, name) for name in DecodingSettings.model_fields.keys() - JUDGING_SETTINGS}
+    fixed = {name: getattr(replay, name) for name in DecodingSettings.model_fields.keys() - JUDGING_SETTINGS}
     cannot_judge = remask_method in config.remask_methods - config.judges
     return request.model_copy(update=fixed | {"remask_method": "count_set" if cannot_judge else remask_method})
 
@@ -68,9 +69,11 @@ def _fit_canvas(config: EngineConfig, generation: Job, needed: int, block_length
     if needed <= settings.gen_length and not generation.open_ended:
         return settings
     taken, is_causal = len(prompt.ids) + len(prompt.suffix_ids), config.card.block_causal
-    room = config.context - taken - (config.context % block_length if is_causal else 0)
+    room = config.card.whole_blocks(config.context, taken, block_length) if is_causal else config.context - taken
     if needed > room:
         raise _too_long(config, f"The prompt leaves room for {room}, and answer {index} takes {needed} with its end")
+    if config.card.canvas_length:
+        return settings.model_copy(update={"gen_length": needed + -needed % block_length})
     lead = len(prompt.ids) if is_causal else 0  # A block-causal model's blocks start at the prompt's first token.
     length = min(needed + -(lead + needed) % (block_length or USUAL_BLOCK_LENGTH), room)
     block_length = block_length if is_causal else min(block_length or length, length)

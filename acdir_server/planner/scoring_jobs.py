@@ -27,6 +27,8 @@ def scoring_jobs(
     settings: RequestSettings,
     retry_count: int,
 ) -> list[Job]:
+    if config.card.canvas_length:
+        raise RequestError(f"{config.family_name} defines no likelihood. Have it generate the answer instead.")
     if isinstance(items, str | Mapping) or not items:
         raise RequestError("Give a list of items, each with a context and a continuation.", "items")
     received, request_id = time.time(), uuid.uuid4().hex

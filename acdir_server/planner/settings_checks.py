@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
+from acdir_server.planner.canvas_checks import check_canvas_settings
 from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSettings
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
@@ -21,6 +22,7 @@ NO_GATE = f"unmask_policy critic needs a critic with a gate, and this server has
 
 def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
     _check_algorithm(config, settings)
+    check_canvas_settings(config, settings)
     _check_methods(config, settings)
     _check_family(config, settings)
     if 1 < settings.best_of < settings.n:
@@ -55,7 +57,7 @@ def check_ids(config: EngineConfig, ids: Sequence[int] | Mapping[int, float], fi
 
 def _check_algorithm(config: EngineConfig, settings: RequestSettings) -> None:
     known = config.card.algorithms
-    if settings.algorithm not in known:
+    if settings.algorithm not in known and not (settings.algorithm == "diffusion" and config.card.canvas_length):
         problem = f"{config.family_name} has no algorithm {settings.algorithm!r}. Use {' or '.join(known)}."
         raise RequestError(problem, "algorithm")
     if settings.algorithm == "autoregressive":

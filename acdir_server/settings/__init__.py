@@ -33,6 +33,7 @@ MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
 USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
+RENOISE_SETTINGS = ("max_denoising_steps", "t_max", "t_min", "stability_threshold")
 DIFFUSION_SETTINGS = (
     *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
     *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "retry", "best_of"),
@@ -94,7 +95,7 @@ class DecodingSettings(BaseModel):
     algorithm: str = Field(
         "diffusion",
         max_length=MAX_NAME_LENGTH,
-        description="`diffusion` or `autoregressive`, among those that the model has. Default: the model's only one.",
+        description="`diffusion`, `autoregressive` or DiffusionGemma's `renoise`. Default: the model's only one.",
     )
     gen_length: Length = Field(
         USUAL_GEN_LENGTH,
@@ -115,14 +116,25 @@ class DecodingSettings(BaseModel):
         description="What a step commits: `confidence`, `threshold`, `entropy`, `margin`, `sequential`, "
         "`entropy_bounded`, `random`, `critic` (the threshold, on the critic's score) or a plug-in.",
     )
-    confidence_threshold: Share = Field(
+    confidence_threshold: float = Field(
         0.85,
+        ge=0,
+        le=1e9,
         validation_alias=AliasChoices("confidence_threshold", "sdar_confidence_threshold"),
-        description="The confidence at which the `threshold` and `critic` policies commit a token.",
+        description="The confidence at which the `threshold` and `critic` policies commit a token. "
+        "DiffusionGemma: the mean entropy below which a canvas may end.",
     )
     entropy_bound: float = Field(
-        0.35, ge=0, le=1e9, description="The sum of entropies, in nats, that an `entropy_bounded` step stays below."
+        0.35,
+        ge=0,
+        le=1e9,
+        description="The sum of entropies, in nats, that an `entropy_bounded` step stays below. "
+        "DiffusionGemma: the same for the tokens that a step keeps, less the last.",
     )
+    max_denoising_steps: Length = Field(48, description="DiffusionGemma: the most steps in a canvas.")
+    t_max: float = Field(0.8, gt=0, le=100, description="DiffusionGemma: the temperature of a canvas's first step.")
+    t_min: float = Field(0.4, ge=0, le=100, description="DiffusionGemma: the temperature that the steps fall towards.")
+    stability_threshold: Count = Field(1, description="DiffusionGemma: earlier steps that must agree to end a canvas.")
     edit_threshold: Share | None = Field(
         None,
         description="LLaDA2.1: replace a token of the open block by one more confident than this. 1 is off. "

@@ -6,9 +6,11 @@ from typing import Any
 from acdir_server.settings import (
     CACHED_MODES,
     DIFFUSION_SETTINGS,
+    RENOISE_SETTINGS,
     SCHEDULE_SETTINGS,
     STEPLESS_POLICIES,
     DecodingSettings,
+    RequestSettings,
 )
 
 # Of all of a model's files. Rows and runs of earlier releases lack them.
@@ -25,6 +27,16 @@ JUDGING_SETTINGS = {
     *("gen_length", "block_length", "llada_fast_mode", "cache_refresh_blocks", "cache_salt"),
     *("remask_method", "plugin_options", "seed"),
 }
+_UNDER_RENOISE = {
+    *(*RENOISE_SETTINGS, "entropy_bound", "confidence_threshold", "algorithm", "gen_length", "block_length"),
+    *("remask_method", "max_tries", "best_of", "plugin_options", "n", "seed", "cache_salt"),
+    *("use_chat_template", "chat_template_kwargs", "add_special_tokens", "flatten_messages", "prompt_style"),
+    *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias", "logits_eos_inf"),
+    *("structured_outputs", "response_format", "guided_json", "guided_regex", "guided_choice"),
+    *("summary_truncate_repetition", "summary_truncate_max_sentences", "top_logprobs", "trace", "trace_scores"),
+}
+# DiffusionGemma refuses these, and so any new setting until it is listed above.
+IDLE_UNDER_RENOISE = tuple(name for name in RequestSettings.model_fields if name not in _UNDER_RENOISE)
 _OF_A_CHECK = (
     *("reforward_after_remask", "deterministic_joint_argmax", "count_logit_bias", "force_remask_window"),
     *("max_total_remask_per_sample", "max_remasks_per_step"),
@@ -77,9 +89,12 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if values.get("work") == "judge":
         unread = {*DecodingSettings.model_fields, "top_p", "top_k"} - JUDGING_SETTINGS
         yield from ((name, "a given answer is judged") for name in unread)
+    renoises = values.get("algorithm") == "renoise"
+    for name in IDLE_UNDER_RENOISE if renoises else RENOISE_SETTINGS:
+        yield name, "the algorithm is renoise" if renoises else "it needs DiffusionGemma"
     own = list(_plugins_in_use(values))
     for name, (other, wanted) in _NEEDS.items():
-        if other in values and values[other] not in (*wanted, *own):
+        if other in values and values[other] not in (*wanted, *own) and not (renoises and other == "unmask_policy"):
             yield name, f"it needs {other} {' or '.join(map(str, wanted)).lower()}"
     if values.get("algorithm") == "autoregressive":
         yield from ((name, "the algorithm is autoregressive") for name in DIFFUSION_SETTINGS if name != "remask_method")

@@ -1,5 +1,6 @@
 """The operations of a pass in plain PyTorch. They run anywhere, and define what the fused kernels must compute."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm, rms_norm, split_heads
-from ..layers.experts import Experts
+from ..layers.experts import ExpertMatrices, Experts
 from ..layers.linear import LinearMethod
 from .sampling import PlainSampling
 
@@ -34,7 +35,7 @@ class PlainKernels(PlainSampling):
         for layer in blocks.modules():
             if isinstance(layer, nn.Linear):
                 self.linear_method.prepare(layer)
-            elif isinstance(layer, Experts):
+            elif isinstance(layer, ExpertMatrices):
                 self.linear_method.prepare_experts(layer)
 
     def prepare_critic(self, critic: nn.Module) -> None:
@@ -81,6 +82,7 @@ class PlainKernels(PlainSampling):
         group = queries.shape[1] // (key_heads * head_size)
         by_head = queries.view(-1, key_heads, group, head_size).transpose(0, 1).flatten(1, 2)[None]
         limits = None if layout.key_limits is None else layout.key_limits.repeat_interleave(group)[:, None]
+        starts = None if layout.key_starts is None else layout.key_starts.repeat_interleave(group)[:, None]
         keys, values = slots.keys[None], slots.values[None]
         mixed = []
         with sdpa_kernel(ATTENTION_BACKENDS):
@@ -96,7 +98,10 @@ class PlainKernels(PlainSampling):
                     rows = ((span.first_row + first) * group, min(at_once, span.rows - first) * group)
                     query, seen = by_head.narrow(2, *rows), None
                     if limits is not None:
-                        seen = torch.arange(span.keys, device=key.device) < limits.narrow(0, *rows)
+                        columns = torch.arange(span.keys, device=key.device)
+                        seen = columns < limits.narrow(0, *rows)
+                        if starts is not None:
+                            seen &= columns >= starts.narrow(0, *rows)
                     output = functional.scaled_dot_product_attention(query, key, value, attn_mask=seen)
                     mixed.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
         return torch.cat(mixed).flatten(1)
@@ -115,17 +120,27 @@ class PlainKernels(PlainSampling):
     def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
         """Return `shared`, the shared expert's output, plus the weighted outputs of each token's routed experts."""
         rows = normed.flatten(0, -2)
-        chosen, weights = self.route(rows, experts)
+        return shared + self.mix_experts(rows, experts, *self.route(rows, experts), _swiglu).view_as(shared)
+
+    def mix_experts(
+        self,
+        rows: Tensor,
+        experts: ExpertMatrices,
+        chosen: Tensor,
+        weights: Tensor,
+        activate: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """Return the weighted sum of each row's `chosen` experts. `activate` takes gate and up, side by side."""
         order = chosen.flatten().argsort(stable=True)
         inputs = rows[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())
         multiply = self.linear_method.multiply_expert
         outputs = [
-            multiply(_swiglu(multiply(own, experts, "gate_up", expert)), experts, "down", expert)
+            multiply(activate(multiply(own, experts, "gate_up", expert)), experts, "down", expert)
             for expert, own in enumerate(inputs)
             if len(own)
         ]
         by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
-        return shared + (by_token * weights[..., None]).sum(1).to(shared.dtype).view_as(shared)
+        return (by_token * weights[..., None]).sum(1).to(by_token.dtype)
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:

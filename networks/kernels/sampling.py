@@ -35,6 +35,12 @@ def _hash(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
+def gumbel_noise(keys: Tensor, columns: int) -> Tensor:
+    """Return [rows, columns] of Gumbel noise that depends on each row's key and the column alone."""
+    bits = _hash(_hash(torch.arange(columns, device=keys.device)) ^ (keys.long()[:, None] & 0xFFFFFFFF))
+    return (((bits >> 9) + 0.5) / 2**23).log().neg().log().neg()
+
+
 class PlainSampling:
     logits_at_once = 2**24  # Bounds memory, since `choose` makes several copies of the logits.
 
@@ -68,9 +74,7 @@ class PlainSampling:
         """
         logits = logits.float()
         if draw.sampled:
-            columns = _hash(torch.arange(logits.shape[1], device=logits.device))
-            bits = _hash(columns ^ (draw.key.long()[:, None] & 0xFFFFFFFF))
-            ranked = logits - draw.temperature[:, None] * (((bits >> 9) + 0.5) / 2**23).log().neg().log()
+            ranked = logits + draw.temperature[:, None] * gumbel_noise(draw.key, logits.shape[1])
             ranked.masked_fill_(logits < draw.floor[:, None], -torch.inf)
         else:
             ranked = logits.clone()

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from .experts import ExpertMatrices
 from .linear import LinearMethod, Scaled, converted, weight_to_quantize
 
 _FP8 = torch.float8_e4m3fn
+_EXPERT_MATRICES = ("gate_up", "down")
+_STORED_SCALE = "_stored_scale"
 
 
 def quantize(rows: Tensor) -> Scaled:
@@ -37,3 +41,62 @@ class Fp8Linear(LinearMethod):
     def multiply(self, inputs: Any, layer: Any) -> Tensor:
         factors = (inputs.values, layer.weight.T, inputs.scales, layer.scales.T)
         return torch._scaled_mm(*factors, bias=layer.bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+class Fp8Weights(LinearMethod):
+    """Stores matrices and experts in FP8, and widens each for its product. It saves memory on any device, not time."""
+
+    name = "fp8"
+
+    def prepare(self, layer: nn.Linear) -> None:
+        self._convert(layer, "weight", weight_to_quantize(layer))
+
+    def prepare_experts(self, experts: nn.Module) -> None:
+        for name in _EXPERT_MATRICES:
+            self._convert(experts, name, getattr(experts, name))
+
+    def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
+        return rows * (width + 4)
+
+    def multiply(self, inputs: Any, layer: Any) -> Tensor:
+        return functional.linear(inputs, _widened(layer.weight, layer.weight_scales, inputs.dtype), layer.bias)
+
+    def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
+        values, scales = getattr(experts, matrix)[expert], getattr(experts, f"{matrix}_scales")[expert]
+        return functional.linear(rows, _widened(values, scales, rows.dtype))
+
+    def _convert(self, module: nn.Module, name: str, matrix: Tensor) -> None:
+        """A matrix that was stored in FP8 keeps its scales, and so gets back exactly its stored values."""
+        scales = getattr(module, name + _STORED_SCALE, None)
+        if scales is None:
+            values, scales = converted(matrix, quantize)
+        else:
+            (values,) = converted(matrix, _divided, scales)
+            delattr(module, name + _STORED_SCALE)
+        setattr(module, name, nn.Parameter(values, requires_grad=False))
+        module.register_buffer(f"{name}_scales", scales.detach())
+
+
+def add_stored_scales(block: nn.Module) -> None:
+    """Give each of the block's matrices a parameter for the row scales of an FP8 checkpoint."""
+    for module in block.modules():
+        is_linear, is_experts = isinstance(module, nn.Linear), isinstance(module, ExpertMatrices)
+        for name in ("weight",) if is_linear else _EXPERT_MATRICES if is_experts else ():
+            scales = torch.ones(*getattr(module, name).shape[:-1], 1)
+            module.register_parameter(name + _STORED_SCALE, nn.Parameter(scales, requires_grad=False))
+
+
+def stored_scales(block: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Return each matrix that `add_stored_scales` gave scales, and those scales."""
+    parameters = dict(block.named_parameters())
+    named = [name for name in parameters if name.endswith(_STORED_SCALE)]
+    return [(parameters[name.removesuffix(_STORED_SCALE)], parameters[name]) for name in named]
+
+
+def _divided(rows: Tensor, scales: Tensor) -> tuple[Tensor]:
+    largest = torch.finfo(_FP8).max
+    return ((rows / torch.where(scales == 0, 1, scales)).clamp_(-largest, largest).to(_FP8),)
+
+
+def _widened(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.float().mul_(scales).to(dtype)

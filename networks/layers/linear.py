@@ -60,15 +60,15 @@ def weight_to_quantize(layer: nn.Linear) -> Tensor:
     return layer.weight
 
 
-def converted(matrix: Tensor, convert: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Tensor]:
-    """Apply `convert` to the rows of a [..., width] matrix in chunks, and return the results.
+def converted(matrix: Tensor, convert: Callable[..., tuple[Tensor, ...]], *beside: Tensor) -> list[Tensor]:
+    """Apply `convert` in chunks to the rows of a [..., width] matrix and of any tensors `beside` it.
 
     Results are allocated before any large temporary, or they would reuse its memory block and keep all of it reserved.
     """
-    rows = matrix.detach().flatten(0, -2)
-    results = [output.new_empty(len(rows), output.shape[1]) for output in convert(rows[:1])]
+    rows, *_ = given = [each.detach().flatten(0, -2) for each in (matrix, *beside)]
+    results = [output.new_empty(len(rows), output.shape[1]) for output in convert(*(each[:1] for each in given))]
     step = max(_CONVERTED_AT_ONCE // rows.shape[1], 1)
     for start in range(0, 0 if rows.is_meta else len(rows), step):
-        for result, part in zip(results, convert(rows[start : start + step]), strict=True):
+        for result, part in zip(results, convert(*(each[start : start + step] for each in given)), strict=True):
             result[start : start + step] = part
     return [result.unflatten(0, matrix.shape[:-1]) for result in results]

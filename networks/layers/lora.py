@@ -82,3 +82,33 @@ class LoraLinear(nn.Linear):
         del self.down, self.row_scales, self.bias_offsets
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.__class__ = nn.Linear  # type: ignore[assignment]
+
+
+class LoraByMode(nn.Module):
+    """Unmerged updates of one layer, some for the rows that are encoded and some for those that are denoised."""
+
+    down: Tensor
+    up: Tensor
+    denoises: Tensor  # For each row of `down`, the mode in which it acts.
+    row_scales: Tensor  # [2, outputs], by mode.
+
+    @torch.no_grad()
+    def __init__(self, base: Tensor, updates: Mapping[tuple[int, bool], LoraUpdate]) -> None:
+        """`updates` is keyed by the first output row that each changes, and by whether it is for denoising."""
+        super().__init__()
+        ups, modes, scales = [], [], torch.ones(2, len(base))
+        for (first, denoising), update in updates.items():
+            stop = first + len(update.up)
+            ups.append(functional.pad(update.up, (0, 0, first, len(base) - stop)))
+            modes += [denoising] * len(update.down)
+            if update.row_scales is not None:
+                scales[int(denoising), first:stop] = update.row_scales
+        down = torch.cat([update.down for update in updates.values()])
+        buffers = {"down": down, "up": torch.cat(ups, dim=1), "denoises": torch.tensor(modes), "row_scales": scales}
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor.to(base.device))
+
+    def forward(self, inputs: Tensor, outputs: Tensor, denoising: Tensor) -> Tensor:
+        """Return the base layer's `outputs` with each row's update, added in float32."""
+        narrow = functional.linear(inputs.float(), self.down) * (denoising[:, None] == self.denoises)
+        return ((outputs + functional.linear(narrow, self.up)) * self.row_scales[denoising.long()]).to(outputs.dtype)

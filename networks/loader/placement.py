@@ -46,7 +46,9 @@ class Placement:
     def place_tables(self, model: Transformer) -> None:
         for table in (model.wte.weight, model.ln_f):
             table.data = table.data.to(self.home)
-        model.head.to(self.home)
+        for part in model.children():
+            if part not in (model.wte, model.blocks):
+                part.to(self.home)
         if self.shares[0].maps_embedding and not model.config.tied_head:
             model.wte.weight.data = mapped(model.wte.weight.data)
         self._tidy()
@@ -71,7 +73,9 @@ class Placement:
             if on_host := [self._on_host[layer] for layer in share.layers if layer in self._on_host]:
                 weights = WeightStream(blocks, on_host, share.device)
             table = rotary_table(model.config, context, share.device, rope_scaling)
-            stages.append(PipelineStage(blocks, share.kernels, table, weights, "cache" in share.offload))
+            sliding = next((block.config for block in blocks if block.config.sliding_window), None)
+            window_table = rotary_table(sliding, context, share.device, rope_scaling) if sliding else None
+            stages.append(PipelineStage(blocks, share.kernels, table, weights, "cache" in share.offload, window_table))
         model.set_stages(stages)
         return model
 

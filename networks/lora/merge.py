@@ -31,11 +31,16 @@ class LoadedAdapter:
     """An adapter loaded onto `model` in place. The model's module names must match the names used in training.
 
     With `device`, each matrix is moved there for merging, and so rounds as if the whole model were on that device.
+    The adapter's tensors whose names start with one of `skipped` are left out.
     """
 
-    def __init__(self, model: nn.Module, folder: Path, device: torch.device | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, folder: Path, device: torch.device | None = None, skipped: tuple[str, ...] = ()
+    ) -> None:
         self._model, self._folder, self._device = model, folder, device
-        tensors = load_file(folder / ADAPTER_WEIGHTS)
+        tensors = {
+            name: each for name, each in load_file(folder / ADAPTER_WEIGHTS).items() if not name.startswith(skipped)
+        }
         if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
             raise CheckpointError(
                 f"The adapter {folder} has NaN or infinite values in {first_few(broken)}. Use an earlier checkpoint."
@@ -128,9 +133,10 @@ class AdapterOnWeights(LoadedAdapter):
         folder: Path,
         table_rows: Mapping[str, int],
         device: torch.device | None = None,
+        skipped: tuple[str, ...] = (),
     ) -> None:
         self._weights = {name: tensor[: table_rows.get(name)] for name, tensor in weights.items()}
-        super().__init__(_skeleton(self._weights), folder, device)
+        super().__init__(_skeleton(self._weights), folder, device, skipped)
 
     @torch.no_grad()
     def merge(self) -> None:

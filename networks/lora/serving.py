@@ -14,6 +14,7 @@ from ..layers.lora import LoraLinear, LoraUpdate
 from ..loader.checkpoint import CheckpointError, first_few
 from ..models.transformer import Transformer
 from ..tensor_names import stored_tensors
+from .by_mode import adapt_by_mode
 from .merge import MAX_ROUNDING_ERROR, AdapterOnWeights, LoadedAdapter
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,10 @@ log = logging.getLogger(__name__)
 
 def adapt_transformer(model: Transformer, folder: Path, table_rows: Mapping[str, int], device: torch.device) -> None:
     """Apply the adapter to a model whose layers are not placed yet. `device` does the arithmetic."""
+    if not model.config.merges_adapters:
+        adapt_by_mode(model, folder, device)
+        gc.collect()
+        return
     # The embedding is only looked up, and the kernels of routed experts read their stacked weights directly.
     linear = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     places = {
@@ -32,8 +37,7 @@ def adapt_transformer(model: Transformer, folder: Path, table_rows: Mapping[str,
     gc.collect()  # PEFT's modules form reference cycles that hold the weights.
     by_layer: dict[str, dict[int, LoraUpdate]] = defaultdict(dict)
     for name, update in updates.items():
-        first_row = next((rows.start for rows in places[name].part if isinstance(rows, slice)), 0)
-        by_layer[places[name].parameter.removesuffix(".weight")][first_row] = update
+        by_layer[places[name].parameter.removesuffix(".weight")][places[name].first_row] = update
     _attach(model, by_layer)
 
 

@@ -40,3 +40,16 @@ class Model(Protocol):
 
     def embed(self, ids: Tensor) -> Tensor:
         """Return the tokens' embeddings, [..., card.width], for the critic."""
+
+
+class CanvasModel(Model, Protocol):
+    """A model whose card has a `canvas_length`, and may have a `sliding_window`."""
+
+    def allocate_window_cache(self, scratch_slots: int, cache_slots: int) -> None:
+        """`allocate_cache` for the sliding layers."""
+
+    def copy_window_cache(self, source: int, target: int, length: int) -> None:
+        """`copy_cache` for the sliding layers."""
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        """Return [rows, card.width] for `ForwardBatch.conditioning`, from [rows, card.vocab_size]."""

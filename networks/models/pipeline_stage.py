@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ class PipelineStage:
     """Runs the parts of a layer for the model, which owns the loop over the layers."""
 
     kv_cache: KVCache
+    window_cache: KVCache  # For the sliding layers.
 
     def __init__(
         self,
@@ -28,22 +28,27 @@ class PipelineStage:
         table: Tensor,
         weights: WeightStream | None = None,
         streams_cache: bool = False,
+        window_table: Tensor | None = None,
     ) -> None:
-        """`table` is the rotary table, on the stage's device."""
+        """`table` is the rotary table, on the stage's device, and `window_table` is that of the sliding layers."""
         self.blocks, self.kernels, self.table, self.device = list(blocks), kernels, table, table.device
         self.depth = len(blocks)  # How many of the blocks run.
         self.streams = weights is not None or streams_cache
         self._weights, self._cache_type = weights, StreamedCache if streams_cache else KVCache
-        self._first_layer, self._piece_rows = blocks[0].layer, PIECE_ROWS
+        self._window_table, self._piece_rows = table if window_table is None else window_table, PIECE_ROWS
+        self._sliding = [block for block in blocks if block.config.sliding_window]
+        self._global = [block for block in blocks if not block.config.sliding_window]
+        self._cache_layer = {block.layer: at for own in (self._sliding, self._global) for at, block in enumerate(own)}
 
     @property
     def last_block(self) -> Block:
         return self.blocks[self.depth - 1]
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
-        config, like = self.blocks[0].config, self.blocks[0].attn_norm
-        sizes = (len(self.blocks), config.n_kv_heads, config.head_size)
-        self.kv_cache = self._cache_type(scratch_slots, cache_slots, *sizes, like=like)
+        self.kv_cache = self._new_cache(self._global, scratch_slots, cache_slots)
+
+    def allocate_window_cache(self, scratch_slots: int, cache_slots: int) -> None:
+        self.window_cache = self._new_cache(self._sliding, scratch_slots, cache_slots)
 
     def on_device(self) -> AbstractContextManager[object]:
         """Make the stage's GPU the current one, since Triton always launches on the current GPU."""
@@ -74,33 +79,41 @@ class PipelineStage:
 
         def run(rows: slice, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
             residual, qkv = block.begin(residual, update, self.kernels)
-            piece = replace(batch, positions=batch.positions[rows], slots=batch.slots[rows])
-            return residual, self.store(block, qkv, piece)
+            return residual, self.store(block, qkv, batch.piece(rows))
 
-        return self._in_pieces(run, residual.to(self.device), None if update is None else update.to(self.device))
+        return self.in_pieces(run, residual.to(self.device), None if update is None else update.to(self.device))
 
     def store(self, block: Block, qkv: Tensor, batch: ForwardBatch) -> Tensor:
-        layer = block.layer - self._first_layer
-        return self.kernels.rotate_and_store(qkv, self.table, batch, self.kv_cache, layer, block.head_norm)
+        table = self._window_table if block.config.sliding_window else self.table
+        return self.kernels.rotate_and_store(qkv, table, batch, *self._cache_of(block), block.head_norm)
 
     def attend(self, block: Block, queries: Tensor, layout: AttentionLayout) -> Tensor:
-        return self.kernels.attend(queries, layout, self.kv_cache, block.layer - self._first_layer)
+        return self.kernels.attend(queries, layout, *self._cache_of(block))
 
     def after_attention(self, block: Block, residual: Tensor, mixed: Tensor) -> Sequence[Tensor]:
         """Return the residual after attention, and the MLP's update."""
-        return self._in_pieces(lambda rows, state, mixed: block.end(state, mixed, self.kernels), residual, mixed)
+        return self.in_pieces(lambda rows, state, mixed: block.end(state, mixed, self.kernels), residual, mixed)
 
-    def _in_pieces(
-        self, run: Callable[..., Sequence[Tensor]], first: Tensor, second: Tensor | None
+    def in_pieces(
+        self, run: Callable[..., Sequence[Tensor]], first: Tensor, *others: Tensor | None
     ) -> Sequence[Tensor]:
-        """Call `run` with each slice of the rows and those rows of both tensors, and join its results."""
+        """Call `run` with each slice of the rows and those rows of all tensors, and join its results."""
         if len(first) <= self._piece_rows:
-            return run(slice(None), first, second)
+            return run(slice(None), first, *others)
         results: list[Tensor] = []
         for start in range(0, len(first), self._piece_rows):
             rows = slice(start, start + self._piece_rows)
-            parts = run(rows, first[rows], None if second is None else second[rows])
+            parts = run(rows, first[rows], *(None if other is None else other[rows] for other in others))
             results = results or [part.new_empty(len(first), part.shape[1]) for part in parts]
             for result, part in zip(results, parts, strict=True):
                 result[rows] = part
         return results
+
+    def _cache_of(self, block: Block) -> tuple[KVCache, int]:
+        return self.window_cache if block.config.sliding_window else self.kv_cache, self._cache_layer[block.layer]
+
+    def _new_cache(self, blocks: Sequence[Block], scratch_slots: int, cache_slots: int) -> KVCache:
+        """Return the cache of these blocks, whose heads are alike. A stage may have no block of one kind."""
+        heads = (blocks[0].config.n_kv_heads, blocks[0].config.head_size) if blocks else (1, 1)
+        like = next(self.blocks[0].parameters())  # A norm's weight, which is never quantised.
+        return self._cache_type(scratch_slots, cache_slots, len(blocks), *heads, like=like)

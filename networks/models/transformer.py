@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
 from ..layers.block import Block
+from ..layers.experts import Experts
+from ..layers.fp8 import stored_scales
 from ..loader.footprint import pass_footprint
-from ..tensor_names import StoredTensor, layer_tensors, stored_tensors, table_tensors
+from ..tensor_names import StoredTensor, stored_tensors
 from ..transformer_config import TransformerConfig
 from .base import ModelOutput
 from .pipeline_stage import PipelineStage
@@ -20,12 +22,14 @@ from .pipeline_stage import PipelineStage
 class Transformer(nn.Module):
     """Call `set_stages` before running. Inputs and outputs are on the first stage's device."""
 
+    block_class: ClassVar[Any] = Block
+
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.config, self.card = config, config.card
         self.extra_layers: tuple[int, ...] = ()  # Kept besides `card.hidden_layers`. Set before `set_stages`.
         self.wte = nn.Embedding.from_pretrained(torch.randn(config.embedding_size, config.d_model), freeze=False)
-        self.blocks: Any = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.blocks: Any = nn.ModuleList(self.block_class(config.of_layer(at), at) for at in range(config.n_layers))
         self.ln_f = nn.Parameter(torch.ones(config.d_model))
         self.head = nn.Linear(config.d_model, config.embedding_size, bias=False)
         self._tie_head()
@@ -71,7 +75,7 @@ class Transformer(nn.Module):
 
     def hidden(self, ids: Tensor, middle: Tensor, features: Tensor, *extra: Tensor) -> Tensor:
         """Return the states that critics read, [..., 3 + extra layers, width]."""
-        return torch.stack((self.wte(ids), middle, features, *extra), dim=-2)
+        return torch.stack((self.embed(ids), middle, features, *extra), dim=-2)
 
     def load_weights(self, device: torch.device, fill: Callable[[dict[str, Tensor]], None]) -> Iterator[Block | None]:
         """Move a model from the meta device to `device` part by part, and have `fill` write each part's tensors.
@@ -81,13 +85,16 @@ class Transformer(nn.Module):
         """
         blocks, self.blocks = self.blocks, nn.ModuleList()
         self.to_empty(device=device)._tie_head()
-        fill(self.disk_tensors(table_tensors(self.config)))
+        fill(self.disk_tensors(self.config.table_tensors()))
         yield None
         for block in blocks:
-            if block.experts:
-                block.experts.bias.data = block.experts.bias.float()
+            biases = [block.experts.bias] if isinstance(block.experts, Experts) else []
+            for exact in (*biases, *(scales for _, scales in stored_scales(block))):
+                exact.data = exact.float()
             self.blocks.append(block.to_empty(device=device))
-            fill(self.disk_tensors(layer_tensors(self.config, block.layer)))
+            fill(self.disk_tensors(self.config.layer_tensors(block.layer)))
+            for matrix, scales in stored_scales(block):
+                matrix.detach().mul_(scales)
             yield block
 
     def disk_tensors(self, stored: Iterable[StoredTensor] | None = None) -> dict[str, Tensor]:
@@ -113,6 +120,14 @@ class Transformer(nn.Module):
     def copy_cache(self, source: int, target: int, length: int) -> None:
         for stage in self.stages:
             stage.kv_cache.copy(source, target, length)
+
+    def allocate_window_cache(self, scratch_slots: int, cache_slots: int) -> None:
+        for stage in self.stages:
+            stage.allocate_window_cache(scratch_slots, cache_slots)
+
+    def copy_window_cache(self, source: int, target: int, length: int) -> None:
+        for stage in self.stages:
+            stage.window_cache.copy(source, target, length)
 
     @contextmanager
     def abridged(self) -> Iterator[None]:

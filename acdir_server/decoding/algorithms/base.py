@@ -6,7 +6,7 @@ Positions count from the first token after the prompt, except in a segment.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,6 +22,23 @@ from acdir_server.text.tokenizer import Tokenizer
 _NO_ROWS = np.empty((0, 3), np.int64)
 
 
+class Tempering(NamedTuple):
+    """How to sample the asked rows of a canvas. The arrays have an entry for each row."""
+
+    temperature: float
+    keys: np.ndarray  # The bits of each row's noise.
+    pinned: np.ndarray  # Where the asked token is certain, whatever the model predicts.
+
+
+class Draws(NamedTuple):
+    """A sample for each row that had a `Tempering`."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray  # Of those tokens, before the temperature.
+    entropy: np.ndarray  # After the temperature.
+    conditioning: Any  # For the next step's segment. It stays on the device.
+
+
 class LogitsRequest(NamedTuple):
     """The positions that get logits in one pass. Their rows come in the order of these fields."""
 
@@ -34,6 +51,7 @@ class LogitsRequest(NamedTuple):
     # [rows, 3], in the order of the segments: a segment, a position, and a token whose probability is wanted. Nothing
     # is committed for these rows. All other rows are read from the first segment.
     asked: np.ndarray = _NO_ROWS
+    tempering: Tempering | None = None
     restricted: range = range(0)  # The positions at which only `allowed` tokens may be written.
     allowed: np.ndarray | None = None  # One bit for each token, in an array of int32.
     is_probed: bool = False  # Whether the last two asked rows give a `Probe`. The last ignores the restriction.
@@ -86,6 +104,7 @@ class StepOutput:
     check: Check | None = None
     finite: bool = True
     judgement: Judgement | None = None
+    draws: Draws | None = None
     candidates: Sequence[Commit] = ()  # For each asked row, the token that the actor would write there.
     probe: Probe | None = None
     asked_logprobs: Sequence[float] = ()  # For each asked row, if the algorithm `needs_distribution`.
@@ -109,6 +128,7 @@ class Change(NamedTuple):
     restored: Sequence[tuple[Commit, int]] = ()
     rejected: Sequence[int] = ()  # The earlier commits that a grammar has masked again.
     has_given_text: bool = False  # Whether the actor did not write all of the judged reply, so its score means nothing.
+    figures: Mapping[str, float] | None = None  # The algorithm's own keys of the trace record.
 
 
 @dataclass(frozen=True)
@@ -131,6 +151,7 @@ class DecodingContext:
     rule: Method = field(default_factory=lambda: Method("actor_only"))
     chunk_tokens: int = 2**31  # The most tokens of one pass for work that can be split, such as a prefill.
     cache_tokens: int = 2**31  # The longest sequence that the whole cache can hold for this job.
+    window_tokens: int = 2**31  # The slots of the sliding layers' cache.
     safe_confidence: float = np.inf  # A commit at this probability or above needs no closing check.
     judge: Method | None = None  # The rule that gives the `answer_score`.
     gate: Method | None = None  # The rule that scores candidates.
@@ -166,6 +187,11 @@ class DecodingAlgorithm(ABC):
     def cache_tokens(self) -> int:
         """The positions for which each copy needs cache now. It may grow up to `max_length`."""
         return self.max_length if self.cache.keeps_cache else 0
+
+    @property
+    def earliest_start(self) -> int:
+        """No later segment starts before this, unless the cache is reset. A sliding layer needs no older window."""
+        return 0
 
     @property
     def relies_on_cache(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, LogitsRequest
 from acdir_server.decoding.canvas import Canvas
-from acdir_server.jobs import Job
+from acdir_server.jobs import Job, JudgedAnswer
 from acdir_server.text.detokenizer import Detokenizer
 
 
@@ -33,6 +33,10 @@ class GenerationAlgorithm(DecodingAlgorithm):
     def rank_score(self) -> float:
         """The judge's score of the returned answer, which orders the candidates of `best_of`."""
         return 0.0
+
+    def judged_answer(self) -> JudgedAnswer | None:
+        """Return the scores of a job's given `answer`, once it has been judged."""
+        return None
 
     def stats(self) -> dict[str, Any]:
         """Return the algorithm's own keys of the stats row."""

@@ -16,11 +16,24 @@ from acdir_server.decoding.schedule import divide_up
 from acdir_server.jobs import Job, JudgedAnswer, JudgedToken
 from acdir_server.settings import USUAL_GEN_LENGTH
 from acdir_server.text.detokenizer import Detokenizer
+from acdir_server.text.tokenizer import Tokenizer
 
 # After this many passes in a block, each pass commits at least an eighth of it. So a block takes at most 16.
 _UNHURRIED_PASSES = 8
 _HURRIED_PASSES = 8
-_LOWEST_LOGPROB = -80.0  # Its probability is still above 0 in float32.
+LOWEST_LOGPROB = -80.0  # Its probability is still above 0 in float32.
+
+
+def least_commits(step: int, block_length: int) -> int:
+    return 1 if step < _UNHURRIED_PASSES else divide_up(block_length, _HURRIED_PASSES)
+
+
+def scored_answer(answer: tuple[int, ...], judgement: Judgement, tokenizer: Tokenizer) -> JudgedAnswer:
+    """Return the scores as probabilities of being right."""
+    log_odds_wrong = judgement.token_scores[: len(answer)].astype(np.float64)
+    scores = np.exp(-np.logaddexp(0, log_odds_wrong)).tolist()
+    texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in answer)
+    return JudgedAnswer(judgement.score, tuple(map(JudgedToken, texts, scores)))
 
 
 class Replay(RetryingDiffusion):
@@ -48,13 +61,7 @@ class Replay(RetryingDiffusion):
         return super().stats() | {"generated_tokens": 0, "completion_tokens": 0, "tokens_per_forward": 0.0}
 
     def judged_answer(self) -> JudgedAnswer | None:
-        """Return the scores as probabilities of being right, or None before the judging pass."""
-        if self._judgement is None:
-            return None
-        log_odds_wrong = self._judgement.token_scores[: len(self._answer)].astype(np.float64)
-        scores = np.exp(-np.logaddexp(0, log_odds_wrong)).tolist()
-        texts = (self.context.tokenizer.token_bytes(token).decode(errors="replace") for token in self._answer)
-        return JudgedAnswer(self._judgement.score, tuple(map(JudgedToken, texts, scores)))
+        return scored_answer(self._answer, self._judgement, self.context.tokenizer) if self._judgement else None
 
     def _new_detokenizer(self) -> Detokenizer:
         """No stop string cuts the answer."""
@@ -72,10 +79,10 @@ class Replay(RetryingDiffusion):
 
     def _take_step(self, output: StepOutput) -> Change:
         block, logprobs = self.block, np.array(output.asked_logprobs)
-        least = 1 if block.step < _UNHURRIED_PASSES else divide_up(block.stop - block.start, _HURRIED_PASSES)
+        least = least_commits(block.step, block.stop - block.start)
         confident = np.count_nonzero(np.exp(logprobs) >= self.settings.confidence_threshold)
         commits = []
         for index in sorted(np.argsort(-logprobs, kind="stable")[: max(least, confident)].tolist()):
-            position, logprob = block.masks[index], max(logprobs.item(index), _LOWEST_LOGPROB)
+            position, logprob = block.masks[index], max(logprobs.item(index), LOWEST_LOGPROB)
             commits.append(Commit(position, self._given.item(position), math.exp(logprob), logprob, []))
         return super()._take_step(replace(output, commits=commits))

@@ -25,6 +25,25 @@ class Tries:
     best: tuple[Canvas, Detokenizer] | None = None
     postponed: set[int] = field(default_factory=set)  # Positions that the present try commits last in their block.
 
+    def add(self, score: float, canvas: Canvas, detokenizer: Detokenizer) -> None:
+        if self.best is None or score > max(self.scores):
+            self.best = canvas, detokenizer
+        self.scores.append(score)
+
+    def keep_best(self, canvas: Canvas) -> Detokenizer:
+        """Restore the best try on `canvas`, and return its text."""
+        assert self.best
+        canvas.restore(self.best[0])
+        self.kept = self.scores.index(max(self.scores))
+        return self.best[1]
+
+    def stats(self, has_begun: bool, has_given_text: bool) -> dict[str, Any]:
+        return {
+            "answer_score": None if self.kept is None or has_given_text else self.scores[self.kept],
+            "tries": len(self.scores) + (self.kept is None and has_begun),
+            "kept_try": self.kept,
+        }
+
 
 class RetryingDiffusion(MaskedDiffusion):
     """Without a judge in the context, this decodes as `MaskedDiffusion` does."""
@@ -54,12 +73,7 @@ class RetryingDiffusion(MaskedDiffusion):
         return 0.0 if self.tries.kept is None else self.tries.scores[self.tries.kept]
 
     def stats(self) -> dict[str, Any]:
-        tries = self.tries
-        return super().stats() | {
-            "answer_score": None if tries.kept is None or self.has_given_text else self.rank_score,
-            "tries": len(tries.scores) + (tries.kept is None and self.passes > 0),
-            "kept_try": tries.kept,
-        }
+        return super().stats() | self.tries.stats(self.passes > 0, self.has_given_text)
 
     def _competing(self) -> list[int]:
         """A banned token's replacement is committed alone, before anything can be chosen to fit the old token."""
@@ -116,9 +130,7 @@ class RetryingDiffusion(MaskedDiffusion):
     def _end_try(self, judgement: Judgement, change: Change) -> Change:
         """Begin another try, or keep the best one if this is the last."""
         tries, settings, judged = self.tries, self.job.settings, self.canvas.snapshot()
-        if tries.best is None or judgement.score > max(tries.scores):
-            tries.best = judged, self.detokenizer
-        tries.scores.append(judgement.score)
+        tries.add(judgement.score, judged, self.detokenizer)
         if judgement.score < self.context.accept_score and len(tries.scores) < settings.max_tries:
             if settings.retry == "restart":
                 return change._replace(reopened=self._restart(judgement))
@@ -126,8 +138,7 @@ class RetryingDiffusion(MaskedDiffusion):
             if branch := self.backtracking.take_branch(self._has_replacement):
                 banned = branch.try_index, branch.canvas.commits[branch.position]
                 return change._replace(reopened=self._backtrack(branch), banned=banned)
-        self.canvas.restore(tries.best[0])
-        self.detokenizer, tries.kept = tries.best[1], tries.scores.index(max(tries.scores))
+        self.detokenizer = tries.keep_best(self.canvas)
         return change
 
     def _restart(self, judgement: Judgement) -> list[int]:

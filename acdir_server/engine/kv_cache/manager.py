@@ -9,6 +9,7 @@ import numpy as np
 
 from acdir_server.decoding.cache import CausalCache
 from acdir_server.engine.kv_cache.prefix_tree import Prefix, PrefixTree
+from acdir_server.engine.kv_cache.window_pool import WindowPool
 from acdir_server.engine.request import Request
 from acdir_server.networks.card import PAGE_SIZE, pages_for
 
@@ -31,10 +32,12 @@ class KVCacheManager:
     Only causal and block-causal caches enter the tree: a bidirectional model's keys depend on the whole canvas.
     """
 
-    def __init__(self, first_slot: int, slots: int, copy: Callable[[int, int, int], None]) -> None:
-        """`copy` takes the source's first slot, the target's, and a length."""
+    def __init__(
+        self, first_slot: int, slots: int, copy: Callable[[int, int, int], None], windows: WindowPool | None = None
+    ) -> None:
+        """`copy` takes the source's first slot, the target's, and a length. `windows` serves any sliding layers."""
         self.size = slots - slots % PAGE_SIZE
-        self._copy = copy
+        self._copy, self.windows = copy, windows
         self._free = list(range(first_slot, first_slot + self.size, PAGE_SIZE))  # A heap, so pages tend to be adjacent.
         self._holders: Counter[int] = Counter()
         self._evictable: OrderedDict[int, None] = OrderedDict()  # In the tree and not held; the oldest first.
@@ -50,25 +53,28 @@ class KVCacheManager:
 
     def allocate(self, request: Request, spare_pages: int = 0) -> bool:
         """Give a request the pages that it needs now, if `spare_pages` more remain. Returns whether it has them."""
-        algorithm, tables = request.algorithm, request.page_tables
+        algorithm, tables, windows = request.algorithm, request.page_tables, self.windows
         needed = pages_for(algorithm.cache_tokens)
-        if needed <= (len(tables[0]) if tables else 0):
-            return True
-        if not tables:
-            tables += ([] for _ in range(algorithm.copies))
-            if (prefix := _prefix_of(request)) is not None:
-                self._unmatched[request] = prefix
-                self._share_pages(
-                    request, *self._tree.match(prefix)
-                )  # Held now, so that the allocation cannot evict them.
-            if not self._extend(tables, needed, spare_pages):
-                self.free(request)
+        if tables or not needed:
+            if tables and needed > len(tables[0]) and not self._extend(tables, needed, spare_pages):
                 return False
-            request.allocations += 1
-            return True
-        return self._extend(tables, needed, spare_pages)
+            return not windows or request in self._unmatched or windows.grow(request)
+        if windows and not windows.admit(request):
+            return False
+        tables += ([] for _ in range(algorithm.copies))
+        if (prefix := _prefix_of(request)) is not None:
+            self._unmatched[request] = prefix
+            length, pages = self._match(prefix)
+            self._share_pages(request, length - length % PAGE_SIZE, pages)  # So that the allocation cannot evict them.
+        if not self._extend(tables, needed, spare_pages):
+            self.free(request)
+            return False
+        request.allocations += 1
+        return True
 
     def free(self, request: Request) -> None:
+        if self.windows:
+            self.windows.free(request)
         self.free_drafts(request)
         self._unmatched.pop(request, None)
         self._prefilling.pop(request, None)
@@ -82,7 +88,7 @@ class KVCacheManager:
         """
         if (prefix := self._unmatched.get(request)) is None:
             return True
-        length, pages = self._tree.match(prefix)
+        length, pages = self._match(prefix)
         if any(prefix.shared_with(other) > length for owner, other in self._prefilling.items() if owner in running):
             return False
         self._prefilling[request] = self._unmatched.pop(request)
@@ -99,9 +105,13 @@ class KVCacheManager:
         """After a pass, add to the tree what the request has computed of its prompt."""
         cache = request.algorithm.cache
         if (prefix := self._prefilling.get(request)) is not None and isinstance(cache, CausalCache):
-            self._tree.insert(prefix, request.page_tables[0], cache.valid)
+            tree_pages = self._tree.insert(prefix, request.page_tables[0], cache.valid)
+            if self.windows:
+                self.windows.link(request, tree_pages)
             if cache.valid >= len(prefix.tokens):
                 del self._prefilling[request]
+        if self.windows:
+            self.windows.trim(request)
 
     def draft_page_tables(self, request: Request, count: int) -> list[list[list[int]]]:
         """Return the page tables of up to `count` drafts. Call it before each pass of a request that speculates."""
@@ -151,6 +161,11 @@ class KVCacheManager:
                 self._holders[table[-1]] = 1
         return True
 
+    def _match(self, prefix: Prefix) -> tuple[int, list[int]]:
+        length, pages = self._tree.match(prefix)
+        length = self.windows.usable(length, pages) if self.windows else length
+        return length, pages[: pages_for(length)]
+
     def _share_pages(self, request: Request, length: int, pages: list[int]) -> None:
         """Put the tree's whole pages at the start of the request's table."""
         table, shared = request.page_tables[0], pages[: length // PAGE_SIZE]
@@ -159,6 +174,8 @@ class KVCacheManager:
             self._evictable.pop(page, None)
         self._release(table[: len(shared)])
         table[: len(shared)] = shared
+        if self.windows:
+            self.windows.share(request, length, pages)
 
     def _release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # So that a prompt is evicted from its end.
@@ -172,6 +189,8 @@ class KVCacheManager:
 
     def _evict(self) -> None:
         for page in self._tree.remove(next(iter(self._evictable))):
+            if self.windows:
+                self.windows.unlink(page)
             if page in self._evictable:
                 del self._evictable[page]
                 heapq.heappush(self._free, page)
@@ -179,8 +198,8 @@ class KVCacheManager:
 
 def _prefix_of(request: Request) -> Prefix | None:
     """A guided request has a twin with another prompt, so it shares nothing."""
-    algorithm, job = request.algorithm, request.algorithm.job
-    if not algorithm.cache.prompt_blocks_stop or algorithm.copies > 1:
+    cache, job = request.algorithm.cache, request.algorithm.job
+    if not (isinstance(cache, CausalCache) and cache.prompt_blocks_stop) or job.copies > 1:
         return None
-    tokens = np.array(job.prompt.ids[: algorithm.cache.prompt_blocks_stop], np.int32)
-    return Prefix(job.settings.cache_salt, job.settings.block_length, tokens)
+    tokens = np.array(job.prompt.ids[: cache.prompt_blocks_stop], np.int32)
+    return Prefix(job.settings.cache_salt, cache.block_length, tokens)

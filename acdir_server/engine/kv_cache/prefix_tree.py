@@ -60,20 +60,26 @@ class PrefixTree:
         length -= length % prefix.block_length
         return length, pages[: pages_for(length)]
 
-    def insert(self, prefix: Prefix, pages: list[int], computed: int) -> None:
-        """Add the pages whose keys are final once this many tokens are computed, unless the tree has equal ones."""
+    def insert(self, prefix: Prefix, pages: list[int], computed: int) -> list[int]:
+        """Add the pages whose keys are final once this many tokens are computed, unless the tree has equal ones.
+
+        Returns the tree's pages for those tokens.
+        """
         parent: Hashable = prefix[:2]
+        path: list[int] = []
         for index, page in enumerate(pages):
             key = prefix.key(index)
             if not key or index * PAGE_SIZE + len(key) // prefix.tokens.itemsize > computed:
-                return
+                break
             if parent not in self._children or key not in self._children[parent].pages:
                 if page in self._places:  # It is in the tree under an equal page's predecessor.
-                    return
+                    break
                 children = self._children.setdefault(parent, _Children())
                 children.pages[key], self._places[page] = page, (parent, key)
                 insort(children.sorted_keys, key)
-            parent = self._children[parent].pages[key]
+            path.append(self._children[parent].pages[key])
+            parent = path[-1]
+        return path
 
     def remove(self, page: int) -> list[int]:
         """Remove a page and all that follow it in the tree, and return them."""

@@ -15,6 +15,7 @@ BATCH_TOKENS = (4096, 2048, 1024)  # The default, then the fallbacks for when me
 _GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # (Token limit, step) pairs.
 _BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
 LOGITS_AND_CRITIC = 2**29  # A generous allowance.
+_CANVAS_DRAWS = 2**29  # The noise and the softmax of one chunk of logits.
 _SMALL_GRAPHS = 3400  # Bytes for each token of the vocabulary, in the graphs after `forward`, each with its own pool.
 _CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
@@ -54,6 +55,7 @@ def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens
         + (scratch - largest) * footprint.scratch_per_token
         + _BLOCK_CAUSAL_LOGITS * card.vocab_size * (card.block_causal and graphs)
         + LOGITS_AND_CRITIC
+        + _CANVAS_DRAWS * bool(card.canvas_length)
         + _SMALL_GRAPHS * card.vocab_size * graphs
         + footprint.expanded * (1 + graphs)
     )

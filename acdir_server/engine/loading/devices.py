@@ -11,7 +11,7 @@ import torch
 from acdir_server.errors import UsageError
 from acdir_server.networks.kernels.onednn import OneDnnKernels
 from acdir_server.networks.kernels.plain import PlainKernels
-from acdir_server.networks.layers.fp8 import Fp8Linear
+from acdir_server.networks.layers.fp8 import Fp8Linear, Fp8Weights
 from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.linear import LinearMethod
 from acdir_server.networks.loader.checkpoint import first_line
@@ -111,10 +111,12 @@ def _kernels(
     head_size: int | None,
     config: TransformerConfig | None,
 ) -> PlainKernels:
-    method = _linear_method(options, device, dtype)
+    has_fp8_experts = options.quantization == "fp8" and config is not None and config.experts is not None
+    method = Fp8Weights() if has_fp8_experts else _linear_method(options, device, dtype)
     if options.kernels == "torch":
         return PlainKernels(method)
-    if not (obstacle := _triton_obstacle(device, head_size, config)):
+    obstacle = "the kernels do not take FP8 experts" if has_fp8_experts else _triton_obstacle(device, head_size, config)
+    if not obstacle:
         try:
             return _load_and_test_triton(method, config, device, dtype)
         except Exception as error:  # A missing Triton, no C compiler or too little shared memory: the types differ.
@@ -153,6 +155,8 @@ def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dt
 def _triton_obstacle(device: torch.device, head_size: int | None, config: TransformerConfig | None) -> str | None:
     if device.type != "cuda":
         return "the device is a CPU"
+    if config and not config.has_triton_kernels:
+        return f"the kernels do not take {config.family}"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the GPU is older than Ampere"
     if head_size not in (None, 16, 32, 64, 128):

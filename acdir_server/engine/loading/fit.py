@@ -167,7 +167,8 @@ class _Fitter:
         others = tuple(name for index in range(torch.cuda.device_count()) if (name := f"cuda:{index}") not in named)
         if others and not options.device:
             yield {"devices": (named + others)[: self._model_config.n_layers]}
-        yield from ({"offload": parts} for parts in (["cache"], ["weights"], ["weights", "cache"]))
+        offloads = [["weights"]] if self._config.card.sliding_window else [["cache"], ["weights"], ["weights", "cache"]]
+        yield from ({"offload": parts} for parts in offloads)
         if not (options.device or HOST in devices or options.quantization == "fp8"):
             yield {"devices": (*named, "cpu")}
 
@@ -183,10 +184,12 @@ class _Fitter:
 
     def _need(self, options: EngineOptions, split: Split, device: torch.device, cached_tokens: int) -> int:
         footprint, one_pass = split.footprints[device], self._pass_bytes(options, split, device, self._context(options))
-        return footprint.weights + one_pass + cached_tokens * footprint.cache_per_token
+        window = self._config.card.window_slots() * footprint.window_per_token
+        return footprint.weights + one_pass + window + cached_tokens * footprint.cache_per_token
 
     def _pass_bytes(self, options: EngineOptions, split: Split, device: torch.device, context: int) -> int:
         graphs = self._home != HOST and len(split.shares) == 1 and not options.offload and options.kernels != "torch"
+        graphs &= self._model_config.has_triton_kernels
         tokens = options.max_batch_tokens or BATCH_TOKENS[-1 if graphs else 0]
         return pass_bytes(split.footprints[device], self._config.card, context, tokens, graphs)
 

@@ -22,6 +22,7 @@ _STREAMED_CACHE_TOKENS = 32768  # Caps an offloaded cache, since pinned memory i
 _LARGEST_BATCH = {"cuda": 256, "cpu": 64}
 _TYPICAL_SEQUENCE = 512
 _MAX_CACHE_SLOTS = 2**22  # The attention kernel addresses one head's keys in a layer with 32 bits.
+_WINDOW_SHARE = 0.75  # Of the memory for caches, at most. A window costs more than most requests' other keys.
 _ENOUGH_CACHE = 4096  # Tokens. The batch token budget shrinks only until this much cache fits.
 
 
@@ -32,6 +33,7 @@ class Capacity:
     scratch_slots: int  # Also the most tokens that any pass can have.
     cache_slots: int
     context: int
+    window_slots: int = 0  # Of the sliding layers' cache.
 
 
 def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
@@ -39,11 +41,14 @@ def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
     options, card, footprints = config.options, models.actor.card, _footprints(models)
     context_slots = pages_for(config.context) * PAGE_SIZE
     spare = {device: _spare_bytes(config, models, device) for device in footprints}
+    largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     for batch_tokens in _batch_sizes(config, models):
         left = {
             device: spare[device] - pass_bytes(own, card, config.context, batch_tokens, models.uses_graphs)
             for device, own in footprints.items()
         }
+        window_slots = _window_slots(config, footprints, left, options.max_batch_size or largest, batch_tokens)
+        left = {device: left[device] - window_slots * own.window_per_token for device, own in footprints.items()}
         affordable = min(
             (max(left[device], 0) // own.cache_per_token for device, own in footprints.items() if own.cache_per_token),
             default=0,
@@ -61,12 +66,30 @@ def plan_capacity(config: EngineConfig, models: Models) -> Capacity:
         _report_small_cache(config, affordable)
     if "cache" in options.offload:
         affordable = min(affordable, max(_STREAMED_CACHE_TOKENS, 2 * context_slots))
-    largest = _LARGEST_BATCH.get(models.device.type, _LARGEST_BATCH["cpu"])
     batch_size = options.max_batch_size or min(max(affordable // _TYPICAL_SEQUENCE, 16), largest)
+    if window_slots:
+        batch_size = min(batch_size, window_slots // card.window_slots())
     cache_slots = min(affordable, (batch_size + 1) * context_slots, _MAX_CACHE_SLOTS)
     if "weights" in options.offload and not options.max_batch_size:  # Enough uncached requests to fill a pass.
         batch_size = max(batch_size, min(batch_tokens // _TYPICAL_SEQUENCE, largest))
-    return Capacity(batch_size, batch_tokens, scratch_slots(config.context, batch_tokens), cache_slots, config.context)
+    scratch = scratch_slots(config.context, batch_tokens)
+    return Capacity(batch_size, batch_tokens, scratch, cache_slots, config.context, window_slots)
+
+
+def _window_slots(
+    config: EngineConfig,
+    footprints: dict[torch.device, Footprint],
+    left: dict[torch.device, int],
+    batch_size: int,
+    batch_tokens: int,
+) -> int:
+    """Return the sliding layers' slots: at least one request's, and at most a full batch's and one long pass's."""
+    if not (each := config.card.window_slots()):
+        return 0
+    sliding = {device: own.window_per_token for device, own in footprints.items() if own.window_per_token}
+    affordable = min(int(_WINDOW_SHARE * left[device]) // size for device, size in sliding.items())
+    slots = max(min(affordable, batch_size * each + max(batch_tokens, config.context)), each)
+    return slots - slots % PAGE_SIZE
 
 
 def _batch_sizes(config: EngineConfig, models: Models) -> tuple[int, ...]:

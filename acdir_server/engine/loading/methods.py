@@ -70,7 +70,12 @@ def default_methods(config: EngineConfig, names: Iterable[str]) -> list[Method]:
 
 
 def build_algorithm(
-    config: EngineConfig, rules: Mapping[str, Rule], job: Job, chunk_tokens: int, cache_tokens: int
+    config: EngineConfig,
+    rules: Mapping[str, Rule],
+    job: Job,
+    chunk_tokens: int,
+    cache_tokens: int,
+    window_tokens: int = 0,
 ) -> DecodingAlgorithm:
     """Return the algorithm that decodes a job. A rule without a judge borrows the critic's, if the job needs one."""
     settings = job.settings
@@ -84,6 +89,8 @@ def build_algorithm(
     if judge is None and job.needs_judge:
         raise RequestError(NO_JUDGE)
     context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
+    if window_tokens:
+        context = replace(context, window_tokens=window_tokens)
     if policy.name == "critic":
         if "count_set" not in rules:
             raise RequestError(NO_GATE)

@@ -1,5 +1,6 @@
 """Warm-up requests, run at startup so that no real request waits for a kernel to compile or load."""
 
+import uuid
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +10,7 @@ from acdir_server.engine.model_runner.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
 from acdir_server.networks.models.transformer import Transformer
-from acdir_server.settings import RequestSettings
+from acdir_server.settings import RENOISE_SETTINGS, RequestSettings
 from acdir_server.text.prompts import Prompt
 
 _SAMPLED: dict[str, Any] = {"temperature": 1.0, "deterministic_joint_argmax": False, "force_remask_window": 0}
@@ -27,9 +28,14 @@ def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
     actor = core.models.actor
     core.runner.graphs.capturing = True
     with actor.abridged() if isinstance(actor, Transformer) and not actor.capturable else nullcontext():
-        _run_trials(core, remask_methods)
+        _run_canvas_trials(core) if actor.card.canvas_length else _run_trials(core, remask_methods)
     core.runner.graphs.capturing = False
     core.passes = core.graph_passes = 0
+
+
+def _run_canvas_trials(core: EngineCore) -> None:
+    """Nothing compiles for such a model, so one request loads its kernels. The salt hides the abridged pass's keys."""
+    _run_trial(core, 1, 1, max_denoising_steps=2, top_logprobs=2, cache_salt=uuid.uuid4().hex)
 
 
 def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
@@ -51,11 +57,12 @@ def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
 
 def _run_trial(core: EngineCore, batch_size: int, length: int, **given: Any) -> None:
     config = core.config
+    own = {name: given[name] for name in given.keys() & RENOISE_SETTINGS}
     block_length = min(given.pop("block_length", 32), config.context)
     room = config.context - 1 - (config.context % block_length if config.card.block_causal else 0)
     given |= {"gen_length": min(length, room), "block_length": block_length, "max_total_remask_per_sample": 1}
     if "diffusion" not in config.card.algorithms:
-        given |= {"cfg_scale": 0, "gen_length": min(2, room), **config.card.defaults}
+        given |= {"cfg_scale": 0, "gen_length": min(2, room), **config.card.defaults, **own}
     settings = RequestSettings(**given, ignore_eos=True, seed=0, plugin_options=config.options.plugin_options)
     prompt = Prompt(ids=(0,), suffix_ids=(), chars=0, sha256="")
     events: list[Event] = []

@@ -18,20 +18,26 @@ class BatchBuilder:
     spans: list[Span] = field(default_factory=list)  # One for each segment.
     page_table: list[int] = field(default_factory=list)  # The pages of all spans, end to end.
     tokens: int = 0
-    _segments: list[Segment] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    window_pages: list[dict[int, int] | None] = field(default_factory=list)  # For each segment; None in scratch.
     _first_segments: list[int] = field(default_factory=list)  # Of each member.
     _row_to_position: list[int] = field(default_factory=list)  # For each segment: a token's position minus its row.
 
     @classmethod
-    def of(cls, members: Sequence[Member]) -> "BatchBuilder":
-        """A segment without a page table keeps its keys in the scratch slots of its own rows."""
+    def of(cls, members: Sequence[Member], windows: Sequence[dict[int, int]] = ()) -> "BatchBuilder":
+        """`windows` has the first members' pages in sliding layers.
+
+        A segment without a page table keeps its keys in the scratch slots of its own rows. If it does not start at 0,
+        the rows before it must hold the earlier tokens.
+        """
         builder, row = cls(), 0
-        for segments, page_tables in members:
-            builder._first_segments.append(len(builder._segments))
-            builder._segments += segments
+        for index, (segments, page_tables) in enumerate(members):
+            builder.window_pages += [windows[index] if index < len(windows) else None] * len(segments)
+            builder._first_segments.append(len(builder.segments))
+            builder.segments += segments
             for start, stop, seen, _, table, *_ in segments:
                 if table is None:
-                    pages = list(range(row, row + seen, PAGE_SIZE))
+                    pages = list(range(row - start, row - start + seen, PAGE_SIZE))
                 else:
                     pages = page_tables[table][: pages_for(seen)]
                 builder.spans.append(Span(row, stop - start, len(builder.page_table), seen, pages))
@@ -61,12 +67,12 @@ class BatchBuilder:
         table[2] = np.arange(size)  # Padding keeps the scratch slots of its own rows.
         ids, positions, slots = table[:3, : self.tokens]
         owners = np.repeat(np.arange(len(self.spans)), [span.rows for span in self.spans])
-        np.concatenate([each.tokens[each.start : each.stop] for each in self._segments], out=ids)
+        np.concatenate([each.tokens[each.start : each.stop] for each in self.segments], out=ids)
         positions[:] = slots + np.array(self._row_to_position)[owners]
         page_table[: len(self.page_table)] = self.page_table
         first_pages = np.array([span.first_page for span in self.spans])[owners]
         slots[:] = page_table[first_pages + positions // PAGE_SIZE] + positions % PAGE_SIZE
-        for segment, span in zip(self._segments, self.spans, strict=True):
+        for segment, span in zip(self.segments, self.spans, strict=True):
             if segment.unstored:
                 slots[span.first_row : span.first_row + segment.unstored] = span.first_row + np.arange(segment.unstored)
         if with_key_limits:
@@ -86,7 +92,7 @@ class BatchBuilder:
         offsets = np.array([sequence.offset for sequence in rows.sequences])[rows.owner]
         positions = np.maximum(offsets + rows.position - logit_shift, 0)
         if any(sequence.copies > 1 for sequence in rows.sequences):
-            twins = np.full(len(self._segments), -1)
+            twins = np.full(len(self.segments), -1)
             for first, sequence in zip(self._first_segments, rows.sequences, strict=True):
                 for index, segment in enumerate(sequence.segments):
                     if segment.twin_of is not None:
@@ -102,5 +108,6 @@ class BatchBuilder:
 
     def _key_limits(self, segments: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Return how many keys each token attends to: up to the end of its block, or all of a bidirectional segment."""
-        block_lengths = np.array([segment.block_length or segment.seen for segment in self._segments])[segments]
-        return (positions // block_lengths + 1) * block_lengths
+        block_lengths = np.array([segment.block_length or segment.seen for segment in self.segments])[segments]
+        origins = np.array([segment.start * segment.denoising for segment in self.segments])[segments]
+        return origins + ((positions - origins) // block_lengths + 1) * block_lengths

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from acdir_server.engine.model_runner.batch_builder import BatchBuilder
+from acdir_server.engine.model_runner.canvas_inputs import with_canvas_inputs
 from acdir_server.engine.model_runner.cuda_graphs import capture
 from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
 from acdir_server.networks.models.base import Model
@@ -16,9 +17,9 @@ from acdir_server.networks.models.base import Model
 class ForwardGraphs:
     """Every pass reads its inputs from two buffers at fixed addresses: the page table, and all the rest."""
 
-    def __init__(self, model: Model, device: torch.device, max_tokens: int, max_pages: int) -> None:
+    def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, max_tokens: int, max_pages: int) -> None:
         self.replayed = False  # Whether the last pass came from a graph.
-        self._model = model
+        self._model, self._dtype = model, dtype
         self._sizes: list[int] = []
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self.outputs: list[Tensor] = []  # Where every graph leaves its states.
@@ -49,7 +50,10 @@ class ForwardGraphs:
         self._send(builder, size)
         edit_ids(self._inputs)
         if not self.replayed:
-            return self._model.forward(self._batch(size, builder.spans, builder.tokens))
+            batch, card = self._batch(size, builder.spans, builder.tokens), self._model.card
+            if card.canvas_length:
+                batch = with_canvas_inputs(batch, builder, card, self._dtype)
+            return self._model.forward(batch)
         self._graphs[size].replay()
         return self.outputs
 

@@ -23,6 +23,7 @@ from acdir_server.engine.loading.budget import graph_sizes
 from acdir_server.engine.loading.memory import Capacity
 from acdir_server.engine.loading.models import Models
 from acdir_server.engine.model_runner.batch_builder import BatchBuilder
+from acdir_server.engine.model_runner.canvas_draws import CanvasDraws, PendingDraws
 from acdir_server.engine.model_runner.cuda_graphs import GraphCache
 from acdir_server.engine.model_runner.forward_graphs import ForwardGraphs
 from acdir_server.engine.model_runner.lookahead import Lookahead
@@ -32,7 +33,7 @@ from acdir_server.engine.request import Request
 from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.forward_batch import AttentionLayout, Span, tile_table
 from acdir_server.networks.kernels.sampling import DISTRIBUTION_SIZE
-from acdir_server.networks.models.base import ModelOutput
+from acdir_server.networks.models.base import CanvasModel, ModelOutput
 from acdir_server.text.special_ids import SpecialIds
 
 # The sizes that get a graph after `forward`. A larger pass takes so long that it hides the launches of the rest.
@@ -66,11 +67,16 @@ class ModelRunner:
         self._lookahead: Lookahead | None = None
         self._max_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
         models.actor.allocate_cache(capacity.scratch_slots, capacity.cache_slots)
+        self._canvas_model = cast(CanvasModel, models.actor) if models.actor.card.canvas_length else None
+        if self._canvas_model:
+            self._canvas_model.allocate_window_cache(capacity.scratch_slots, capacity.window_slots)
         # An uncached segment has no more pages than tokens. Each copy of a cached one may span the context.
         max_pages = capacity.scratch_slots + 2 * (capacity.batch_size + _MAX_DRAFTS) * (
             capacity.context // PAGE_SIZE + 1
         )
-        self.forward_graphs = ForwardGraphs(models.actor, models.device, capacity.scratch_slots, max_pages)
+        self.forward_graphs = ForwardGraphs(
+            models.actor, models.device, models.dtype, capacity.scratch_slots, max_pages
+        )
         self.graphs = GraphCache(models.device)
         self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MAX_DRAFTS)
         self._captured_plans = _plans_to_capture(models, policies)
@@ -101,7 +107,8 @@ class ModelRunner:
             builder, states = ahead.builder_of(requests), ahead.states
         else:
             members = [(request.algorithm.segments, request.page_tables) for request in requests]
-            builder = BatchBuilder.of(members + [(draft.segments, draft.page_tables) for draft in drafts])
+            windows = [request.window_pages for request in requests]
+            builder = BatchBuilder.of(members + [(draft.segments, draft.page_tables) for draft in drafts], windows)
             states = self.forward_graphs.forward(builder)
         sequences = [request.algorithm for request in requests]
         if drafts:
@@ -113,8 +120,11 @@ class ModelRunner:
         plan = SamplingPlan.of(rows, models.policies)
         if any(group.rule.needs_distribution for group in groups):
             plan = replace(plan, distribution=True)
-        choices, hidden = self._unmask(states, builder, rows, plan, any(group.rule.needs_hidden for group in groups))
-        pending = PendingOutputs(rows, choices, groups, [self._check(group, choices, hidden) for group in groups])
+        draws = CanvasDraws(rows, self._canvas_model, models.device) if self._canvas_model else None
+        with_hidden = any(group.rule.needs_hidden for group in groups)
+        choices, hidden = self._unmask(states, builder, rows, plan, with_hidden, draws)
+        results = rows, choices, groups, [self._check(group, choices, hidden) for group in groups]
+        pending = PendingDraws(draws, *results) if draws else PendingOutputs(*results)
         if look_ahead and self.looks_ahead:
             self._lookahead = self._start_next_pass(requests, rows, choices)
         return pending
@@ -166,7 +176,13 @@ class ModelRunner:
         return builder.locate(rows, card.logit_shift, card.block_causal)
 
     def _unmask(
-        self, states: Sequence[Tensor], builder: BatchBuilder, rows: LogitRows, plan: SamplingPlan, with_hidden: bool
+        self,
+        states: Sequence[Tensor],
+        builder: BatchBuilder,
+        rows: LogitRows,
+        plan: SamplingPlan,
+        with_hidden: bool,
+        draws: CanvasDraws | None,
     ) -> tuple[Tensor, Tensor | None]:
         """Return what `unmask` does, and the hidden states of the same rows."""
         models, count = self.models, len(rows.owner)
@@ -180,7 +196,7 @@ class ModelRunner:
             features, hidden = self._read(states, cast(Locations[Tensor], uploaded), spans, with_hidden)
             given = cast(RowInputs[Tensor], {**uploaded, "allowed": self._token_masks.table})
             features = _guide(features, rows) if guided else features
-            return unmask(features, given, plan, models.actor, models.kernels, self._special), hidden
+            return unmask(features, given, plan, models.actor, models.kernels, self._special, draws), hidden
 
         inputs = {**_locations(picked, read_spans, key_limits), **row_settings(rows, plan)}
         if plan.restricted:
