@@ -14,9 +14,12 @@ from acdir_server.networks.card import ActorCard
 
 MAIN_CASES = ["plain_loop", "full_window", "dual_cache", "dual_cache_32", "fp8_full_window", "fp8_dual_cache_32"]
 BLOCK_CAUSAL_MAIN_CASES = ["plain_loop", "exact_cache", "exact_cache_32", "exact_cache_128"]
+CANVAS_MAIN_CASES = ["canvas", "fp8_canvas"]
 DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
 _CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
+# No canvas can end early, since it would need more agreeing steps than it has.
+_FIXED_CANVAS = {"max_denoising_steps": 16, "stability_threshold": 16}
 _FP8 = {"quantization": "fp8"}
 _INTEGERS = {"int8": 12, "int4": 8}  # Each format's memory budget for an 8B model, in GiB.
 
@@ -48,6 +51,13 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         calls = partial(workloads.random_prompts, 32, 1024, {**FIXED, "gen_length": 256, **settings})
         return Case(f"{name}_32", 32, calls, floor="in_step")
 
+    if card and card.canvas_length:
+        formats = {"": {}, "fp8_": _FP8, "int4_": {"quantization": "int4", "max_memory_gib": 22}}  # 22 GiB is 24 GB.
+        return [
+            replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), floor=None)
+            for name, server in formats.items()
+            for clients in (1, 32)
+        ]
     if card and card.block_causal:
         ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
         peers = [

@@ -13,7 +13,7 @@ SHAPES = Path(__file__).parent / "shapes"
 class BenchOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    shape: Literal["llada-8b", "dream-7b", "sdar-8b", "llada2-mini"] | None = Field(
+    shape: Literal["llada-8b", "dream-7b", "sdar-8b", "llada2-mini", "diffusiongemma-26b"] | None = Field(
         None, description="A model's shape, with random weights. Default: `llada-8b` on a GPU, without `ckpt_path`."
     )
     cases: list[str] | None = Field(

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from acdir_server.bench.baselines import Baselines
-from acdir_server.bench.cases import BLOCK_CAUSAL_MAIN_CASES, DEMO_CASES, MAIN_CASES, Case, all_cases, choose_cases
+from acdir_server.bench.cases import (
+    BLOCK_CAUSAL_MAIN_CASES,
+    CANVAS_MAIN_CASES,
+    DEMO_CASES,
+    MAIN_CASES,
+    Case,
+    all_cases,
+    choose_cases,
+)
 from acdir_server.bench.child import serving
 from acdir_server.bench.gpu_peak import GpuPeak
 from acdir_server.bench.load import send
@@ -45,7 +53,9 @@ def with_default_model(options: EngineOptions, device: torch.device, shape: str 
 def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOptions:
     """Add the standard schedule unless one is set: two tokens per step, or one in SDAR's blocks of 4."""
     named = options.named()
-    if named.keys().isdisjoint(SCHEDULE_SETTINGS):
+    if card.canvas_length:
+        named.setdefault("gen_length", 4 * card.canvas_length)
+    elif named.keys().isdisjoint(SCHEDULE_SETTINGS):
         named["tokens_per_step"] = 1 if named.get("block_length", card.defaults.get("block_length", 32)) <= 4 else 2
     return EngineOptions(**named)
 
@@ -59,12 +69,13 @@ class Suite:
         self.device = choose_device(options.first_device)
         self.options = with_default_model(options, self.device, bench.shape)
         card = EngineConfig(self.options).card
-        if "diffusion" not in card.algorithms:
+        if "autoregressive" in card.algorithms:
             raise UsageError("The cases are for diffusion models. Compare an autoregressive one's settings with --ab.")
         self.options = _with_standard_schedule(self.options, card)
         self._config = config = EngineConfig(self.options)
         cases = all_cases(bench, Planner(config).defaults.gen_length, config.critic_config is not None, card)
         main_cases = BLOCK_CAUSAL_MAIN_CASES if card.block_causal else MAIN_CASES
+        main_cases = CANVAS_MAIN_CASES if card.canvas_length else main_cases
         patterns = bench.cases or (main_cases if self.device.type == "cuda" or card.block_causal else DEMO_CASES)
         self.cases = choose_cases(cases, patterns)
         if not bench.cases and self.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
@@ -89,7 +100,7 @@ class Suite:
 
     def run(self) -> None:
         """Run the cases, filling `report`. If one server fails, the other servers' cases still run."""
-        floors = self._baselines()
+        floors = {} if self._config.card.canvas_length else self._baselines()  # The plain loop needs masks.
         served = [case for case in self.cases if case.server is not None and not case.peer]
         servers = [case.server or {} for case in served]
         for index, server in enumerate(servers):

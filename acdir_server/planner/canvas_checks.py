@@ -15,8 +15,8 @@ def check_canvas_settings(config: EngineConfig, settings: RequestSettings) -> No
         return
     for name in IDLE_UNDER_RENOISE:
         if not _is_neutral(name, settings):
-            remedy = "Its sampler has t_max and t_min" if name in _SAMPLING else "It denoises whole canvases"
-            raise RequestError(f"{name} means nothing for {family}. {remedy}, so leave {name} out.", name)
+            instead = ": its sampler has t_max and t_min instead" if name in _SAMPLING else ""
+            raise RequestError(f"{family} does not take {name}{instead}. Leave it out.", name)
     if settings.block_length != length:
         raise RequestError(f"{family}'s canvases have {length} tokens. Leave block_length out.", "block_length")
     if settings.t_max <= settings.t_min:

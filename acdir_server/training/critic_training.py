@@ -26,6 +26,7 @@ from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import DecodingSettings
 from acdir_server.training.former_state import former_options, is_former, migrate_checkpoint
+from acdir_server.training.judge_only import judge_only_recipe, run_judge_stages
 from acdir_server.training.judge_training import Exploring
 from acdir_server.training.problem_sets import ProblemSets
 from acdir_server.training.ranks import Ranks
@@ -52,7 +53,7 @@ def train_critic(
     workspace = Workspace(output)
     begun = workspace.begun()
     data, recipe = former_options(begun, data, recipe) if is_former(begun) else (data.scaled(recipe.scale), recipe)
-    recipe = recipe.scaled()
+    flags, recipe = recipe.model_fields_set, recipe.scaled()
     if not (recipe.supervised_steps or options.critic_ckpt_path):
         raise UsageError("There is nothing to train. Give --supervised_steps above 0.")
     if options.unmask_policy == "critic":
@@ -63,7 +64,7 @@ def train_critic(
         placed = ranks.device(options.device, options.devices)
         overrides = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
         config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | overrides))
-        if "diffusion" not in config.card.algorithms:
+        if "autoregressive" in config.card.algorithms:
             raise UsageError(f"A critic remasks tokens, and {config.family_name} has no masks. Give a diffusion model.")
         planner = Planner(config)
         named = {"gen_length": planner.defaults.gen_length}  # Otherwise block-causal rollouts may fill the context.
@@ -72,6 +73,8 @@ def train_critic(
             restore_former_defaults(config)
             planner = Planner(config)
         sets = ProblemSets(data, planner, options)
+        if config.card.canvas_length:
+            recipe = judge_only_recipe(recipe, flags, sets, config.family_name)
         start = locate(options.critic_ckpt_path, "critic") if options.critic_ckpt_path else None
         device = choose_device(config.options.first_device)
         if device.type == "cpu" and recipe.rollouts >= CriticRecipe().rollouts:
@@ -92,7 +95,7 @@ def train_critic(
                     restore_former_defaults(engine.config)
                     engine.planner = Planner(engine.config)
                 training = TrainingRun(engine, critic, sets, recipe, ranks, workspace, save_seconds)
-                choice, facts = run_stages(training, rule)
+                choice, facts = (run_judge_stages if config.card.canvas_length else run_stages)(training, rule)
             ranks.gather([])
             if ranks.leads:
                 facts |= {"version": __version__, "ranks": ranks.count, "data": Path(data.data or "demo").name}
@@ -116,7 +119,7 @@ def train_critic(
 def _settings_to_store(config: EngineConfig, choice: Choice) -> dict[str, Any]:
     """Return the chosen settings, with the decoding flags and environment under which they were validated."""
     given = DecodingSettings(**config.layers[-2] | config.layers[-1])
-    unused = set() if choice.chosen.settings["unmask_policy"] in config.policy_plugins else {"plugin_options"}
+    unused = set() if choice.chosen.settings.get("unmask_policy") in config.policy_plugins else {"plugin_options"}
     flags = given.model_dump(mode="json", include=given.model_fields_set - unused)
     return flags | {"retry": "backtrack"} | choice.chosen.settings
 

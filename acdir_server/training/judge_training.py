@@ -47,12 +47,13 @@ class Exploring(CountSet):
 
 
 class JudgeTraining:
-    def __init__(self, run: TrainingRun, rule: Exploring, labels: str) -> None:
+    def __init__(self, run: TrainingRun, rule: Exploring, labels: str, retry: str = "backtrack") -> None:
         assert run.critic.judge is not None
         self.run, self.rule, self.judge, self._by_reference = run, rule, run.critic.judge, labels == "reference"
         self.judge.calibration.copy_(torch.tensor([1.0, 0.0]))
         self._first_weights = copy.deepcopy(self.judge.state_dict())
         self._tries: list[Trajectories] = []
+        self._retry = retry
 
     def explore(self, schedules: Sequence[Settings]) -> None:
         """Collect retries of every answer, right or wrong, and replays. Fit the gate and a first judge to them."""
@@ -74,7 +75,7 @@ class JudgeTraining:
 
     def calibrate(self, schedules: Sequence[Settings]) -> None:
         """Scale the scores to probabilities, on the validation problems' first tries and their first retries."""
-        settings = [each | {"max_tries": 2, "retry": "backtrack"} for each in schedules]
+        settings = [each | {"max_tries": 2, "retry": self._retry} for each in schedules]
         found = search(self.run, "judge calibration", settings, _SERVED_ACCEPT)
         tries = [each for own in found for problem in own.tries for each in problem]
         scores = np.clip([each.score for each in tries], 1e-7, 1 - 1e-7)
@@ -84,7 +85,7 @@ class JudgeTraining:
     def _collect(
         self, stage: str, first: int, schedules: Sequence[Settings], tries: int, accept_score: float, noise: float
     ) -> None:
-        run, own = self.run, {"max_tries": tries, "retry": "backtrack", "trace": True}
+        run, own = self.run, {"max_tries": tries, "retry": self._retry, "trace": True}
 
         def roll_out(numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
             items = run.sets.training(first + numbers.start, len(numbers))

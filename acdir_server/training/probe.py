@@ -25,7 +25,7 @@ class Opinion(NamedTuple):
     hidden: Tensor | None  # [wanted positions, states, actor width], in reading order
 
 
-class _Canvases(DecodingAlgorithm):
+class Canvases(DecodingAlgorithm):
     """Whole sequences, and rows to read from them. Their prompts differ, so positions count from the first token."""
 
     def __init__(self, job: Job, context: DecodingContext, segments: list[Segment], asked: np.ndarray) -> None:
@@ -95,7 +95,7 @@ class Probe:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.models.actor.embed(tokens).bfloat16()
 
-    def _passes(self, ids: np.ndarray, picked: np.ndarray) -> Iterator[_Canvases]:
+    def _passes(self, ids: np.ndarray, picked: np.ndarray) -> Iterator[Canvases]:
         """Runs of canvases that fit in one pass. An id below 0 is padding."""
         ids, picked = ids[picked.any(axis=1)], picked[picked.any(axis=1)]
         present = ids >= 0
@@ -108,7 +108,7 @@ class Probe:
             segments = [Segment(0, len(each), len(each), each, block_length=self._block_length) for each in sequences]
             owners = picked[start:stop].nonzero()[0]
             rows = (owners, positions[start:stop][picked[start:stop]], np.zeros_like(owners))
-            yield _Canvases(self._job, self._context, segments, np.stack(rows, axis=1))
+            yield Canvases(self._job, self._context, segments, np.stack(rows, axis=1))
             start = stop
 
     def _choose(self, features: Tensor, asked: Tensor, temperature: Tensor | None) -> Tensor:

@@ -58,7 +58,8 @@ def record(choice: Choice) -> dict[str, Any]:
 
 def described(point: Point) -> str:
     settings = point.settings
-    parts = ["gate" if settings["unmask_policy"] == "critic" else settings["unmask_policy"]]
+    order = settings.get("unmask_policy") or settings["algorithm"]
+    parts = ["gate" if order == "critic" else order]
     if "confidence_threshold" in settings:
         parts[0] += f" {settings['confidence_threshold']}"
     if settings["remask_method"] == "count_set":

@@ -11,6 +11,7 @@ from acdir_server.jobs import Job
 from acdir_server.metrics.datafile import Item
 from acdir_server.networks.critic.network import Critic
 from acdir_server.settings import RequestSettings
+from acdir_server.training.canvas_probe import CanvasProbe
 from acdir_server.training.probe import Probe
 from acdir_server.training.problem_sets import ProblemSets
 from acdir_server.training.ranks import Ranks
@@ -36,7 +37,7 @@ class TrainingRun:
     probe: Probe = field(init=False)
 
     def __post_init__(self) -> None:
-        self.probe = Probe(self.engine)
+        self.probe = (CanvasProbe if self.engine.config.card.canvas_length else Probe)(self.engine)
 
     @property
     def device(self) -> torch.device:

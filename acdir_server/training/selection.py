@@ -84,13 +84,23 @@ def choose(run: TrainingRun, actor: list[Point], gated: list[Point], budget: flo
     else:
         points = measure(run, "selection", [each | {"remask_method": "count_set"} for each in schedules if remasks])
     actor, gated = (_with_budget_spent(run, sweep, budget) for sweep in (actor, gated))
-    rival, with_critic = _best(actor, budget), _best([*points, *gated] or actor, budget)
+    return _decide(actor, [*gated, *points], _best([*points, *gated] or actor, budget), budget)
+
+
+def choose_restarts(run: TrainingRun, actor: list[Point], way: Settings, budget: float) -> Choice:
+    """Try only restarts, for an actor that has no other way to use the critic."""
+    points = _with_retries(run, [way], budget)
+    return _decide(actor, points, _best(points, budget), budget)
+
+
+def _decide(actor: list[Point], others: list[Point], with_critic: Point, budget: float) -> Choice:
+    rival = _best(actor, budget)
     change = paired_difference(rival.right, with_critic.right)
     lead = change.rescued - change.broken
     is_better = lead > math.sqrt(change.rescued + change.broken)
     is_faster = lead >= 0 and with_critic.mean_passes < _CLEARLY_FEWER_PASSES * rival.mean_passes
     fits = with_critic.cautious_passes <= max(budget, rival.cautious_passes)
-    return Choice(with_critic if fits and (is_better or is_faster) else rival, rival, [*actor, *gated, *points], budget)
+    return Choice(with_critic if fits and (is_better or is_faster) else rival, rival, [*actor, *others], budget)
 
 
 def _with_retries(run: TrainingRun, ways: Sequence[Settings], budget: float) -> list[Point]:
@@ -114,8 +124,8 @@ def _with_retries(run: TrainingRun, ways: Sequence[Settings], budget: float) -> 
     points = list(map(best_of, searches))
     ranked = sorted(range(len(points)), key=lambda index: _rank(points[index], budget), reverse=True)
     for index in ranked[:_WAYS_WITH_MANY_TRIES]:
-        points[index] = _best([points[index], *with_many_tries(searches[index], "backtrack")], budget)
-    return points + with_many_tries(searches[ranked[0]], "restart")
+        points[index] = _best([points[index], *with_many_tries(searches[index], ways[index]["retry"])], budget)
+    return points if ways[0]["retry"] == "restart" else points + with_many_tries(searches[ranked[0]], "restart")
 
 
 def _best(points: Sequence[Point], budget: float) -> Point:

@@ -54,6 +54,7 @@ def as_options(flags):
         ([11.5, 11.5], {}, ["--devices cuda:0,cuda:1"], []),
         ([11.5], {"host": 4}, ["--quantization int4"], ["--offload weights", "--devices cuda:0,cpu"]),
         ([23.5], {"shape": "llada2-mini"}, ["--quantization int8"], []),
+        ([22], {"shape": "diffusiongemma-26b"}, ["--quantization int4"], ["--quantization int8", "--offload cache"]),
         ([23.5], {"actor_forward_dtype": "float32"}, ["--actor_forward_dtype bfloat16"], []),
         ([79], {"max_memory_gib": 12}, ["--quantization int8", "a higher --max_memory_gib"], []),
         ([11.5], {"shape": "sdar-8b", "quantization": "int8"}, ["--quantization int4"], []),  # No room for a cache.

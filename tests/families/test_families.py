@@ -137,7 +137,6 @@ def test_an_adapter_reaches_fused_heads_and_single_experts(family_checkpoint, tm
     ("family", "changes", "options", "message"),
     [
         ("dream", {}, {"actor_forward_backend": "lmdeploy"}, "it runs only LLaDA, and this actor is Dream"),
-        ("llada2", {}, {"quantization": "fp8"}, "is for dense models"),
         ("sdar", {"rope_scaling": {"rope_type": "yarn"}}, {}, "sets rope_scaling"),
         ("sdar", {"rope_parameters": {"rope_type": "yarn"}}, {}, "sets rope_type to 'yarn'"),
         ("sdar", {"num_key_value_heads": 3}, {}, "key heads must divide"),

@@ -12,6 +12,7 @@ MODELS = {
     "tiny-dream": "dream",
     "tiny-sdar": "sdar",
     "tiny-llada2": "llada2",
+    "tiny-diffusion-gemma": "diffusion_gemma",
 }
 # docs/reference/models.md names these as not implemented.
 LEFT_OUT = {
@@ -20,6 +21,7 @@ LEFT_OUT = {
 }
 # Only names, settings, token ids and step numbers are kept.
 SAMPLER_KEYS = ("name", "adapter", "settings", "prompt_ids", "output_ids", "commit_step", "edits")
+CANVAS_KEYS = ("name", "settings", "seed", "prompt_ids", "output_ids", "accepted")
 LIKELIHOOD_KEYS = ("name", "cfg_scale", "add_bos", "context_ids", "continuation_ids", "suffix_ids", "greedy_ids")
 
 
@@ -41,11 +43,12 @@ def full_likelihood_cases(full_data, family):
 def extract_cases(full_data):
     """Return the cases to store, by the stem of their file."""
     files = {}
-    for family in dict.fromkeys(MODELS.values()):
+    for family in ("llada", "dream", "sdar", "llada2"):
         passes = "reference_forwards" if family == "llada2" else "effective_steps"
         files[family] = [
             pick(case, SAMPLER_KEYS) | {"passes": case[passes]} for case in full_sampler_cases(full_data, family)
         ]
+    files["diffusion_gemma"] = [pick(case, CANVAS_KEYS) for case in full_sampler_cases(full_data, "diffusion_gemma")]
     for family in ("llada", "dream"):
         files[f"{family}-likelihood"] = [
             pick(case, LIKELIHOOD_KEYS) for case in full_likelihood_cases(full_data, family)

@@ -11,6 +11,7 @@ from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.settings import DIFFUSION_SETTINGS, STEPLESS_POLICIES, DecodingSettings, RequestSettings
+from acdir_server.settings.in_force import IDLE_UNDER_RENOISE
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,13 +48,14 @@ async def about(request: Request) -> Response:
     context = Context.of(request)
     config = context.config
     baseline = context.planner.merge(RequestSettings(remask_method="actor_only"))  # Without the critic's own method.
+    methods = {"actor_only", *config.judges} if config.card.canvas_length else config.remask_methods
     return json_response(
         {
             "model": config.model_id,
             "family": config.family_name,
             "checkpoint": config.options.ckpt_path,
             "is_demo": config.is_demo,
-            "remask_methods": sorted(config.remask_methods),
+            "remask_methods": sorted(methods),
             "unmask_policies": sorted(config.unmask_policies),
             "policies_without_steps": ["entropy_bounded"] if config.card.block_causal else STEPLESS_POLICIES,
             "fast_modes": config.card.fast_modes if config.card.supports_cache else _UNCACHED_MODES,
@@ -90,7 +92,9 @@ def unavailable_settings(config: EngineConfig) -> dict[str, str]:
         "retry": no_judge,
         "edit_threshold": not config.card.edits and "Only LLaDA2.1 edits its tokens.",
     }
-    if "diffusion" not in config.card.algorithms:
+    if config.card.canvas_length:
+        reasons |= dict.fromkeys((*IDLE_UNDER_RENOISE, "block_length"), "This model has a sampler of its own.")
+    elif "diffusion" not in config.card.algorithms:
         reasons |= dict.fromkeys(DIFFUSION_SETTINGS, "This model is autoregressive.")
     return {name: reason for name, reason in reasons.items() if reason}
 

@@ -34,6 +34,12 @@ const MEANINGS = {
     truncate_future: "Hides the later blocks. Approximate.",
   },
 };
+// What DiffusionGemma makes of the settings that it shares with other models.
+const UNDER_RENOISE = {
+  remask_method: "A critic judges the whole answer, and remasks nothing.",
+  confidence_threshold: "The mean entropy, in nats, below which a canvas may end.",
+  entropy_bound: "A higher bound keeps more tokens a step.",
+};
 let server = null;
 
 export function offer(about) {
@@ -130,8 +136,10 @@ function explain() {
     confidence_threshold: policy === "critic" ? "The gate's score at which a token is committed." : undefined,
     trace_scores: { count_set: "Marks the tokens that the critic doubts.", low_confidence: "Marks the tokens that the actor finds unlikely." }[method],
   };
+  const own = server.defaults.algorithm === "renoise" ? UNDER_RENOISE : {};
+  for (const name in own) unused[name] = false;
   for (const field of fields) {
-    const meaning = field.name in MEANINGS ? (MEANINGS[field.name][field.value] ?? "A plug-in.") : (hints[field.name] ?? field.dataset.hint);
+    const meaning = own[field.name] ?? (field.name in MEANINGS ? (MEANINGS[field.name][field.value] ?? "A plug-in.") : (hints[field.name] ?? field.dataset.hint));
     field.disabled = Boolean(unused[field.name]);
     field.parentElement.querySelector("small").textContent = unused[field.name] || meaning;
   }

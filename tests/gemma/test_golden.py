@@ -1,0 +1,105 @@
+"""DiffusionGemma against transformers' sampler, token for token."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from acdir_server import Engine
+from tests.api.harness import CHAT, COMPLETIONS, JUDGE, Server, chat_body, error_of, joined, text_of
+from tests.golden.checkpoints import read_cases
+from tests.golden.gemma import check_result, job_of
+
+CASES = read_cases("diffusion_gemma")
+
+
+def check_together(engine, cases=CASES, **extra):
+    results = engine.run([job_of(engine, case, **extra) for case in cases])
+    for result, case in zip(results, cases, strict=True):
+        check_result(result, case)
+    return results
+
+
+def test_every_case_matches_in_one_batch(engine):
+    assert len(CASES) == 22
+    check_together(engine, cache_salt="together")
+
+
+@pytest.mark.slow
+def test_every_case_matches_alone(engine):
+    for case in CASES:
+        check_together(engine, [case], cache_salt=case["name"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{"max_batch_tokens": 40}, {"devices": "cpu,cpu,cpu"}, {"offload": "weights"}],
+    ids=["in chunks", "in stages", "offloaded"],
+)
+def test_cases_match_however_the_pass_is_cut(gemma, options, monkeypatch):
+    monkeypatch.setattr("acdir_server.networks.models.pipeline_stage.PIECE_ROWS", 29)
+    monkeypatch.setattr("acdir_server.networks.kernels.sampling.PlainSampling.logits_at_once", 1)
+    with Engine(gemma, **options if "devices" in options else options | {"device": "cpu"}) as engine:
+        check_together(engine, [case for case in CASES if case["name"] in ("long-chat", "prompt-fills-window")])
+
+
+@pytest.mark.slow
+def test_the_published_fp8_layout_stays_in_fp8_and_matches(full_data):
+    with Engine(full_data / "tiny-diffusion-gemma-fp8", device="cpu") as engine:
+        block = engine.models.actor.blocks[0]
+        assert {block.qkv.weight.dtype, block.experts.gate_up.dtype} == {torch.float8_e4m3fn}
+        assert check_together(engine)[0].stats["quantization"] == "fp8"
+
+
+@pytest.mark.gpu
+def test_every_case_matches_on_a_gpu(gemma):
+    with Engine(gemma, device="cuda", actor_forward_dtype="float32", max_batch_size=32) as engine:
+        check_together(engine)
+        assert all(result.stats["cached_tokens"] for result in check_together(engine, CASES[:3]))
+
+
+@pytest.mark.parametrize("quantization", ["none", "fp8", "int4"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_bfloat16_mostly_gives_the_first_steps_tokens(gemma, device, quantization):
+    (case,) = (case for case in CASES if case["name"] == "one-step")
+    options = {"actor_forward_dtype": "bfloat16", "quantization": quantization, "max_batch_size": 4}
+    with Engine(gemma, device=device, **options) as engine:
+        one_step, longer = engine.run([job_of(engine, each, ignore_eos=True) for each in (case, CASES[0])])
+    # Chance would get one token in 640.
+    same = sum(ours == golden for ours, golden in zip(one_step.canvas_ids[:16], case["output_ids"], strict=False))
+    assert same >= {"none": 11, "fp8": 8, "int4": 4}[quantization], same
+    assert len(longer.token_ids) == 16
+
+
+@pytest.mark.slow
+def test_every_case_matches_through_http(full_data, full_golden, gemma, tmp_path):
+    def request_of(case):
+        fields = case["overrides"] | {"seed": case["seed"], "max_tokens": case["settings"]["max_new_tokens"]}
+        if case["messages"] is None or "tools" in case["template_kwargs"]:
+            return COMPLETIONS, {"prompt": case["prompt_text"], **fields}
+        return CHAT, chat_body(case["messages"], chat_template_kwargs=case["template_kwargs"], **fields)
+
+    cases, model = full_golden["cases"], full_data / "tiny-diffusion-gemma"
+    with Server(tmp_path, "--ckpt_path", model, "--critic_ckpt_path", gemma / "critic") as server:
+        with ThreadPoolExecutor(len(cases)) as pool:
+            replies = list(pool.map(lambda case: server.ask(*request_of(case)), cases))
+        for reply, case in zip(replies, cases, strict=True):
+            (choice,) = reply["choices"]
+            assert (text_of(choice), choice["finish_reason"]) == (case["text"], case["finish_reason"]), case["name"]
+            assert reply["usage"]["prompt_tokens"] == len(case["prompt_ids"])
+        chunks = server.stream(*request_of(cases[1]))
+        assert joined(chunks) == cases[1]["text"]
+        assert (
+            sum(bool(text_of(choice)) for chunk in chunks for choice in chunk["choices"]) == 3
+        )  # One for each canvas.
+
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+        assert "text only" in error_of(server.post(CHAT, chat_body([{"role": "user", "content": [image]}])))["message"]
+        assert error_of(server.post(CHAT, chat_body(top_p=0.9)))["param"] == "top_p"
+        (judged,) = server.ask(JUDGE, chat_body(answers=["It is 42."]))["data"]
+        assert "".join(each["token"] for each in judged["tokens"]) == "It is 42."
+        assert server.http.get("/playground/about").json()["remask_methods"] == ["actor_only", "count_set"]
+        server.wait_idle()
