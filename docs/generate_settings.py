@@ -21,7 +21,7 @@ from acdir_server.settings.in_force import JUDGING_SETTINGS
 from acdir_server.settings.introspection import choices, field_names, shown_default
 
 PAGE = Path(__file__).parent / "reference" / "settings.md"
-SET_BY_FAMILIES = ("block_length", "block_steps", "unmask_policy", "confidence_threshold")
+SET_BY_FAMILIES = ("block_length", "block_steps", "unmask_policy", "confidence_threshold", "entropy_bound")
 TEXT = """\
 <!-- Written by `python docs/generate_settings.py`. Edit that script or the fields' descriptions. -->
 # Settings

@@ -54,7 +54,7 @@ def fit_reply_size(body: GenerationRequest, jobs: list[Job], options: ServerOpti
 
 def _cut(job: Job, length: int) -> Job:
     settings, length = job.settings, min(length, job.settings.gen_length)
-    steps = Schedule(length, settings.block_length, settings.block_steps).steps
+    steps = Schedule(length, settings.block_length, settings.block_steps).steps if settings.block_steps else 0
     return replace(job, settings=settings.model_copy(update={"gen_length": length, "steps": steps}))
 
 
@@ -79,6 +79,8 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
     if settings.trace:
         per_token = _TRACED_TOKEN + _TRACED_REMASKS * (settings.remask_method != "actor_only")
         per_token += _TRACED_EDITS * (settings.edit_threshold is not None)
+        if settings.algorithm == "renoise":  # Every step may change every token.
+            per_token = _TRACED_TOKEN * settings.max_denoising_steps
         steps = sum(job.settings.steps for job in jobs)
         sizes["trace"] = settings.max_tries * (tokens * per_token + steps * _TRACED_STEP)
         if settings.trace_scores:

@@ -135,7 +135,10 @@ class Suite:
     def _baselines_of(self, quantization: str) -> dict[str, float]:
         cases = [case for case in self.cases if self._quantization(case) == quantization]
         plain = [case for case in cases if case.server is None]
-        has_floor = self.device.type == "cuda" and quantization in ("none", "fp8")
+        has_experts = getattr(self._config.actor_config, "experts", None) is not None  # Their FP8 has no kernel.
+        has_floor = self.device.type == "cuda" and (
+            quantization == "none" or (quantization == "fp8" and not has_experts)
+        )
         floored = [case for case in cases if case.floor and has_floor]
         if quantization == "none" and not plain and not floored:
             return {}

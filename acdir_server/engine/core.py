@@ -84,6 +84,9 @@ class EngineCore:
             remedy = "Shorten" if self.config.card.block_causal else "Use llada_fast_mode full_window, shorten"
             problem = f"The request needs a cache of {needed} tokens; memory holds {held}."
             self._end(request, Ending("failed", f"{problem} {remedy} it, or give the server more memory.", True))
+        elif (needed := algorithm.window_tokens) > (held := self.capacity.window_slots):
+            problem = f"Judging this reply needs a cache of {needed} tokens in the sliding layers; memory holds {held}."
+            self._end(request, Ending("failed", f"{problem} Lower max_tokens, or give the server more memory.", True))
         else:
             self.scheduler.add(request)
 

@@ -129,9 +129,9 @@ class DecodingSettings(BaseModel):
         ge=0,
         le=1e9,
         description="The sum of entropies, in nats, that an `entropy_bounded` step stays below. "
-        "DiffusionGemma: the same for the tokens that a step keeps, less the last.",
+        "DiffusionGemma leaves the last token out of the sum.",
     )
-    max_denoising_steps: Length = Field(48, description="DiffusionGemma: the most steps in a canvas.")
+    max_denoising_steps: int = Field(48, ge=1, le=4096, description="DiffusionGemma: the most steps in a canvas.")
     t_max: float = Field(0.8, gt=0, le=100, description="DiffusionGemma: the temperature of a canvas's first step.")
     t_min: float = Field(0.4, ge=0, le=100, description="DiffusionGemma: the temperature that the steps fall towards.")
     stability_threshold: Count = Field(1, description="DiffusionGemma: earlier steps that must agree to end a canvas.")

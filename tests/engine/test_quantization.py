@@ -60,6 +60,18 @@ def test_the_layers_take_what_their_config_says(family_checkpoint, family, quant
     assert held == layer_bytes(config.actor_config, models.kernels.linear_method, torch.float32)
 
 
+def test_fp8_experts_are_small_and_close(family_checkpoint):
+    loaded = [
+        load_models(EngineConfig(EngineOptions(ckpt_path=family_checkpoint("llada2"), device="cpu", quantization=name)))
+        for name in ("none", "fp8")
+    ]
+    rows, actor = torch.randn(40, 64, generator=torch.Generator().manual_seed(0)), loaded[1].actor
+    whole, in_fp8 = (each.kernels.add_experts(rows, each.actor.blocks[1].experts, 0 * rows) for each in loaded)
+    assert 0 < (in_fp8 - whole).norm() < 0.07 * whole.norm()
+    held = [sum(each.nbytes for each in block.state_dict().values()) for block in actor.blocks]
+    assert held == layer_bytes(actor.config, actor.kernels.linear_method, torch.float32)
+
+
 def test_only_one_layer_at_a_time_has_its_full_weights(checkpoint, monkeypatch):
     to_empty, blocks, most = torch.nn.Module.to_empty, [], []
 

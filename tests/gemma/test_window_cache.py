@@ -58,7 +58,7 @@ def test_a_sequence_far_longer_than_the_window_pool_runs_and_shares_its_prefix(e
 
 def test_a_judged_reply_that_the_pool_cannot_hold_is_refused(engine, small_core):
     result = alone(small_core(window_slots=2 * PAGE_SIZE), job_of(engine, [20], gen_length=128, max_tries=2))
-    assert result.status == "failed" and "Lower max_tokens" in result.error
+    assert result.too_large and "Lower max_tokens" in result.error
 
 
 @pytest.mark.slow

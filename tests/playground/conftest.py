@@ -19,7 +19,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family_server(checkpoint, tmp_path_factory):
-    """Call it with `llada`, `dream`, `sdar` or `llada2`, for a server of that tiny model. SDAR has its real context."""
+    """Call it with `llada`, `dream`, `sdar`, `llada2` or `gemma`, for a tiny model's server. SDAR's context is real."""
+    from tests.golden.gemma import write_checkpoint
     from tests.tiny import write_family
 
     contexts = {"dream": 1024, "sdar": 32768, "llada2": 512}
@@ -29,6 +30,8 @@ def family_server(checkpoint, tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         if name == "llada":
             return servers.enter_context(Server(folder, "--ckpt_path", checkpoint))
+        if name == "gemma":
+            return servers.enter_context(Server(folder, "--ckpt_path", write_checkpoint(folder / "actor")))
         actor = write_family(folder / "actor", name, max_position_embeddings=contexts[name])
         return servers.enter_context(Server(folder, "--ckpt_path", actor, "--max_model_len", contexts[name]))
 

@@ -44,5 +44,16 @@ def test_the_canvas_shown_is_the_one_that_the_traces_size_leaves(locked, family_
     assert length < 30_000
 
 
+def test_diffusiongemma_is_offered_only_its_own_settings(locked, family_server):
+    page, server = locked, family_server("gemma")
+    visit(page, server)
+    ask(page, "Hello", gen_length=20, entropy_bound=2, seed=7)
+    finish(page)
+    shown = page.locator("#settings").evaluate(SHOWN)
+    assert shown.keys() == {"remask_method", "gen_length", "confidence_threshold", "entropy_bound", "seed"}
+    assert shown == {name: as_shown(server.rows(seed=7)[-1][name]) for name in shown}
+    expect(page.locator(".canvas .token")).to_have_count(32)
+
+
 def as_shown(value):
     return "off" if value is None else value if isinstance(value, str) else f"{value:g}"

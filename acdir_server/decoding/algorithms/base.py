@@ -189,6 +189,11 @@ class DecodingAlgorithm(ABC):
         return self.max_length if self.cache.keeps_cache else 0
 
     @property
+    def window_tokens(self) -> int:
+        """The slots in sliding layers without which the job cannot finish."""
+        return 0
+
+    @property
     def earliest_start(self) -> int:
         """No later segment starts before this, unless the cache is reset. A sliding layer needs no older window."""
         return 0

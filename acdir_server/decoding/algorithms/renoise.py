@@ -38,6 +38,8 @@ def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
     from acdir_server.decoding.algorithms.renoise_constrained import ConstrainedRenoise
     from acdir_server.decoding.algorithms.renoise_replay import RenoiseReplay
 
+    if context.rule.name != "actor_only" and context.rule != context.judge:
+        raise RequestError(f"This model has no masks, and {context.rule.name} judges no answers. Use actor_only.")
     if job.answer is not None:
         return RenoiseReplay(job, job.answer, context)
     return ConstrainedRenoise(job, job.grammar, context) if job.grammar else Renoise(job, context)
@@ -108,6 +110,10 @@ class Renoise(GenerationAlgorithm):
         return self.offset + self.open.stop
 
     @property
+    def window_tokens(self) -> int:
+        return self.context.card.window_slots(_reply_length(self.job, self.context) if self.context.judge else 0)
+
+    @property
     def earliest_start(self) -> int:
         """A judge's pass and a further try go back to the end of the prompt."""
         return min(self.cache.valid, self.offset) if self.context.judge else self.cache.valid
@@ -147,13 +153,7 @@ class Renoise(GenerationAlgorithm):
 
     def _empty_cache(self) -> CanvasCache:
         context, card = self.context, self.context.card
-        held = card.window_slots(_reply_length(self.job, context) if context.judge else 0)
-        spare = context.window_tokens - held
-        if spare < 0:
-            raise RequestError(
-                f"Judging this reply needs {held} tokens of cache in the sliding layers; memory holds "
-                f"{context.window_tokens}. Lower max_tokens, or give the server more memory."
-            )
+        spare = context.window_tokens - self.window_tokens
         return CanvasCache(self.offset, card.canvas_length, min(context.chunk_tokens, card.canvas_length + spare))
 
     def _logits_request(self) -> LogitsRequest:
