@@ -81,7 +81,8 @@ class Baselines:
         """Quantise the model for good, so that later floors are that format's, and say how far the logits move."""
         actor, device, options = self._actor, self._models.device, self._options
         quantized = options.model_copy(update={"quantization": quantization})
-        kernels = choose_kernels(quantized, device, self._models.dtype, actor.config.head_size)
+        with_experts = actor.config if actor.config.experts and quantization == "fp8" else None  # Another FP8 method.
+        kernels = choose_kernels(quantized, device, self._models.dtype, actor.config.head_size, with_experts)
         before = self._probe_logits()
         kernels.prepare(actor.blocks)
         actor.stages[0].kernels = kernels

@@ -1,7 +1,7 @@
 """The blocks' matrix products in FP8 (E4M3). The embedding, attention and the output head keep their dtype.
 
 Weights have per-channel scales and activations per-token scales, so one request's values cannot change how another
-request's are rounded.
+request's are rounded. A model with experts has only its weights in FP8.
 """
 
 from typing import Any

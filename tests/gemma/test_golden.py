@@ -96,7 +96,7 @@ def test_every_case_matches_through_http(full_data, full_golden, gemma, tmp_path
             sum(bool(text_of(choice)) for chunk in chunks for choice in chunk["choices"]) == 3
         )  # One for each canvas.
 
-        traced = server.choice("Hi", trace=True, logit_bias={16: 100}, max_denoising_steps=1000)["acdir"]
+        traced = server.choice("Hi", trace=True, logit_bias={16: 100}, max_denoising_steps=200)["acdir"]
         assert traced["open_ended"] and traced["gen_length"] < 4000  # Shortened, so that its trace stays in bounds.
 
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -199,7 +199,7 @@ class KVCacheManager:
 def _prefix_of(request: Request) -> Prefix | None:
     """A guided request has a twin with another prompt, so it shares nothing."""
     cache, job = request.algorithm.cache, request.algorithm.job
-    if not (isinstance(cache, CausalCache) and cache.prompt_blocks_stop) or job.copies > 1:
+    if not (isinstance(cache, CausalCache) and cache.prompt_blocks_stop) or request.algorithm.copies > 1:
         return None
     tokens = np.array(job.prompt.ids[: cache.prompt_blocks_stop], np.int32)
     return Prefix(job.settings.cache_salt, cache.block_length, tokens)
