@@ -52,7 +52,11 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         return Case(f"{name}_32", 32, calls, floor="in_step")
 
     if card and card.canvas_length:
-        formats = {"": {}, "fp8_": _FP8, "int4_": {"quantization": "int4", "max_memory_gib": 22}}  # 22 GiB is 24 GB.
+        formats: dict[str, dict[str, Any]] = {
+            "": {},
+            "fp8_": _FP8,
+            "int4_": {"quantization": "int4", "max_memory_gib": 22},
+        }  # 22 GiB is 24 GB.
         return [
             replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), floor=None)
             for name, server in formats.items()
