@@ -7,32 +7,18 @@ import math
 
 import numpy as np
 
-from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, Judgement, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, LogitsRequest, StepOutput
 from acdir_server.decoding.algorithms.renoise import Proposal, Renoise, judged_filler
-from acdir_server.decoding.algorithms.replay import LOWEST_LOGPROB, least_commits, scored_answer
-from acdir_server.jobs import Job, JudgedAnswer
-from acdir_server.text.detokenizer import Detokenizer
+from acdir_server.decoding.algorithms.replay import LOWEST_LOGPROB, GivenAnswer, least_commits
+from acdir_server.jobs import Job
 
 
-class RenoiseReplay(Renoise):
-    needs_distribution = True
-
+class RenoiseReplay(GivenAnswer, Renoise):
     def __init__(self, job: Job, answer: tuple[int, ...], context: DecodingContext) -> None:
         super().__init__(job, context)
         ends, length = context.special.ends, len(self.canvas)
         turn_end = ends[:2][-1]  # The checkpoint lists eos first, and then the token that ends a turn.
         self._answer, self._given = answer, np.array([*answer, turn_end, *[judged_filler(ends)] * length][:length])
-        self._judgement: Judgement | None = None
-
-    def stats(self) -> dict[str, object]:
-        return super().stats() | {"generated_tokens": 0, "completion_tokens": 0, "tokens_per_forward": 0.0}
-
-    def judged_answer(self) -> JudgedAnswer | None:
-        return scored_answer(self._answer, self._judgement, self.context.tokenizer) if self._judgement else None
-
-    def _new_detokenizer(self) -> Detokenizer:
-        """No stop string cuts the answer."""
-        return Detokenizer(self.context.tokenizer, self.context.special.ends, (), len(self.canvas), self.job.prompt.ids)
 
     def _logits_request(self) -> LogitsRequest:
         request = super()._logits_request()

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, Judgement, LogitsRequest, StepOutput
+from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.decoding.schedule import divide_up
 from acdir_server.jobs import Job, JudgedAnswer, JudgedToken
 from acdir_server.settings import USUAL_GEN_LENGTH
 from acdir_server.text.detokenizer import Detokenizer
-from acdir_server.text.tokenizer import Tokenizer
 
 # After this many passes in a block, each pass commits at least an eighth of it. So a block takes at most 16.
 _UNHURRIED_PASSES = 8
@@ -28,24 +28,37 @@ def least_commits(step: int, block_length: int) -> int:
     return 1 if step < _UNHURRIED_PASSES else divide_up(block_length, _HURRIED_PASSES)
 
 
-def scored_answer(answer: tuple[int, ...], judgement: Judgement, tokenizer: Tokenizer) -> JudgedAnswer:
-    """Return the scores as probabilities of being right."""
-    log_odds_wrong = judgement.token_scores[: len(answer)].astype(np.float64)
-    scores = np.exp(-np.logaddexp(0, log_odds_wrong)).tolist()
-    texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in answer)
-    return JudgedAnswer(judgement.score, tuple(map(JudgedToken, texts, scores)))
+class GivenAnswer(GenerationAlgorithm):
+    """What the replays of all algorithms share. It goes before the algorithm among a class's bases."""
 
-
-class Replay(RetryingDiffusion):
     needs_distribution = True
+    _answer: tuple[int, ...]
+    _judgement: Judgement | None = None
 
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"generated_tokens": 0, "completion_tokens": 0, "tokens_per_forward": 0.0}
+
+    def judged_answer(self) -> JudgedAnswer | None:
+        """Return the scores as probabilities of being right, or None before the judging pass."""
+        if self._judgement is None:
+            return None
+        log_odds_wrong = self._judgement.token_scores[: len(self._answer)].astype(np.float64)
+        scores = np.exp(-np.logaddexp(0, log_odds_wrong)).tolist()
+        texts = (self.context.tokenizer.token_bytes(token).decode(errors="replace") for token in self._answer)
+        return JudgedAnswer(self._judgement.score, tuple(map(JudgedToken, texts, scores)))
+
+    def _new_detokenizer(self) -> Detokenizer:
+        """No stop string cuts the answer."""
+        return Detokenizer(self.context.tokenizer, self.context.special.ends, (), len(self.canvas), self.job.prompt.ids)
+
+
+class Replay(GivenAnswer, RetryingDiffusion):
     def __init__(self, job: Job, answer: tuple[int, ...], context: DecodingContext) -> None:
         # A small cache would shorten an open-ended canvas, and cut the answer. The engine must refuse the job instead.
         super().__init__(job, replace(context, cache_tokens=2**31))
         ends, length = context.special.ends, len(self.canvas)
         self._answer = answer
         self._given = np.array([*answer, *ends[::-1], *[ends[0]] * length][:length])
-        self._judgement: Judgement | None = None
         self.checks.active = False  # `remask_method` only names the judge.
         self.plan()
 
@@ -56,16 +69,6 @@ class Replay(RetryingDiffusion):
             return super().masked_share
         length = USUAL_GEN_LENGTH + -(self.offset + USUAL_GEN_LENGTH) % self.schedule.block_length
         return max(1 - len(self.canvas.commits) / length, 0.0)
-
-    def stats(self) -> dict[str, Any]:
-        return super().stats() | {"generated_tokens": 0, "completion_tokens": 0, "tokens_per_forward": 0.0}
-
-    def judged_answer(self) -> JudgedAnswer | None:
-        return scored_answer(self._answer, self._judgement, self.context.tokenizer) if self._judgement else None
-
-    def _new_detokenizer(self) -> Detokenizer:
-        """No stop string cuts the answer."""
-        return Detokenizer(self.context.tokenizer, self.context.special.ends, (), len(self.canvas), self.job.prompt.ids)
 
     def _logits_request(self) -> LogitsRequest:
         if self.judging:
