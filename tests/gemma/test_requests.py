@@ -41,7 +41,7 @@ def test_a_setting_that_means_nothing_is_refused_by_name(engine, fields):
 def test_what_the_model_cannot_do_is_refused(engine, gemma):
     with pytest.raises(RequestError, match="defines no likelihood"):
         engine.loglikelihood([("a", "b")])
-    with pytest.raises(RequestError, match="Leave suffix out"):
+    with pytest.raises(RequestError, match="cannot see what follows"):
         engine.generate(Raw("a", "b"))
     with pytest.raises(RequestError, match="maximum context length"):  # The canvas is whole, however short the reply.
         engine.generate(Raw([20] * (1024 - CANVAS + 1)), max_tokens=1)
