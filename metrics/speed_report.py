@@ -13,8 +13,8 @@ _COLUMNS = {
     "clients": "clients",
     "tokens/s": "tokens_per_s",
     "requests/s": "requests_per_s",
-    "floor": "floor_tokens_per_s",
-    "share": "share_of_floor",
+    "limit": "limit_tokens_per_s",
+    "share": "share_of_limit",
     "latency p50, s": "latency_p50_s",
     "p99": "latency_p99_s",
     "first text p50, s": "first_text_p50_s",
@@ -26,7 +26,7 @@ _COLUMNS = {
 
 def speed_table(rows: Sequence[Row]) -> str:
     shown = [
-        {**row, "share_of_floor": f"{row['share_of_floor']:.0%}"} if "share_of_floor" in row else row for row in rows
+        {**row, "share_of_limit": f"{row['share_of_limit']:.0%}"} if "share_of_limit" in row else row for row in rows
     ]
     return markdown_table(list(_COLUMNS), [[row.get(key) for key in _COLUMNS.values()] for row in shown])
 

@@ -5,17 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from acdir_server.metrics.physical_limit import CardRates, limit_seconds
 from acdir_server.networks.families import read_family_config
 
 from acdir_server import Engine
-from acdir_server.bench.baselines import Baselines, passes_of
+from acdir_server.bench.baselines import Baselines
+from acdir_server.bench.card_rates import measure_card
 from acdir_server.bench.child import Child, serving
 from acdir_server.bench.load import send
+from acdir_server.bench.model_costs import model_costs
 from acdir_server.bench.options import SHAPES, BenchOptions
+from acdir_server.bench.passes import job_of, passes_of
 from acdir_server.bench.suite import Suite
 from acdir_server.bench.workloads import FIXED, multiple_choice, random_prompts
 from acdir_server.commands import main
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.engine.loading.devices import LINEAR_METHODS
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
@@ -101,7 +107,7 @@ def test_mistakes_are_named_before_anything_runs(bench, flags, message, capsys):
         ("sdar", "full_window"),
     ],
 )
-def test_the_floor_counts_the_passes_that_the_engine_runs(family_checkpoint, family, mode, monkeypatch):
+def test_the_limit_counts_the_passes_that_the_engine_runs(family_checkpoint, family, mode, monkeypatch):
     with Engine(family_checkpoint(family), device="cpu") as engine:
         encode, spans = engine.models.actor.forward, []
         monkeypatch.setattr(
@@ -148,3 +154,37 @@ def test_a_shape_gets_the_standard_schedule_and_its_own_cases(shape, schedule, c
 )
 def test_a_shape_has_the_real_models_tensors(shared, shape, real):
     assert read_family_config(SHAPES / shape).tensor_shapes() == read_family_config(shared / real).tensor_shapes()
+
+
+def limit_on_an_h200(name, shape="llada-8b", quantization="none"):
+    suite = Suite(EngineOptions(device="cpu"), BenchOptions(shape=shape, cases=[name]))
+    (case,), planner = suite.cases, Planner(EngineConfig(suite.options))
+    jobs, model = [job_of(call, planner) for call in case.calls()], read_family_config(SHAPES / shape)
+    costs = model_costs(model, LINEAR_METHODS[quantization], torch.bfloat16)
+    requests, card = [list(passes_of(job, model.card)) for job in jobs], CardRates(4.35e12, 7.9e14, 1.5e15)
+    return sum(job.settings.gen_length for job in jobs) / limit_seconds(requests, case.clients, costs, card)
+
+
+def test_the_limit_is_the_slower_of_reading_and_arithmetic():
+    """LLaDA-8B has 6.98 billion weights in its layers, and a head of 1.04 GB. 768 keys take 0.40 GB."""
+    whole_pass = (2 * 6.98e9 * 768 + 4 * 768**2 * 4096 * 32 + 32 * 1.04e9) / 7.9e14
+    cached_pass = (2 * 6.98e9 + 1.04e9 + 0.40e9) / 4.35e12
+    assert limit_on_an_h200("full_window") == pytest.approx(2 / whole_pass, rel=0.002)
+    assert limit_on_an_h200("dual_cache") == pytest.approx(32 / (whole_pass + 15 * cached_pass), rel=0.002)
+    # A crowd shares the reading, so only its arithmetic counts: 768 tokens once in a block, and 32 in 15 more passes.
+    crowd = 32 / (whole_pass * (768 + 15 * 32) / 768)
+    assert limit_on_an_h200("dual_cache_32") == pytest.approx(crowd, rel=0.03)
+    assert 2.4 < limit_on_an_h200("dual_cache", quantization="int4") / limit_on_an_h200("dual_cache") < 3
+
+
+def test_the_limit_reads_only_the_experts_that_a_pass_takes():
+    """A block of 32 takes about 163 of 256 experts, and a pass commits two tokens."""
+    reading_all_weights = 2 / (30.3 * 2**30 / 4.35e12)
+    assert 1.4 < limit_on_an_h200("exact_cache", "llada2-mini") / reading_all_weights < 1.7
+
+
+@pytest.mark.gpu
+def test_a_card_has_plausible_rates():
+    rates = measure_card(torch.device("cuda", 0), torch.bfloat16)
+    assert 1e10 < rates.bytes_per_s < 1e14 and 1e12 < rates.operations_per_s < 1e17
+    assert 1e12 < rates.operations_per_s_8_bits < 1e17

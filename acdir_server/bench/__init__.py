@@ -1,1 +1,1 @@
-"""`acdir bench`: the server over HTTP, beside the hardware floor and a plain sampling loop."""
+"""`acdir bench`: the server over HTTP, beside the card's physical limit and a plain sampling loop."""

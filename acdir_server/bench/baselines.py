@@ -2,49 +2,43 @@
 
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from acdir_server.bench.cases import Case
 from acdir_server.bench.load import Run, Timing
-from acdir_server.bench.passes import passes_of
+from acdir_server.bench.passes import job_of
 from acdir_server.bench.plain_loop import sample, score
-from acdir_server.bench.products import products
 from acdir_server.bench.workloads import Call, demo_problems
 from acdir_server.config.engine_config import EngineConfig
-from acdir_server.engine.loading.devices import choose_kernels
 from acdir_server.engine.loading.models import load_models
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Job
-from acdir_server.metrics.floors import Floors
 from acdir_server.networks.forward_batch import single_sequence
 from acdir_server.networks.models.transformer import Transformer
 from acdir_server.options import EngineOptions
-from acdir_server.planner import Planner, Raw
-from acdir_server.settings import RequestSettings, ScoringSettings
+from acdir_server.planner import Planner
+from acdir_server.settings import ScoringSettings
 
 
 class Baselines:
     """It holds a copy of the model: drop it before a server needs the memory."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self._options = options
-        plain: dict[str, Any] = {"quantization": "none", "actor_forward_backend": "hf", "offload": [], "devices": ()}
-        self._config = EngineConfig(options.model_copy(update=plain | {"device": options.first_device}))
+    def __init__(self, options: EngineOptions, quantization: str = "none") -> None:
+        plain: dict[str, Any] = {"actor_forward_backend": "hf", "offload": [], "devices": ()}
+        plain |= {"quantization": quantization, "device": options.first_device}
+        self._config = EngineConfig(options.model_copy(update=plain))
         self._planner = Planner(self._config)
         self._models = load_models(self._config)
         if not isinstance(self._models.actor, Transformer):
-            raise UsageError("A masked LM has no floor and no plain loop. Compare settings with --ab.")
+            raise UsageError("A masked LM has no plain loop. Compare settings with --ab.")
         self._actor = self._models.actor
-        self._floors = self._new_floors()
 
     def plain_loop(self, calls: list[Call]) -> Run:
         if calls[0].options:
             return self._score_plainly(calls)
-        jobs = [self._job(call) for call in calls]
+        jobs = [job_of(call, self._planner) for call in calls]
         self.sample(jobs[0], last_step=2)
         timings = []
         for job in jobs:
@@ -71,49 +65,25 @@ class Baselines:
             timings.append(Timing(seconds, seconds, len(call.prompt), scored))
         return Run(sum(timing.latency_s for timing in timings), timings)
 
-    def floor_seconds(self, case: Case) -> float:
-        jobs = [self._job(call) for call in case.calls()]
-        if case.floor == "in_step":
-            return len(jobs) / case.clients * self._floors.in_step(passes_of(jobs[0], self._actor.card), case.clients)
-        return self._floors.saturated(each for job in jobs for each in passes_of(job, self._actor.card))
-
-    def switch_to(self, quantization: str) -> dict[str, float]:
-        """Quantise the model for good, so that later floors are that format's, and say how far the logits move."""
-        actor, device, options = self._actor, self._models.device, self._options
-        quantized = options.model_copy(update={"quantization": quantization})
-        with_experts = actor.config if actor.config.experts and quantization == "fp8" else None  # Another FP8 method.
-        kernels = choose_kernels(quantized, device, self._models.dtype, actor.config.head_size, with_experts)
-        before = self._probe_logits()
-        kernels.prepare(actor.blocks)
-        actor.stages[0].kernels = kernels
-        self._floors = self._new_floors()
-        after = self._probe_logits()
-        return {
-            "relative_l2": ((after - before).norm() / before.norm()).item(),
-            "same_argmax": (after.argmax(-1) == before.argmax(-1)).float().mean().item(),
-        }
-
-    def _job(self, call: Call) -> Job:
-        prompt: Any = call.prompt
-        return self._planner.jobs([prompt if call.is_chat else Raw(prompt)], RequestSettings(**call.settings))[0]
-
     def sample(self, job: Job, last_step: int | None = None) -> list[int]:
         return sample(self._actor, job, self._config.special.mask, last_step)
 
-    def _probe_logits(self) -> Tensor:
-        """The logits of the 64 masks after each of some questions."""
+    @torch.no_grad()
+    def probe_logits(self) -> Tensor:
+        """Return the logits of the 64 masks after each of some questions."""
         actor, rows = self._actor, []
         actor.allocate_cache(self._config.context, 0)
         for call in demo_problems(8):
-            ids = [*self._job(call).prompt.ids, *[self._config.special.mask] * 64]
+            ids = [*job_of(call, self._planner).prompt.ids, *[self._config.special.mask] * 64]
             block_length = self._planner.defaults.block_length if actor.card.block_causal else 0
             batch = single_sequence(torch.tensor(ids, device=self._models.device), block_length)
             features = actor.finish(actor.forward(batch), batch.layout, with_hidden=False).features
-            rows.append(actor.compute_logits(features[-64:]).float())
+            rows.append(actor.compute_logits(features[-64:]).float().cpu())
         return torch.cat(rows)
 
-    def _new_floors(self) -> Floors:
-        model = self._actor
-        config = model.config
-        sizes = (config.n_layers, config.n_heads, config.n_kv_heads, config.head_size)
-        return Floors(partial(products, self._actor), model.head.weight, *sizes)
+
+def logit_error(exact: Tensor, rounded: Tensor) -> dict[str, float]:
+    return {
+        "relative_l2": ((rounded - exact).norm() / exact.norm()).item(),
+        "same_argmax": (rounded.argmax(-1) == exact.argmax(-1)).float().mean().item(),
+    }

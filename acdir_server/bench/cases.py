@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from acdir_server.bench import workloads
 from acdir_server.bench.options import BenchOptions
@@ -30,7 +30,7 @@ class Case:
     clients: int
     calls: Callable[[], list[Call]]
     server: dict[str, Any] | None = field(default_factory=dict)  # Server options; None runs the plain loop.
-    floor: Literal["in_step", "saturated"] | None = None
+    has_limit: bool = False  # Whether its passes, and so its physical limit, are known beforehand.
     series: str | None = None  # The plot series that the case belongs to.
     peer: bool = False  # Run on LMDeploy's engine instead of ACDiR's.
 
@@ -45,11 +45,11 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
     def standard(name: str, settings: dict[str, Any], clients: int, server: dict[str, Any], series: str = "") -> Case:
         count = 2 if clients == 1 else clients
         calls = partial(standard_calls, bench, gen_length, count, settings)
-        return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, "in_step", series or None)
+        return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, True, series or None)
 
     def few_shot(settings: dict[str, Any], name: str = "few_shot") -> Case:
         calls = partial(workloads.random_prompts, 32, 1024, {**FIXED, "gen_length": 256, **settings})
-        return Case(f"{name}_32", 32, calls, floor="in_step")
+        return Case(f"{name}_32", 32, calls, has_limit=True)
 
     if card and card.canvas_length:
         formats: dict[str, dict[str, Any]] = {
@@ -64,10 +64,7 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         ]
     if card and card.block_causal:
         ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
-        peers = [
-            replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), floor=None, peer=True)
-            for case in ours
-        ]
+        peers = [replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), peer=True) for case in ours]
         # With a KV cache, the plain loop's rate hardly depends on canvas length, and a full canvas takes a minute.
         plain = partial(standard_calls, bench, min(gen_length, 64), 1, {})
         return [
@@ -109,9 +106,9 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         standard("few_steps", few_steps, 32, {}),
         standard("offload_weights_few_steps", few_steps, 32, offloaded),
         Case("gsm8k_plain_loop", 1, partial(gsm8k, 2, short), None),
-        Case("gsm8k_critic_32", 32, partial(gsm8k, 32, short | _FULL | QUIET_CRITIC), floor="saturated"),
-        Case("traffic", 96, partial(workloads.traffic, bench.data, 96, 10, with_critic), floor="saturated"),
-        Case("long_prompts", 256, partial(workloads.random_prompts, 256, 3500, one_block), floor="saturated"),
+        Case("gsm8k_critic_32", 32, partial(gsm8k, 32, short | _FULL | QUIET_CRITIC), has_limit=True),
+        Case("traffic", 96, partial(workloads.traffic, bench.data, 96, 10, with_critic), has_limit=True),
+        Case("long_prompts", 256, partial(workloads.random_prompts, 256, 3500, one_block), has_limit=True),
         Case("long_context", 1, long_request, long_context),
         Case(
             "offload_cache_long_context", 1, long_request, long_context | {"offload": ["cache"], "max_memory_gib": 24}

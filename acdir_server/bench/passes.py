@@ -1,12 +1,15 @@
 """The steps and passes that a fixed schedule takes, whatever the weights."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from acdir_server.bench.workloads import Call
 from acdir_server.decoding.schedule import Schedule, schedule_of
 from acdir_server.jobs import Job
-from acdir_server.metrics.floors import Pass
+from acdir_server.metrics.physical_limit import Pass
 from acdir_server.networks.card import ActorCard
+from acdir_server.planner import Planner, Raw
+from acdir_server.settings import RequestSettings
 
 
 class Step(NamedTuple):
@@ -16,6 +19,11 @@ class Step(NamedTuple):
     stop: int
     is_first: bool
     share: int
+
+
+def job_of(call: Call, planner: Planner) -> Job:
+    prompt: Any = call.prompt
+    return planner.jobs([prompt if call.is_chat else Raw(prompt)], RequestSettings(**call.settings))[0]
 
 
 def steps_of(job: Job, card: ActorCard | None = None) -> Iterator[Step]:

@@ -5,8 +5,10 @@ import logging
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from acdir_server.bench.baselines import Baselines
+from acdir_server.bench.baselines import Baselines, logit_error
+from acdir_server.bench.card_rates import measure_card
 from acdir_server.bench.cases import (
     BLOCK_CAUSAL_MAIN_CASES,
     CANVAS_MAIN_CASES,
@@ -19,21 +21,25 @@ from acdir_server.bench.cases import (
 from acdir_server.bench.child import serving
 from acdir_server.bench.gpu_peak import GpuPeak
 from acdir_server.bench.load import send
+from acdir_server.bench.model_costs import model_costs
 from acdir_server.bench.options import SHAPES, BenchOptions
+from acdir_server.bench.passes import job_of, passes_of
 from acdir_server.bench.peer import run_peer
 from acdir_server.bench.workloads import Call
 from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.engine.loading.budget import GIB
-from acdir_server.engine.loading.devices import choose_device
+from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_device, choose_dtype
 from acdir_server.errors import GenerationError, UsageError
+from acdir_server.metrics.physical_limit import limit_seconds
 from acdir_server.networks.card import ActorCard
+from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
 from acdir_server.settings import SCHEDULE_SETTINGS, DecodingSettings
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FIXED_BY_CASES = DecodingSettings.model_fields.keys() - {"gen_length", "block_length", *SCHEDULE_SETTINGS}
 
 
@@ -58,6 +64,11 @@ def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOp
     elif named.keys().isdisjoint(SCHEDULE_SETTINGS):
         named["tokens_per_step"] = 1 if named.get("block_length", card.defaults.get("block_length", 32)) <= 4 else 2
     return EngineOptions(**named)
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class Suite:
@@ -100,13 +111,16 @@ class Suite:
 
     def run(self) -> None:
         """Run the cases, filling `report`. If one server fails, the other servers' cases still run."""
-        floors = {} if self._config.card.canvas_length else self._baselines()  # The plain loop needs masks.
+        limits = self._limits()
+        if not self._config.card.canvas_length:  # The plain loop and the probe of logits need masks.
+            self._baselines()
+        _free_memory()
         served = [case for case in self.cases if case.server is not None and not case.peer]
         servers = [case.server or {} for case in served]
         for index, server in enumerate(servers):
             if server not in servers[:index]:
                 try:
-                    self._serve(server, [case for case in served if case.server == server], floors)
+                    self._serve(server, [case for case in served if case.server == server], limits)
                 except (UsageError, GenerationError) as error:
                     log.error("%s", error)
         if peers := [case for case in self.cases if case.peer]:
@@ -119,38 +133,42 @@ class Suite:
         if missing := [case.name for case in self.cases if case.name not in measured]:
             raise UsageError(f"Not measured: {', '.join(missing)}. The cause is logged above.")
 
-    def _baselines(self) -> dict[str, float]:
-        """Measure the plain loops and logit errors; return the hardware floors. Integer formats have no floor."""
-        floors: dict[str, float] = {}
-        for quantization in dict.fromkeys(["none", *map(self._quantization, self.cases)]):
-            try:
-                floors |= self._baselines_of(quantization)
-            except UsageError as error:  # For example, the GPU holds the model only when quantised.
-                log.error("No floors, plain loops or logit errors, which need the whole model on one device. %s", error)
-            gc.collect()
-            torch.cuda.empty_cache()
-        return floors
-
-    @torch.no_grad()
-    def _baselines_of(self, quantization: str) -> dict[str, float]:
-        cases = [case for case in self.cases if self._quantization(case) == quantization]
-        plain = [case for case in cases if case.server is None]
-        has_experts = getattr(self._config.actor_config, "experts", None) is not None  # Their FP8 has no kernel.
-        has_floor = self.device.type == "cuda" and (
-            quantization == "none" or (quantization == "fp8" and not has_experts)
-        )
-        floored = [case for case in cases if case.floor and has_floor]
-        if quantization == "none" and not plain and not floored:
+    def _limits(self) -> dict[str, float]:
+        """Return the physical limit, in seconds, of each case that runs a fixed schedule on a GPU."""
+        model, cases = self._config.actor_config, [case for case in self.cases if case.has_limit]
+        if not (cases and self.device.type == "cuda" and isinstance(model, TransformerConfig)):
             return {}
-        baselines = Baselines(self.options)
-        if quantization != "none":
-            self.report[f"{quantization}_logit_error"] = baselines.switch_to(quantization)
-        floors = {case.name: baselines.floor_seconds(case) for case in floored}
-        for case in plain:
-            self._add(case, baselines.plain_loop(case.calls()).figures())
-        return floors
+        dtype, planner = choose_dtype(self.options.actor_forward_dtype, self.device), Planner(self._config)
+        rates, limits = measure_card(self.device, dtype), {}
+        self.report["card"] = rates._asdict()
+        for case in cases:
+            requests = [list(passes_of(job_of(call, planner), model.card)) for call in case.calls()]
+            costs = model_costs(model, LINEAR_METHODS[self._quantization(case)], dtype)
+            limits[case.name] = limit_seconds(requests, case.clients, costs, rates)
+        return limits
 
-    def _serve(self, server: dict[str, Any], cases: list[Case], floors: dict[str, float]) -> None:
+    def _baselines(self) -> None:
+        """Measure the plain loops, and the logit error of each weight format in use."""
+        plain = [case for case in self.cases if case.server is None]
+        formats = [name for name in dict.fromkeys(map(self._quantization, self.cases)) if name != "none"]
+        logits: dict[str, Tensor] = {}
+        for quantization in ["none", *formats] if plain or formats else []:
+            try:
+                baselines = Baselines(self.options, quantization)
+            except UsageError as error:  # For example, the GPU holds the model only when quantised.
+                log.error("No plain loops or logit errors, which need the whole model on one device. %s", error)
+                break
+            with torch.no_grad():
+                for case in plain if quantization == "none" else ():
+                    self._add(case, baselines.plain_loop(case.calls()).figures())
+            if formats:
+                logits[quantization] = baselines.probe_logits()
+            del baselines
+            _free_memory()
+        for name in logits.keys() - {"none"}:
+            self.report[f"{name}_logit_error"] = logit_error(logits["none"], logits[name])
+
+    def _serve(self, server: dict[str, Any], cases: list[Case], limits: dict[str, float]) -> None:
         with GpuPeak(self.device) as peak, serving(EngineOptions(**self.options.named() | server)) as child:
             first = cases[0].calls()[0]  # The first request also loads the HTTP stack's lazy parts.
             send(child.url, [Call(first.prompt[-32:], {"gen_length": 2})], 1)
@@ -161,8 +179,8 @@ class Suite:
                 memory = peak.bytes or after["peak_memory_bytes"]
                 figures = run.figures() | {name: after[name] - before[name] for name in ("passes", "graph_passes")}
                 figures |= {"peak_memory_gib": memory / GIB, "start_s": child.start_s, "engine": after["engine"]}
-                if floor := floors.get(case.name):
-                    figures |= {"floor_tokens_per_s": run.tokens / floor, "share_of_floor": floor / run.seconds}
+                if limit := limits.get(case.name):
+                    figures |= {"limit_tokens_per_s": run.tokens / limit, "share_of_limit": limit / run.seconds}
                 self._add(case, figures)
 
     def _add(self, case: Case, figures: dict[str, Any]) -> None:

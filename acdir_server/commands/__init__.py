@@ -19,7 +19,7 @@ COMMANDS = {
     "chat": "Talk to a model in the terminal, and watch its canvas fill.",
     "eval": "Score a task, in this process or against an OpenAI endpoint.",
     "matrix": "Run settings by tasks, and compare them in a table and a plot.",
-    "bench": "Measure speed against the hardware floor, or compare two settings.",
+    "bench": "Measure speed against the card's physical limit, or compare two settings.",
     "stats": "Summarise a stats log by setting.",
     "merge": "Write a checkpoint with a LoRA adapter folded in.",
     "train-critic": "Train a critic for an actor, from questions with reference answers.",

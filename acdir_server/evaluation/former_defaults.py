@@ -21,6 +21,7 @@ def restore_former_defaults(config: EngineConfig) -> None:
     elif card.defaults.keys().isdisjoint(("steps", "block_steps")):
         former["tokens_per_step"] = 2
     config.layers.insert(2, former)
+    config.calibrates = False
     config.card = replace(card, steps_per_block=False)
 
 

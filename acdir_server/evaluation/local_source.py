@@ -70,6 +70,7 @@ class Engines:
             fingerprints,
             plugins,
             config.critic_path,
+            config.calibrates or config.options.quantization != "int4",
             config.options.random_weights and config.options.seed,
         )
         if self._service is None or self._service.failure or key != self._key:
@@ -90,11 +91,11 @@ class Engines:
         from acdir_server.engine.loading.devices import device_of_rank  # Imports torch.
 
         device = device_of_rank(config.options.device, self._local_rank, config.options.devices)
-        return (
-            config
-            if device == config.options.device
-            else EngineConfig(config.options.model_copy(update={"device": device}))
-        )
+        if device == config.options.device:
+            return config
+        placed = EngineConfig(config.options.model_copy(update={"device": device}))
+        placed.calibrates = config.calibrates
+        return placed
 
     async def close(self) -> None:
         if self._service is not None:

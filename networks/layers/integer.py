@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .error_feedback import error_feedback, round_with_feedback
 from .linear import LinearMethod, Scaled, converted, weight_to_quantize
 
 GROUP = 64
@@ -59,20 +60,29 @@ def quantize(rows: Tensor) -> Scaled:
     return Scaled(mixed.flatten(1).round_().to(torch.int8), scales)
 
 
-def quantize_to_digits(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return packed digits, scales and steps. A group's step is the best of four that map its peak to about -8."""
+def quantize_to_digits(rows: Tensor, feedback: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """Return packed digits, scales and steps. Without `feedback`, each weight is rounded to nearest."""
     groups, scales = _mixed(rows, 8 * _LARGEST_STEP)
+    steps = _best_steps(groups)
+    if feedback is None:
+        digits = _to_digits(groups.div_(steps[..., None])).to(torch.int8).flatten(1)
+    else:
+        digits = round_with_feedback(groups.flatten(1), steps, feedback, _to_digits)
+    low, high = digits.unflatten(1, (-1, 2, GROUP)).unbind(2)
+    return (high << 4 | low & 15).flatten(1), scales, steps.to(torch.int8)
+
+
+def _best_steps(groups: Tensor) -> Tensor:
+    """Return each group's step: the best of four that map its peak to about -8."""
     largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     sign, size = torch.where(largest > 0, -1.0, 1.0), (largest.abs() / 8).round()
     candidates = torch.cat([sign * (size + shift).clamp(1, _LARGEST_STEP) for shift in (-2, -1, 0, 1)], dim=2)
+    errors = [_to_digits(groups / each).mul_(each).sub_(groups).norm(dim=2) for each in candidates.split(1, dim=2)]
+    return candidates.gather(2, torch.stack(errors, dim=2).argmin(2, keepdim=True)).flatten(1)
 
-    def digits(steps: Tensor) -> Tensor:
-        return (groups / steps).round_().clamp_(-8, 7)
 
-    errors = [digits(steps).mul_(steps).sub_(groups).norm(dim=2) for steps in candidates.split(1, dim=2)]
-    steps = candidates.gather(2, torch.stack(errors, dim=2).argmin(2, keepdim=True))
-    low, high = digits(steps).to(torch.int8).unflatten(1, (-1, 2)).unbind(2)
-    return (high << 4 | low & 15).flatten(1), scales, steps.flatten(1).to(torch.int8)
+def _to_digits(ratios: Tensor) -> Tensor:
+    return ratios.round_().clamp_(-8, 7)
 
 
 def _mixed(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
@@ -86,10 +96,13 @@ def _mixed(rows: Tensor, largest: int) -> tuple[Tensor, Tensor]:
 
 class IntegerLinear(LinearMethod):
     def __init__(self, bits: int) -> None:
-        self.bits, self.name = bits, f"int{bits}"
+        self.bits, self.name, self.calibrates = bits, f"int{bits}", bits == 4
 
     def prepare(self, layer: nn.Linear) -> None:
         self._convert(layer, "weight", weight_to_quantize(layer))
+
+    def prepare_calibrated(self, layer: nn.Linear, inputs: Tensor) -> None:
+        self._convert(layer, "weight", weight_to_quantize(layer), error_feedback(_mixed(inputs, 1)[0].flatten(1)))
 
     def prepare_experts(self, experts: nn.Module) -> None:
         for name in ("gate_up", "down"):
@@ -106,8 +119,9 @@ class IntegerLinear(LinearMethod):
         parts = [part[expert] for part in IntegerMatrix.of(experts, matrix) if part is not None]
         return _product(rows, IntegerMatrix(*parts), None)
 
-    def _convert(self, module: nn.Module, name: str, matrix: Tensor) -> None:
-        values, *others = converted(matrix, quantize if self.bits == 8 else quantize_to_digits)
+    def _convert(self, module: nn.Module, name: str, matrix: Tensor, feedback: Tensor | None = None) -> None:
+        to_digits = functools.partial(quantize_to_digits, feedback=feedback)
+        values, *others = converted(matrix, quantize if self.bits == 8 else to_digits)
         setattr(module, name, nn.Parameter(values, requires_grad=False))
         for kind, tensor in zip(("scales", "steps"), others, strict=False):
             module.register_buffer(f"{name}_{kind}", tensor)

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from .lora import LoraLinear
 
-_CONVERTED_AT_ONCE = 2**22  # Weights per chunk, which bounds a conversion's float32 temporaries.
+# Weights per chunk, which bounds a conversion's float32 temporaries. On a GPU, each chunk costs many launches.
+_CONVERTED_AT_ONCE, _CONVERTED_AT_ONCE_ON_GPU = 2**22, 2**24
 
 
 class Scaled(NamedTuple):
@@ -27,9 +28,14 @@ class LinearMethod:
 
     name = ""
     fp8_inputs = False  # Whether `as_input` gives `Scaled` rows, which fused kernels then write directly.
+    calibrates = False
 
     def prepare(self, layer: nn.Linear) -> None:
         """Convert a loaded layer's weight in place."""
+
+    def prepare_calibrated(self, layer: nn.Linear, inputs: Tensor) -> None:
+        """As `prepare`, given rows of typical inputs. The loader calls it if `calibrates` is set."""
+        self.prepare(layer)
 
     def prepare_experts(self, experts: nn.Module) -> None:
         """Convert the stacked matrices of routed experts in place."""
@@ -67,7 +73,7 @@ def converted(matrix: Tensor, convert: Callable[..., tuple[Tensor, ...]], *besid
     """
     rows, *_ = given = [each.detach().flatten(0, -2) for each in (matrix, *beside)]
     results = [output.new_empty(len(rows), output.shape[1]) for output in convert(*(each[:1] for each in given))]
-    step = max(_CONVERTED_AT_ONCE // rows.shape[1], 1)
+    step = max((_CONVERTED_AT_ONCE_ON_GPU if rows.is_cuda else _CONVERTED_AT_ONCE) // rows.shape[1], 1)
     for start in range(0, 0 if rows.is_meta else len(rows), step):
         for result, part in zip(results, convert(*(each[start : start + step] for each in given)), strict=True):
             result[start : start + step] = part

@@ -39,9 +39,14 @@ class Footprint:
         return replace(total, window_per_token=self.window_per_token + other.window_per_token)
 
 
+def is_matrix(tensor: StoredTensor) -> bool:
+    """Return whether a weight format applies to the tensor."""
+    return tensor.parameter.endswith(_MATRICES)
+
+
 def layer_bytes(config: TransformerConfig, method: LinearMethod, dtype: torch.dtype) -> list[int]:
     def stored(tensor: StoredTensor) -> int:
-        if tensor.parameter.endswith(_MATRICES):
+        if is_matrix(tensor):
             return method.stored_bytes(math.prod(tensor.shape[:-1]), tensor.shape[-1], dtype)
         return _bytes(dtype, *tensor.shape)
 

@@ -12,6 +12,7 @@ from ..layers.rotary import rotary_table
 from ..models.pipeline_stage import PipelineStage
 from ..models.transformer import Transformer
 from ..offload import WeightStream, mapped, move_to_host
+from .calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Share:
 class Placement:
     """The first share's device is the home: it has the embedding and the head, and every layer passes through it."""
 
-    def __init__(self, shares: Sequence[Share]) -> None:
+    def __init__(self, shares: Sequence[Share], calibrates: bool = True) -> None:
         self.shares, self.home = shares, shares[0].device
         self.merging_device = self.home  # Where the whole model lies while an adapter is merged.
         self._on_host: dict[int, Tensor] = {}
+        self._calibrates = calibrates and shares[0].kernels.linear_method.calibrates
+        self._calibration: Calibration | None = None
 
     @property
     def keeps_all_home(self) -> bool:
@@ -49,6 +52,8 @@ class Placement:
         for part in model.children():
             if part not in (model.wte, model.blocks):
                 part.to(self.home)
+        if self._calibrates and Calibration.suits(model):
+            self._calibration = Calibration(model)
         if self.shares[0].maps_embedding and not model.config.tied_head:
             model.wte.weight.data = mapped(model.wte.weight.data)
         self._tidy()
@@ -56,8 +61,12 @@ class Placement:
     def place_block(self, block: Block) -> None:
         share = next(share for share in self.shares if block.layer in share.layers)
         parts: list[nn.Module] = list(block.to(self.home).requires_grad_(False).children())
+        inputs = self._calibration.run(block) if self._calibration else {}
         for part in parts:
-            share.kernels.prepare(part)
+            if isinstance(part, nn.Linear) and part in inputs:
+                share.kernels.linear_method.prepare_calibrated(part, inputs.pop(part))
+            else:
+                share.kernels.prepare(part)
             self._tidy()
         if "weights" in share.offload:
             self._on_host[block.layer] = move_to_host(block, share.device)
@@ -67,7 +76,7 @@ class Placement:
 
     def build_stages(self, model: Transformer, context: int, rope_scaling: float = 1.0) -> Transformer:
         """Make a model whose blocks are placed ready to run sequences of up to `context` tokens, and return it."""
-        stages = []
+        stages, self._calibration = [], None
         for share in self.shares:
             blocks, weights = [model.blocks[layer] for layer in share.layers], None
             if on_host := [self._on_host[layer] for layer in share.layers if layer in self._on_host]:

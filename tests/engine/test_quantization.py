@@ -1,20 +1,30 @@
 """The integer formats: their error, their size, and that a model is converted while it loads."""
 
+import copy
+import shutil
+
 import pytest
 import torch
-from acdir_server.networks.layers.integer import IntegerLinear
+from acdir_server.networks.layers.integer import IntegerLinear, quantize_to_digits
 from acdir_server.networks.loader.footprint import layer_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
-from acdir_server.bench.baselines import Baselines
+from acdir_server.bench.baselines import Baselines, logit_error
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.engine.loading.devices import LINEAR_METHODS
 from acdir_server.engine.loading.models import load_models
+from acdir_server.evaluation.former_defaults import restore_former_defaults
 from acdir_server.options import EngineOptions
 
 FORMATS = pytest.mark.parametrize("quantization", ["int8", "int4"])
 PRODUCT_ERROR = {"int8": 0.015, "int4": 0.11}
+
+
+def format_error(options, quantization):
+    return logit_error(*(Baselines(options, each).probe_logits() for each in ("none", quantization)))["relative_l2"]
 
 
 def relative_error(bits, layer, rows):
@@ -39,6 +49,49 @@ def test_a_huge_activation_does_not_erase_the_others():
     layer, rows = torch.nn.Linear(512, 64, bias=False), torch.randn(30, 512)
     rows[:, 7], layer.weight[:, 7] = 200, 0
     assert relative_error(8, layer, rows) < 0.1
+
+
+@pytest.mark.parametrize("width", [40, 256, 700])
+@torch.no_grad()
+def test_calibration_shrinks_the_error_on_other_inputs_of_the_same_kind(width):
+    torch.manual_seed(0)
+    directions, layer, method = torch.randn(6, width), torch.nn.Linear(width, 50, bias=False), IntegerLinear(4)
+    sample, rows = (torch.randn(2, 400, 6) @ directions + 0.1 * torch.randn(2, 400, width)).unbind()
+    expected, to_nearest = layer(rows), relative_error(4, copy.deepcopy(layer), rows)
+    method.prepare_calibrated(layer, sample)
+    assert (method.multiply(rows, layer) - expected).norm() / expected.norm() < to_nearest / 2
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
+@torch.no_grad()
+def test_a_sample_that_says_nothing_leaves_rounding_to_nearest(value):
+    layer, method = torch.nn.Linear(300, 5), IntegerLinear(4)
+    method.prepare(plain := copy.deepcopy(layer))
+    method.prepare_calibrated(layer, torch.full((9, 300), value, dtype=torch.float32))
+    assert torch.equal(layer.weight, plain.weight)
+
+
+def test_the_loader_calibrates_away_the_errors_that_large_activations_cause(checkpoint, tmp_path, monkeypatch):
+    """As in trained models, a few channels of every norm are large, and the weights that read them are small."""
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("attn_norm.weight", "ff_norm.weight")):
+            tensor[:3] *= 30
+        elif name.endswith("_proj.weight"):
+            tensor[:, :3] /= 30
+    save_file(tensors, folder / "model.safetensors")
+    options = EngineOptions(ckpt_path=folder, device="cpu")
+    calibrated = format_error(options, "int4")
+    monkeypatch.setattr(LINEAR_METHODS["int4"], "calibrates", False)
+    assert calibrated < 0.5 * format_error(options, "int4")
+
+
+def test_an_evaluation_of_the_first_release_goes_on_with_weights_rounded_to_nearest(checkpoint):
+    config = EngineConfig(EngineOptions(ckpt_path=checkpoint, device="cpu", quantization="int4"))
+    restore_former_defaults(config)
+    full = load_models(EngineConfig(EngineOptions(ckpt_path=checkpoint, device="cpu"))).actor.blocks[0].qkv
+    assert torch.equal(load_models(config).actor.blocks[0].qkv.weight, quantize_to_digits(full.weight)[0])
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -93,7 +146,7 @@ def test_each_family_serves_close_to_its_full_weights(family_checkpoint, family,
         "acdir_server.networks.loader.transformer_store._SHARP_ATTENTION", 1
     )  # It magnifies any rounding.
     options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4, "device": device}
-    error = Baselines(EngineOptions(**options, random_weights=True)).switch_to(quantization)["relative_l2"]
+    error = format_error(EngineOptions(**options, random_weights=True), quantization)
     assert 0 < error < 2 * PRODUCT_ERROR[quantization]
     with Engine(**options, quantization=quantization) as engine:
         result = engine.generate("hello", gen_length=8, ignore_eos=True)

@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from acdir_server import Engine
-from acdir_server.bench.baselines import Baselines
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import CheckpointError, UsageError
 from acdir_server.networks import families
@@ -28,6 +27,7 @@ from acdir_server.planner import Raw
 from tests import tiny
 from tests.backends.adapters import edit_json, edit_tensors, write_adapter
 from tests.backends.test_lora import merge, served_weights
+from tests.engine.test_quantization import format_error
 from tests.padded import padded_forward
 
 CPU = torch.device("cpu")
@@ -226,7 +226,7 @@ def test_a_dense_family_serves_in_fp8_close_to_bfloat16(family_checkpoint, famil
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs a GPU with FP8")
     options = {"ckpt_path": family_checkpoint(family), "max_batch_tokens": 64, "max_batch_size": 4}
-    assert 0 < Baselines(EngineOptions(**options, random_weights=True)).switch_to("fp8")["relative_l2"] < 0.1
+    assert 0 < format_error(EngineOptions(**options, random_weights=True), "fp8") < 0.1
     with Engine(**options, quantization="fp8") as engine:
         assert engine.models.kernels.name == "triton fp8"
         assert len(engine.generate("hello", gen_length=8, ignore_eos=True).token_ids) == 8

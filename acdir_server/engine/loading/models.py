@@ -76,7 +76,7 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
     if isinstance(model_config, TransformerConfig):
         if hidden.extra:  # The first fit came before the rules, which need a device that has room.
             shares, footprints = fit(config, model_config, devices, len(hidden.extra))
-        placement = Placement([replace(each, kernels=tried[each.device]) for each in shares])
+        placement = Placement([replace(each, kernels=tried[each.device]) for each in shares], config.calibrates)
         if config.adapter_folder and not placement.keeps_all_home:
             placement.merging_device = merging_device(model_config, dtype, device, options.max_memory_gib)
     try:
