@@ -52,13 +52,10 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         return Case(f"{name}_32", 32, calls, has_limit=True)
 
     if card and card.canvas_length:
-        formats: dict[str, dict[str, Any]] = {
-            "": {},
-            "fp8_": _FP8,
-            "int4_": {"quantization": "int4", "max_memory_gib": 22},
-        }  # 22 GiB is 24 GB.
+        within_24_gb = {"quantization": "int4", "max_memory_gib": 22}
+        formats: dict[str, dict[str, Any]] = {"": {}, "fp8_": _FP8, "int4_": within_24_gb}
         return [
-            replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), floor=None)
+            replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), has_limit=False)
             for name, server in formats.items()
             for clients in (1, 32)
         ]
