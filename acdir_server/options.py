@@ -23,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "fast": {"llada_fast_mode": "dual_cache", "unmask_policy": "threshold", "confidence_threshold": 0.9},
 }
-PATH_OPTIONS = ("ckpt_path", "critic_ckpt_path", "adapter_path", "tokenizer_path", "chat_template")
+PATH_OPTIONS = ("ckpt_path", "critic_ckpt_path", "adapter_path", "drafter_path", "tokenizer_path", "chat_template")
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -45,6 +45,11 @@ class EngineOptions(DecodingSettings):
     )
     adapter_path: str | None = Field(
         None, description="A PEFT LoRA adapter: its folder, a trainer's output, or a hub id."
+    )
+    drafter_path: str | None = Field(
+        None,
+        description="A LoRA that acts only on the drafts of `self_speculation`, or `none`. "
+        "Default: the checkpoint's `linear_spec_lora/`.",
     )
     tokenizer_path: str | None = Field(
         None, description="A folder or hub id. Default: the adapter's, else the checkpoint's."

@@ -30,6 +30,13 @@ def without_output_counts(row: Row) -> Row:
     return {name: value for name, value in row.items() if name not in (*counts, "effective_change_count")}
 
 
+def cycle_counts(row: Row) -> tuple[float, float]:
+    """Return a row's cycles of self-speculation, and the tokens that they gained."""
+    if not (_is_number(row.get("cycles")) and _is_number(row.get("tokens_per_cycle"))):
+        return 0, 0
+    return row["cycles"], row["cycles"] * row["tokens_per_cycle"]
+
+
 class RowReader:
     """Reads rows from a stream that may be growing. `on_damage` gets a bad line's number and the problem."""
 
@@ -97,6 +104,8 @@ class Group:
             if _is_number(row.get(name)):
                 self._sums[name] = self._sums.get(name, 0) + row[name]
                 self._counts[name] += 1
+        for name, count in zip(("cycles", "cycle_tokens"), cycle_counts(row), strict=True):
+            self._sums[name] = self._sums.get(name, 0) + count
         end = _seconds(row.get("timestamp"))
         end = self._busy.end + row["elapsed_s"] if end is None else end
         self._busy.add(end - row["elapsed_s"], end)
@@ -118,6 +127,7 @@ class Group:
             "tokens_per_second": ratio(total("completion_tokens"), self._busy_with_tokens.seconds),
             "chars_per_second": ratio(total("output_chars"), self._busy.seconds),
             "tokens_per_forward": ratio(total("completion_tokens"), total("forward_passes")),
+            "tokens_per_cycle": ratio(total("cycle_tokens"), total("cycles")),
             **{f"{name}_mean": ratio(total(name), self._counts[name]) for name in means},
             "decision_shares": [ratio(total(f"count{n}_decisions"), total("policy_decisions")) for n in range(3)],
             "effective_change_rate": ratio(total("effective_change_count"), refills),

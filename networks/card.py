@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PAGE_SIZE = 64  # Tokens per KV cache page. A power of two, so that no step of the attention kernel crosses a page.
+DRAFTING = 1  # The mode of a draft's tokens, in which the drafting adapter acts. Other tokens have mode 0.
 ALL_FAST_MODES = ("full_window", "truncate_future", "block_cache", "dual_cache")
 
 
@@ -30,6 +31,8 @@ class ActorCard:
     block_causal: bool = False
     # Above 0, the model has no mask. It denoises canvases of this many random tokens, and its cache is causal.
     canvas_length: int = 0
+    # The model is causal, and also fills a block of masks after a real token. Such a block's logits are not shifted.
+    seeded_blocks: bool = False
     sliding_window: int = 0  # Above 0, some layers see only this many tokens, and keep them in a cache of their own.
     logit_shift: int = 0  # Row `p - logit_shift` of the logits predicts position p.
     fast_modes: tuple[str, ...] = ALL_FAST_MODES
@@ -45,10 +48,14 @@ class ActorCard:
     raw_bos: str | None = None  # Prepended to raw prompts, if the tokenizer does not add it.
     eos_after_continuation: bool = False  # Whether scoring appends eos to the continuation.
 
+    @property
+    def is_only_autoregressive(self) -> bool:
+        return "autoregressive" in self.algorithms and not self.seeded_blocks
+
     def whole_blocks(self, context: int, prompt_tokens: int, block_length: int) -> int:
         """Return the room for a block-causal reply, whose last block is whole. Canvases count from the prompt's end."""
         room = context - prompt_tokens
-        return room - (room if self.canvas_length else context) % block_length
+        return room - (room if self.canvas_length or self.seeded_blocks else context) % block_length
 
     def window_slots(self, reply_tokens: int = 0) -> int:
         """Return the slots that a request needs in sliding layers: the window, and two canvases or a whole reply."""

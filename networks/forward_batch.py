@@ -86,6 +86,7 @@ class ForwardBatch:
     slots: Tensor
     layout: AttentionLayout
     windowed: "ForwardBatch | None" = None  # The same tokens for sliding layers, whose cache has other pages.
+    modes: Tensor | None = None  # Selects each token's `LoraByMode` updates. None if no token of the pass has any.
     # For a model that denoises canvases:
     denoising: Tensor | None = None  # True for a canvas's token, and False for one that is encoded.
     conditioning: Tensor | None = None  # [tokens, width]; the last step's expected embeddings, or zeros.
@@ -95,7 +96,8 @@ class ForwardBatch:
 
     def piece(self, rows: slice) -> "ForwardBatch":
         """Return the batch for storing the keys and values of these rows."""
-        return replace(self, positions=self.positions[rows], slots=self.slots[rows])
+        modes = None if self.modes is None else self.modes[rows]
+        return replace(self, positions=self.positions[rows], slots=self.slots[rows], modes=modes)
 
 
 def single_sequence(ids: Tensor, block_length: int = 0) -> ForwardBatch:

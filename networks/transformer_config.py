@@ -44,6 +44,7 @@ class TransformerConfig:
     skipped_tensors: ClassVar[tuple[str, ...]] = ()  # The prefixes of stored tensors that text does not need.
     has_triton_kernels: ClassVar[bool] = True
     merges_adapters: ClassVar[bool] = True
+    own_drafter: ClassVar[str | None] = None  # The subfolder in which a checkpoint may bring a drafting adapter.
 
     d_model: int
     n_layers: int
@@ -96,6 +97,10 @@ class TransformerConfig:
     def scale_frequencies(self, frequencies: "Tensor") -> "Tensor":
         """Return the rotary frequencies as the family uses them."""
         return frequencies
+
+    def query_scale(self, position: int) -> float:
+        """Return the factor of the queries at a position. It must not fall as the position grows."""
+        return 1.0
 
     @classmethod
     def read(cls, folder: Path) -> Self:

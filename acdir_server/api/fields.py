@@ -42,6 +42,7 @@ def check_start_options(data: Mapping[str, Any], config: EngineConfig) -> None:
         "eos_id": config.special.eos,
         "critic_ckpt_path": str(config.critic_path or ""),
         "adapter_path": str(config.adapter_folder or ""),
+        "drafter_path": str(config.drafter.folder) if config.drafter else "none",
     }
     for name in sorted(data.keys() & _START_OPTIONS):
         own = config.options.model_dump(mode="json", include={name})[name]

@@ -15,7 +15,16 @@ from acdir_server.settings.introspection import admitted_types, field_names, sho
 
 Model = TypeVar("Model", bound=BaseModel)
 # Treating an empty value as "none" would silently run another model or task.
-_NEVER_EMPTY = ("adapter_path", "tokenizer_path", "chat_template", "revision", "url", "data", "fewshot_data")
+_NEVER_EMPTY = (
+    "adapter_path",
+    "drafter_path",
+    "tokenizer_path",
+    "chat_template",
+    "revision",
+    "url",
+    "data",
+    "fewshot_data",
+)
 
 
 def add_model_flags(

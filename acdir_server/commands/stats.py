@@ -170,6 +170,7 @@ def _remasks(group: dict[str, Any]) -> dict[str, Any]:
         "tokens": group["completion_tokens_mean"],
         "passes": group["forward_passes_mean"],
         "tokens/pass": group["tokens_per_forward"],
+        "tokens/cycle": group["tokens_per_cycle"],
         "remasks": group["remask_count_mean"],
         "remask ratio": group["remask_ratio_mean"],
         "refills changed": group["effective_change_rate"],

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from acdir_server.config.chat_template import read_chat_template
 from acdir_server.config.critic_defaults import set_aside, stored_settings
+from acdir_server.config.drafter import find_drafter
 from acdir_server.config.plugin_critic import critic_plugin
 from acdir_server.config.plugins import load_plugins, of_kind
 from acdir_server.decoding.policies import policy_names
@@ -36,7 +37,7 @@ from acdir_server.networks.lora.adapter_files import find_adapter, has_tokenizer
 from acdir_server.networks.lora.vocabulary import table_rows
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
-from acdir_server.settings import DecodingSettings, Length, explain
+from acdir_server.settings import DIFFUSION_SETTINGS, REFUSED_UNDER, DecodingSettings, Length, explain
 from acdir_server.text.grammar.compiler import GrammarCompiler
 from acdir_server.text.special_ids import SpecialIds, special_ids
 from acdir_server.text.tokenizer import Tokenizer
@@ -48,6 +49,7 @@ DEMO_CRITIC = Path(__file__).parents[1] / "demo" / "critic"
 DEMO_SCHEDULE = {"tokens_per_step": 2}  # The bundled critic was trained on this schedule.
 ACTOR_ONLY_ID = "acdir:actor-only"  # An alias of any server without a critic, as on the research server.
 FAST_MODE_VARIABLE = "LLADA_LMDEPLOY_FAST_MODE"
+_ALGORITHM_DEFAULTS = {"autoregressive": {"block_length": 1, "block_steps": 1}, "self_speculation": {"block_steps": 1}}
 
 
 class CheckpointDefaults(DecodingSettings):
@@ -77,6 +79,9 @@ class EngineConfig:
         self.card: ActorCard = self.actor_config.card
         self._family = self.actor_config if isinstance(self.actor_config, TransformerConfig) else None
         self.family_name = self._family.family if self._family else self.card.architecture  # For error messages.
+        self.drafter = find_drafter(options, self._family, self.commits)
+        if self.drafter:
+            self.card = self.drafter.drafting_card(self.card)
         if self._family and self._family.stored_in_fp8 and "quantization" not in options.model_fields_set:
             self.options = options = options.model_copy(update={"quantization": "fp8"})
         self.backend = self._backend()
@@ -126,12 +131,24 @@ class EngineConfig:
     def defaults(self, request: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the merged layers, without the critic's settings that the flags or the request's fields set aside."""
         aside = set_aside(self.critic_settings, {**self.layers[-1], **(request or {})})
-        return {
-            name: value
-            for layer in self.layers
-            for name, value in layer.items()
-            if not (layer is self.critic_settings and name in aside)
-        }
+        layers = self.layers_under((request or {}).get("algorithm"), aside)
+        return {name: value for layer in layers for name, value in layer.items()}
+
+    def layers_under(self, algorithm: str | None, aside: Collection[str] = ()) -> list[dict[str, Any]]:
+        """Return the layers without the critic's settings in `aside`, and without those for another algorithm.
+
+        The flags stay whole under the default algorithm, so that one which does not fit is refused at the start.
+        """
+        layers = [_without(layer, aside) if layer is self.critic_settings else layer for layer in self.layers]
+        if len(self.card.algorithms) == 1:
+            return layers
+        default = next(layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer)
+        if (algorithm := algorithm or default) not in REFUSED_UNDER:
+            return layers
+        for index, given in enumerate(self.layers[: -1 if algorithm == default else None]):
+            unused = DIFFUSION_SETTINGS if given is self.critic_settings else REFUSED_UNDER[algorithm]
+            layers[index] = _without(given, unused)
+        return [_ALGORITHM_DEFAULTS[algorithm], *layers]
 
     def fetch_weights(self) -> Path:
         """Download the actor's weights if need be, check every tensor's presence and shape, and return the folder."""
@@ -279,6 +296,10 @@ class EngineConfig:
             return CheckpointDefaults.model_validate(read_json(path).get("acdir", {}) if path.exists() else {})
         except ValidationError as error:
             raise CheckpointError(f"Correct the object `acdir` in {path}: {explain(error)}.") from error
+
+
+def _without(layer: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in layer.items() if name not in names}
 
 
 def _base_name(path: str) -> str:

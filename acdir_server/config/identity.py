@@ -15,7 +15,9 @@ from acdir_server.metrics.files import replace_file
 from acdir_server.networks.critic.config import config_path, weights_path
 from acdir_server.networks.loader.checkpoint import TEXT_FILES, TOKENIZER_FILES, VOCABULARY_FILES, locate, weight_files
 from acdir_server.networks.lora.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from acdir_server.networks.lora.drafter_files import DRAFTER_CONFIG
 
+_DRAFTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, DRAFTER_CONFIG)
 _SAMPLES, _SAMPLE_BYTES = 64, 2**14
 _FILES_AT_ONCE = 8
 _PLUGIN_CRITIC = "plugin:"
@@ -34,6 +36,7 @@ def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any
         "actor": options.ckpt_path or "demo",
         "adapter": options.adapter_path or None,
         "critic": (options.critic_ckpt_path or "demo") if config.critic_path else None,
+        **({"drafter": options.drafter_path or config.drafter.folder.name} if config.drafter else {}),
         "tokenizer": options.tokenizer_path or None,
         "chat_template": options.chat_template or None,
         **fingerprints(config),
@@ -107,7 +110,9 @@ def _hashes(config: EngineConfig) -> dict[str, str | None]:
     actor_files = [actor / "config.json", actor / "generation_config.json", *weights, *_tokenizer_files(actor)]
     adapter_files = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS, *_tokenizer_files(adapter)] if adapter else []
     tokenizer = options.tokenizer_path and locate(options.tokenizer_path, "tokenizer", (*TEXT_FILES, *VOCABULARY_FILES))
+    drafter_files = [config.drafter.folder / file for file in _DRAFTER_FILES] if config.drafter else []
     return {
+        **({"drafter_hash": _hash_of(drafter_files)} if drafter_files else {}),
         "actor_hash": _hash_of(actor_files),
         "critic_hash": _served_critic_hash(config),
         "adapter_hash": _hash_of(adapter_files),

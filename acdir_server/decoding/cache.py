@@ -29,6 +29,8 @@ class Segment(NamedTuple):
     is_prefill: bool = False  # Whether the pass only fills the cache, and decides nothing.
     denoising: bool = False  # Whether the tokens are whole canvases. Their blocks count from `start`.
     conditioning: Any = None  # A canvas's `Draws.conditioning` from its last step.
+    mode: int = 0  # Selects the adapters that act on these tokens, as in `ForwardBatch.modes`.
+    unshifted: bool = False  # Whether row p predicts position p, whatever the card's `logit_shift`.
 
 
 class Focus(NamedTuple):
@@ -187,9 +189,27 @@ class CanvasCache(CausalCache):
         self.valid = segment.start if segment.denoising else segment.stop
 
 
+class BidirectionalContext(CanvasCache):
+    """The prompt is one block, and each finished block is stored as it is denoised. No other request can share them."""
+
+    def __init__(self, prompt_length: int, canvas_length: int, chunk_tokens: int) -> None:
+        super().__init__(0, canvas_length, chunk_tokens)
+        self._offset = prompt_length
+
+    def segments(self, tokens: np.ndarray, start: int, stop: int, conditioning: Any = None) -> list[Segment]:
+        if self.valid < self._offset:
+            return [Segment(0, self._offset, self._offset, tokens, 0, self._offset, is_prefill=True)]
+        start = min(start, self.valid - (self.valid - self._offset) % self._canvas_length)
+        return [Segment(start, stop, stop, tokens, 0, self._canvas_length, denoising=True)]
+
+    def store(self, segment: Segment) -> None:
+        self.valid = segment.stop
+
+
 def cache_policy(job: Job, card: ActorCard, chunk_tokens: int) -> CachePolicy:
     if card.block_causal:
-        return CausalCache(job.settings.block_length, len(job.prompt.ids) - card.logit_shift, chunk_tokens)
+        block_length = 1 if job.settings.in_order else job.settings.block_length
+        return CausalCache(block_length, len(job.prompt.ids) - card.logit_shift, chunk_tokens)
     match job.settings.llada_fast_mode:
         case "full_window":
             return FullWindow()

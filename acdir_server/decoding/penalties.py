@@ -74,7 +74,7 @@ def _seen_tokens(algorithm: GenerationAlgorithm) -> tuple[np.ndarray, np.ndarray
     written, prompt = canvas.tokens[canvas.decided], canvas.sequence[:0]
     if settings.repetition_penalty != 1:
         prompt = np.delete(canvas.sequence, slice(algorithm.offset, algorithm.offset + len(canvas)))
-    if settings.algorithm != "autoregressive":  # End tokens pad a canvas, so they must be free to repeat.
+    if not settings.in_order:  # End tokens pad a canvas, so they must be free to repeat.
         written, prompt = (each[~np.isin(each, (special.mask, *special.ends))] for each in (written, prompt))
     # The id 0 is not counted. It keeps the table from being empty.
     ids, places = np.unique(np.concatenate((written, prompt, [0])), return_inverse=True)

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, LogitsRequest
-from acdir_server.decoding.noise import pass_keys
+from acdir_server.decoding.noise import pass_keys, step_keys
 from acdir_server.settings import RequestSettings
 
 Array = TypeVar("Array")  # A NumPy array on the host, and a tensor once uploaded.
@@ -59,6 +59,15 @@ class LogitRows:
         if self.is_asked.any():
             asked = np.concatenate([request.asked for request in requests]).T
             self.segment[self.is_asked], self.position[self.is_asked], self.token[self.is_asked] = asked
+
+    def row_keys(self) -> np.ndarray:
+        """Return each row's noise key."""
+        keys = self.keys[self.owner]
+        for owner, request in enumerate(self.requests):
+            if request.noise_lag is not None:
+                own, seed = slice(self.starts[owner], self.stops[owner]), self.sequences[owner].settings.seed
+                keys[own] = step_keys([(seed, step) for step in (self.position[own] - request.noise_lag).tolist()])
+        return keys
 
     def writing_rows(self, owner: int) -> np.ndarray:
         """Return the rows whose tokens this sequence may write. A prefill's one row is only read."""

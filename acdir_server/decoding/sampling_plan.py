@@ -109,12 +109,12 @@ class RowInputs(TypedDict, Generic[Array]):
 
 
 def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
-    card, keys, owner = rows.sequences[0].context.card, rows.keys[rows.owner], rows.owner
+    card, keys, owner = rows.sequences[0].context.card, rows.row_keys(), rows.owner
     writes = rows.writes
     table = np.array([_numbers(sequence.settings) for sequence in rows.sequences])
     temperature, ends_last, threshold, entropy_bound, top_k, top_p = table[owner].T
     temperature, threshold = temperature * writes, threshold.astype(np.float32)
-    if card.block_causal:  # The official block-causal samplers compare with >, and the others with >=.
+    if card.block_causal and not card.seeded_blocks:  # SDAR and LLaDA2 compare with >, and the others with >=.
         threshold = np.nextafter(threshold, np.float32(2))
     indices = {method: index for index, (method, _) in enumerate(needs.policies)}
     own_policy = [indices[sequence.context.policy] for sequence in rows.sequences]

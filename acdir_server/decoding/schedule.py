@@ -75,6 +75,17 @@ class CausalSchedule(Schedule):
         return even + (step < remainder)
 
 
+class SeededSchedule(CausalSchedule):
+    """Nemotron's schedule: a causal pass commits a block's first position alone, before the steps fill the rest."""
+
+    def share(self, block: int, step: int) -> int:
+        even, remainder = divmod(self.block_length - 1, self.block_steps)
+        return even + (step <= remainder)
+
+    def competing(self, masks: list[int], step: int) -> list[int]:
+        return masks[:1] if masks and masks[0] % self.block_length == 0 else masks
+
+
 class DreamSchedule(Schedule):
     """Dream's schedule: masks shrink in proportion to a time going from 1 to nearly 0. Empty steps are skipped."""
 
@@ -113,6 +124,9 @@ def dream_shares(masks: int, steps: int, first_step: int = 0) -> tuple[int, ...]
 def schedule_of(settings: DecodingSettings, card: ActorCard, prompt_length: int) -> Schedule:
     """Return a request's schedule. A block-causal canvas is padded beyond `gen_length` to the end of a block."""
     length, block_length, block_steps = settings.gen_length, settings.block_length, settings.block_steps
+    if card.seeded_blocks:
+        seeded = SeededSchedule if getattr(settings, "causal_context", True) else CausalSchedule
+        return seeded(length + -length % block_length, block_length, block_steps)
     if card.block_causal:
         lead = prompt_length % block_length
         return CausalSchedule(length + -(lead + length) % block_length, block_length, block_steps, lead)

@@ -38,6 +38,8 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
         "guesses": 0,
         "accepted_length": 0.0,
         "tokens_per_forward": 0.0,
+        "cycles": 0,
+        "tokens_per_cycle": None,
         "elapsed_s": elapsed,
         "queue_s": elapsed,
         "wait_s": elapsed,
@@ -70,6 +72,10 @@ def blank_row(job: Job, status: Status, error: str | None) -> dict[str, Any]:
 def settings_row(settings: RequestSettings) -> dict[str, Any]:
     """Return the effective settings, in a form that a request can send again."""
     row = settings.model_dump(mode="json", exclude={"top_logprobs", "trace", "trace_scores", "tokens_per_step"})
+    if settings.thinking_token_budget is not None:
+        row["thinking_token_budget"] = settings.thinking_token_budget
+    if not settings.causal_context:
+        row["causal_context"] = False
     return row | {"count_logit_bias": ",".join(repr(bias).removesuffix(".0") for bias in settings.count_logit_bias)}
 
 

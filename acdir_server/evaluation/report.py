@@ -29,6 +29,7 @@ _COSTS = {
     "passes": "forward_passes_mean",
     "masks": "masked_views_mean",
     "tokens/pass": "tokens_per_forward",
+    "tokens/cycle": "tokens_per_cycle",
     "remasks": "remask_count_mean",
     "tokens/s": "tokens_per_second",
 }

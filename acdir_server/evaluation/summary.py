@@ -14,6 +14,7 @@ from acdir_server.metrics.intervals import Interval, percentiles, proportion
 from acdir_server.metrics.streaming import BusyTime, ratio
 from acdir_server.metrics.tables import markdown_table
 from acdir_server.metrics.voting import pass_at, usual_ks
+from acdir_server.metrics.stats_log import cycle_counts
 from acdir_server.settings.in_force import SERVED
 from acdir_server.version import __version__
 
@@ -140,6 +141,7 @@ class _Costs:
         self._spans: list[tuple[float, float]] = []  # Finished, started.
         self._rows = self._truncated = self._empty = 0
         self._totals: dict[str, float | None] = dict.fromkeys(_AVERAGED, 0)
+        self._cycles = self._cycle_tokens = 0.0
         self._devices: set[str] = set()
 
     def add(self, prediction: Prediction) -> None:
@@ -152,6 +154,8 @@ class _Costs:
             self._devices.update([str(row["device"])] if "device" in row else [])
             if not self.longest or row.get("gen_length", 0) > self.longest.get("gen_length", 0):
                 self.longest = row
+            cycles, tokens = cycle_counts(row)
+            self._cycles, self._cycle_tokens = self._cycles + cycles, self._cycle_tokens + tokens
             for name, total in self._totals.items():
                 is_known = total is not None and isinstance(row.get(name), int | float)
                 self._totals[name] = total + row[name] if is_known else None
@@ -165,6 +169,7 @@ class _Costs:
             "empty": self._empty,
             **{f"{name}_mean": ratio(total, self._rows) for name, total in self._totals.items()},
             "tokens_per_forward": ratio(tokens, self._totals["forward_passes"]),
+            **({"tokens_per_cycle": self._cycle_tokens / self._cycles} if self._cycles else {}),
             "elapsed_s": busy.seconds,
             "tokens_per_second": ratio(tokens, busy.seconds),
             "problems_per_second": ratio(len(self._spans), busy.seconds),
@@ -210,6 +215,8 @@ def describe(summary: dict[str, Any]) -> str:
     else:
         figures["passes"] = summary["forward_passes_mean"]
         figures["tokens/pass"], figures["remasks"] = summary["tokens_per_forward"], summary["remask_count_mean"]
+        if "tokens_per_cycle" in summary:
+            figures["tokens/cycle"] = summary["tokens_per_cycle"]
         figures["tokens/s"] = summary["tokens_per_second"]
     parts = [markdown_table(list(figures), [list(figures.values())])]
     if summary.get("map"):

@@ -108,7 +108,10 @@ class Planner:
         """Return the jobs that score the items, or raise `RequestError`. `Likelihood.index` names the item."""
         block_length, seed = self.defaults.block_length or USUAL_BLOCK_LENGTH, self._seed(request.seed)
         shared = request.model_dump(include={"cfg_scale", "add_special_tokens", "cache_salt"})
-        settings = RequestSettings(algorithm=self.defaults.algorithm, block_length=block_length, seed=seed, **shared)
+        algorithm = self.defaults.algorithm
+        if "autoregressive" in self.config.card.algorithms:
+            algorithm, block_length = "autoregressive", 1
+        settings = RequestSettings(algorithm=algorithm, block_length=block_length, seed=seed, **shared)
         if settings.algorithm == "autoregressive":  # One pass is exact.
             check_settings(self.config, settings)
             request = request.model_copy(update={"samples": 1})
@@ -118,7 +121,8 @@ class Planner:
         self, prompt: Input, answers: Sequence[TextOrIds], request: RequestSettings, retry_count: int = 0
     ) -> list[Job]:
         """Return a job for each answer to judge, in order, or raise `RequestError`."""
-        settings = self.merge(request)
+        is_seeded = self.config.card.seeded_blocks  # Only its algorithm `diffusion` judges.
+        settings = self.merge(request.model_copy(update={"algorithm": "diffusion"}) if is_seeded else request)
         (generation,) = self.jobs([prompt], replay_request(self.config, request, settings.remask_method), retry_count)
         return judging_jobs(self.config, generation, answers, settings.block_length)
 
@@ -164,7 +168,9 @@ class Planner:
             named.pop("temperature", None)
         if not self.config.options.respect_request_max_tokens:
             named.pop("max_tokens", None)
-        defaults = RequestSettings(**self.config.defaults(named)) if self.config.critic_settings else self.defaults
+        changes_algorithm = named.get("algorithm", self.defaults.algorithm) != self.defaults.algorithm
+        is_usual = not (self.config.critic_settings or changes_algorithm)
+        defaults = self.defaults if is_usual else RequestSettings(**self.config.defaults(named))
         return defaults.model_copy(update=named)
 
     def _given_canvases(self, inputs: Sequence[Input], settings: RequestSettings) -> list[GivenCanvas | None]:
@@ -205,7 +211,9 @@ class Planner:
         taken = len(prompt.ids) + len(prompt.suffix_ids)
         room = self.config.context - taken
         if self.config.card.block_causal:
-            room = self.config.card.whole_blocks(self.config.context, taken, settings.block_length)
+            room = self.config.card.whole_blocks(
+                self.config.context, taken, 1 if settings.in_order else settings.block_length
+            )
         if has_suffix and settings.llada_fast_mode == "truncate_future":
             raise RequestError("truncate_future would hide the suffix. Use another llada_fast_mode.", "suffix")
         if given_length:
@@ -219,7 +227,7 @@ class Planner:
         elif settings.max_tokens and has_suffix:
             length = settings.max_tokens
         elif settings.max_tokens:
-            block_length = settings.block_length or USUAL_BLOCK_LENGTH
+            block_length = 1 if settings.in_order else settings.block_length or USUAL_BLOCK_LENGTH
             whole_blocks = divide_up(settings.max_tokens, block_length) * block_length
             length = min(whole_blocks, self.config.max_gen_length, room)
         else:
@@ -239,7 +247,10 @@ class Planner:
         """Return the steps per block, from the highest source that sets any. Only a request's `steps` use `length`."""
         sources = [
             (request.named(), length),
-            *((layer, self.defaults.gen_length) for layer in self.config.layers[::-1]),
+            *(
+                (layer, self.defaults.gen_length)
+                for layer in self.config.layers_under(request.named().get("algorithm"))[::-1]
+            ),
         ]
         per_block = self.config.card.steps_per_block
         for source, canvas in sources:

@@ -18,7 +18,7 @@ _REPLAY = RequestSettings(algorithm="diffusion", unmask_policy="threshold", conf
 
 def replay_request(config: EngineConfig, request: RequestSettings, remask_method: str) -> RequestSettings:
     """Return the request with every other decoding setting named, so that no default of the server applies."""
-    if "autoregressive" in config.card.algorithms:
+    if config.card.is_only_autoregressive:
         raise RequestError(
             f"Judging needs a diffusion model and its critic, and {config.family_name} is autoregressive. "
             "Compare the answers' log-likelihoods instead."
@@ -76,7 +76,8 @@ def _fit_canvas(config: EngineConfig, generation: Job, needed: int, block_length
         raise _too_long(config, f"The prompt leaves room for {room}, and answer {index} takes {needed} with its end")
     if config.card.canvas_length:
         return settings.model_copy(update={"gen_length": needed + -needed % block_length})
-    lead = len(prompt.ids) if is_causal else 0  # A block-causal model's blocks start at the prompt's first token.
+    # SDAR's and LLaDA2's blocks start at the prompt's first token.
+    lead = len(prompt.ids) if is_causal and not config.card.seeded_blocks else 0
     length = min(needed + -(lead + needed) % (block_length or USUAL_BLOCK_LENGTH), room)
     block_length = block_length if is_causal else min(block_length or length, length)
     steps = min(Schedule(length, block_length, settings.block_steps).steps, config.context)

@@ -6,13 +6,14 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
 from acdir_server.planner.canvas_checks import check_canvas_settings
-from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSettings
+from acdir_server.settings import CACHED_MODES, REFUSED_UNDER, RequestSettings
+from acdir_server.text.reasoning import THINK_TAGS
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
 _BREAK_GRAMMAR = (
     *("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition"),
-    *("bad_words", "allowed_token_ids"),
+    *("bad_words", "allowed_token_ids", "thinking_token_budget"),
 )
 NO_JUDGE = (
     f"Judging, max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
@@ -60,11 +61,34 @@ def _check_algorithm(config: EngineConfig, settings: RequestSettings) -> None:
     if settings.algorithm not in known and not (settings.algorithm == "diffusion" and config.card.canvas_length):
         problem = f"{config.family_name} has no algorithm {settings.algorithm!r}. Use {' or '.join(known)}."
         raise RequestError(problem, "algorithm")
-    if settings.algorithm == "autoregressive":
+    if settings.in_order:
+        remedy = "Leave it out" + (", or set algorithm to diffusion" if "diffusion" in known else "")
         neutral = _ONE_TOKEN_A_PASS | {"steps": (0, settings.gen_length), "best_of": (0, 1, settings.n)}
-        for name in DIFFUSION_SETTINGS:
+        for name in REFUSED_UNDER[settings.algorithm]:
             if getattr(settings, name) not in neutral.get(name, (RequestSettings.model_fields[name].default,)):
-                raise RequestError(f"{name} is for diffusion, and the algorithm is autoregressive. Leave it out.", name)
+                raise RequestError(
+                    f"{name} is for diffusion, and the algorithm is {settings.algorithm}. {remedy}.", name
+                )
+        if settings.unmask_policy == "critic":
+            raise RequestError(f"The critic's gate is for diffusion, not for drafts. {remedy}.", "unmask_policy")
+    _check_seeded_blocks(config, settings)
+
+
+def _check_seeded_blocks(config: EngineConfig, settings: RequestSettings) -> None:
+    """Check the settings that Nemotron's diffusion lacks, and those that other diffusion models lack."""
+    is_seeded, family = config.card.seeded_blocks and not settings.in_order, config.family_name
+    for name, most in (("cfg_scale", 0), ("speculate", 0), ("force_remask_window", 1)) if is_seeded else ():
+        if getattr(settings, name) > most:
+            raise RequestError(f"{family} fills one block after a causal context. Leave {name} at {most}.", name)
+    if not (settings.causal_context or is_seeded):
+        raise RequestError("causal_context is for Nemotron's algorithm diffusion. Leave it out.", "causal_context")
+    if settings.thinking_token_budget is not None:
+        has_markers = None not in map(config.tokenizer.token_id, (THINK_TAGS.opener, THINK_TAGS.closer))
+        if not (has_markers and (settings.in_order or is_seeded) and settings.causal_context):
+            raise RequestError(
+                "thinking_token_budget needs a causal context, and <think> and </think> as tokens. Leave it out.",
+                "thinking_token_budget",
+            )
 
 
 def _check_methods(config: EngineConfig, settings: RequestSettings) -> None:

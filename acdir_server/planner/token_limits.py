@@ -15,7 +15,7 @@ def token_limits(config: EngineConfig, settings: RequestSettings) -> TokenLimits
     listed = settings.allowed_token_ids
     if not (listed or settings.bad_words):
         return None
-    size, in_order = config.card.vocab_size, settings.algorithm == "autoregressive"
+    size, in_order = config.card.vocab_size, settings.in_order
     ends = set(() if settings.ignore_eos else config.special.ends)
     allowed = np.full(size + -size % 32, False)
     allowed[list(listed) if listed else slice(size)] = True

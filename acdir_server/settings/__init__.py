@@ -42,6 +42,12 @@ DIFFUSION_SETTINGS = (
     *("count_logit_bias", "force_remask_window", "max_total_remask_per_sample"),
     *("remask_candidate_disagree_only", "remask_candidate_max_confidence"),
 )
+DRAFT_SETTINGS = (*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_threshold", "entropy_bound")
+# The algorithms that write from left to right, and the settings that each refuses.
+REFUSED_UNDER = {
+    "autoregressive": DIFFUSION_SETTINGS,
+    "self_speculation": tuple(name for name in DIFFUSION_SETTINGS if name not in DRAFT_SETTINGS),
+}
 
 _LARGEST_COUNT = 2**31 - 1
 _OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
@@ -95,7 +101,8 @@ class DecodingSettings(BaseModel):
     algorithm: str = Field(
         "diffusion",
         max_length=MAX_NAME_LENGTH,
-        description="`diffusion`, `autoregressive` or DiffusionGemma's `renoise`. Default: the model's only one.",
+        description="`diffusion`, `autoregressive`, `self_speculation` or DiffusionGemma's `renoise`. "
+        "Default: the model's fastest lossless one, or its only one.",
     )
     gen_length: Length = Field(
         USUAL_GEN_LENGTH,
@@ -259,6 +266,11 @@ class DecodingSettings(BaseModel):
             raise ValueError("give three numbers, for remasking 0, 1 and 2 tokens, as in 0,0.6,0.9")
         return value
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the reply is written from left to right."""
+        return self.algorithm in REFUSED_UNDER
+
     def named(self, among: type[BaseModel] | None = None) -> dict[str, Any]:
         """Return the fields that were set explicitly. With `among`, only those that this other model has too."""
         return {name: getattr(self, name) for name in self.model_fields_set if not among or name in among.model_fields}
@@ -293,6 +305,16 @@ class RequestSettings(DecodingSettings):
         (), max_length=256, fail_fast=True, description="It also ends before any of these ids."
     )
     min_tokens: Count = Field(0, description="No end token or stop cuts the reply shorter than this.")
+    # The stats row has the next two only where they are set.
+    thinking_token_budget: Length | None = Field(
+        None,
+        exclude=True,
+        validation_alias=AliasChoices("thinking_token_budget", "max_thinking_tokens"),
+        description="Nemotron and autoregressive models: write `</think>` after this many tokens of an open thought.",
+    )
+    causal_context: bool = Field(
+        True, exclude=True, description="Nemotron's `diffusion`. Off: the prompt and earlier blocks attend both ways."
+    )
     structured_outputs: StructuredOutputs | None = Field(
         None, description="Hold the reply to a `json` schema, any `json_object`, a `regex` or a `choice` of strings."
     )

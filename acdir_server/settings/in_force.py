@@ -5,7 +5,7 @@ from typing import Any
 
 from acdir_server.settings import (
     CACHED_MODES,
-    DIFFUSION_SETTINGS,
+    REFUSED_UNDER,
     RENOISE_SETTINGS,
     SCHEDULE_SETTINGS,
     STEPLESS_POLICIES,
@@ -14,7 +14,7 @@ from acdir_server.settings import (
 )
 
 # Of all of a model's files. Rows and runs of earlier releases lack them.
-HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash")
+HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash", "drafter_hash")
 # The keys of a row that tell what decoded it, and how. Rows that differ in one must not be pooled.
 SERVED = (
     *DecodingSettings.model_fields,
@@ -97,8 +97,8 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, (other, wanted) in _NEEDS.items():
         if other in values and values[other] not in (*wanted, *own) and not (renoises and other == "unmask_policy"):
             yield name, f"it needs {other} {' or '.join(map(str, wanted)).lower()}"
-    if values.get("algorithm") == "autoregressive":
-        yield from ((name, "the algorithm is autoregressive") for name in DIFFUSION_SETTINGS if name != "remask_method")
+    refused = REFUSED_UNDER.get(algorithm := str(values.get("algorithm")), ())
+    yield from ((name, f"the algorithm is {algorithm}") for name in refused if name != "remask_method")
     if values.get("remask_method") == "actor_only":
         yield from ((name, "remask_method is actor_only") for name in _OF_A_CHECK)
     if values.get("max_tries") == 1:

@@ -16,8 +16,8 @@ class ThoughtFormat:
         return self.opener + self.label
 
 
-_THINK_TAGS = ThoughtFormat("<think>", "</think>")
-THOUGHT_FORMATS = {"qwen3": _THINK_TAGS, "deepseek_r1": _THINK_TAGS}  # By vLLM's names.
+THINK_TAGS = ThoughtFormat("<think>", "</think>")
+THOUGHT_FORMATS = {"qwen3": THINK_TAGS, "deepseek_r1": THINK_TAGS}  # By vLLM's names.
 THOUGHT_MARKERS = tuple({marker: None for each in THOUGHT_FORMATS.values() for marker in (each.opener, each.closer)})
 
 

@@ -64,8 +64,12 @@ def train_critic(
         placed = ranks.device(options.device, options.devices)
         overrides = {"critic_ckpt_path": "", "remask_method": "actor_only", "device": placed}
         config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | overrides))
-        if "autoregressive" in config.card.algorithms:
+        if config.card.is_only_autoregressive:
             raise UsageError(f"A critic remasks tokens, and {config.family_name} has no masks. Give a diffusion model.")
+        if config.card.seeded_blocks:  # The critic stores the algorithm, so its server defaults to diffusion too.
+            if options.algorithm != "diffusion":
+                raise UsageError("A critic remasks tokens, which only diffusion does. Leave --algorithm out.")
+            config = EngineConfig(EngineOptions(**config.options.named() | {"algorithm": "diffusion"}), config.commits)
         planner = Planner(config)
         named = {"gen_length": planner.defaults.gen_length}  # Otherwise block-causal rollouts may fill the context.
         stored_as = {"block_length": planner.defaults.block_length}  # Stored even if Dream decoded a single block.

@@ -61,10 +61,11 @@ class Probe:
         self._context = DecodingContext(engine.config.card, self.special, engine.config.tokenizer, Method("confidence"))
         self.block_length = job.settings.block_length
         self._block_length = self.block_length if causal else 0
+        self._is_seeded = engine.config.card.seeded_blocks
 
     def blocks(self, prompt: Tensor, length: int, block_length: int) -> Tensor:
-        """[canvases, length]: each position's block. A block-causal first block begins in the prompt."""
-        lead = (prompt >= 0).sum(1, keepdim=True) % (self._block_length or 1)
+        """[canvases, length]: each position's block. SDAR's and LLaDA2's first block begins in the prompt."""
+        lead = (prompt >= 0).sum(1, keepdim=True) % (1 if self._is_seeded else self._block_length or 1)
         return (lead + torch.arange(length, device=prompt.device)) // block_length
 
     def __call__(
@@ -84,7 +85,9 @@ class Probe:
         hidden = None
         if picked.any():
             with torch.inference_mode():
-                readings = [self._runner.read([work], with_hidden) for work in self._passes(ids, picked)]
+                readings = [
+                    self._runner.read([work], with_hidden) for work in self._passes(ids, picked, prompt.shape[1])
+                ]
                 heat = None if temperature is None else temperature[:, None].expand_as(canvas)[wanted]
                 choices = self._choose(torch.cat([each.features for each in readings]), asked[wanted], heat)
             table[wanted] = choices
@@ -95,7 +98,7 @@ class Probe:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.models.actor.embed(tokens).bfloat16()
 
-    def _passes(self, ids: np.ndarray, picked: np.ndarray) -> Iterator[Canvases]:
+    def _passes(self, ids: np.ndarray, picked: np.ndarray, prompt_width: int) -> Iterator[Canvases]:
         """Runs of canvases that fit in one pass. An id below 0 is padding."""
         ids, picked = ids[picked.any(axis=1)], picked[picked.any(axis=1)]
         present = ids >= 0
@@ -107,9 +110,21 @@ class Probe:
             sequences = [ids[index, present[index]] for index in range(start, stop)]
             segments = [Segment(0, len(each), len(each), each, block_length=self._block_length) for each in sequences]
             owners = picked[start:stop].nonzero()[0]
+            if self._is_seeded:
+                offsets = present[start:stop, :prompt_width].sum(axis=1).tolist()
+                firsts = picked[start:stop, prompt_width:].argmax(axis=1).tolist()
+                pairs = map(self._after_causal_context, segments, offsets, firsts)
+                segments, owners = [segment for pair in pairs for segment in pair], 2 * owners + 1
             rows = (owners, positions[start:stop][picked[start:stop]], np.zeros_like(owners))
             yield Canvases(self._job, self._context, segments, np.stack(rows, axis=1))
             start = stop
+
+    def _after_causal_context(self, whole: Segment, offset: int, first_wanted: int) -> tuple[Segment, Segment]:
+        """Split a sequence as Nemotron reads it: causally up to the first wanted block, and then block by block."""
+        start = offset + first_wanted - first_wanted % self._block_length
+        return Segment(0, start, start, whole.tokens, None, 1), whole._replace(
+            start=start, denoising=True, unshifted=True
+        )
 
     def _choose(self, features: Tensor, asked: Tensor, temperature: Tensor | None) -> Tensor:
         actor, kernels = self.models.actor, self.models.kernels

@@ -1,5 +1,7 @@
 """One layer of the transformer, with fused QKV and gate-up projections."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from ..kernels.plain import PlainKernels
 from ..transformer_config import TransformerConfig
 from .attention import HeadNorm, split_heads
 from .experts import Experts
+from .linear import Scaled
 
 
 class Block(nn.Module):
@@ -30,18 +33,30 @@ class Block(nn.Module):
     def head_norm(self) -> HeadNorm | None:
         return None if self.qk_norm is None else HeadNorm(self.qk_norm, self.epsilon)
 
-    def begin(self, residual: Tensor, update: Tensor | None, kernels: PlainKernels) -> tuple[Tensor, Tensor]:
+    def begin(
+        self, residual: Tensor, update: Tensor | None, kernels: PlainKernels, modes: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Add the previous block's update; return this block's input, and its queries, keys and values."""
         residual, normed = kernels.add_norm(residual, update, self.attn_norm, self.epsilon)
-        return residual, kernels.linear(normed, self.qkv)
+        return residual, _linear(normed, self.qkv, kernels, modes)
 
     def heads(self, qkv: Tensor, table_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`split_heads` for this block."""
         return split_heads(qkv, self.config.n_kv_heads, self.config.head_size, table_rows, self.head_norm)
 
-    def end(self, residual: Tensor, mixed: Tensor, kernels: PlainKernels) -> tuple[Tensor, Tensor]:
+    def end(
+        self, residual: Tensor, mixed: Tensor, kernels: PlainKernels, modes: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return the residual after attention, and the MLP's update, which the next norm adds."""
-        update = kernels.linear(kernels.as_input(mixed), self.attn_out)
+        update = _linear(kernels.as_input(mixed), self.attn_out, kernels, modes)
         residual, normed = kernels.add_norm(residual, update, self.ff_norm, self.epsilon)
-        update = kernels.linear(kernels.swiglu(kernels.linear(normed, self.gate_up)), self.ff_out)
+        update = _linear(kernels.swiglu(_linear(normed, self.gate_up, kernels, modes)), self.ff_out, kernels, modes)
         return residual, kernels.add_experts(normed, self.experts, update) if self.experts else update
+
+
+def _linear(inputs: Any, layer: nn.Linear, kernels: PlainKernels, modes: Tensor | None) -> Tensor:
+    """Apply the layer, and its `LoraByMode` if it has one and the pass has `modes`."""
+    outputs = kernels.linear(inputs, layer)
+    if modes is None or (adapter := getattr(layer, "adapter", None)) is None:
+        return outputs
+    return adapter(inputs.values.float() * inputs.scales if isinstance(inputs, Scaled) else inputs, outputs, modes)

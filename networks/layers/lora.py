@@ -85,30 +85,32 @@ class LoraLinear(nn.Linear):
 
 
 class LoraByMode(nn.Module):
-    """Unmerged updates of one layer, some for the rows that are encoded and some for those that are denoised."""
+    """Unmerged updates of one layer. Each token has a mode, a small number, and gets only the updates of that mode."""
 
     down: Tensor
     up: Tensor
-    denoises: Tensor  # For each row of `down`, the mode in which it acts.
-    row_scales: Tensor  # [2, outputs], by mode.
+    modes: Tensor  # For each row of `down`, the mode in which it acts.
+    row_scales: Tensor | None  # [modes, outputs]
 
     @torch.no_grad()
-    def __init__(self, base: Tensor, updates: Mapping[tuple[int, bool], LoraUpdate]) -> None:
-        """`updates` is keyed by the first output row that each changes, and by whether it is for denoising."""
+    def __init__(self, base: Tensor, updates: Mapping[tuple[int, Any], LoraUpdate]) -> None:
+        """`updates` is keyed by the first output row that each changes, and by its mode. A bool counts as 0 or 1."""
         super().__init__()
-        ups, modes, scales = [], [], torch.ones(2, len(base))
-        for (first, denoising), update in updates.items():
+        ups, modes, scales = [], [], torch.ones(max(1, *(mode for _, mode in updates)) + 1, len(base))
+        for (first, mode), update in updates.items():
             stop = first + len(update.up)
             ups.append(functional.pad(update.up, (0, 0, first, len(base) - stop)))
-            modes += [denoising] * len(update.down)
+            modes += [mode] * len(update.down)
             if update.row_scales is not None:
-                scales[int(denoising), first:stop] = update.row_scales
+                scales[int(mode), first:stop] = update.row_scales
         down = torch.cat([update.down for update in updates.values()])
-        buffers = {"down": down, "up": torch.cat(ups, dim=1), "denoises": torch.tensor(modes), "row_scales": scales}
-        for name, tensor in buffers.items():
+        for name, tensor in {"down": down, "up": torch.cat(ups, dim=1), "modes": torch.tensor(modes).int()}.items():
             self.register_buffer(name, tensor.to(base.device))
+        is_scaled = any(update.row_scales is not None for update in updates.values())
+        self.register_buffer("row_scales", scales.to(base.device) if is_scaled else None)
 
-    def forward(self, inputs: Tensor, outputs: Tensor, denoising: Tensor) -> Tensor:
-        """Return the base layer's `outputs` with each row's update, added in float32."""
-        narrow = functional.linear(inputs.float(), self.down) * (denoising[:, None] == self.denoises)
-        return ((outputs + functional.linear(narrow, self.up)) * self.row_scales[denoising.long()]).to(outputs.dtype)
+    def forward(self, inputs: Tensor, outputs: Tensor, modes: Tensor) -> Tensor:
+        """Return the base layer's `outputs` with each row's update, computed in this module's dtype."""
+        narrow = functional.linear(inputs.to(self.down.dtype), self.down).masked_fill(modes[:, None] != self.modes, 0)
+        adapted = outputs + functional.linear(narrow, self.up)
+        return (adapted if self.row_scales is None else adapted * self.row_scales[modes.long()]).to(outputs.dtype)

@@ -14,6 +14,13 @@ def rotary_table(config: TransformerConfig, length: int, device: torch.device, r
     return torch.cat((angles.cos(), angles.sin()), dim=-1).to(device)
 
 
+def query_scales(config: TransformerConfig, length: int, device: torch.device) -> Tensor | None:
+    """Return [length, 1]: the factor of each position's queries. It is None if all are 1."""
+    if config.query_scale(0) == config.query_scale(length - 1) == 1:
+        return None
+    return torch.tensor([config.query_scale(position) for position in range(length)], device=device)[:, None]
+
+
 def rotate(heads: Tensor, table_rows: Tensor) -> Tensor:
     """Rotate the first R elements of [..., heads, head_size] by [..., R]. Element j pairs with element j + R / 2."""
     cosine, sine = table_rows.unsqueeze(-2).chunk(2, dim=-1)

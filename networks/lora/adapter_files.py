@@ -12,6 +12,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
 NEEDS_FLOAT32 = "acdir_needs_float32"  # The config.json key that marks a merged update too small to survive 16 bits.
+STARTS_THAT_KEEP_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")  # Values of `init_lora_weights`.
 # With these options the adapter is not a fixed update to the base model's weights.
 _UNMERGEABLE = ("alora_invocation_tokens", "arrow_config", "layer_replication")
 

@@ -10,10 +10,8 @@ from ..layers.lora import LoraByMode, LoraUpdate
 from ..loader.checkpoint import CheckpointError, first_few, read_json, tensor_shapes
 from ..models.transformer import Transformer
 from ..tensor_names import StoredTensor, stored_tensors
-from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
+from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, STARTS_THAT_KEEP_WEIGHTS
 from .merge import AdapterOnWeights
-
-_STARTS_THAT_KEEP_WEIGHTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def adapt_by_mode(model: Transformer, folder: Path, device: torch.device) -> None:
@@ -25,7 +23,7 @@ def adapt_by_mode(model: Transformer, folder: Path, device: torch.device) -> Non
         name for name in modules if name.removeprefix(PEFT_PREFIX) not in places and not name.startswith(skipped)
     )
     start = read_json(folder / ADAPTER_CONFIG).get("init_lora_weights", True)
-    others += [] if start in _STARTS_THAT_KEEP_WEIGHTS else [f"the base weights (init_lora_weights {start})"]
+    others += [] if start in STARTS_THAT_KEEP_WEIGHTS else [f"the base weights (init_lora_weights {start})"]
     weights = model.disk_tensors()
     if not others:
         linear = {f"{name}.weight": weights[stored.name] for name, (stored, _) in places.items()}

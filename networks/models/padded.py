@@ -48,7 +48,9 @@ class EagerStage(PipelineStage):
         if self._cached:
             states = [torch.cat(pair, dim=2) for pair in zip(self._cached[block.layer], states, strict=True)]
         self._visible[block.layer] = states
-        return queries
+        if self._query_scales is None:
+            return queries
+        return (queries * self._query_scales.narrow(0, self.cached_tokens, queries.shape[1])[..., None]).to(qkv.dtype)
 
     def attend(self, block: Block, queries: Tensor, layout: AttentionLayout) -> Tensor:
         query, (key, value) = queries.transpose(1, 2), self._visible[block.layer]

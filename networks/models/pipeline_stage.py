@@ -10,6 +10,7 @@ from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
 from ..kv_cache import KVCache
 from ..layers.block import Block
+from ..layers.rotary import query_scales
 from ..offload import StreamedCache, WeightStream
 
 PIECE_ROWS = 2048  # Outside CUDA graphs, operations other than attention run in chunks of this many tokens.
@@ -36,6 +37,7 @@ class PipelineStage:
         self.streams = weights is not None or streams_cache
         self._weights, self._cache_type = weights, StreamedCache if streams_cache else KVCache
         self._window_table, self._piece_rows = table if window_table is None else window_table, PIECE_ROWS
+        self._query_scales = query_scales(blocks[0].config, len(table), self.device)
         self._sliding = [block for block in blocks if block.config.sliding_window]
         self._global = [block for block in blocks if not block.config.sliding_window]
         self._cache_layer = {block.layer: at for own in (self._sliding, self._global) for at, block in enumerate(own)}
@@ -78,21 +80,29 @@ class PipelineStage:
         """Add the previous block's update, and store the keys and values. Returns the residual and the queries."""
 
         def run(rows: slice, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-            residual, qkv = block.begin(residual, update, self.kernels)
-            return residual, self.store(block, qkv, batch.piece(rows))
+            piece = batch.piece(rows)
+            residual, qkv = block.begin(residual, update, self.kernels, piece.modes)
+            return residual, self.store(block, qkv, piece)
 
         return self.in_pieces(run, residual.to(self.device), None if update is None else update.to(self.device))
 
     def store(self, block: Block, qkv: Tensor, batch: ForwardBatch) -> Tensor:
         table = self._window_table if block.config.sliding_window else self.table
-        return self.kernels.rotate_and_store(qkv, table, batch, *self._cache_of(block), block.head_norm)
+        queries = self.kernels.rotate_and_store(qkv, table, batch, *self._cache_of(block), block.head_norm)
+        if self._query_scales is None:
+            return queries
+        return (queries * self._query_scales.index_select(0, batch.positions)).to(queries.dtype)
 
     def attend(self, block: Block, queries: Tensor, layout: AttentionLayout) -> Tensor:
         return self.kernels.attend(queries, layout, *self._cache_of(block))
 
-    def after_attention(self, block: Block, residual: Tensor, mixed: Tensor) -> Sequence[Tensor]:
+    def after_attention(
+        self, block: Block, residual: Tensor, mixed: Tensor, modes: Tensor | None = None
+    ) -> Sequence[Tensor]:
         """Return the residual after attention, and the MLP's update."""
-        return self.in_pieces(lambda rows, state, mixed: block.end(state, mixed, self.kernels), residual, mixed)
+        return self.in_pieces(
+            lambda rows, state, mixed, modes: block.end(state, mixed, self.kernels, modes), residual, mixed, modes
+        )
 
     def in_pieces(
         self, run: Callable[..., Sequence[Tensor]], first: Tensor, *others: Tensor | None

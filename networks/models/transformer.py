@@ -28,6 +28,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.config, self.card = config, config.card
         self.extra_layers: tuple[int, ...] = ()  # Kept besides `card.hidden_layers`. Set before `set_stages`.
+        self.switches_adapters = False  # Whether layers have a `LoraByMode`. The last state is then the tokens' modes.
         self.wte = nn.Embedding.from_pretrained(torch.randn(config.embedding_size, config.d_model), freeze=False)
         self.blocks: Any = nn.ModuleList(self.block_class(config.of_layer(at), at) for at in range(config.n_layers))
         self.ln_f = nn.Parameter(torch.ones(config.d_model))
@@ -49,10 +50,12 @@ class Transformer(nn.Module):
                     if block is not stages[-1].last_block:
                         mixed = stage.attend(block, queries, inputs.layout)
                         del queries
-                        residual, update = stage.after_attention(block, residual, mixed)
+                        residual, update = stage.after_attention(block, residual, mixed, inputs.modes)
                         del mixed
         # An abridged pass skips layers, so the last residual stands in for their states.
         states = (residual, queries, *(residual if state is None else state for state in kept.values()))
+        if self.switches_adapters:
+            states += (torch.zeros_like(batch.ids) if batch.modes is None else batch.modes,)
         return batch.ids, *(state.to(batch.ids.device) for state in states)
 
     def finish(
@@ -60,9 +63,10 @@ class Transformer(nn.Module):
     ) -> ModelOutput:
         (ids, residual, queries, middle, *extra), stages = states, stages or self.stages
         last = stages[-1]
+        modes = extra.pop().to(last.device) if self.switches_adapters else None
         with last.on_device():
             mixed = last.attend(last.last_block, queries.to(last.device), layout.to(last.device))
-            residual, update = last.last_block.end(residual.to(last.device), mixed, last.kernels)
+            residual, update = last.last_block.end(residual.to(last.device), mixed, last.kernels, modes)
         residual, update = residual.to(ids.device), update.to(ids.device)
         features = stages[0].kernels.final_norm(residual, update, self.ln_f, self.config.rms_norm_eps)
         return ModelOutput(features, self.hidden(ids, middle, features, *extra) if with_hidden else None)

@@ -13,7 +13,10 @@ MODELS = {
     "tiny-sdar": "sdar",
     "tiny-llada2": "llada2",
     "tiny-diffusion-gemma": "diffusion_gemma",
+    "tiny-nemotron": "nemotron",
+    "tiny-nemotron-lora": "nemotron",
 }
+SUBFOLDERS = {"tiny-nemotron-lora": "tiny-nemotron/linear_spec_lora"}
 # docs/reference/models.md names these as not implemented.
 LEFT_OUT = {
     "dream": {"origin-one-step", "origin-replay", "threshold", "threshold-quota"},
@@ -22,12 +25,13 @@ LEFT_OUT = {
 # Only names, settings, token ids and step numbers are kept.
 SAMPLER_KEYS = ("name", "adapter", "settings", "prompt_ids", "output_ids", "commit_step", "edits")
 CANVAS_KEYS = ("name", "settings", "seed", "prompt_ids", "output_ids", "accepted")
+CYCLE_KEYS = ("name", "settings", "prompt_ids", "output_ids", "commit_pass", "accepted_lengths")
 LIKELIHOOD_KEYS = ("name", "cfg_scale", "add_bos", "context_ids", "continuation_ids", "suffix_ids", "greedy_ids")
 
 
 def read_weights(full_data, model):
     """Return the tensors of all of a model's shards."""
-    shards = sorted((full_data / MODELS[model] / model).glob("*.safetensors"))
+    shards = sorted((full_data / MODELS[model] / SUBFOLDERS.get(model, model)).glob("*.safetensors"))
     return {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
 
 
@@ -49,6 +53,7 @@ def extract_cases(full_data):
             pick(case, SAMPLER_KEYS) | {"passes": case[passes]} for case in full_sampler_cases(full_data, family)
         ]
     files["diffusion_gemma"] = [pick(case, CANVAS_KEYS) for case in full_sampler_cases(full_data, "diffusion_gemma")]
+    files["nemotron"] = [pick(case, CYCLE_KEYS) for case in full_sampler_cases(full_data, "nemotron")]
     for family in ("llada", "dream"):
         files[f"{family}-likelihood"] = [
             pick(case, LIKELIHOOD_KEYS) for case in full_likelihood_cases(full_data, family)

@@ -15,6 +15,7 @@ from acdir_server.decoding.algorithms.base import (
 )
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.decoding.cache import Focus, Segment
+from acdir_server.decoding.thinking import closing_commit
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Likelihood, Scoring
 from acdir_server.text.grammar.compiler import refusal
@@ -62,6 +63,7 @@ class Autoregressive(GenerationAlgorithm):
             segment.is_prefill
             or self._cursor
             or self.settings.min_tokens
+            or self.settings.thinking_token_budget == self.final_tokens + 1
             or self.final_tokens + 1 >= self.detokenizer.limit
         ):
             return None
@@ -82,16 +84,24 @@ class Autoregressive(GenerationAlgorithm):
         if self._failure:
             raise self._failure
         first = self.final_tokens
-        self._append(output.commits[0])
-        if cursor := self._cursor:
-            while not self.finished and (forced := cursor.forced(self.final_tokens)):  # These need no pass.
-                self._append(Commit(self.final_tokens, forced[0], 1.0, 0.0, []))
-            if end := self.detokenizer.end:
-                if cursor.is_complete(end.tokens):
-                    self.detokenizer.end = end = end._replace(reason="stop")  # It needs no room for an end token.
-                cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
+        self._take(output)
+        if (cursor := self._cursor) and (end := self.detokenizer.end):
+            if cursor.is_complete(end.tokens):
+                self.detokenizer.end = end = end._replace(reason="stop")  # It needs no room for an end token.
+            cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
         commits = [self.canvas.commits[position] for position in range(first, self.final_tokens)]
         return Change(self.final_tokens - 1, commits, {}, [])
+
+    def _take(self, output: StepOutput) -> None:
+        self._append_with_forced(output.commits[0])
+
+    def _append_with_forced(self, commit: Commit) -> None:
+        """Append the commit, and then the tokens that a grammar or the thinking budget forces. These need no pass."""
+        self._append(commit)
+        while self._cursor and not self.finished and (forced := self._cursor.forced(self.final_tokens)):
+            self._append(Commit(self.final_tokens, forced[0], 1.0, 0.0, []))
+        if not self.finished and (closing := closing_commit(self, range(self.final_tokens, self.final_tokens + 1))):
+            self._append(closing)
 
     def _append(self, commit: Commit) -> None:
         if self._cursor and not self._cursor.take(commit.position, [commit.token]):

@@ -55,6 +55,7 @@ class LogitsRequest(NamedTuple):
     restricted: range = range(0)  # The positions at which only `allowed` tokens may be written.
     allowed: np.ndarray | None = None  # One bit for each token, in an array of int32.
     is_probed: bool = False  # Whether the last two asked rows give a `Probe`. The last ignores the restriction.
+    noise_lag: int | None = None  # If set, a row gets the noise of pass `position - noise_lag`, not of this pass.
 
 
 class Commit(NamedTuple):
@@ -157,6 +158,7 @@ class DecodingContext:
     gate: Method | None = None  # The rule that scores candidates.
     accept_score: float = 0.5
     retry: Retry = field(default_factory=Retry)
+    sequence_tokens: int = 2**31  # The server's context length.
 
 
 class DecodingAlgorithm(ABC):

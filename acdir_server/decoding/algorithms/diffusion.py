@@ -1,5 +1,6 @@
 """`algorithm: diffusion`, for models that fill masks."""
 
+from acdir_server.decoding.algorithms import seeded_blocks
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext
 from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
 from acdir_server.decoding.algorithms.given_canvas import GivenCanvasDiffusion
@@ -11,6 +12,8 @@ from acdir_server.jobs import Job
 
 
 def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
+    if context.card.seeded_blocks:
+        return seeded_blocks.build(job, context)
     if job.scoring:
         return MaskedLikelihood(job, job.scoring, context)
     if job.answer is not None:

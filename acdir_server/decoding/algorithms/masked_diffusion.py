@@ -58,7 +58,7 @@ class MaskedDiffusion(GenerationAlgorithm):
         settings, offset = job.settings, len(job.prompt.ids)
         self.schedule = schedule = schedule_of(settings, context.card, offset)
         if job.open_ended:  # The reply ends where the cache does, if that comes before the end of the context.
-            room = context.cache_tokens - context.cache_tokens % settings.block_length - offset
+            room = context.card.whole_blocks(context.cache_tokens, offset, settings.block_length)
             self.schedule = replace(schedule, gen_length=min(schedule.gen_length, max(room, schedule.stop(0))))
         super().__init__(job, context, self.schedule.gen_length, context.special.mask)
         self.checks, self.edit_count = Checks(settings.remask_method != "actor_only"), 0

@@ -17,6 +17,7 @@ from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.networks.loader.masked_lm_config import MaskedLMConfig
 from acdir_server.networks.loader.placement import Placement, Share
 from acdir_server.networks.loader.transformer_store import load_transformer, random_transformer
+from acdir_server.networks.lora.drafting import attach_drafter
 from acdir_server.networks.models.base import Model
 from acdir_server.networks.models.transformer import Transformer
 from acdir_server.networks.transformer_config import TransformerConfig
@@ -119,7 +120,10 @@ def _transformer(
         for block in model.blocks:
             placement.place_block(block)
     model.extra_layers = extra_layers
-    return placement.build_stages(model.requires_grad_(False), config.context, config.options.rope_scaling)
+    placement.build_stages(model.requires_grad_(False), config.context, config.options.rope_scaling)
+    if config.drafter:
+        attach_drafter(model, config.drafter, not config.options.random_weights)
+    return model
 
 
 def _masked_lm(

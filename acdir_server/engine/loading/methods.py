@@ -22,6 +22,8 @@ from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.planner.settings_checks import NO_GATE, NO_JUDGE
 from acdir_server.settings import canonical_name
 
+_ALGORITHM_FILES = {"self_speculation": "draft_verify"}  # Any other algorithm's file has its name.
+
 
 def build_rules(
     config: EngineConfig,
@@ -89,6 +91,7 @@ def build_algorithm(
     if judge is None and job.needs_judge:
         raise RequestError(NO_JUDGE)
     context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
+    context = replace(context, sequence_tokens=config.context)
     if window_tokens:
         context = replace(context, window_tokens=window_tokens)
     if policy.name == "critic":
@@ -101,7 +104,8 @@ def build_algorithm(
         context = replace(
             context, judge=judge, accept_score=rules[judge.name].accept_score, retry=rules[judge.name].retry
         )
-    return importlib.import_module(f"acdir_server.decoding.algorithms.{settings.algorithm}").build(job, context)
+    module = _ALGORITHM_FILES.get(settings.algorithm, settings.algorithm)
+    return importlib.import_module(f"acdir_server.decoding.algorithms.{module}").build(job, context)
 
 
 def _method(config: EngineConfig, name: str, plugin_options: Mapping[str, Any]) -> Method:

@@ -48,6 +48,8 @@ def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
             for batch_size in (1,) if variant else (4, 16, 48):
                 _run_trial(core, batch_size, 32, block_steps=2, remask_method=method, **variant)
         core.runner.release_idle_memory()
+    if core.config.card.seeded_blocks:
+        _run_trial(core, 4, 2, algorithm="self_speculation", block_steps=1)
     if "critic" in core.config.unmask_policies and "count_set" in remask_methods:
         for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
             _run_trial(
@@ -60,6 +62,9 @@ def _run_trial(core: EngineCore, batch_size: int, length: int, **given: Any) -> 
     own = {name: given[name] for name in given.keys() & RENOISE_SETTINGS}
     block_length = min(given.pop("block_length", 32), config.context)
     room = config.context - 1 - (config.context % block_length if config.card.block_causal else 0)
+    if config.card.seeded_blocks:
+        block_length, given["cfg_scale"] = min(block_length, config.context - 1), 0
+        room = config.card.whole_blocks(config.context, 1, block_length)
     given |= {"gen_length": min(length, room), "block_length": block_length, "max_total_remask_per_sample": 1}
     if "diffusion" not in config.card.algorithms:
         given |= {"cfg_scale": 0, "gen_length": min(2, room), **config.card.defaults, **own}

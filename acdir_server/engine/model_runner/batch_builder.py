@@ -81,6 +81,11 @@ class BatchBuilder:
         out[fields * size : fields * size + len(tiles)] = tiles
         return fields * size + len(tiles)
 
+    def write_modes(self, out: np.ndarray) -> None:
+        """Write each token's mode, and 0 for the padding."""
+        out[: self.tokens] = np.repeat([each.mode for each in self.segments], [span.rows for span in self.spans])
+        out[self.tokens :] = 0
+
     def locate(
         self, rows: LogitRows, logit_shift: int, with_key_limits: bool
     ) -> tuple[np.ndarray, list[Span], np.ndarray | None]:
@@ -90,7 +95,9 @@ class BatchBuilder:
         """
         segments = np.array(self._first_segments)[rows.owner] + rows.segment
         offsets = np.array([sequence.offset for sequence in rows.sequences])[rows.owner]
-        positions = np.maximum(offsets + rows.position - logit_shift, 0)
+        if logit_shift:
+            offsets -= np.array([0 if segment.unshifted else logit_shift for segment in self.segments])[segments]
+        positions = np.maximum(offsets + rows.position, 0)
         if any(sequence.copies > 1 for sequence in rows.sequences):
             twins = np.full(len(self.segments), -1)
             for first, sequence in zip(self._first_segments, rows.sequences, strict=True):

@@ -12,22 +12,31 @@ from acdir_server.engine.model_runner.canvas_inputs import with_canvas_inputs
 from acdir_server.engine.model_runner.cuda_graphs import capture
 from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
 from acdir_server.networks.models.base import Model
+from acdir_server.networks.models.transformer import Transformer
 
 
 class ForwardGraphs:
-    """Every pass reads its inputs from two buffers at fixed addresses: the page table, and all the rest."""
+    """Every pass reads its inputs from two buffers at fixed addresses: the page table, and all the rest.
+
+    A model with a drafter has a third for the tokens' modes, and a second set of graphs that read it. So a pass without
+    a draft does not pay for the adapter.
+    """
 
     def __init__(self, model: Model, device: torch.device, dtype: torch.dtype, max_tokens: int, max_pages: int) -> None:
         self.replayed = False  # Whether the last pass came from a graph.
         self._model, self._dtype = model, dtype
         self._sizes: list[int] = []
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}  # By size, and whether it reads modes.
         self.outputs: list[Tensor] = []  # Where every graph leaves its states.
         on_gpu = device.type == "cuda"
         # Four fields for each token, and at worst a tile of four numbers.
         self._host = torch.zeros(8 * max_tokens + 64, dtype=torch.int32, pin_memory=on_gpu)
         self._host_pages = torch.zeros(max_pages, dtype=torch.int32, pin_memory=on_gpu)
         self._inputs, self.page_table = self._host.to(device), self._host_pages.to(device)
+        self._switches_adapters = isinstance(model, Transformer) and model.switches_adapters
+        if self._switches_adapters:
+            self._host_modes = torch.zeros(max_tokens + 4, dtype=torch.int32, pin_memory=on_gpu)
+            self._modes = self._host_modes.to(device)
         self._sent = torch.cuda.Event() if on_gpu else None
 
     def capture(self, sizes: list[int]) -> None:
@@ -36,8 +45,10 @@ class ForwardGraphs:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for size in sorted(sizes, reverse=True):
-                batch = self._batch(size, [])  # The buffer is all zeros: valid ids, positions and slots, and no tile.
-                self._graphs[size], _ = capture(partial(self._forward_into_outputs, batch), pool)
+                for with_modes in (True, False) if self._switches_adapters else (False,):
+                    # The buffer is all zeros: valid ids, positions and slots, and no tile.
+                    batch = self._batch(size, [], with_modes)
+                    self._graphs[size, with_modes], _ = capture(partial(self._forward_into_outputs, batch), pool)
         stream.synchronize()
         self._sizes = sorted(sizes)
 
@@ -47,14 +58,15 @@ class ForwardGraphs:
         self.replayed = fitting < len(self._sizes)
         # Without a graph, a multiple of 4 keeps every input aligned as it was when the kernels compiled.
         size = self._sizes[fitting] if self.replayed else builder.tokens + -builder.tokens % 4
-        self._send(builder, size)
+        with_modes = self._switches_adapters and any(segment.mode for segment in builder.segments)
+        self._send(builder, size, with_modes)
         edit_ids(self._inputs)
         if not self.replayed:
-            batch, card = self._batch(size, builder.spans, builder.tokens), self._model.card
+            batch, card = self._batch(size, builder.spans, with_modes, builder.tokens), self._model.card
             if card.canvas_length:
                 batch = with_canvas_inputs(batch, builder, card, self._dtype)
             return self._model.forward(batch)
-        self._graphs[size].replay()
+        self._graphs[size, with_modes].replay()
         return self.outputs
 
     def _forward_into_outputs(self, batch: ForwardBatch) -> None:
@@ -63,17 +75,22 @@ class ForwardGraphs:
         for output, state in zip(self.outputs, states, strict=True):
             output[: len(state)].copy_(state)
 
-    def _send(self, builder: BatchBuilder, size: int) -> None:
+    def _send(self, builder: BatchBuilder, size: int, with_modes: bool) -> None:
         if self._sent and not self._sent.query():
             self._sent.synchronize()  # The last pass's inputs must have left the host.
         used = builder.write(self._host.numpy(), self._host_pages.numpy(), size, self._model.card.block_causal)
+        if with_modes:
+            builder.write_modes(self._host_modes.numpy()[:size])
         if self._sent:
+            if with_modes:
+                self._modes[:size].copy_(self._host_modes[:size], non_blocking=True)
             pages = len(builder.page_table)
             self._inputs[:used].copy_(self._host[:used], non_blocking=True)
             self.page_table[:pages].copy_(self._host_pages[:pages], non_blocking=True)
             self._sent.record()
 
-    def _batch(self, size: int, spans: list[Span], tokens: int | None = None) -> ForwardBatch:
+    def _batch(self, size: int, spans: list[Span], with_modes: bool, tokens: int | None = None) -> ForwardBatch:
         fields, tiles = self._inputs.tensor_split([(4 if self._model.card.block_causal else 3) * size])
         ids, positions, slots, *key_limits = fields.view(-1, size)[:, :tokens]
-        return ForwardBatch(ids, positions, slots, AttentionLayout(spans, tiles, self.page_table, *key_limits))
+        layout = AttentionLayout(spans, tiles, self.page_table, *key_limits)
+        return ForwardBatch(ids, positions, slots, layout, modes=self._modes[: len(ids)] if with_modes else None)

@@ -8,8 +8,9 @@ from acdir_server.text.template import ChatTemplate
 from acdir_server.text.tool_parsers.base import CallFormat
 from acdir_server.text.tool_parsers.hermes import Hermes
 from acdir_server.text.tool_parsers.llama_json import LlamaJson
+from acdir_server.text.tool_parsers.qwen3_coder import Qwen3Coder
 
-FORMATS: tuple[CallFormat, ...] = (Hermes(), LlamaJson())
+FORMATS: tuple[CallFormat, ...] = (Hermes(), LlamaJson(), Qwen3Coder())
 
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "DESCRIPTION", "parameters": _SCHEMA}}
