@@ -9,7 +9,7 @@ from acdir_server.api.schemas import GenerationRequest
 from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
-from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
+from acdir_server.settings import MAX_WINDOW, STEPLESS_POLICIES, USUAL_GEN_LENGTH
 
 # Typical sizes in bytes of JSON.
 ROW_BYTES = 2500
@@ -82,6 +82,9 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
         if settings.algorithm == "renoise":  # Every step may change every token.
             per_token = _TRACED_TOKEN * settings.max_denoising_steps
         steps = sum(job.settings.steps for job in jobs)
+        if settings.algorithm == "self_speculation":  # At worst each token takes a whole cycle.
+            is_stepless = settings.unmask_policy in STEPLESS_POLICIES
+            steps = tokens * (1 + (settings.block_length if is_stepless else settings.block_steps))
         sizes["trace"] = settings.max_tries * (tokens * per_token + steps * _TRACED_STEP)
         if settings.trace_scores:
             blocks = settings.force_remask_window if settings.force_remask_window > 0 else MAX_WINDOW

@@ -15,6 +15,7 @@ from acdir_server.networks.card import ActorCard
 MAIN_CASES = ["plain_loop", "full_window", "dual_cache", "dual_cache_32", "fp8_full_window", "fp8_dual_cache_32"]
 BLOCK_CAUSAL_MAIN_CASES = ["plain_loop", "exact_cache", "exact_cache_32", "exact_cache_128"]
 CANVAS_MAIN_CASES = ["canvas", "fp8_canvas"]
+THREE_MODE_MAIN_CASES = ["autoregressive", "self_speculation", "diffusion"]
 DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
 _CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
@@ -57,6 +58,14 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         return [
             replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), has_limit=False)
             for name, server in formats.items()
+            for clients in (1, 32)
+        ]
+    if card and card.seeded_blocks:
+        # The salt keeps one algorithm from finding another's prompts in the cache.
+        own = {name: {"algorithm": name, "cache_salt": name} for name in THREE_MODE_MAIN_CASES}
+        return [
+            replace(standard(name, settings, clients, {}, name), has_limit=name == "autoregressive")
+            for name, settings in own.items()
             for clients in (1, 32)
         ]
     if card and card.block_causal:

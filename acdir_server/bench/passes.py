@@ -43,6 +43,9 @@ def steps_of(job: Job, card: ActorCard | None = None) -> Iterator[Step]:
 def passes_of(job: Job, card: ActorCard | None = None) -> Iterator[Pass]:
     mode, whole, stored = job.settings.llada_fast_mode, len(job.prompt.ids) + job.settings.gen_length, 0
     offset, length = len(job.prompt.ids), job.settings.block_length
+    if job.settings.algorithm == "autoregressive":
+        yield from (Pass(offset if keys == offset else 1, keys, 1) for keys in range(offset, whole))
+        return
     for start, stop, is_first, _ in steps_of(job, card):
         if card and card.block_causal:  # A block's first step also caches the prompt or the previous block.
             yield Pass(stop - stored, stop, stop - start)

@@ -14,6 +14,7 @@ from acdir_server.bench.cases import (
     CANVAS_MAIN_CASES,
     DEMO_CASES,
     MAIN_CASES,
+    THREE_MODE_MAIN_CASES,
     Case,
     all_cases,
     choose_cases,
@@ -40,6 +41,7 @@ from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
+_CYCLE_PASSES = 2  # A draft and its check.
 _FIXED_BY_CASES = DecodingSettings.model_fields.keys() - {"gen_length", "block_length", *SCHEDULE_SETTINGS}
 
 
@@ -61,7 +63,7 @@ def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOp
     named = options.named()
     if card.canvas_length:
         named.setdefault("gen_length", 4 * card.canvas_length)
-    elif named.keys().isdisjoint(SCHEDULE_SETTINGS):
+    elif named.keys().isdisjoint(SCHEDULE_SETTINGS) and not card.seeded_blocks:
         named["tokens_per_step"] = 1 if named.get("block_length", card.defaults.get("block_length", 32)) <= 4 else 2
     return EngineOptions(**named)
 
@@ -80,13 +82,14 @@ class Suite:
         self.device = choose_device(options.first_device)
         self.options = with_default_model(options, self.device, bench.shape)
         card = EngineConfig(self.options).card
-        if "autoregressive" in card.algorithms:
+        if card.is_only_autoregressive:
             raise UsageError("The cases are for diffusion models. Compare an autoregressive one's settings with --ab.")
         self.options = _with_standard_schedule(self.options, card)
         self._config = config = EngineConfig(self.options)
         cases = all_cases(bench, Planner(config).defaults.gen_length, config.critic_config is not None, card)
         main_cases = BLOCK_CAUSAL_MAIN_CASES if card.block_causal else MAIN_CASES
         main_cases = CANVAS_MAIN_CASES if card.canvas_length else main_cases
+        main_cases = THREE_MODE_MAIN_CASES if card.seeded_blocks else main_cases
         patterns = bench.cases or (main_cases if self.device.type == "cuda" or card.block_causal else DEMO_CASES)
         self.cases = choose_cases(cases, patterns)
         if not bench.cases and self.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
@@ -112,7 +115,8 @@ class Suite:
     def run(self) -> None:
         """Run the cases, filling `report`. If one server fails, the other servers' cases still run."""
         limits = self._limits()
-        if not self._config.card.canvas_length:  # The plain loop and the probe of logits need masks.
+        card = self._config.card
+        if not (card.canvas_length or card.seeded_blocks):  # The plain loop has neither sampler.
             self._baselines()
         _free_memory()
         served = [case for case in self.cases if case.server is not None and not case.peer]
@@ -130,6 +134,9 @@ class Suite:
             except UsageError as error:
                 log.error("%s", error)
         measured = {row["case"] for row in self.report["cases"]}
+        if measured >= {"autoregressive", "self_speculation"} and Planner(self._config).defaults.block_steps == 1:
+            pass_s = {row["case"]: row["seconds"] / row["passes"] for row in self.report["cases"]}
+            self.report["steps_per_cycle"] = _CYCLE_PASSES * pass_s["self_speculation"] / pass_s["autoregressive"]
         if missing := [case.name for case in self.cases if case.name not in measured]:
             raise UsageError(f"Not measured: {', '.join(missing)}. The cause is logged above.")
 

@@ -57,6 +57,8 @@ def _measure(options: EngineOptions, bench: BenchOptions) -> None:
                 if error := suite.report.get(f"{name.lower()}_logit_error"):
                     size, same = error["relative_l2"], error["same_argmax"]
                     print(f"\n{name} logits: relative error {size:.3f}, same argmax {same:.1%}")
+            if steps := suite.report.get("steps_per_cycle"):
+                print(f"\nA cycle of self-speculation takes as long as {steps:.2f} autoregressive steps.")
             if bench.plot:
                 draw_speed(rows, title, bench.plot)
 

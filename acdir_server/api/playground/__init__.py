@@ -10,7 +10,13 @@ from acdir_server.api.chat import ChatRequest
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
 from acdir_server.config.engine_config import EngineConfig
-from acdir_server.settings import DIFFUSION_SETTINGS, STEPLESS_POLICIES, DecodingSettings, RequestSettings
+from acdir_server.settings import (
+    DIFFUSION_SETTINGS,
+    REFUSED_UNDER,
+    STEPLESS_POLICIES,
+    DecodingSettings,
+    RequestSettings,
+)
 from acdir_server.settings.in_force import IDLE_UNDER_RENOISE
 
 _FOLDER = Path(__file__).parent
@@ -96,6 +102,8 @@ def unavailable_settings(config: EngineConfig) -> dict[str, str]:
         reasons |= dict.fromkeys((*IDLE_UNDER_RENOISE, "block_length"), "This model has a sampler of its own.")
     elif "diffusion" not in config.card.algorithms:
         reasons |= dict.fromkeys(DIFFUSION_SETTINGS, "This model is autoregressive.")
+    elif config.defaults().get("algorithm") in REFUSED_UNDER:
+        reasons |= dict.fromkeys(DIFFUSION_SETTINGS, "Start the server with --algorithm diffusion for this.")
     return {name: reason for name, reason in reasons.items() if reason}
 
 

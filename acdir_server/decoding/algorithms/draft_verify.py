@@ -52,6 +52,7 @@ class DraftVerify(Autoregressive):
         self._draft_step = self._forced_tokens = 0
         self._accepted: list[int] = []  # For each cycle.
         self._shift = 0 if context.card.seeded_blocks else context.card.logit_shift  # Of a draft's logits.
+        self._mask = context.special.mask if context.card.seeded_blocks else context.card.mask_id
         super().__init__(job, context)
         # The last block may pass the reply's limit, since a shorter block would draft other tokens.
         room = min(context.cache_tokens, context.sequence_tokens) - self.max_length
@@ -137,4 +138,4 @@ class DraftVerify(Autoregressive):
         first = self.final_tokens
         stop = min(first + self.settings.block_length - 1 + self._shift, self.max_length - self.offset)
         self._drafted, self._masks, self._draft_step = range(first, stop), list(range(first, stop)), 0
-        self.canvas.sequence[self.offset + first : self.offset + stop] = self.context.card.mask_id
+        self.canvas.sequence[self.offset + first : self.offset + stop] = self._mask

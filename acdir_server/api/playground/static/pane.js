@@ -111,7 +111,7 @@ export class Pane {
     if (stats.edit_count) figures.push(counted(stats.edit_count, "edit", "edits"));
     if (stats.finish_reason === "length") figures.push("cut at the canvas's end");
     this.#say(figures.join(" · "));
-    if (!["autoregressive", "renoise"].includes(stats.algorithm)) this.#part(".decoding").textContent = describeDecoding(stats);
+    if (!["autoregressive", "self_speculation", "renoise"].includes(stats.algorithm)) this.#part(".decoding").textContent = describeDecoding(stats);
     if (isActorAlone(stats)) this.#name(TITLES.actor_only); // The form can turn off both the gate and the tries.
     const title = stats.tries > 1 ? `Answer of try ${stats.kept_try + 1}` : "Answer";
     if (isJudged(stats)) this.#part(".answer-title").textContent = `${title}, ${percent(stats.answer_score)} likely right by the critic`;
