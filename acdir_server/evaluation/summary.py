@@ -11,10 +11,10 @@ from acdir_server.evaluation.judge import BUILT_IN
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
 from acdir_server.metrics import intervals, niah
 from acdir_server.metrics.intervals import Interval, percentiles, proportion
+from acdir_server.metrics.stats_log import cycle_counts
 from acdir_server.metrics.streaming import BusyTime, ratio
 from acdir_server.metrics.tables import markdown_table
 from acdir_server.metrics.voting import pass_at, usual_ks
-from acdir_server.metrics.stats_log import cycle_counts
 from acdir_server.settings.in_force import SERVED
 from acdir_server.version import __version__
 

@@ -14,12 +14,12 @@ from acdir_server.settings import (
 )
 
 # Of all of a model's files. Rows and runs of earlier releases lack them.
-HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash", "drafter_hash")
+HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash")
 # The keys of a row that tell what decoded it, and how. Rows that differ in one must not be pooled.
 SERVED = (
     *DecodingSettings.model_fields,
     *("work", "samples", "model", "backend", "dtype", "quantization", "rope_scaling", "random_weights", "plugins"),
-    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint", *HASHES, "chat_template_hash"),
+    *("actor_fingerprint", "adapter_fingerprint", "critic_fingerprint", *HASHES, "chat_template_hash", "drafter_hash"),
 )
 # The settings that act when an answer is judged. They shape the prompt, the canvas and the passes, or choose the judge.
 JUDGING_SETTINGS = {

@@ -104,7 +104,9 @@ def test_eval_and_stats_report_tokens_a_cycle(nemotron, sums, tmp_path, capsys):
     flags = ["--ckpt_path", nemotron, "--data", sums, "--limit", 3, "--gen_length", 8, "--device", "cpu"]
     assert main(["eval", *map(str, flags), "--output", str(output)]) == 0
     rows = [json.loads(line)["stats"] for line in (output / "predictions.jsonl").read_text().splitlines()]
-    mean = sum(row["tokens_per_cycle"] * row["cycles"] for row in rows if row["cycles"]) / sum(row["cycles"] for row in rows)
+    mean = sum(row["tokens_per_cycle"] * row["cycles"] for row in rows if row["cycles"]) / sum(
+        row["cycles"] for row in rows
+    )
     assert json.loads((output / "summary.json").read_text())["tokens_per_cycle"] == pytest.approx(mean)
     assert "tokens/cycle" in capsys.readouterr().out
     log.write_text("".join(json.dumps(row) + "\n" for row in rows))
