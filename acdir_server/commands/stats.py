@@ -24,21 +24,10 @@ _ALWAYS_SHOWN = (
 # A judge uses the critic even under remask_method=actor_only, so these are shown unless they have these values.
 _SHOWN_UNLESS = {"max_tries": 1, "retry": None, "best_of": 0}
 _OFF_IF_NULL = (
-    "adapter_fingerprint",
-    "critic_fingerprint",
-    "tokenizer_hash",
-    "chat_template_hash",
+    *("adapter_fingerprint", "drafter_hash", "critic_fingerprint", "tokenizer_hash", "chat_template_hash"),
     "edit_threshold",
-    "drafter_hash",
 )
-_LABEL_KEYS = (
-    "actor",
-    "adapter",
-    "drafter",
-    "critic",
-    "tokenizer",
-    "chat_template",
-)  # Paths: more readable than hashes.
+_LABEL_KEYS = ("actor", "adapter", "drafter", "critic", "tokenizer", "chat_template")  # More readable than hashes.
 _NAMED_LINES = 20
 _SECONDS_BETWEEN_UPDATES = 1
 

@@ -12,7 +12,7 @@ from acdir_server.training.probe import Canvases, Probe
 class CanvasProbe(Probe):
     """Each canvas's wanted positions must be its reply, from the first token on."""
 
-    def _passes(self, ids: np.ndarray, picked: np.ndarray) -> Iterator[Canvases]:
+    def _passes(self, ids: np.ndarray, picked: np.ndarray, prompt_width: int) -> Iterator[Canvases]:
         segments: list[Segment] = []
         asked: list[tuple[int, int, int]] = []
         size, filler, used = self.block_length, judged_filler(self.special.ends), 0

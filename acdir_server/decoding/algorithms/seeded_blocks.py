@@ -4,7 +4,8 @@ A causal pass stores the finished block, and predicts the next block's first tok
 logits in later passes. It gets its closing check before the next block opens, and a check covers the open block only.
 """
 
-import numpy as np
+from collections.abc import Collection
+from dataclasses import replace
 
 from acdir_server.decoding.algorithms.base import Change, DecodingAlgorithm, DecodingContext, LogitsRequest, StepOutput
 from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
@@ -58,6 +59,9 @@ class SeededBlocks(RetryingDiffusion):
     def _window_start(self) -> int:
         return self.block.start
 
+    def _fixed_positions(self) -> Collection[int]:
+        return [position for position, commit in self.canvas.commits.items() if commit.is_forced]
+
     def _position_to_replace(self) -> int | None:
         if self._needs_seed:
             return self.block.start if self.block.start in self.backtracking.bans else None
@@ -70,10 +74,11 @@ class SeededBlocks(RetryingDiffusion):
     def _take_step(self, output: StepOutput) -> Change:
         block = self.block
         # As in the official sampler, the marker is written before the block's first step, even over the seed.
-        if self._needs_seed and (closing := closing_commit(self, range(block.start, block.stop))):
+        closing = closing_commit(self, range(block.start, block.stop))
+        if closing and closing.position in block.masks:
             kept = [commit for commit in output.commits if commit.position != closing.position]
             self.canvas.times_remasked[closing.position] = MAX_REMASKS_PER_POSITION
-            output = StepOutput([*kept, closing], probe=output.probe)
+            output = replace(output, commits=[*kept, closing])
         return super()._take_step(output)
 
     def _advance_block(self) -> None:
@@ -89,4 +94,4 @@ class ConstrainedSeededBlocks(ConstrainedDiffusion, SeededBlocks):
 class SeededReplay(Replay, SeededBlocks):
     def _logits_request(self) -> LogitsRequest:
         request = super()._logits_request()
-        return request._replace(asked=np.asarray(request.asked)[:1]) if self._needs_seed else request
+        return request._replace(asked=request.asked[:1]) if self._needs_seed else request

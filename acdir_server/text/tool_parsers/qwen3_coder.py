@@ -50,7 +50,7 @@ class Qwen3Coder(CallFormat):
             raise ValueError("required is no list of names")
         shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
         parts, named = [terms.text(f"\n<function={name}>\n")], _properties(parameters)
-        for key, schema in (named | {key: {} for key in required if key not in named}).items():
+        for key, schema in (named | {key: True for key in required if key not in named}).items():
             if not re.fullmatch(r"[^>\n]+", key):
                 raise ValueError(f"this model cannot write the name {key!r}")
             if schema is not False:
