@@ -17,9 +17,12 @@ router = APIRouter()
 class EditorRequest(GenerationRequest):
     """What the editors' routes share. Their replies have no place for log-probabilities."""
 
+    logprobs: int = Field(0, description="Only 0 or false: this route has no log-probabilities.")
+
     def alternatives(self) -> None:
-        if self.top_logprobs:
-            raise RequestError("This route has no log-probabilities. Use /v1/completions.", "top_logprobs")
+        for name in ("logprobs", "top_logprobs"):
+            if getattr(self, name):
+                raise RequestError("This route has no log-probabilities. Use /v1/completions.", name)
 
 
 class FimRequest(EditorRequest):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.fim import EditorRequest
+from acdir_server.api.official_fields import translate_official_fields
 from acdir_server.api.replies import Json, ending
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import openapi_body
@@ -26,6 +27,11 @@ router = APIRouter()
 
 _SPARE_TOKENS = 8  # For FIM markers and the tokenizer's own special tokens.
 _TUNES_LLAMA_CPP = "llama.vim always sends it. It has no effect."
+# llama.cpp's names for the samplers, in the order in which they apply here, each with its settings.
+_SAMPLERS = {
+    "penalties": ("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    **{name: (name,) for name in ("temperature", "top_k", "top_p", "min_p")},
+}
 
 
 class ExtraText(BaseModel):
@@ -47,8 +53,10 @@ class InfillRequest(EditorRequest):
     )
     n_indent: int = Field(0, ge=0, le=2**16, description="Cut the reply before a line with less indentation.")
     response_fields: list[str] = Field([], description="Return only these, such as `timings/predicted_n`.")
-    samplers: list[Literal["top_k", "top_p", "min_p", "temperature", "infill"]] = Field(
-        [], description=_TUNES_LLAMA_CPP
+    samplers: list[Literal["penalties", "temperature", "top_k", "top_p", "min_p", "infill"]] | None = Field(
+        None,
+        fail_fast=True,
+        description="Must list those that the request sets, in this order. `infill` has no effect.",
     )
     t_max_prompt_ms: float = Field(0, description=_TUNES_LLAMA_CPP)
     t_max_predict_ms: float = Field(0, description=_TUNES_LLAMA_CPP)
@@ -61,7 +69,18 @@ class InfillRequest(EditorRequest):
     def settings(self) -> RequestSettings:
         if self.stream:
             raise RequestError("/infill does not stream. Use /v1/fim/completions.", "stream", "unsupported_parameter")
+        in_use = [sampler for sampler, names in _SAMPLERS.items() if any(map(self._is_on, names))]
+        if self.samplers is not None and [each for each in self.samplers if each in in_use] != in_use:
+            raise RequestError(
+                f"samplers cannot turn off or reorder what the request sets: {', '.join(in_use)}. List these in this "
+                "order, or leave samplers out.",
+                "samplers",
+                "unsupported_parameter",
+            )
         return super().settings()
+
+    def _is_on(self, name: str) -> bool:
+        return bool(getattr(self, name) != RequestSettings.model_fields[name].default)
 
 
 class _NothingToPredict(Exception):
@@ -76,6 +95,7 @@ class _Fitter:
         self._config = config
 
     def __call__(self, data: Json) -> Json:
+        data = translate_official_fields(data)
         body, config = InfillRequest.model_validate(data), self._config
         if body.n_predict == 0:
             raise _NothingToPredict

@@ -22,7 +22,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         "return_hidden_states": (False,),
     },
     "The penalties are repetition_penalty, frequency_penalty and presence_penalty. Use those": {
-        **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha"), (0,)),
+        **dict.fromkeys(("no_repeat_ngram_size", "penalty_alpha", "dry_multiplier"), (0,)),
         **dict.fromkeys(("repeat_penalty", "length_penalty"), (1,)),
     },
     "There is no beam search; best_of picks among whole answers. Leave it out": {
@@ -32,6 +32,8 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
     "Sampling has temperature, top_p, top_k and min_p. Use those": {
         **dict.fromkeys(("typical_p", "tfs_z"), (1,)),
         **dict.fromkeys(("top_a", "mirostat", "epsilon_cutoff", "eta_cutoff"), (0,)),
+        **dict.fromkeys(("xtc_probability", "dynatemp_range"), (0,)),
+        "top_n_sigma": (-1, 0),
         **dict.fromkeys(("logits_processors", "custom_logit_processor"), ([], "")),
     },
     "Use bad_words, or logit_bias to ban tokens": dict.fromkeys(("bad_words_ids", "suppress_tokens"), ([],)),
@@ -53,11 +55,12 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         "verbosity": ("medium",),
     },
     "A request cannot change the model or its template. Start a server with the one you need": dict.fromkeys(
-        ("lora_path", "lora_request"), ()
+        ("lora_path", "lora_request", "lora"), ([],)
     ),
     "Replies hold no token ids. Ask for trace, whose commits have them": dict.fromkeys(
         ("return_token_ids", "return_tokens_as_token_ids"), (False,)
     ),
+    "Ask /v1/completions for logprobs": {"n_probs": (0,)},
     "Prompts get no likelihoods here. Use /v1/loglikelihood": {"prompt_logprobs": ()},
     "Put its fields at the top level of the body": dict.fromkeys(
         ("extra_body", "sampling_params", "generation_kwargs", "gen_kwargs", "generation_config", "vllm_xargs"), ({},)

@@ -14,7 +14,7 @@ from acdir_server.config.plugins import check_options_are_taken
 from acdir_server.decoding.schedule import Schedule, divide_up, steps_per_block
 from acdir_server.errors import RequestError, UsageError
 from acdir_server.jobs import GivenCanvas, Hole, Job
-from acdir_server.planner.given_canvas import CanvasPart, canvas_settings, given_canvas
+from acdir_server.planner.given_canvas import CanvasPart, canvas_settings, given_canvas, with_steps_over_holes
 from acdir_server.planner.holes import hole_ceiling, own_suffix, prompt_around, unknown_hole
 from acdir_server.planner.judging_jobs import judging_jobs, replay_request
 from acdir_server.planner.reply_formats import with_reply_formats
@@ -82,17 +82,21 @@ class Planner:
         grammar = Grammar(form) if form else None
         if grammar and compile_grammar:
             self.config.grammars.compile(grammar)
-        limits = token_limits(self.config, settings)
         request_id = uuid.uuid4().hex
         jobs: list[Job] = []
         prompts = [self._prompt(each, settings) for each in inputs]
-        for prompt, canvas in zip(prompts, self._given_canvases(inputs, settings), strict=True):
+        canvases = self._given_canvases(inputs, settings)
+        limits = {
+            has_canvas: token_limits(self.config, settings, has_canvas) for has_canvas in set(map(bool, canvases))
+        }
+        for prompt, canvas in zip(prompts, canvases, strict=True):
             hole = unknown_hole(self.config, prompt, request, settings.block_length)
             fixed = canvas_settings(canvas, request, settings, bool(own_suffix(self.config, prompt))) if canvas else {}
             length = self._canvas(prompt, hole, open_ended, request, settings, fixed.get("gen_length"))
             if settings.min_tokens > (longest := min(settings.max_tokens or length, length)):
                 raise RequestError(f"The reply can have at most {longest} tokens. Lower min_tokens.", "min_tokens")
-            settled = {**self._schedule(request, settings, length), **fixed, "plugin_options": options}
+            schedule = self._schedule(with_steps_over_holes(canvas, request) if canvas else request, settings, length)
+            settled = {**schedule, **fixed, "plugin_options": options}
             if settings.edit_threshold == 1:  # No confidence exceeds 1, so editing is off.
                 settled["edit_threshold"] = None
             seed = self._seed(settings.seed)
@@ -100,7 +104,7 @@ class Planner:
             for choice in range(settings.candidates):
                 own = settings.model_copy(update={**settled, "seed": seed + choice})
                 candidate = choice if settings.candidates > settings.n else 0
-                job = Job(request_id, len(jobs), prompt, own, retry_count, received, token_limits=limits)
+                job = Job(request_id, len(jobs), prompt, own, retry_count, received, token_limits=limits[bool(canvas)])
                 jobs.append(replace(job, candidate=candidate, grammar=grammar, open_ended=open_ended, **holes))
         return with_reply_formats(self.config, jobs, compile_grammar)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.decoding.schedule import divide_up
 from acdir_server.errors import RequestError
 from acdir_server.jobs import GivenCanvas
 from acdir_server.planner.settings_checks import check_ids
@@ -42,6 +43,15 @@ def canvas_settings(
         raise RequestError(f"canvas has {length} tokens, and is never cut. Leave max_tokens out.", "max_tokens")
     unbroken = last.start if last.stop == length else last.stop
     return {"gen_length": length, "min_tokens": max(settings.min_tokens, 0 if settings.ignore_eos else unbroken)}
+
+
+def with_steps_over_holes(canvas: GivenCanvas, request: RequestSettings) -> RequestSettings:
+    """Return the request with `steps` scaled from the masks to the whole canvas, over which a schedule spreads them."""
+    if not request.steps or request.block_steps:
+        return request
+    masks = sum(map(len, canvas.holes))
+    length = masks + len(canvas.tokens)
+    return request.model_copy(update={"steps": divide_up(length, divide_up(masks, request.steps))})
 
 
 def _check_settings(config: EngineConfig, settings: RequestSettings) -> None:

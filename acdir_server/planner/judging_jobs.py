@@ -41,6 +41,8 @@ def judging_jobs(config: EngineConfig, generation: Job, answers: Sequence[TextOr
         raise RequestError("Only whole answers can be judged. Move the final assistant message to answers.", "messages")
     if generation.canvas:
         raise RequestError("Only whole answers can be judged. Leave canvas out.", "canvas")
+    if generation.hole:
+        raise RequestError("Only whole answers can be judged. Leave out the suffix or the FIM markers.", "prompt")
     if not config.special.ends:
         raise RequestError("Judging needs an end token, and this model names none. Give one with --eos_id.")
     jobs = []

@@ -11,7 +11,7 @@ from acdir_server.text.banned_words import BannedWords
 _SAFE_TOKENS_KEPT = 1024  # More than all tries together can ban at one position.
 
 
-def token_limits(config: EngineConfig, settings: RequestSettings) -> TokenLimits | None:
+def token_limits(config: EngineConfig, settings: RequestSettings, has_canvas: bool) -> TokenLimits | None:
     listed = settings.allowed_token_ids
     if not (listed or settings.bad_words):
         return None
@@ -28,14 +28,14 @@ def token_limits(config: EngineConfig, settings: RequestSettings) -> TokenLimits
     unsafe = {config.special.mask, *([config.special.eos] if settings.logits_eos_inf else [])}
     if words:
         unsafe |= words.at_risk(in_order) - ends
-    if settings.min_tokens:
+    if settings.min_tokens or has_canvas:  # A hole before given text holds no end token.
         named = config.tokenizer.special_ids & set(map(config.tokenizer.token_id, settings.stop))
         unsafe |= {*ends, *settings.stop_token_ids, *named}
     safe = np.setdiff1d(np.flatnonzero(allowed), [token for token in unsafe if token is not None])
     if not len(safe):
         raise RequestError(
             "A position could be left without any token: each allowed one is the mask, may complete one of bad_words, "
-            "or is ruled out by min_tokens or logits_eos_inf. Allow another token, or ban fewer words.",
+            "or is ruled out by min_tokens, logits_eos_inf or a canvas. Allow another token, or ban fewer words.",
             "allowed_token_ids" if listed else "bad_words",
         )
     bits = np.packbits(allowed, bitorder="little").view(np.int32)

@@ -143,6 +143,7 @@ def test_llama_vim(server):
     assert response.json() == {"content": " 42", "timings/predicted_n": 2, "truncated": False}
     assert '"content":"' in response.text  # llama.vim looks for this before it parses.
     assert server.ask(INFILL, LLAMA_VIM | {"n_cmpl": 2}) == [response.json()] * 2
+    assert server.ask(INFILL, LLAMA_VIM | {"n_cmpl": None, "num_return_sequences": 2}) == [response.json()] * 2
     extra = [{"text": "Tom has 12 apples.\n", "time": [1, 2], "filename": "a.txt"}]
     warming = {"input_prefix": "", "input_suffix": "", "prompt": "", "n_predict": 0, "response_fields": [""]}
     assert server.ask(INFILL, LLAMA_VIM | warming | {"input_extra": extra, "samplers": []}) == {"content": ""}
@@ -168,7 +169,15 @@ def test_infill_cuts_a_file_to_the_context(tiny_server):
         {"input_suffix": None},
         {"input_extra": ["a"]},
         {"top_logprobs": 2},
+        {"logprobs": True},
+        {"n_probs": 2},
         {"n_indent": -1},
+        {"samplers": ["top_k"]},
+        {"samplers": ["top_p", "top_k"]},
+        {"samplers": ["top_k", "top_p", "xtc"]},
+        {"dry_multiplier": 0.8},
+        {"xtc_probability": 0.5},
+        {"lora": [{"id": 0, "scale": 1}]},
     ],
     ids=str,
 )

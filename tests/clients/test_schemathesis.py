@@ -22,9 +22,10 @@ def test_schemathesis_finds_no_server_error(server, run_client, tmp_path):
             cwd=tmp_path,
         )
 
-    # The coverage phase walks through every decoding setting, which responses share with chat.
-    run("--include-path", RESPONSES, "--phases", "examples,fuzzing")
-    output = run("--exclude-path", RESPONSES, "--phases", "examples,coverage,fuzzing")
+    # The coverage phase walks through every decoding setting, which these routes share with chat.
+    sharing = f"^({RESPONSES}|/v1/fim/completions|/infill)$"
+    run("--include-path-regex", sharing, "--phases", "examples,fuzzing")
+    output = run("--exclude-path-regex", sharing, "--phases", "examples,coverage,fuzzing")
     counts = {name[1:]: count for name, count in server.metrics().items() if name[0] == "acdir_http_responses_total"}
     print(output[-600:], counts, sep="\n")
     assert not [status for _, status in counts if status.startswith("5")] and not server.rows(status="failed")

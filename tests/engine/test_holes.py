@@ -3,12 +3,15 @@
 import pickle
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from acdir_server import Engine
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.decoding.length_search import LengthSearch
+from acdir_server.engine.loading.methods import build_algorithm
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Delta
 from acdir_server.options import EngineOptions
@@ -16,6 +19,7 @@ from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
 from acdir_server.text.cursor_context import fit_context
 from tests.engine.full_critic import UNSHRUNK, fitted, mixed_settings
+from tests.engine.naive import uncached_logits
 from tests.tiny import EOS, EOT, MASK, write_family
 
 BIDIRECTIONAL = ["llada", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dream", "bert"))]
@@ -31,6 +35,10 @@ def usable(engine, request, *left_out):
         del request["llada_fast_mode"]
     biases = {token: bias for token, bias in request["logit_bias"].items() if token < engine.config.card.vocab_size}
     return request | {"logit_bias": biases}
+
+
+def length_scores(result):
+    return {each["length"]: each["score"] for each in result.trace[0]["canvas"]["lengths"]}
 
 
 def replayed(result, mask):
@@ -72,14 +80,51 @@ def test_the_search_ignores_its_batch_and_the_sampling_settings(critic_engine, f
     engine, prompts = critic_engine(family), [Raw(list(range(5, 5 + size)), "end.") for size in (1, 9, 60)]
     shaped = {"temperature": 2.0, "top_k": 2, "logit_bias": {70: 50}, "cfg_scale": 1.0}
 
-    def scores(results):
-        return [{each["length"]: each["score"] for each in one.trace[0]["canvas"]["lengths"]} for one in results]
-
     request = {"max_tokens": 1, "min_tokens": 1, "trace": True}
-    alone = scores(engine.generate(prompt, **request) for prompt in prompts)
+    alone = [length_scores(engine.generate(prompt, **request)) for prompt in prompts]
     assert max(map(len, alone)) > 1
-    for together, own in zip(scores(engine.generate_many(prompts, **request, **shaped)), alone, strict=True):
-        assert together == pytest.approx(own, abs=1e-3)
+    for together, own in zip(engine.generate_many(prompts, **request, **shaped), alone, strict=True):
+        assert length_scores(together) == pytest.approx(own, abs=1e-3)
+
+
+@pytest.mark.parametrize("family", BIDIRECTIONAL[:2])
+def test_a_survey_reads_the_suffixs_probability_after_each_length(family_engine, family, monkeypatch):
+    searches, run = [], LengthSearch.run
+    monkeypatch.setattr(LengthSearch, "run", lambda search: searches.append(search) or run(search))
+    engine, prompt = family_engine(family), [5, 6, 7]
+    suffix = engine.generate(Raw(prompt, "ab"), max_tokens=1).job.prompt.suffix_ids
+    logprobs = uncached_logits(engine, [*prompt, *[MASK] * 26, *suffix], 0)[3:].log_softmax(-1).clamp(min=-30)
+    expected = (logprobs[:25, suffix[0]] + logprobs[1:26, suffix[1]]) / 2
+    assert searches[0].fits == pytest.approx(dict(enumerate(expected.tolist())), abs=1e-3)
+
+
+def test_a_surveys_logit_rows_count_against_the_batchs_tokens(engine):
+    (job,) = engine.planner.jobs([Raw([5], "abcd")], RequestSettings(min_tokens=25))
+    algorithm = build_algorithm(engine.config, engine.models.rules, job, 128, 0)
+    assert algorithm.cost == len(algorithm.logits_request().asked) > 2 * algorithm.segments[0].stop
+
+
+@pytest.mark.gpu
+def test_a_gpu_finds_the_cpus_lengths_and_compiles_nothing():
+    """The first hole takes one survey, from a graph. The last takes a second, too large for one, and a comparison."""
+    import triton
+
+    tuning = {"actor_forward_dtype": "float32", "kernels": "triton", "max_batch_tokens": 512, "max_batch_size": 8}
+    compiled = []
+    with Engine(device="cpu") as plain, Engine(**tuning) as tuned, pytest.MonkeyPatch.context() as patch:
+        question = "Tom has 12 apples. He buys 30 more. How many apples does Tom have now?"
+        chat = plain.planner.jobs([question], RequestSettings())[0].prompt.ids
+        raws = [Raw("So 12 + 30 =", " in all."), Raw("So 12 + 30 = 42", " in all."), Raw(chat, " The answer is 42.")]
+        request = {"max_tokens": 128, "remask_method": "actor_only", "trace": True}
+        expected = plain.generate_many(raws, **request)
+        patch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+        patch.setattr(torch.cuda, "CUDAGraph", None)
+        alone, together = [tuned.generate(raw, **request) for raw in raws], tuned.generate_many(raws, **request)
+        cached = tuned.generate(raws[0], max_tokens=8, fast_mode="dual_cache", cfg_scale=1.0)
+    for results in (alone, together):
+        assert [each.text for each in results] == [each.text for each in expected]
+        assert length_scores(results[2]) == pytest.approx(length_scores(expected[2]), abs=0.02)
+    assert cached.text == " 42" and expected[2].stats["search_segments"] > 3 and not compiled
 
 
 @pytest.mark.parametrize("room", [1, 3, 26])
@@ -124,6 +169,49 @@ def test_only_a_hole_that_ends_the_canvas_may_end_the_reply(engine):
     assert past_an_end.token_ids == [EOT, EOS]
 
 
+@pytest.mark.parametrize("steps", [1, 2, 4])
+def test_steps_count_over_a_canvass_masks(engine, steps):
+    raw = Raw("a", canvas=[{"masks": 2}, "b" * 20, {"masks": 2}, "c"])
+    result = engine.generate(raw, steps=steps)
+    again = engine.generate(raw, **{name: result.stats[name] for name in (*SIZES, "steps")})
+    assert result.stats["forward_passes"] == again.stats["forward_passes"] == steps
+
+
+def test_no_banned_word_spans_a_holes_edge(engine):
+    (a,), request = engine.config.tokenizer.encode("a"), {"bad_words": ["xa", "ay"]}
+    canvas = ["x", {"masks": 1}, "-", {"masks": 1}, "y xa", {"masks": 1}]
+    result = engine.generate(Raw([5], canvas=canvas), logit_bias={a: 50}, **request)
+    assert [fill == "a" for fill in result.fills] == [False, False, True] and "y xa" in result.text
+
+
+def test_backtracking_leaves_a_hole_a_token_that_does_not_end_the_canvas(critic_engine):
+    request = {"max_tries": 3, "retry": "backtrack", "allowed_token_ids": [64, EOS]}
+    assert critic_engine("llada").generate(Raw("a", canvas=[{"masks": 2}, "b"]), **request).text == "aab"
+
+
+def test_dream_keeps_the_cached_key_of_a_one_token_prompt_while_preempted(family_engine, monkeypatch):
+    """Its later passes span the whole sequence, but read the first key from the cache."""
+    engine = family_engine("dream")
+    raws, scheduler = (
+        [Raw([token], canvas=[{"masks": 5}, "b"]) for token in (7, 90)],
+        engine.engine_thread.core.scheduler,
+    )
+
+    def logprobs():
+        results = engine.generate_many(raws, fast_mode="dual_cache", top_logprobs=0)
+        return [each.logprob for result in results for each in result.logprobs]
+
+    expected = logprobs()
+    monkeypatch.setattr("acdir_server.engine.scheduler.TURN_PASSES", 1)
+    monkeypatch.setattr(scheduler, "max_batch_size", 1)
+    assert logprobs() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_hole_is_not_judged(critic_engine):
+    with pytest.raises(RequestError, match="FIM markers"):
+        critic_engine("llada").judge(Raw("<fim_prefix>a<fim_suffix>b<fim_middle>"), ["c"])
+
+
 @pytest.mark.parametrize(
     ("family", "raw", "request_", "message"),
     [
@@ -138,6 +226,7 @@ def test_only_a_hole_that_ends_the_canvas_may_end_the_reply(engine):
         ("llada", Raw("a", canvas=[{"masks": 2}]), {"stop": "a"}, "stop could"),
         ("llada", Raw("a", canvas=[{"masks": 2}]), {"guided_regex": "a"}, "structured_outputs could"),
         ("llada", Raw("a", canvas=[{"masks": 2}]), {"fast_mode": "truncate_future"}, "would hide"),
+        ("llada", Raw("a", canvas=[{"masks": 2}, "b"]), {"allowed_token_ids": [EOS]}, "without any token"),
         ("llada", Raw("a", "b"), {"fast_mode": "truncate_future"}, "would hide"),
         ("llada", Raw("a", "b"), {"min_tokens": 129}, "give gen_length"),
         ("llada", Raw("a" * 511, "b"), {}, "no room"),

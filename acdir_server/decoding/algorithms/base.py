@@ -170,7 +170,8 @@ class DecodingAlgorithm(ABC):
     @property
     def relies_on_cache(self) -> bool:
         """Whether the next pass reads keys that earlier passes cached."""
-        return self.cache.keeps_cache and self.segments[0].stop - self.segments[0].start < self.segments[0].seen
+        segment = self.segments[0]
+        return self.cache.keeps_cache and segment.stop - segment.start - segment.unstored < segment.seen
 
     @property
     def reads_proposals(self) -> bool:

@@ -42,11 +42,6 @@ class GivenCanvasDiffusion(RetryingDiffusion):
         written = len(self.canvas.commits) - len(self._given)
         return super().stats() | {"generated_tokens": written, **self.checks.counters.figures(written)}
 
-    def unforced_probability(self) -> np.ndarray:
-        probability = super().unforced_probability().copy()
-        probability[list(self._given)] = math.nan
-        return probability
-
     def _begin_try(self) -> None:
         for commit in self._given.values():
             self.canvas.write(commit, _BEFORE_ANY_PASS)

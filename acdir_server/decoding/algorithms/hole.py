@@ -43,6 +43,12 @@ class HoleDiffusion(RetryingDiffusion):
         return self._found == 0 or super().finished
 
     @property
+    def cost(self) -> int:
+        """A survey can have more logit rows than tokens, and each row takes as much memory in the last layer."""
+        rows = sum(len(query.positions) for query in self._queries[: len(self.segments)])
+        return max(super().cost, rows)
+
+    @property
     def canvas_ids(self) -> list[int]:
         return super().canvas_ids if self._found else []
 
