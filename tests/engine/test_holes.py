@@ -190,7 +190,7 @@ def test_backtracking_leaves_a_hole_a_token_that_does_not_end_the_canvas(critic_
 
 
 def test_dream_keeps_the_cached_key_of_a_one_token_prompt_while_preempted(family_engine, monkeypatch):
-    """Its later passes span the whole sequence, but read the first key from the cache."""
+    """A pass with a check spans the whole sequence, but reads the first key from the cache."""
     engine = family_engine("dream")
     raws, scheduler = (
         [Raw([token], canvas=[{"masks": 5}, "b"]) for token in (7, 90)],
@@ -198,7 +198,7 @@ def test_dream_keeps_the_cached_key_of_a_one_token_prompt_while_preempted(family
     )
 
     def logprobs():
-        results = engine.generate_many(raws, fast_mode="dual_cache", top_logprobs=0)
+        results = engine.generate_many(raws, fast_mode="dual_cache", remask_method="count_set", top_logprobs=0)
         return [each.logprob for result in results for each in result.logprobs]
 
     expected = logprobs()
