@@ -102,6 +102,8 @@ class _Fitter:
         max_tokens = body.n_predict if body.n_predict > 0 else body.max_tokens
         reserved = min(max_tokens or LONGEST_HOLE, LONGEST_HOLE, config.context // 4)
         reserved = body.gen_length if "gen_length" in body.model_fields_set else reserved
+        if config.card.block_causal:  # The last block is always whole.
+            reserved += (config.defaults() | body.named(RequestSettings))["block_length"]
         extra, budget = [each.text for each in body.input_extra], max(config.context - reserved - _SPARE_TOKENS, 1)
         prefix, suffix, self.has_cut = fit_context(
             config.tokenizer, extra, body.input_prefix + body.prompt, body.input_suffix, budget

@@ -8,7 +8,10 @@ import sys
 import openai
 import pytest
 
-from acdir_server.api.infill import within_indentation
+from acdir_server.api.infill import InfillRequest, _Fitter, within_indentation
+from acdir_server.config.engine_config import EngineConfig
+from acdir_server.options import EngineOptions
+from acdir_server.planner import Planner
 from tests.api.harness import COMPLETIONS, ROOT, error_of, joined
 
 FIM, INFILL = "/v1/fim/completions", "/infill"
@@ -159,6 +162,15 @@ def test_infill_cuts_a_file_to_the_context(tiny_server):
     reply = tiny_server.ask(INFILL, body)
     context = tiny_server.http.get("/v1/models").json()["data"][0]["max_model_len"]
     assert reply["truncated"] and context - 20 < reply["tokens_evaluated"] < context
+
+
+@pytest.mark.parametrize("fields", [{}, {"block_length": 64}], ids=str)
+def test_infill_leaves_room_for_a_whole_last_block(family_checkpoint, fields):
+    config = EngineConfig(EngineOptions(ckpt_path=family_checkpoint("llada2"), max_model_len=319))
+    data = _Fitter(config)({"input_prefix": "a" * 900, "input_suffix": "", "n_predict": 4} | fields)
+    body = InfillRequest.model_validate(data)
+    (job,) = Planner(config).jobs(body.inputs(), body.settings())
+    assert job.settings.gen_length >= 4 and len(job.prompt.ids) > 200
 
 
 @pytest.mark.parametrize(
