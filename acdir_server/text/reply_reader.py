@@ -157,6 +157,10 @@ class ReplyReader:
         return [Content(text)]
 
 
+def read_reply(text: str, form: ReplyFormat) -> AssistantMessage:
+    return AssistantMessage.join(ReplyReader(form).feed(text, is_last=True))
+
+
 def _may_become_call(calls: CallFormat, text: str) -> bool:
     body = text.removeprefix(calls.opener).lstrip()
     return calls.body_start.startswith(body[: len(calls.body_start)])

@@ -88,8 +88,8 @@ class Autoregressive(GenerationAlgorithm):
                 self._append(Commit(self.final_tokens, forced[0], 1.0, 0.0, []))
             if end := self.detokenizer.end:
                 if cursor.is_complete(end.tokens):
-                    self.detokenizer.end = end = end._replace(reason="stop")  # It needs no room for an end token.
-                cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
+                    self.detokenizer.end = end._replace(reason="stop")  # It needs no room for an end token.
+                cursor.conclude(self.detokenizer)
         commits = [self.canvas.commits[position] for position in range(first, self.final_tokens)]
         return Change(self.final_tokens - 1, commits, {}, [])
 

@@ -120,8 +120,8 @@ class ConstrainedDiffusion(RetryingDiffusion):
             )
         if change.remasks:
             self._passes_since_remask = 0
-        if self.finished and (end := self.detokenizer.end):
-            self._cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
+        if self.finished and self.detokenizer.end:
+            self._cursor.conclude(self.detokenizer)
         return change
 
     def _take_step(self, output: StepOutput) -> Change:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from acdir_server.errors import RequestError
+from acdir_server.text.detokenizer import Detokenizer
 from acdir_server.text.grammar.compiler import Grammar
+from acdir_server.text.reply_format import ReplyFormat
 
 _NUMBERS = itertools.count()
 
@@ -16,6 +18,7 @@ class GrammarCursor:
 
     def __init__(self, grammar: Grammar, end_ids: Sequence[int]) -> None:
         self._compiled = grammar.use()
+        self._must_call = isinstance(grammar.constraint, ReplyFormat) and grammar.constraint.must_call
         self._number = next(_NUMBERS)
         self._end_ids = end_ids
         self._length = -1  # The length for which `_forced` is valid. `take` returns both, saving a round trip.
@@ -40,6 +43,14 @@ class GrammarCursor:
 
     def is_complete(self, length: int) -> bool:
         return self.forced(length) == [self._end_ids[0]]
+
+    def conclude(self, reply: Detokenizer) -> None:
+        """Finish a reply that has ended. A required call that was cut in its arguments gets an ending."""
+        assert reply.end
+        tokens, is_cut = reply.tokens[: reply.end.tokens], reply.end.reason == "length"
+        if is_cut and self._must_call:
+            reply.call_ending = self._compiled.call("call_ending", tokens)
+        self.finish(None if is_cut else tokens)
 
     def finish(self, whole_reply: list[int] | None) -> None:
         """Free this cursor's state, and check a reply that was not cut short against its schema."""

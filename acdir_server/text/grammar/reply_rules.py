@@ -8,7 +8,7 @@ from acdir_server.settings.tools import Function
 from acdir_server.text.grammar.validation import violation
 from acdir_server.text.reasoning import ThoughtFormat
 from acdir_server.text.reply_format import ReplyFormat
-from acdir_server.text.reply_reader import AssistantMessage, ReplyReader
+from acdir_server.text.reply_reader import read_reply
 from acdir_server.text.tool_parsers.base import CallFormat, Schema
 
 _ANY = "/(?s:.*)/"
@@ -115,7 +115,7 @@ def _narrowed(parameters: Schema | None) -> Schema:
 
 def reply_violation(text: str, form: ReplyFormat) -> str | None:
     """Return the keyword that a whole reply's answer or promised calls break, and the place, or None."""
-    message = AssistantMessage.join(ReplyReader(form).feed(text, is_last=True))
+    message = read_reply(text, form)
     promised = {each.name: each.parameters or {} for each in form.functions if form.must_call or each.strict}
     for call in message.tool_calls:
         if call.name in promised and (broken := violation(call.arguments, promised[call.name])):

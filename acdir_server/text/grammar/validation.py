@@ -24,7 +24,7 @@ def first_error(value: Any, schema: dict[str, Any]) -> ValidationError | None:
 
 def violation(text: str | bytes, schema: dict[str, Any]) -> str | None:
     """Return the keyword that a reply breaks and the place, or None."""
-    with suppress(RecursionError):
+    with suppress(RecursionError, ValueError):  # Python reads no integer of over 4,300 digits.
         if error := first_error(json.loads(text), schema):
             return f"{error.validator} at {error.json_path:.200}"
     return None

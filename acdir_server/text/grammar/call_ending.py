@@ -1,0 +1,46 @@
+"""Completing a required call that the token limit has cut. It runs only in `host`'s processes."""
+
+import re
+import signal
+import string
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from llguidance import LLMatcher
+
+from acdir_server.text.grammar import limits
+
+_WHOLE_STRING = re.compile(rb'[^"]*+"(?:[^"\\]|\\.)*+"', re.DOTALL)
+_BETWEEN_VALUES = b'}],:n0"f[{'  # First what closes, and then what begins the emptiest value of each type.
+_FILLERS = bytes(dict.fromkeys((string.digits + "@." + string.ascii_letters).encode() + bytes(range(256))))
+
+
+def short_ending(
+    matcher: LLMatcher, cut_call: bytes, spellings: Sequence[bytes], byte_ids: Mapping[int, int], closer_id: int | None
+) -> list[int]:
+    """Return a few tokens that complete the matcher's text, or none if the search finds none in time.
+
+    `spellings` has each token's bytes, and `byte_ids` the token of each byte. `closer_id` is a closer that has no text.
+    """
+    ending: list[int] = []
+    used, rest = Counter[int](), _after_strings(cut_call)
+    while not matcher.is_accepting():
+        # Fillers take turns, since repeating one would never leave a pattern such as `[0-9]+@`.
+        order = (b'"' if b'"' in rest else _BETWEEN_VALUES) + bytes(sorted(_FILLERS, key=used.__getitem__))
+        choices = (token for token in (closer_id, *map(byte_ids.get, order)) if token is not None)
+        token = next((each for each in choices if matcher.try_consume_tokens([each])), None)
+        seconds_left = signal.getitimer(signal.ITIMER_PROF)[0]  # Until the kernel ends this process.
+        if token is None or seconds_left < limits.TOKEN_S:
+            return []
+        ending.append(token)
+        used.update(spellings[token])
+        rest = _after_strings(rest + spellings[token])
+    return ending
+
+
+def _after_strings(text: bytes) -> bytes:
+    """Return what follows the last whole JSON string. It holds a quote only if a string is open."""
+    end = 0
+    while found := _WHOLE_STRING.match(text, end):
+        end = found.end()
+    return text[end:]
