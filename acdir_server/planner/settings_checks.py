@@ -39,7 +39,7 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
 
 def check_fits_grammar(settings: RequestSettings) -> None:
     for name in _BREAK_GRAMMAR:
-        if getattr(settings, name):
+        if getattr(settings, name) and (name != "stop" or settings.structured_outputs):  # Beside calls it ends text.
             raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 import jsonschema
 import pytest
 from openai import pydantic_function_tool
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from acdir_server import Engine
 from acdir_server.config.engine_config import EngineConfig
@@ -77,6 +77,15 @@ def test_a_call_that_runs_out_of_room_is_no_call(caller):
     result = caller.generate("Go", max_tokens=8, **asked)
     assert result.finish_reason == "length" and not result.message.tool_calls
     assert result.message.content == result.text and result.text.startswith('<tool_call>\n{"na')
+
+
+def test_stop_ends_the_text_beside_a_strict_tool_and_spares_a_required_call(caller):
+    result = caller.generate("Go", tools=[tool("now", strict=True)], stop=[" add"])
+    assert (result.finish_reason, result.message.content) == ("stop", "Let me")
+    result = caller.generate("Go", tools=[tool("now")], tool_choice=named("now"), stop=["now", "<tool_call>"])
+    assert [call.name for call in result.message.tool_calls] == ["now"]
+    with pytest.raises(RequestError, match="stop could break the form"):
+        caller.generate("Go", tools=[ADD], stop=["}"], **JSON_REPLY)
 
 
 def test_a_raw_prompt_takes_no_tools_and_its_reply_is_not_split(caller):
@@ -189,21 +198,31 @@ def test_the_schemas_that_agent_libraries_send_are_enforced(planner):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_is_promised(planner):
-    tools = [PICK, tool("tag", {"tags": {"type": "array", "uniqueItems": True}})]
-    with pytest.raises(RequestError, match=r"in the parameters of tag, .*uniqueItems") as refusal:
+    tools = [PICK, tool("tag", {"tags": {"type": "string", "pattern": "^(?!a)"}})]
+    with pytest.raises(RequestError, match=r"in the parameters of tag, .*look-") as refusal:
         admitted(planner, [], tools=tools, tool_choice="required")
     assert refusal.value.param == "tools"
     assert admitted(planner, [ONE], tools=tools, tool_choice=named("pick")) == [ONE]
     assert admitted(planner, [reply := tagged("tag", {"tags": [1]})], tools=tools, **JSON_REPLY) == [reply]
 
 
-def test_a_finished_call_is_checked_for_what_no_grammar_sees(planner):
-    schema = {"type": "object", "additionalProperties": {"type": "integer"}, "minProperties": 2}
+@pytest.mark.parametrize(
+    ("keyword", "schema", "good", "bad"),
+    [
+        ("minProperties", {"additionalProperties": DIGIT, "minProperties": 2}, '{"a": 1, "b": 2}', '{"a": 1, "a": 2}'),
+        ("uniqueItems", {"properties": {"a": TypeAdapter(set[int]).json_schema()}}, '{"a": [1, 2]}', '{"a": [1, 1]}'),
+        ("oneOf", {"properties": {"a": {"oneOf": [DIGIT, {"minimum": 5}]}}}, '{"a": 1}', '{"a": 7}'),
+        ("not", {"properties": {"a": {"format": "colour", "not": {"const": ""}}}}, '{"a": "red"}', '{"a": ""}'),
+    ],
+)
+def test_a_finished_call_is_checked_for_what_no_grammar_sees(planner, keyword, schema, good, bad):
     asked = RequestSettings(tools=[{"function": {"name": "f", "parameters": schema}}], tool_choice="required")
     cursor = GrammarCursor(planner.jobs(["Go"], asked)[0].grammar, [EOT])
-    cursor.finish(planner.config.tokenizer.encode(good := tagged("f", {"a": 1, "b": 2})))
-    with pytest.raises(RequestError, match=r"minProperties .* in the arguments of f"):
-        cursor.finish(planner.config.tokenizer.encode(good.replace('"b"', '"a"')))
+    good, bad = (planner.config.tokenizer.encode(tagged("f", {}).replace("{}", each)) for each in (good, bad))
+    assert cursor.take(0, good) == len(good)
+    cursor.finish(good)
+    with pytest.raises(RequestError, match=rf"{keyword} .* in the arguments of f"):
+        cursor.finish(bad)
 
 
 OPEN_ENDED = {

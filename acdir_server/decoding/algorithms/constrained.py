@@ -182,7 +182,7 @@ class ConstrainedDiffusion(RetryingDiffusion):
             return
         fitting = self._cursor.take(known, tokens)
         detokenizer.extend(tokens[:fitting])
-        if fitting < len(tokens):
+        if fitting < len(tokens) and not detokenizer.end:  # Nothing after a stop string needs to fit.
             self._reject(known + fitting)
         elif detokenizer.end and self._cursor.is_complete(len(detokenizer.tokens)):
             detokenizer.end = detokenizer.end._replace(reason="stop")  # Complete even without an end token.

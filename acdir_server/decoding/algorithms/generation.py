@@ -45,10 +45,12 @@ class GenerationAlgorithm(DecodingAlgorithm):
     def _new_detokenizer(self) -> Detokenizer:
         """A special token has no text, so as a stop string it counts by its id."""
         job, settings, tokenizer = self.job, self.job.settings, self.context.tokenizer
-        named = [token for token in map(tokenizer.token_id, settings.stop) if token in tokenizer.special_ids]
+        has_free_text = not (settings.structured_outputs or job.reply_format.must_call)
+        asked = settings.stop if has_free_text else ()
+        named = [token for token in map(tokenizer.token_id, asked) if token in tokenizer.special_ids]
         ends = (*(() if settings.ignore_eos else self.context.special.ends), *settings.stop_token_ids, *named)
         end_ids = tuple(token for token in dict.fromkeys(ends) if token is not None)
-        stops = () if job.grammar else (*settings.stop, *job.prompt.stops)
+        stops = (*asked, *job.prompt.stops) if has_free_text else ()
         limit = min(settings.max_tokens or settings.gen_length, settings.gen_length, len(self.canvas))
         return Detokenizer(
             tokenizer, end_ids, stops, limit, job.prompt.ids, settings.min_tokens, job.reply_format.markers

@@ -22,8 +22,6 @@ _JSON_OPTIONS: Any = {
     "whitespace_pattern": None,
     "item_separator": ", ?",
     "key_separator": ": ?",
-    "coerce_one_of": False,
-    "lenient": False,
 }
 # Patterns of llguidance's internal error messages, each with a message for users.
 _REWORDED = {
@@ -170,16 +168,17 @@ def _refusal(error: str) -> ValueError:
     return ValueError(cause)
 
 
-def _checked_source(form: dict[str, Any]) -> str:
+def _checked_source(form: dict[str, Any], is_lenient: bool) -> str:
     """Return the source of one part of a larger grammar, whose own error would not say which part is at fault."""
-    source = _source(form)
+    source = _source(form, is_lenient)
     is_error, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LLParserLimits(verbose_errors=False))
     if is_error:
         raise _refusal(messages[0])
     return source
 
 
-def _source(form: dict[str, Any]) -> str:
+def _source(form: dict[str, Any], is_lenient: bool = False) -> str:
+    """With `is_lenient`, keywords that llguidance cannot enforce are left to the check of the finished reply."""
     if "regex" in form:
         return LLMatcher.grammar_from_regex(form["regex"])
     schema = form.get("json", {"type": "object"})
@@ -190,4 +189,5 @@ def _source(form: dict[str, Any]) -> str:
         adapted = adapt_schema(schema)
     except TypeError:  # A keyword has a value of the wrong type, and llguidance says which.
         adapted = schema
-    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), overrides=_JSON_OPTIONS)
+    options = _JSON_OPTIONS | {"coerce_one_of": is_lenient, "lenient": is_lenient}
+    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), overrides=options)

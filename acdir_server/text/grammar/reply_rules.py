@@ -19,11 +19,11 @@ class ReplyRules:
     """Writes a `ReplyFormat` as a Lark grammar. Each schema is a grammar of its own, so its `$ref`s stay its own."""
 
     def __init__(
-        self, special: Mapping[str, int], tags: Mapping[str, int], checked_source: Callable[[Any], str]
+        self, special: Mapping[str, int], tags: Mapping[str, int], checked_source: Callable[[Any, bool], str]
     ) -> None:
         """`special` has the tokens that a grammar can name only by id, and `tags` those that are text in a reply.
 
-        `checked_source` returns the grammar of a `structured_outputs`, or raises `ValueError`.
+        `checked_source` returns the grammar of a `structured_outputs`, leniently if asked, or raises `ValueError`.
         """
         self._special, self._tags = special, tags
         self._checked_source = checked_source
@@ -46,10 +46,11 @@ class ReplyRules:
         return self.text(marker) if token is None else f"<[{token}]>"
 
     def json(self, schema: Schema) -> str:
-        return self._grammar({"json": schema})
+        """Frameworks write tools' schemas, with keywords such as `uniqueItems`. `reply_violation` checks those."""
+        return self._grammar({"json": schema}, is_lenient=True)
 
-    def _grammar(self, form: dict[str, Any]) -> str:
-        source, name = self._checked_source(form), f"form{len(self._grammars)}"
+    def _grammar(self, form: dict[str, Any], is_lenient: bool = False) -> str:
+        source, name = self._checked_source(form, is_lenient), f"form{len(self._grammars)}"
         grammar = json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
         self._grammars.append(grammar | {"name": name})
         return f"@{name}"
