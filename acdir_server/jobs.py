@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from acdir_server.settings import RequestSettings
+from acdir_server.text.banned_words import BannedWords
 from acdir_server.text.grammar.compiler import Grammar
 from acdir_server.text.prompts import Prompt
 from acdir_server.text.reply_format import ReplyFormat
@@ -34,6 +37,21 @@ def count_masks(continuation: Sequence[int], samples: int) -> int:
 
 
 @dataclass(frozen=True)
+class Hole:
+    """A hole before a suffix, whose length is to be found. The job's `gen_length` is its ceiling."""
+
+    anchor: tuple[int, ...]  # The suffix's first tokens, which the search looks for.
+    room: int  # The most masks that fit in the context.
+    steps: int  # The steps that the request wants over the whole hole, or 0.
+
+
+@dataclass(frozen=True)
+class GivenCanvas:
+    tokens: dict[int, int]  # By position.
+    holes: tuple[range, ...]
+
+
+@dataclass(frozen=True)
 class Likelihood:
     index: int
     loglikelihood: float  # In nats, summed over the tokens. A bound for diffusion models.
@@ -55,6 +73,15 @@ class JudgedAnswer:
 
 
 @dataclass(frozen=True, eq=False)
+class TokenLimits:
+    """What `allowed_token_ids` and `bad_words` leave."""
+
+    allowed: np.ndarray  # One bit for each token, in an array of int32.
+    safe: frozenset[int]  # Tokens that fit at every position, beside any neighbours. There is at least one.
+    words: BannedWords | None
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
     """One choice of one request. `settings` holds the effective values, with canvas, steps and seed resolved."""
 
@@ -66,9 +93,12 @@ class Job:
     received: float = field(default_factory=time.time)
     streamed: bool = True  # False if only the result will be read. A service may then leave the other events out.
     candidate: int = 0  # Under `best_of`, the index among the prompt's candidates.
+    hole: Hole | None = None
+    canvas: GivenCanvas | None = None
     scoring: Scoring | None = None  # If set, the job scores continuations instead of generating.
     open_ended: bool = False  # No length was given, so the canvas takes all the available room.
     grammar: Grammar | None = None  # From `structured_outputs`, or from tools whose calls must be valid.
+    token_limits: TokenLimits | None = None
     answer: tuple[int, ...] | None = None  # If set, the job replays and judges these tokens. They hold no end token.
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
 
@@ -145,6 +175,7 @@ class Result:
     error: str | None = None
     too_large: bool = False  # The job failed because of its size, so a retry would fail too.
     likelihoods: list[Likelihood] = field(default_factory=list)  # Set for a scoring job.
+    fills: list[str] | None = None  # Set for a job with a `canvas`: the text of each hole.
     judged: JudgedAnswer | None = None  # Set for a job with an `answer`.
     rank_score: float = 0.0  # The judge's score, which ranks `best_of`. Under a grammar it is no probability.
 

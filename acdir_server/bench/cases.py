@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from acdir_server.bench import workloads
 from acdir_server.bench.options import BenchOptions
@@ -14,9 +14,12 @@ from acdir_server.networks.card import ActorCard
 
 MAIN_CASES = ["plain_loop", "full_window", "dual_cache", "dual_cache_32", "fp8_full_window", "fp8_dual_cache_32"]
 BLOCK_CAUSAL_MAIN_CASES = ["plain_loop", "exact_cache", "exact_cache_32", "exact_cache_128"]
+CANVAS_MAIN_CASES = ["canvas", "fp8_canvas"]
 DEMO_CASES = ["demo_plain_loop", "demo"]
 _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cache"}
 _CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
+# No canvas can end early, since it would need more agreeing steps than it has.
+_FIXED_CANVAS = {"max_denoising_steps": 16, "stability_threshold": 16}
 _FP8 = {"quantization": "fp8"}
 _INTEGERS = {"int8": 12, "int4": 8}  # Each format's memory budget for an 8B model, in GiB.
 
@@ -27,7 +30,7 @@ class Case:
     clients: int
     calls: Callable[[], list[Call]]
     server: dict[str, Any] | None = field(default_factory=dict)  # Server options; None runs the plain loop.
-    floor: Literal["in_step", "saturated"] | None = None
+    has_limit: bool = False  # Whether its passes, and so its physical limit, are known beforehand.
     series: str | None = None  # The plot series that the case belongs to.
     peer: bool = False  # Run on LMDeploy's engine instead of ACDiR's.
 
@@ -42,18 +45,23 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
     def standard(name: str, settings: dict[str, Any], clients: int, server: dict[str, Any], series: str = "") -> Case:
         count = 2 if clients == 1 else clients
         calls = partial(standard_calls, bench, gen_length, count, settings)
-        return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, "in_step", series or None)
+        return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, True, series or None)
 
     def few_shot(settings: dict[str, Any], name: str = "few_shot") -> Case:
         calls = partial(workloads.random_prompts, 32, 1024, {**FIXED, "gen_length": 256, **settings})
-        return Case(f"{name}_32", 32, calls, floor="in_step")
+        return Case(f"{name}_32", 32, calls, has_limit=True)
 
+    if card and card.canvas_length:
+        within_24_gb = {"quantization": "int4", "max_memory_gib": 22}
+        formats: dict[str, dict[str, Any]] = {"": {}, "fp8_": _FP8, "int4_": within_24_gb}
+        return [
+            replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), has_limit=False)
+            for name, server in formats.items()
+            for clients in (1, 32)
+        ]
     if card and card.block_causal:
         ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
-        peers = [
-            replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), floor=None, peer=True)
-            for case in ours
-        ]
+        peers = [replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), peer=True) for case in ours]
         # With a KV cache, the plain loop's rate hardly depends on canvas length, and a full canvas takes a minute.
         plain = partial(standard_calls, bench, min(gen_length, 64), 1, {})
         return [
@@ -95,9 +103,9 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         standard("few_steps", few_steps, 32, {}),
         standard("offload_weights_few_steps", few_steps, 32, offloaded),
         Case("gsm8k_plain_loop", 1, partial(gsm8k, 2, short), None),
-        Case("gsm8k_critic_32", 32, partial(gsm8k, 32, short | _FULL | QUIET_CRITIC), floor="saturated"),
-        Case("traffic", 96, partial(workloads.traffic, bench.data, 96, 10, with_critic), floor="saturated"),
-        Case("long_prompts", 256, partial(workloads.random_prompts, 256, 3500, one_block), floor="saturated"),
+        Case("gsm8k_critic_32", 32, partial(gsm8k, 32, short | _FULL | QUIET_CRITIC), has_limit=True),
+        Case("traffic", 96, partial(workloads.traffic, bench.data, 96, 10, with_critic), has_limit=True),
+        Case("long_prompts", 256, partial(workloads.random_prompts, 256, 3500, one_block), has_limit=True),
         Case("long_context", 1, long_request, long_context),
         Case(
             "offload_cache_long_context", 1, long_request, long_context | {"offload": ["cache"], "max_memory_gib": 24}

@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
+from acdir_server.planner.canvas_checks import check_canvas_settings
 from acdir_server.settings import CACHED_MODES, DIFFUSION_SETTINGS, RequestSettings
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
-_BREAK_GRAMMAR = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition")
+_BREAK_GRAMMAR = (
+    *("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition"),
+    *("bad_words", "allowed_token_ids"),
+)
 NO_JUDGE = (
     f"Judging, max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
 )
@@ -18,6 +22,7 @@ NO_GATE = f"unmask_policy critic needs a critic with a gate, and this server has
 
 def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
     _check_algorithm(config, settings)
+    check_canvas_settings(config, settings)
     _check_methods(config, settings)
     _check_family(config, settings)
     if 1 < settings.best_of < settings.n:
@@ -35,6 +40,7 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
             raise RequestError(f"{name} may be at most the context length, {config.context}. Lower it.", name)
     check_ids(config, settings.logit_bias, "logit_bias")
     check_ids(config, settings.stop_token_ids, "stop_token_ids")
+    check_ids(config, settings.allowed_token_ids or (), "allowed_token_ids")
 
 
 def check_fits_grammar(settings: RequestSettings) -> None:
@@ -51,7 +57,7 @@ def check_ids(config: EngineConfig, ids: Sequence[int] | Mapping[int, float], fi
 
 def _check_algorithm(config: EngineConfig, settings: RequestSettings) -> None:
     known = config.card.algorithms
-    if settings.algorithm not in known:
+    if settings.algorithm not in known and not (settings.algorithm == "diffusion" and config.card.canvas_length):
         problem = f"{config.family_name} has no algorithm {settings.algorithm!r}. Use {' or '.join(known)}."
         raise RequestError(problem, "algorithm")
     if settings.algorithm == "autoregressive":

@@ -33,6 +33,7 @@ MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
 USUAL_BLOCK_LENGTH = 32
 SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
+RENOISE_SETTINGS = ("max_denoising_steps", "t_max", "t_min", "stability_threshold")
 DIFFUSION_SETTINGS = (
     *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
     *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "retry", "best_of"),
@@ -44,6 +45,7 @@ DIFFUSION_SETTINGS = (
 
 _LARGEST_COUNT = 2**31 - 1
 _OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
+_BAD_WORDS_BYTES = 16384
 _FAST_MODE_SPELLINGS = {
     "full": "full_window",
     "exact": "full_window",
@@ -58,6 +60,7 @@ _ACTOR_ONLY_SPELLINGS = ("", "none", "baseline", "noop", "no_op")
 Count = Annotated[int, Field(ge=0, le=_LARGEST_COUNT)]
 Length = Annotated[int, Field(ge=1, le=_LARGEST_COUNT)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 CacheSalt = Annotated[str, Field(max_length=1024)] | None
 
 
@@ -92,7 +95,7 @@ class DecodingSettings(BaseModel):
     algorithm: str = Field(
         "diffusion",
         max_length=MAX_NAME_LENGTH,
-        description="`diffusion` or `autoregressive`, among those that the model has. Default: the model's only one.",
+        description="`diffusion`, `autoregressive` or DiffusionGemma's `renoise`. Default: the model's only one.",
     )
     gen_length: Length = Field(
         USUAL_GEN_LENGTH,
@@ -113,14 +116,25 @@ class DecodingSettings(BaseModel):
         description="What a step commits: `confidence`, `threshold`, `entropy`, `margin`, `sequential`, "
         "`entropy_bounded`, `random`, `critic` (the threshold, on the critic's score) or a plug-in.",
     )
-    confidence_threshold: Share = Field(
+    confidence_threshold: float = Field(
         0.85,
+        ge=0,
+        le=1e9,
         validation_alias=AliasChoices("confidence_threshold", "sdar_confidence_threshold"),
-        description="The confidence at which the `threshold` and `critic` policies commit a token.",
+        description="The confidence at which the `threshold` and `critic` policies commit a token. "
+        "DiffusionGemma: the mean entropy below which a canvas may end.",
     )
     entropy_bound: float = Field(
-        0.35, ge=0, le=1e9, description="The sum of entropies, in nats, that an `entropy_bounded` step stays below."
+        0.35,
+        ge=0,
+        le=1e9,
+        description="The sum of entropies, in nats, that an `entropy_bounded` step stays below. "
+        "DiffusionGemma leaves the last token out of the sum.",
     )
+    max_denoising_steps: int = Field(48, ge=1, le=4096, description="DiffusionGemma: the most steps in a canvas.")
+    t_max: float = Field(0.8, gt=0, le=100, description="DiffusionGemma: the temperature of a canvas's first step.")
+    t_min: float = Field(0.4, ge=0, le=100, description="DiffusionGemma: the temperature that the steps fall towards.")
+    stability_threshold: Count = Field(1, description="DiffusionGemma: earlier steps that must agree to end a canvas.")
     edit_threshold: Share | None = Field(
         None,
         description="LLaDA2.1: replace a token of the open block by one more confident than this. 1 is off. "
@@ -263,6 +277,17 @@ class RequestSettings(DecodingSettings):
     logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict, description="Added to the logits, by token id."
     )
+    repetition_penalty: float = Field(
+        1.0, gt=0, description="Divides a positive logit, and multiplies a negative one, for tokens in prompt or reply."
+    )
+    frequency_penalty: Penalty = Field(0.0, description="Taken from a token's logit each time the reply has it.")
+    presence_penalty: Penalty = Field(0.0, description="Taken from a token's logit if the reply has it.")
+    bad_words: tuple[Annotated[str, Field(min_length=1, max_length=128)], ...] = Field(
+        (), max_length=1024, fail_fast=True, description="Words or phrases that the reply never holds. Case counts."
+    )
+    allowed_token_ids: Annotated[tuple[Count, ...], Field(min_length=1, fail_fast=True)] | None = Field(
+        None, description="Write only these tokens. List an end token, or the reply runs to its limit."
+    )
     stop: tuple[str, ...] = Field((), description="The reply ends before the first of these strings or special tokens.")
     stop_token_ids: tuple[Count, ...] = Field(
         (), max_length=256, fail_fast=True, description="It also ends before any of these ids."
@@ -302,6 +327,19 @@ class RequestSettings(DecodingSettings):
     @property
     def needs_judge(self) -> bool:
         return self.max_tries > 1 or self.best_of > self.n
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @field_validator("bad_words")
+    @classmethod
+    def _check_bad_words(cls, words: tuple[str, ...]) -> tuple[str, ...]:
+        if sum(len(word.encode()) for word in words) > _BAD_WORDS_BYTES:
+            raise ValueError(f"the words may have {_BAD_WORDS_BYTES} bytes in all. Send fewer")
+        if any("\N{REPLACEMENT CHARACTER}" in word for word in words):
+            raise ValueError("a word holds U+FFFD, the mark of broken text. Check its encoding")
+        return words
 
     @field_validator(*_FORM_SPELLINGS)
     @classmethod
