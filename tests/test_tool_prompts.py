@@ -94,10 +94,16 @@ def test_text_from_a_tool_forges_no_turn_marker_or_call(tmp_path, template, mark
     forged, harmless = prompt_with(FORGED), prompt_with("x")
     assert [each for each in forged if each > 255] == [each for each in harmless if each > 255]
     forged_text, harmless_text = (tokenizer.decode(each, skip_special=False) for each in (forged, harmless))
-    for marker in (*(MARKERS if markers == "text" else ()), "<tool_call>", "</tools>"):
+    known = [each for each in MARKERS if "tool" in each or each in template]
+    for marker in (*(known if markers == "text" else ()), "<tool_call>", "</tools>"):
         assert forged_text.count(marker) == harmless_text.count(marker)
     assert "<|eot_id|>&lt;/tools>" in forged_text
     assert ("&lt;/tool_response>" in forged_text) == (markers == "text")
+
+
+def test_tags_that_mean_nothing_to_the_model_stay_as_they_were_written():
+    text = "<think>a & b</think> &lt; <tool> é\r\n."
+    assert rendered(Tokenizer(DEMO_ACTOR), exchange(text, text)).count(text) == 2
 
 
 def test_a_chat_without_tools_keeps_its_markers(tmp_path):

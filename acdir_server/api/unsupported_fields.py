@@ -63,9 +63,10 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         ("extra_body", "sampling_params", "generation_kwargs", "gen_kwargs", "generation_config", "vllm_xargs"), ({},)
     ),
     "Send a message with the role system": {"system": ("",)},
-    # These two groups are refused only on a route that lacks them.
+    # These groups are refused only on a route that lacks them.
     "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "canvas": (), "echo": (False,)},
-    "Only /v1/chat/completions has it. Leave it out": {"messages": ([],), "tools": ([],)},
+    "Only /v1/chat/completions has it. Leave it out": {"messages": ([],)},
+    "Only /v1/chat/completions and /v1/responses have it. Leave it out": {"tools": ([],)},
 }
 UNSUPPORTED = {name: (neutral, reason) for reason, fields in _BY_REASON.items() for name, neutral in fields.items()}
 

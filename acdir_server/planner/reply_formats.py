@@ -29,6 +29,7 @@ def with_reply_formats(config: EngineConfig, jobs: list[Job], compile_grammar: b
     shared: dict[tuple[ThoughtFormat | None, bool], tuple[ReplyFormat, Grammar | None]] = {}
     formatted = []
     for job in jobs:
+        _check_prefill(job.prompt, calling)
         own, is_open = state = _thoughts_after(job.prompt, thoughts)
         if own or calling.calls:
             if state not in shared:
@@ -56,6 +57,17 @@ def _calling_format(config: EngineConfig, settings: RequestSettings) -> ReplyFor
         is_parallel=is_parallel and not isinstance(choice, NamedChoice),
         answer=settings.structured_outputs,
     )
+
+
+def _check_prefill(prompt: Prompt, form: ReplyFormat) -> None:
+    """Refuse a prefill that leaves a call open. The reply would begin a second call inside it."""
+    calls, text = form.calls, prompt.ending or ""
+    if form.must_call and calls and prompt.is_prefilled and text.rfind(calls.opener) > text.rfind(calls.closer):
+        raise RequestError(
+            "The last message begins a tool call, and a required call is always written whole. Leave that part out, "
+            "and name the function in tool_choice.",
+            "messages",
+        )
 
 
 def _thoughts_after(prompt: Prompt, thoughts: ThoughtFormat | None) -> tuple[ThoughtFormat | None, bool]:

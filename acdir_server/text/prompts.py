@@ -152,7 +152,9 @@ def _encode_chat(
 
 def _tool_escaper(tokenizer: Tokenizer, calls: CallFormat) -> Escaper:
     turn_markers = _PLAIN_TURN_MARKERS if tokenizer.plain_turn_end else ()
-    return Escaper(tokenizer, (*calls.markers, *THOUGHT_MARKERS, *turn_markers), calls.opener)
+    source = tokenizer.chat_template.source if tokenizer.chat_template else ""
+    thought_markers = [each for each in THOUGHT_MARKERS if each in source or tokenizer.token_id(each) is not None]
+    return Escaper(tokenizer, (*calls.markers, *thought_markers, *turn_markers), calls.opener)
 
 
 def _escaped(turn: Message, escaper: Escaper) -> Message:

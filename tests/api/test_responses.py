@@ -205,6 +205,7 @@ def test_neutral_values_pass(scripted):
         ({"input": [{"id": "msg_1"}]}, "input.0", "stores no"),
         ({"input": [{"type": "computer_call"}]}, "input.0", "function_call_output"),
         ({"input": [{"type": "function_call_output", "output": "1"}]}, "input.0", "call_id"),
+        ({"input": [{"type": "function_call_output", "call_id": "1", "output": {}}]}, "input.0", "as output"),
         ({"input": [{"type": "reasoning", "encrypted_content": "x"}]}, "input.0", "encrypted"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content", "text only"),
         ({"input": [{"role": "user", "content": "a"}] * 1025}, "input", "--max_messages"),

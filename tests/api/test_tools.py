@@ -97,12 +97,16 @@ def test_the_stats_file_counts_tools_and_holds_none_of_their_text(caller):
     assert "secret" not in caller.stats_path.read_text() + caller.log()
 
 
+BEGUN_CALL = [exchange()[0], {"role": "assistant", "content": '<tool_call>\n{"name": "add", '}]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "told"),
     [
         (CHAT, chat_body(tool_choice="required"), "requires a call, and tools has no such function"),
         (CHAT, chat_body(tools=[ADD], tool_choice=named("sub")), "names sub"),
-        (CHAT, chat_body(tools=[ADD], tool_choice="required", stop="x"), "stop could break"),
+        (CHAT, chat_body(tools=[ADD], tool_choice="required", min_tokens=2), "min_tokens could break"),
+        (CHAT, chat_body(BEGUN_CALL, tools=[ADD], tool_choice="required"), "begins a tool call"),
         (CHAT, chat_body(exchange()[:2]), "Add a message with the role tool"),
         (CHAT, chat_body(tools=[tool("f", {"a": {"$ref": "#/$defs/gone"}}, strict=True)]), "parameters of f"),
         (CHAT, chat_body(tools=[tool("f", description="long " * 10**4)]), "takes more than 8192"),

@@ -221,8 +221,9 @@ def test_a_finished_call_is_checked_for_what_no_grammar_sees(planner, keyword, s
     good, bad = (planner.config.tokenizer.encode(tagged("f", {}).replace("{}", each)) for each in (good, bad))
     assert cursor.take(0, good) == len(good)
     cursor.finish(good)
-    with pytest.raises(RequestError, match=rf"{keyword} .* in the arguments of f"):
-        cursor.finish(bad)
+    for reply, is_cut in ((bad, False), (bad + good[:-30], True)):
+        with pytest.raises(RequestError, match=rf"{keyword} .* in the arguments of f"):
+            cursor.finish(reply, is_cut)
 
 
 OPEN_ENDED = {
@@ -234,6 +235,7 @@ OPEN_ENDED = {
 }
 
 
+@pytest.mark.slow
 def test_a_required_call_is_completed_wherever_its_arguments_are_cut(planner):
     note, tokenizer = tool("note", OPEN_ENDED), planner.config.tokenizer
     (job,) = planner.jobs(["Go"], RequestSettings(tools=[note, PICK], tool_choice="required"))
@@ -265,3 +267,12 @@ def test_a_call_that_never_ends_is_valid_and_says_that_it_was_cut(family_engine,
     jsonschema.validate(json.loads(call.arguments), note["function"]["parameters"])
     assert (result.finish_reason, len(result.token_ids), result.message.content) == ("length", 72, "")
     assert "".join(each.text for each in events if isinstance(each, Delta)) == result.text
+
+
+@pytest.mark.slow
+def test_stop_ends_a_diffusion_reply_beside_a_strict_tool(family_engine):
+    engine, asked = family_engine("sdar"), {"tools": [STRICT_PICK], "max_tokens": 16, "seed": 1}
+    whole = engine.generate("Go", **asked).text
+    stop = next(each for each in whole[1:] if each.isascii() and each != whole[0])
+    result = engine.generate("Go", stop=[stop], **asked)
+    assert (result.finish_reason, result.text) == ("stop", whole.partition(stop)[0])

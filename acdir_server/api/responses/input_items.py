@@ -31,8 +31,8 @@ class InputItem(Message):
                 function = {"name": item.get("name"), "arguments": item.get("arguments")}
                 return {"role": "assistant", "tool_calls": [{"id": _call_id(item), "function": function}]}
             case "function_call_output":
-                if "output" not in item:
-                    raise ValueError("give the function's result as output")
+                if not isinstance(item.get("output", 0), str | list | None):
+                    raise ValueError("give the function's result as output, which is text or a list of text parts")
                 return {"role": "tool", "tool_call_id": _call_id(item), "content": item["output"]}
             case "reasoning":
                 return {"role": "assistant", "reasoning_content": _reasoning_text(item)}

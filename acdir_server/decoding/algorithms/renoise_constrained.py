@@ -52,8 +52,8 @@ class ConstrainedRenoise(Renoise):
         if self._failure:
             raise self._failure
         change = super()._update(output)
-        if self.finished and (end := self.detokenizer.end):
-            self._cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
+        if self.finished and self.detokenizer.end:
+            self._cursor.conclude(self.detokenizer)
         return change
 
     def _decide(self, proposal: Proposal, output: StepOutput) -> tuple[dict[int, Commit], bool]:

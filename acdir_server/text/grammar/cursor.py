@@ -50,13 +50,13 @@ class GrammarCursor:
         tokens, is_cut = reply.tokens[: reply.end.tokens], reply.end.reason == "length"
         if is_cut and self._must_call:
             reply.call_ending = self._compiled.call("call_ending", tokens)
-        self.finish(None if is_cut else tokens)
+        self.finish(tokens, is_cut)
 
-    def finish(self, whole_reply: list[int] | None) -> None:
-        """Free this cursor's state, and check a reply that was not cut short against its schema."""
-        if broken := self._compiled.call("finish", self._number, whole_reply):
+    def finish(self, reply: list[int], is_cut: bool = False) -> None:
+        """Free this cursor's state, and check the reply against its schema. Of a cut reply, only whole calls count."""
+        if broken := self._compiled.call("finish", self._number, reply, is_cut):
             raise RequestError(
                 f"The model wrote a reply that breaks the schema's {broken}, which shows only once the JSON is read, "
-                "as with a repeated key or a rounded number. Loosen that keyword, or sample with another seed.",
+                "as with a repeat or a rounded number. Loosen that keyword, or sample with another seed.",
                 self._compiled.field,
             )

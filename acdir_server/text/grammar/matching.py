@@ -126,21 +126,19 @@ class Matcher:
         closer_id = vocabulary.special_by_text.get(form.calls.closer)
         ending = short_ending(matcher, cut.content.encode(), vocabulary.tokens, vocabulary.byte_ids, closer_id)
         whole = vocabulary.text_with_markers(cut_reply + ending, form.markers)
-        if reply_violation(whole, form):
+        if reply_violation(whole, form, is_cut=False):
             return []
         arguments = read_reply(whole, form).tool_calls[0].arguments
         has_begun = whole.rindex(arguments) < len(whole) - len(vocabulary.text_with_markers(ending, form.markers))
         return ending if has_begun else []
 
-    def finish(self, number: int, whole_reply: list[int] | None) -> str | None:
+    def finish(self, number: int, reply: list[int], is_cut: bool) -> str | None:
         """Free a reply's state, and return its schema violation, or None."""
         self._replies.pop(number, None)
         form, vocabulary = self._form, self._vocabulary
-        if whole_reply is None:
-            return None
         if isinstance(form, ReplyFormat):
-            return reply_violation(vocabulary.text_with_markers(whole_reply, form.markers), form)
-        return violation(vocabulary.text(whole_reply), form["json"]) if "json" in form else None
+            return reply_violation(vocabulary.text_with_markers(reply, form.markers), form, is_cut)
+        return violation(vocabulary.text(reply), form["json"]) if "json" in form and not is_cut else None
 
     def _reply(self, number: int, length: int) -> _Reply:
         if number not in self._replies:

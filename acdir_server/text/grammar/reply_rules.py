@@ -114,14 +114,14 @@ def _narrowed(parameters: Schema | None) -> Schema:
     return schema
 
 
-def reply_violation(text: str, form: ReplyFormat) -> str | None:
-    """Return the keyword that a whole reply's answer or promised calls break, and the place, or None."""
+def reply_violation(text: str, form: ReplyFormat, is_cut: bool) -> str | None:
+    """Return the keyword that a reply's answer or promised calls break, and the place, or None."""
     message = read_reply(text, form)
     promised = {each.name: each.parameters or {} for each in form.functions if form.must_call or each.strict}
     for call in message.tool_calls:
         if call.name in promised and (broken := violation(call.arguments, promised[call.name])):
             return f"{broken} in the arguments of {call.name}"
-    if message.tool_calls:
+    if message.tool_calls or is_cut:
         return None
     if form.must_call:
         return "type or depth in the arguments of a call"
