@@ -12,7 +12,7 @@ from acdir_server.text.grammar import limits
 
 _WHOLE_STRING = re.compile(rb'[^"]*+"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _BETWEEN_VALUES = b'}],:n0"f[{'  # First what closes, and then what begins the emptiest value of each type.
-_FILLERS = bytes(dict.fromkeys((string.digits + "@." + string.ascii_letters).encode() + bytes(range(256))))
+_FILLERS = bytes(dict.fromkeys((":@." + string.digits + string.ascii_letters).encode() + bytes(range(256))))
 
 
 def short_ending(
@@ -33,7 +33,7 @@ def short_ending(
         if token is None or seconds_left < limits.TOKEN_S:
             return []
         ending.append(token)
-        used.update(spellings[token])
+        used = Counter() if spellings[token] == b'"' else used + Counter(spellings[token])  # Each string starts afresh.
         rest = _after_strings(rest + spellings[token])
     return ending
 
