@@ -110,8 +110,8 @@ class ConstrainedDiffusion(RetryingDiffusion):
             )
         if change.remasks:
             self._passes_since_remask = 0
-        if self.finished and (end := self.detokenizer.end):
-            self._cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
+        if self.finished and self.detokenizer.end:
+            self._cursor.conclude(self.detokenizer)
         return change
 
     def _take_step(self, output: StepOutput) -> Change:
@@ -173,7 +173,7 @@ class ConstrainedDiffusion(RetryingDiffusion):
             return
         fitting = self._cursor.take(known, tokens)
         detokenizer.extend(tokens[:fitting])
-        if fitting < len(tokens):
+        if fitting < len(tokens) and not detokenizer.end:  # Nothing after a stop string needs to fit.
             self._reject(known + fitting)
         elif detokenizer.end and self._cursor.is_complete(len(detokenizer.tokens)):
             detokenizer.end = detokenizer.end._replace(reason="stop")  # Complete even without an end token.
