@@ -39,7 +39,6 @@ class Detokenizer:
         """Start a reply. `after` is the prompt, whose last token sets the first space in WordPiece or SentencePiece."""
         self.tokens: list[int] = []
         self.end: End | None = None
-        self.call_ending: Sequence[int] = ()  # What a grammar adds to the text of a cut call. It is on no canvas.
         self._tokenizer = tokenizer
         self.end_ids = end_ids
         self._stops = stops
@@ -82,8 +81,7 @@ class Detokenizer:
 
     def reply(self) -> str:
         """Return the text up to the end, or all so far."""
-        tokens = [*self.tokens, *self.call_ending]
-        return self._continuation(self._states[0].context, tokens)[: self.end.chars if self.end else None]
+        return self._continuation(self._states[0].context, self.tokens)[: self.end.chars if self.end else None]
 
     def safe_prefix(self, final_tokens: int) -> tuple[str, int]:
         """Return the text that is safe to stream once `final_tokens` tokens are final, and its token count."""

@@ -19,9 +19,8 @@ from acdir_server.jobs import Delta
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
-from acdir_server.text.detokenizer import Detokenizer
 from acdir_server.text.grammar.cursor import GrammarCursor
-from acdir_server.text.reply_reader import AssistantMessage, read_reply
+from acdir_server.text.reply_reader import AssistantMessage
 from tests.calling import ADD, BARE_TEMPLATE, DIGIT, PICK, named, tool, write_calling_model, write_tool_tokenizer
 from tests.tiny import EOT
 
@@ -226,46 +225,13 @@ def test_a_finished_call_is_checked_for_what_no_grammar_sees(planner, keyword, s
             cursor.finish(reply, is_cut)
 
 
-OPEN_ENDED = {
-    "text": {"type": "string", "minLength": 2},
-    "count": {"type": "integer", "minimum": 17},
-    "mail": {"type": "string", "pattern": "^[a-zé]+@[a-z]+$"},
-    "rows": {"type": "array", "minItems": 2, "items": {"type": ["number", "null"]}},
-    "more": {"type": "object"},
-}
-
-
-@pytest.mark.slow
-def test_a_required_call_is_completed_wherever_its_arguments_are_cut(planner):
-    note, tokenizer = tool("note", OPEN_ENDED), planner.config.tokenizer
-    (job,) = planner.jobs(["Go"], RequestSettings(tools=[note, PICK], tool_choice="required"))
-    arguments = {
-        "text": 'a"}\\\n',
-        "count": 170,
-        "mail": "é@b",
-        "rows": [-1.5e-7, None, 2],
-        "more": {"k": [{"j": True}]},
-    }
-    head, written = f'{THOUGHT}<tool_call>\n{{"name": "note", "arguments": ', json.dumps(arguments, ensure_ascii=False)
-    ids, cursor = tokenizer.encode(f"{head}{written}}}\n</tool_call>\n{ONE}"), GrammarCursor(job.grammar, [EOT])
-    for limit in range(1, len(ids) - len(tokenizer.encode(ONE)) // 2):
-        reply = Detokenizer(tokenizer, [EOT], (), limit, markers=job.reply_format.markers)
-        reply.extend(ids)
-        cursor.conclude(reply)
-        calls = read_reply(reply.reply(), job.reply_format).tool_calls
-        assert len(calls) == (limit > len(tokenizer.encode(head))), reply.reply()
-        for call in calls:
-            jsonschema.validate(json.loads(call.arguments), note["function"]["parameters"])
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llada", "sdar"])
-def test_a_call_that_never_ends_is_valid_and_says_that_it_was_cut(family_engine, family):
+def test_a_call_that_never_ends_stays_text_and_says_that_it_was_cut(family_engine, family):
     engine, note = family_engine(family), tool("note", {"text": {"type": "string", "minLength": 99}, "n": DIGIT})
     *events, result = engine.stream("Go", tools=[note], tool_choice="required", max_tokens=72, tokens_per_step=8)
-    (call,) = result.message.tool_calls
-    jsonschema.validate(json.loads(call.arguments), note["function"]["parameters"])
-    assert (result.finish_reason, len(result.token_ids), result.message.content) == ("length", 72, "")
+    assert (result.finish_reason, len(result.token_ids), result.message.content) == ("length", 72, result.text)
+    assert result.text.startswith("<tool_call>") and not result.message.tool_calls
     assert "".join(each.text for each in events if isinstance(each, Delta)) == result.text
 
 

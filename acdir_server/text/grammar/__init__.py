@@ -5,6 +5,5 @@ runs in the server's or the engine's process. Each request's grammar has a child
 
 In the caller's process, `compiler` makes grammars, `cursor` follows a reply through one, and `process` starts and calls
 the children. In the children, `host` enforces the limits, `matching` calls llguidance, `reply_rules` adds thoughts and
-tool calls, `call_ending` completes a cut call, and `json_schema`, `numbers` and `validation` adapt schemas and check
-replies.
+tool calls, and `json_schema`, `numbers` and `validation` adapt schemas and check replies.
 """

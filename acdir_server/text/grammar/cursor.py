@@ -8,7 +8,6 @@ import numpy as np
 from acdir_server.errors import RequestError
 from acdir_server.text.detokenizer import Detokenizer
 from acdir_server.text.grammar.compiler import Grammar
-from acdir_server.text.reply_format import ReplyFormat
 
 _NUMBERS = itertools.count()
 
@@ -18,7 +17,6 @@ class GrammarCursor:
 
     def __init__(self, grammar: Grammar, end_ids: Sequence[int]) -> None:
         self._compiled = grammar.use()
-        self._must_call = isinstance(grammar.constraint, ReplyFormat) and grammar.constraint.must_call
         self._number = next(_NUMBERS)
         self._end_ids = end_ids
         self._length = -1  # The length for which `_forced` is valid. `take` returns both, saving a round trip.
@@ -45,12 +43,9 @@ class GrammarCursor:
         return self.forced(length) == [self._end_ids[0]]
 
     def conclude(self, reply: Detokenizer) -> None:
-        """Finish a reply that has ended. A required call that was cut in its arguments gets an ending."""
+        """Finish a reply that has ended. A cut call is not completed, or a tool would act on half a value."""
         assert reply.end
-        tokens, is_cut = reply.tokens[: reply.end.tokens], reply.end.reason == "length"
-        if is_cut and self._must_call:
-            reply.call_ending = self._compiled.call("call_ending", tokens)
-        self.finish(tokens, is_cut)
+        self.finish(reply.tokens[: reply.end.tokens], is_cut=reply.end.reason == "length")
 
     def finish(self, reply: list[int], is_cut: bool = False) -> None:
         """Free this cursor's state, and check the reply against its schema. Of a cut reply, only whole calls count."""

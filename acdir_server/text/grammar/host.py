@@ -21,8 +21,6 @@ import psutil
 from acdir_server.text.grammar import limits
 from acdir_server.text.grammar.matching import Matcher, Vocabulary
 
-_ONCE_A_REPLY = ("call_ending", "finish")  # These methods may use the whole reserve of time.
-
 
 def main(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager signals every process, and the server drains.
@@ -81,7 +79,7 @@ def _serve(connection: Connection, vocabulary: Vocabulary) -> None:
         while True:
             method, *arguments = connection.recv()
             reserve, began = min(reserve + limits.MEAN_TOKEN_S, limits.RESERVE_S), time.process_time()
-            signal.setitimer(signal.ITIMER_PROF, reserve if method in _ONCE_A_REPLY else min(reserve, limits.TOKEN_S))
+            signal.setitimer(signal.ITIMER_PROF, reserve if method == "finish" else min(reserve, limits.TOKEN_S))
             _send(connection, getattr(matcher, method)(*arguments))
             reserve = max(reserve - (time.process_time() - began), 0)
     except ValueError as error:

@@ -8,13 +8,11 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from acdir_server.text.grammar.call_ending import short_ending
 from acdir_server.text.grammar.json_schema import adapt_schema
 from acdir_server.text.grammar.numbers import exact_choices
 from acdir_server.text.grammar.reply_rules import ReplyRules, reply_violation
 from acdir_server.text.grammar.validation import violation
 from acdir_server.text.reply_format import ReplyFormat
-from acdir_server.text.reply_reader import read_reply
 
 # At most one space after a comma or a colon, so that whitespace cannot use up the canvas. A schema cannot loosen these.
 _JSON_OPTIONS: Any = {
@@ -57,7 +55,6 @@ class Vocabulary:
         self.tags = {text: token for text, token in self.special_by_text.items() if token in tag_ids}
         # A first byte of 0xFF marks a token as special, so that no text can contain it.
         self.tokens = [b"\xff<[%d]>" % n if n in special else self._own.decode_bytes([n]) for n in range(size)]
-        self.byte_ids = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
         self.eos_token_id, self.bos_token_id = end_ids[0], None
         self.tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=end_ids)
 
@@ -114,23 +111,6 @@ class Matcher:
         bits = matcher.compute_bitmask()
         _check(matcher)
         return bits
-
-    def call_ending(self, cut_reply: list[int]) -> list[int]:
-        """Return the tokens that complete a reply's first call. There are none unless the cut is in its arguments."""
-        form, vocabulary, matcher = self._form, self._vocabulary, self._start.deep_copy()
-        assert isinstance(form, ReplyFormat) and form.calls
-        cut = read_reply(vocabulary.text_with_markers(cut_reply, form.markers), form)
-        if cut.tool_calls or not cut.content.startswith(form.calls.opener):
-            return []
-        matcher.consume_tokens(cut_reply)
-        closer_id = vocabulary.special_by_text.get(form.calls.closer)
-        ending = short_ending(matcher, cut.content.encode(), vocabulary.tokens, vocabulary.byte_ids, closer_id)
-        whole = vocabulary.text_with_markers(cut_reply + ending, form.markers)
-        if reply_violation(whole, form, is_cut=False):
-            return []
-        arguments = read_reply(whole, form).tool_calls[0].arguments
-        has_begun = whole.rindex(arguments) < len(whole) - len(vocabulary.text_with_markers(ending, form.markers))
-        return ending if has_begun else []
 
     def finish(self, number: int, reply: list[int], is_cut: bool) -> str | None:
         """Free a reply's state, and return its schema violation, or None."""
