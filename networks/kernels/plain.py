@@ -18,6 +18,8 @@ from .sampling import PlainSampling
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _MASK_ELEMENTS = 2**24  # Per attention call, so that a long block-causal pass stays within the planned memory.
+# On CUDA, SDPA's only fused kernel for masks finds a head with 32 bits. A view of a larger cache would read other keys.
+_ADDRESSABLE_ELEMENTS = 2**31
 
 
 class PlainKernels(PlainSampling):
@@ -90,6 +92,8 @@ class PlainKernels(PlainSampling):
                 if scattered is None:
                     start = slots.place(span.pages[0], layer)
                     key, value = keys.narrow(2, start, span.keys), values.narrow(2, start, span.keys)
+                    if limits is not None and keys.numel() >= _ADDRESSABLE_ELEMENTS:
+                        key, value = (each.clone(memory_format=torch.contiguous_format) for each in (key, value))
                 else:
                     places = slots.places(scattered, layer)
                     key, value = keys.index_select(2, places), values.index_select(2, places)
