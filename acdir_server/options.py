@@ -50,9 +50,9 @@ class EngineOptions(DecodingSettings):
         None, description="A folder or hub id. Default: the adapter's, else the checkpoint's."
     )
     chat_template: str | None = Field(None, description="A Jinja file that replaces the tokenizer's chat template.")
-    reasoning_parser: Literal["none", "qwen3", "deepseek_r1"] | None = Field(
+    reasoning_parser: Literal["none", "qwen3", "deepseek_r1", "gemma4"] | None = Field(
         None,
-        description="Move a chat's `<think>` block out of `content`. Default: only if its tags are special tokens.",
+        description="Move a chat's thoughts out of `content`. Default: only if their markers are special tokens.",
     )
     plugins: list[str] = Field(
         default_factory=list, description="Python files or modules with your own rules, policies or scorers."

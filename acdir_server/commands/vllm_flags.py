@@ -61,12 +61,13 @@ def _only(*values: str) -> Callable[[Any, "EngineConfig"], bool]:
 def _reads_calls_as(parser_name: str, config: "EngineConfig") -> bool:
     from acdir_server.planner import Planner
     from acdir_server.text.prompts import native_call_format
+    from acdir_server.text.tool_parsers.gemma import Gemma
     from acdir_server.text.tool_parsers.generic import GENERIC_FORMAT
     from acdir_server.text.tool_parsers.hermes import Hermes
     from acdir_server.text.tool_parsers.llama_json import LlamaJson
 
     served = native_call_format(config.tokenizer, Planner(config).defaults) or GENERIC_FORMAT
-    return type(served) is {"hermes": Hermes, "llama3_json": LlamaJson}.get(parser_name)
+    return type(served) is {"hermes": Hermes, "llama3_json": LlamaJson, "gemma4": Gemma}.get(parser_name)
 
 
 _ALWAYS = Demand(lambda is_on, config: is_on, "This is always on. Leave the flag out", nargs=0)

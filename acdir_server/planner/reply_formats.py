@@ -30,6 +30,8 @@ def with_reply_formats(config: EngineConfig, jobs: list[Job], compile_grammar: b
     formatted = []
     for job in jobs:
         own, is_open = state = _thoughts_after(job.prompt, thoughts)
+        if own and own.switch and calling.needs_grammar and not is_open:
+            own, is_open = state = (own if config.tokenizer.token_id(own.switch) in job.prompt.ids else None), False
         if own or calling.calls:
             if state not in shared:
                 form = replace(calling, thoughts=own, starts_in_thought=is_open)
@@ -65,8 +67,9 @@ def _thoughts_after(prompt: Prompt, thoughts: ThoughtFormat | None) -> tuple[Tho
     ending = prompt.ending.rstrip()
     if prompt.is_prefilled:
         is_open = ending.lstrip().startswith(thoughts.opener) and thoughts.closer not in ending
-        return thoughts if is_open else None, is_open
-    return None if ending.endswith(thoughts.closer) else thoughts, ending.endswith(thoughts.opening.rstrip())
+        return thoughts if is_open or thoughts.can_recur else None, is_open
+    are_over = ending.endswith(thoughts.closer) and not thoughts.can_recur
+    return None if are_over else thoughts, ending.endswith(thoughts.opening.rstrip())
 
 
 def _grammar(config: EngineConfig, form: ReplyFormat, settings: RequestSettings, compiles: bool) -> Grammar | None:

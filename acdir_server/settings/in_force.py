@@ -33,7 +33,7 @@ _UNDER_RENOISE = {
     *("use_chat_template", "chat_template_kwargs", "add_special_tokens", "flatten_messages", "prompt_style"),
     *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias", "logits_eos_inf"),
     *("structured_outputs", "response_format", "guided_json", "guided_regex", "guided_choice"),
-    *("tool_choice", "parallel_tool_calls"),  # Without `tools` they change nothing.
+    *("tools", "tool_choice", "parallel_tool_calls"),
     *("summary_truncate_repetition", "summary_truncate_max_sentences", "top_logprobs", "trace", "trace_scores"),
 }
 # DiffusionGemma refuses these, and so any new setting until it is listed above.

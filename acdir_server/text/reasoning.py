@@ -10,6 +10,8 @@ class ThoughtFormat:
     opener: str
     closer: str
     label: str = ""  # Ordinary text that follows the opener, and is no part of the thoughts.
+    can_recur: bool = False  # Whether thoughts may also follow text, a call or other thoughts.
+    switch: str = ""  # The token with which a prompt asks for thoughts. Without it, a grammar admits none.
 
     @property
     def opening(self) -> str:
@@ -17,8 +19,9 @@ class ThoughtFormat:
 
 
 _THINK_TAGS = ThoughtFormat("<think>", "</think>")
-THOUGHT_FORMATS = {"qwen3": _THINK_TAGS, "deepseek_r1": _THINK_TAGS}  # By vLLM's names.
-THOUGHT_MARKERS = tuple({marker: None for each in THOUGHT_FORMATS.values() for marker in (each.opener, each.closer)})
+_CHANNEL = ThoughtFormat("<|channel>", "<channel|>", "thought", can_recur=True, switch="<|think|>")
+THOUGHT_FORMATS = {"qwen3": _THINK_TAGS, "deepseek_r1": _THINK_TAGS, "gemma4": _CHANNEL}  # By vLLM's names.
+THOUGHT_MARKERS = (_THINK_TAGS.opener, _THINK_TAGS.closer)  # Those that need not be special tokens.
 
 
 def thought_format(name: str | None, tokenizer: Tokenizer) -> ThoughtFormat | None:

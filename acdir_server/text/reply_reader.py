@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from acdir_server.text.detokenizer import first_overlap
+from acdir_server.text.later_thoughts import LaterThoughts
 from acdir_server.text.reasoning import ThoughtFormat
 from acdir_server.text.reply_format import ReplyFormat
 from acdir_server.text.tool_parsers.base import CallFormat, ParsedCall
@@ -75,6 +76,7 @@ class ReplyReader:
         self._held = ""
         self._thoughts = form.thoughts  # None once the answer has begun.
         self._in_thought = form.starts_in_thought
+        self._later = LaterThoughts(form.thoughts) if form.thoughts and form.thoughts.can_recur else None
         self._has_reasoning = self._has_content = False
         self._follows_marker = False  # No content has come since the last call, or since the thoughts.
 
@@ -82,7 +84,7 @@ class ReplyReader:
         """Take the next delta's text, and return the parts that are now certain. None of them is empty."""
         self._held += text
         parts = self._read_thoughts(self._thoughts, is_last) if self._thoughts else []
-        return parts if self._thoughts else parts + self._read_answer(is_last)
+        return parts if self._thoughts else parts + self._without_thoughts(self._read_answer(is_last), is_last)
 
     def close(self) -> list[Part]:
         """Return what was held back. An unfinished call is content."""
@@ -105,6 +107,20 @@ class ReplyReader:
             self._thoughts, self._follows_marker = None, True
         self._has_reasoning |= bool(text)
         return [Reasoning(text)] if text else []
+
+    def _without_thoughts(self, answer: list[Part], is_last: bool) -> list[Part]:
+        """Move later thoughts out of the content. A call ends them, and an answer of a given form has none."""
+        if not self._later or self._form.answer:
+            return answer
+        parts: list[Part] = []
+        for part in (*answer, *[None] * is_last):
+            text = part.text if isinstance(part, Content) else ""
+            for is_thought, found in self._later.feed(text, is_last=not text):
+                if piece := found.lstrip() if is_thought and not self._has_reasoning else found:
+                    parts.append(Reasoning(piece) if is_thought else Content(piece))
+                    self._has_reasoning |= is_thought
+            parts += [part] if isinstance(part, ToolCall) else []
+        return parts
 
     def _read_answer(self, is_last: bool) -> list[Part]:
         parts: list[Part] = []

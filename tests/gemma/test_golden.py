@@ -78,9 +78,11 @@ def test_bfloat16_mostly_gives_the_first_steps_tokens(gemma, device, quantizatio
 def test_every_case_matches_through_http(full_data, full_golden, gemma, tmp_path):
     def request_of(case):
         fields = case["overrides"] | {"seed": case["seed"], "max_tokens": case["settings"]["max_new_tokens"]}
-        if case["messages"] is None or "tools" in case["template_kwargs"]:
+        if case["messages"] is None:
             return COMPLETIONS, {"prompt": case["prompt_text"], **fields}
-        return CHAT, chat_body(case["messages"], chat_template_kwargs=case["template_kwargs"], **fields)
+        variables = dict(case["template_kwargs"])
+        fields |= {"tools": variables.pop("tools")} if "tools" in variables else {}
+        return CHAT, chat_body(case["messages"], chat_template_kwargs=variables, **fields)
 
     cases, model = full_golden["cases"], full_data / "tiny-diffusion-gemma"
     with Server(tmp_path, "--ckpt_path", model, "--critic_ckpt_path", gemma / "critic") as server:

@@ -29,7 +29,7 @@ QUICK = {"max_denoising_steps": 3, "seed": 5}
         *({name: 2} for name in ("temperature", "top_k", "steps", "block_length", "speculate", "cfg_scale")),
         *({"unmask_policy": "entropy"}, {"llada_fast_mode": "dual_cache"}, {"remask_method": "low_confidence"}),
         *({"retry": "backtrack"}, {"t_max": 0.4}, {"entropy_bound": 0}, {"confidence_threshold": 0}),
-        *({"algorithm": "autoregressive"}, {"tools": [{"type": "function", "function": {"name": "add"}}]}),
+        {"algorithm": "autoregressive"},
     ],
     ids=str,
 )

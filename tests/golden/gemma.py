@@ -34,16 +34,24 @@ TEXT_CONFIG = {
 }
 CONFIG = {"architectures": ["DiffusionGemmaForBlockDiffusion"], "canvas_length": CANVAS, "eos_token_id": list(ENDS)}
 
+_TEMPLATE = "<bos>{% for message in messages %}{{ message['content'] }}<turn|>{% endfor %}"
+_MARKERS = {7: "<|tool_call>", 8: "<tool_call|>", 11: '<|"|>', 12: "<|think|>", 13: "<|channel>", 14: "<channel|>"}
+_CALLING_TEMPLATE = """<bos>{{ '<|think|>' if enable_thinking }}
+{%- for tool in tools or () %}{{ tool.function.description }}{% endfor %}
+{%- for turn in messages %}{{ turn.content }}
+{%- for call in turn.tool_calls or () %}<|tool_call>call:{{ call.function.name }}{
+{%- for key, text in call.function.arguments.items() %}{{ key }}:<|"|>{{ text }}<|"|>{% endfor -%}
+}<tool_call|>{% endfor %}<turn|>{% endfor %}"""
 
-def write_tokenizer(folder):
+
+def write_tokenizer(folder, markers=None, template=_TEMPLATE):
     """Write a tokenizer with the special tokens, the 256 bytes from id 100 on, and `[n]` for any other id n."""
-    special = ENDS | {2: "<bos>"}
+    special = ENDS | {2: "<bos>"} | (markers or {})
     named = dict(enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()), 100)) | special
     tokenizer = Tokenizer(models.BPE({named.get(token, f"[{token}]"): token for token in range(VOCAB_SIZE)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special.values()))
     tokenizer.save(str(folder / "tokenizer.json"))
-    template = "<bos>{% for message in messages %}{{ message['content'] }}<turn|>{% endfor %}"
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
 
 
@@ -52,6 +60,12 @@ def write_checkpoint(folder, **text_changes):
     shutil.copyfile(FOLDER / "tiny-diffusion-gemma.safetensors", folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(CONFIG | {"text_config": TEXT_CONFIG | text_changes}))
     write_tokenizer(folder)
+    return folder
+
+
+def write_calling_checkpoint(folder):
+    """The same weights, with the tokens and a short template for calls and thoughts."""
+    write_tokenizer(write_checkpoint(folder), _MARKERS, _CALLING_TEMPLATE)
     return folder
 
 

@@ -6,10 +6,11 @@ from contextlib import suppress
 from acdir_server.errors import RequestError
 from acdir_server.text.template import ChatTemplate
 from acdir_server.text.tool_parsers.base import CallFormat
+from acdir_server.text.tool_parsers.gemma import Gemma
 from acdir_server.text.tool_parsers.hermes import Hermes
 from acdir_server.text.tool_parsers.llama_json import LlamaJson
 
-FORMATS: tuple[CallFormat, ...] = (Hermes(), LlamaJson())
+FORMATS: tuple[CallFormat, ...] = (Hermes(), LlamaJson(), Gemma())
 
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "DESCRIPTION", "parameters": _SCHEMA}}
