@@ -104,6 +104,8 @@ def test_every_case_matches_through_http(full_data, full_golden, gemma, tmp_path
         image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         assert "text only" in error_of(server.post(CHAT, chat_body([{"role": "user", "content": [image]}])))["message"]
         assert error_of(server.post(CHAT, chat_body(top_p=0.9)))["param"] == "top_p"
+        nested = chat_body(sampler_config={"entropy_bound": 0.2})
+        assert "Give entropy_bound at the top" in error_of(server.post(CHAT, nested))["message"]
         (judged,) = server.ask(JUDGE, chat_body(answers=["It is 42."]))["data"]
         assert "".join(each["token"] for each in judged["tokens"]) == "It is 42."
         assert server.http.get("/playground/about").json()["remask_methods"] == ["actor_only", "count_set"]

@@ -11,10 +11,11 @@ from jsonschema import validate
 from acdir_server import Engine
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.rules.count_set import CountSet
-from acdir_server.errors import RequestError, UsageError
+from acdir_server.errors import GenerationError, RequestError, UsageError
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
+from acdir_server.text.grammar.cursor import GrammarCursor
 from acdir_server.training.canvas_probe import CanvasProbe
 from acdir_server.training.critic_training import train_critic
 from acdir_server.training.recipes import CriticData, CriticRecipe
@@ -103,6 +104,18 @@ def test_a_form_changes_no_reply_that_fits_and_a_cut_reply_is_not_finished(engin
     held = engine.generate("Hi", max_tokens=CANVAS, logit_bias=only_text, guided_regex="[!-~]{16}", **QUICK)
     assert (held.text, held.finish_reason, held.stats["forward_passes"]) == (free.text, "stop", 3)
     assert engine.generate("Hi", max_tokens=3, guided_regex="[!-~]{16}", **QUICK).finish_reason == "length"
+
+
+def test_a_grammar_that_fails_fails_only_its_own_request(engine, monkeypatch):
+    def too_slow(cursor, length):
+        raise cursor._compiled.fail("it took too long")
+
+    monkeypatch.setattr(GrammarCursor, "allowed", too_slow)
+    free = engine.stream("Hi", max_tokens=4 * CANVAS, ignore_eos=True, **QUICK)
+    next(free)
+    with pytest.raises(GenerationError, match="it took too long"):
+        engine.generate("Hi", guided_regex="[a-z]{18}", **QUICK)
+    assert len(list(free)[-1].token_ids) == 4 * CANVAS
 
 
 @pytest.mark.parametrize("form", [{}, {"guided_regex": "[a-z]{18}"}], ids=["free", "held"])

@@ -5,6 +5,7 @@ denoised as usual until it settles, and then the grammar takes as much of it as 
 noised again. From then on every step pins at least one more token, which bounds the steps.
 """
 
+from contextlib import suppress
 from itertools import count, takewhile
 
 from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, LogitsRequest, StepOutput
@@ -18,7 +19,6 @@ from acdir_server.text.grammar.cursor import GrammarCursor
 class ConstrainedRenoise(Renoise):
     def __init__(self, job: Job, grammar: Grammar, context: DecodingContext) -> None:
         self._cursor = GrammarCursor(grammar, context.special.ends)
-        self._failure: RequestError | None = None
         super().__init__(job, context)
 
     @property
@@ -40,17 +40,13 @@ class ConstrainedRenoise(Renoise):
 
     def _logits_request(self) -> LogitsRequest:
         request, first = super()._logits_request(), self._frontier
-        if self.detokenizer.end or not self._room:
-            return request
-        try:
-            return request._replace(restricted=range(first, first + 1), allowed=self._cursor.allowed(first))
-        except RequestError as error:  # Raised here, it would fail the pass of every other request too.
-            self._failure = error.with_traceback(None)
-            return request
+        if self._room and not self.detokenizer.end:
+            # An error here would fail the whole pass. The cursor raises it again before any token is pinned.
+            with suppress(RequestError):
+                return request._replace(restricted=range(first, first + 1), allowed=self._cursor.allowed(first))
+        return request
 
     def _update(self, output: StepOutput) -> Change:
-        if self._failure:
-            raise self._failure
         change = super()._update(output)
         if self.finished and (end := self.detokenizer.end):
             self._cursor.finish(self.detokenizer.tokens[: end.tokens] if end.reason == "stop" else None)
