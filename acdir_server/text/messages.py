@@ -33,6 +33,16 @@ def uses_tools(turns: Sequence[Message]) -> bool:
     return any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
 
 
+def check_results_follow_calls(turns: Sequence[Message]) -> None:
+    for index, turn in enumerate(turns):
+        if turn["role"] == "tool" and not uses_tools(turns[max(index - 1, 0) : index]):
+            raise RequestError(
+                f"messages.{index} is a tool's result, and this model's template drops it unless it follows its call. "
+                "Put the assistant message with the tool_calls right before its results.",
+                "messages",
+            )
+
+
 def _turn(message: Mapping[str, Any]) -> Message:
     role, content = (message.get("role"), message.get("content")) if isinstance(message, Mapping) else (None, None)
     if not isinstance(role, str) or not isinstance(content, str | None):

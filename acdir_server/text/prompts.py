@@ -12,7 +12,7 @@ from acdir_server.settings import DecodingSettings
 from acdir_server.settings.tools import Tool
 from acdir_server.text.escaping import Escaper
 from acdir_server.text.fim import text_encoder
-from acdir_server.text.messages import Message, as_turns, uses_tools
+from acdir_server.text.messages import Message, as_turns, check_results_follow_calls, uses_tools
 from acdir_server.text.reasoning import THOUGHT_MARKERS
 from acdir_server.text.tokenizer import Tokenizer, well_formed
 from acdir_server.text.tool_parsers import template_format
@@ -135,6 +135,8 @@ def _encode_chat(
     """Render and encode a chat. The request's text is escaped first, so only the template writes special tokens."""
     has_tools = bool(tools) or uses_tools(turns)
     native = native_call_format(tokenizer, settings) if has_tools else None
+    if native and native.drops_lone_results:
+        check_results_follow_calls(turns)
     escaper = _tool_escaper(tokenizer, native or GENERIC_FORMAT) if has_tools else Escaper(tokenizer)
     turns, tools = [_escaped(turn, escaper) for turn in turns], escaper.escape(tools, markers_too=True)
     is_flat = settings.flatten_messages or not settings.use_chat_template

@@ -1,9 +1,12 @@
 """DiffusionGemma against transformers' sampler, token for token."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from jsonschema import validate
+from openai import OpenAI
 
 from acdir_server import Engine
 from tests.api.harness import CHAT, COMPLETIONS, JUDGE, Server, chat_body, error_of, joined, text_of
@@ -109,4 +112,32 @@ def test_every_case_matches_through_http(full_data, full_golden, gemma, tmp_path
         (judged,) = server.ask(JUDGE, chat_body(answers=["It is 42."]))["data"]
         assert "".join(each["token"] for each in judged["tokens"]) == "It is 42."
         assert server.http.get("/playground/about").json()["remask_methods"] == ["actor_only", "count_set"]
+        check_calls_and_thoughts(server)
         server.wait_idle()
+
+
+def check_calls_and_thoughts(server):
+    """The SDK gets the same call whole, streamed and as a response. With thinking on, thoughts follow a result."""
+    client = OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    city = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 9}}, "required": ["city"]}
+    function, messages = {"name": "weather", "parameters": city}, [{"role": "user", "content": "Oslo?"}]
+    quick = {"seed": 1, "max_denoising_steps": 2}
+    asked = {"model": "any", "messages": messages, "tools": [{"type": "function", "function": function}]}
+    forced = asked | {"tool_choice": "required", "parallel_tool_calls": False, "extra_body": quick}
+    (choice,) = client.chat.completions.create(**forced).choices
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    validate(json.loads(call.function.arguments), city)
+    deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**forced, stream=True)]
+    assert [each.function.arguments for delta in deltas for each in delta.tool_calls or ()] == [call.function.arguments]
+    assert not any(delta.content for delta in deltas)
+    del forced["messages"]
+    (item,) = client.responses.create(
+        **forced | {"input": messages, "tools": [{"type": "function", **function}]}
+    ).output
+    assert (item.name, item.arguments) == ("weather", call.function.arguments)
+
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain."}]
+    thinking = quick | {"chat_template_kwargs": {"enable_thinking": True}}
+    message = client.chat.completions.create(**asked, max_tokens=8, extra_body=thinking).choices[0].message
+    assert message.reasoning and not message.content

@@ -38,6 +38,7 @@ class CallFormat(ABC):
     separator = "\n"  # Between two calls.
     is_parallel = True  # Whether the template takes several calls in one message.
     is_whole_reply = False  # Whether a call counts only if no text comes before it.
+    drops_lone_results = False  # Whether the template leaves out a result that follows no call.
 
     @abstractmethod
     def read(self, text: str, schemas: Mapping[str, Schema]) -> ParsedCall | None:

@@ -28,6 +28,7 @@ class Gemma(CallFormat):
     opener, closer, body_start = "<|tool_call>", "<tool_call|>", "call:"
     markers = (opener, closer, QUOTE, "<|tool_response>", "<tool_response|>", "<|tool>", "<tool|>")
     separator = ""
+    drops_lone_results = True
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> ParsedCall | None:
         if not (head := _HEAD.match(text, len(self.opener))):
