@@ -8,11 +8,13 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from acdir_server.text.grammar.call_ending import short_ending
 from acdir_server.text.grammar.json_schema import adapt_schema
 from acdir_server.text.grammar.numbers import exact_choices
 from acdir_server.text.grammar.reply_rules import ReplyRules, reply_violation
 from acdir_server.text.grammar.validation import violation
 from acdir_server.text.reply_format import ReplyFormat
+from acdir_server.text.reply_reader import read_reply
 
 # At most one space after a comma or a colon, so that whitespace cannot use up the canvas. A schema cannot loosen these.
 _JSON_OPTIONS: Any = {
@@ -20,8 +22,6 @@ _JSON_OPTIONS: Any = {
     "whitespace_pattern": None,
     "item_separator": ", ?",
     "key_separator": ": ?",
-    "coerce_one_of": False,
-    "lenient": False,
 }
 # Patterns of llguidance's internal error messages, each with a message for users.
 _REWORDED = {
@@ -57,6 +57,7 @@ class Vocabulary:
         self.tags = {text: token for text, token in self.special_by_text.items() if token in tag_ids}
         # A first byte of 0xFF marks a token as special, so that no text can contain it.
         self.tokens = [b"\xff<[%d]>" % n if n in special else self._own.decode_bytes([n]) for n in range(size)]
+        self.byte_ids = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
         self.eos_token_id, self.bos_token_id = end_ids[0], None
         self.tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=end_ids)
 
@@ -114,15 +115,30 @@ class Matcher:
         _check(matcher)
         return bits
 
-    def finish(self, number: int, whole_reply: list[int] | None) -> str | None:
+    def call_ending(self, cut_reply: list[int]) -> list[int]:
+        """Return the tokens that complete a reply's first call. There are none unless the cut is in its arguments."""
+        form, vocabulary, matcher = self._form, self._vocabulary, self._start.deep_copy()
+        assert isinstance(form, ReplyFormat) and form.calls
+        cut = read_reply(vocabulary.text_with_markers(cut_reply, form.markers), form)
+        if cut.tool_calls or not cut.content.startswith(form.calls.opener):
+            return []
+        matcher.consume_tokens(cut_reply)
+        closer_id = vocabulary.special_by_text.get(form.calls.closer)
+        ending = short_ending(matcher, cut.content.encode(), vocabulary.tokens, vocabulary.byte_ids, closer_id)
+        whole = vocabulary.text_with_markers(cut_reply + ending, form.markers)
+        if reply_violation(whole, form, is_cut=False):
+            return []
+        arguments = read_reply(whole, form).tool_calls[0].arguments
+        has_begun = whole.rindex(arguments) < len(whole) - len(vocabulary.text_with_markers(ending, form.markers))
+        return ending if has_begun else []
+
+    def finish(self, number: int, reply: list[int], is_cut: bool) -> str | None:
         """Free a reply's state, and return its schema violation, or None."""
         self._replies.pop(number, None)
         form, vocabulary = self._form, self._vocabulary
-        if whole_reply is None:
-            return None
         if isinstance(form, ReplyFormat):
-            return reply_violation(vocabulary.text_with_markers(whole_reply, form.markers), form)
-        return violation(vocabulary.text(whole_reply), form["json"]) if "json" in form else None
+            return reply_violation(vocabulary.text_with_markers(reply, form.markers), form, is_cut)
+        return violation(vocabulary.text(reply), form["json"]) if "json" in form and not is_cut else None
 
     def _reply(self, number: int, length: int) -> _Reply:
         if number not in self._replies:
@@ -150,16 +166,17 @@ def _refusal(error: str) -> ValueError:
     return ValueError(cause)
 
 
-def _checked_source(form: dict[str, Any]) -> str:
+def _checked_source(form: dict[str, Any], is_lenient: bool) -> str:
     """Return the source of one part of a larger grammar, whose own error would not say which part is at fault."""
-    source = _source(form)
+    source = _source(form, is_lenient)
     is_error, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LLParserLimits(verbose_errors=False))
     if is_error:
         raise _refusal(messages[0])
     return source
 
 
-def _source(form: dict[str, Any]) -> str:
+def _source(form: dict[str, Any], is_lenient: bool = False) -> str:
+    """With `is_lenient`, keywords that llguidance cannot enforce are left to the check of the finished reply."""
     if "regex" in form:
         return LLMatcher.grammar_from_regex(form["regex"])
     schema = form.get("json", {"type": "object"})
@@ -170,4 +187,5 @@ def _source(form: dict[str, Any]) -> str:
         adapted = adapt_schema(schema)
     except TypeError:  # A keyword has a value of the wrong type, and llguidance says which.
         adapted = schema
-    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), overrides=_JSON_OPTIONS)
+    options = _JSON_OPTIONS | {"coerce_one_of": is_lenient, "lenient": is_lenient}
+    return LLMatcher.grammar_from_json_schema(json.dumps(adapted), overrides=options)
