@@ -219,6 +219,22 @@ def test_a_model_with_random_weights_makes_valid_calls(caller, count):
         jsonschema.validate(json.loads(made.arguments), schema)
 
 
+def test_a_call_that_is_cut_anywhere_in_its_arguments_is_completed(caller):
+    schema = Order.model_json_schema() | {"required": ["day", "name", "tags", "Zone"]}
+    schema["properties"]["tags"] = {"type": "array", "items": {"type": "string"}}
+    (job,) = caller.planner.jobs(["Go"], RequestSettings(tools=[tool(schema)], tool_choice="required"))
+    tokenizer, compiled = caller.config.tokenizer, job.grammar.use()
+    tokens = tokenizer.encode(call("{day:\"2024-02-29\",extra:{a:true},name:'\"é',tags:['}'],Zone:11}"))
+    for cut in range(1, len(tokens) - 1):
+        ending = compiled.call("call_ending", tokens[:cut])
+        assert bool(ending) == (cut > len("<call:f")), cut
+        for _, arguments in read(tokenizer.decode(tokens[:cut] + ending, skip_special=False))[2]:
+            Order.model_validate(arguments)
+            assert arguments["tags"] in ([], [""], ["}"])
+    result = caller.generate("Go", tools=[tool(schema)], tool_choice="required", max_tokens=12, max_denoising_steps=1)
+    assert (result.finish_reason, result.message.content, len(result.message.tool_calls)) == ("length", "", 1)
+
+
 def test_vllms_names_are_taken(caller):
     check_demands({"tool_call_parser": "gemma4"}, caller.config)
     with pytest.raises(UsageError, match="The chat template decides"):

@@ -16,25 +16,35 @@ _FILLERS = bytes(dict.fromkeys((string.digits + "@." + string.ascii_letters).enc
 
 
 def short_ending(
-    matcher: LLMatcher, cut_call: bytes, spellings: Sequence[bytes], byte_ids: Mapping[int, int], closer_id: int | None
+    matcher: LLMatcher,
+    cut_call: Sequence[bytes],
+    spellings: Sequence[bytes],
+    byte_ids: Mapping[int, int],
+    closer_id: int | None,
+    quote_id: int | None,
 ) -> list[int]:
     """Return a few tokens that complete the matcher's text, or none if the search finds none in time.
 
     `spellings` has each token's bytes, and `byte_ids` the token of each byte. `closer_id` is a closer that has no text.
+    `cut_call` is split at each `quote_id`, the token that some formats have at both ends of a string.
     """
     ending: list[int] = []
-    used, rest = Counter[int](), _after_strings(cut_call)
+    used, rest = Counter[int](), _after_strings(b"".join(cut_call[::2]))
+    is_quoted = len(cut_call) % 2 == 0
     while not matcher.is_accepting():
         # Fillers take turns, since repeating one would never leave a pattern such as `[0-9]+@`.
-        order = (b'"' if b'"' in rest else _BETWEEN_VALUES) + bytes(sorted(_FILLERS, key=used.__getitem__))
-        choices = (token for token in (closer_id, *map(byte_ids.get, order)) if token is not None)
+        first = b"" if is_quoted else b'"' if b'"' in rest else _BETWEEN_VALUES
+        fillers = map(byte_ids.get, sorted(_FILLERS, key=used.__getitem__))
+        order = (closer_id, *map(byte_ids.get, first), quote_id, *fillers)
+        choices = (token for token in order if token is not None)
         token = next((each for each in choices if matcher.try_consume_tokens([each])), None)
         seconds_left = signal.getitimer(signal.ITIMER_PROF)[0]  # Until the kernel ends this process.
         if token is None or seconds_left < limits.TOKEN_S:
             return []
         ending.append(token)
         used.update(spellings[token])
-        rest = _after_strings(rest + spellings[token])
+        is_quoted ^= token == quote_id
+        rest = rest if is_quoted else _after_strings(rest + spellings[token])
     return ending
 
 

@@ -123,11 +123,14 @@ class Matcher:
         if cut.tool_calls or not cut.content.startswith(form.calls.opener):
             return []
         matcher.consume_tokens(cut_reply)
-        closer_id = vocabulary.special_by_text.get(form.calls.closer)
-        ending = short_ending(matcher, cut.content.encode(), vocabulary.tokens, vocabulary.byte_ids, closer_id)
+        closer_id, quote_id = map(vocabulary.special_by_text.get, (form.calls.closer, form.calls.quote))
+        parts = cut.content.encode().split(form.calls.quote.encode()) if quote_id else [cut.content.encode()]
+        ending = short_ending(matcher, parts, vocabulary.tokens, vocabulary.byte_ids, closer_id, quote_id)
         whole = vocabulary.text_with_markers(cut_reply + ending, form.markers)
         if reply_violation(whole, form, is_cut=False):
             return []
+        if form.calls.quote:  # Such arguments are rewritten as JSON, and the first brace begins them.
+            return ending if "{" in cut.content else []
         arguments = read_reply(whole, form).tool_calls[0].arguments
         has_begun = whole.rindex(arguments) < len(whole) - len(vocabulary.text_with_markers(ending, form.markers))
         return ending if has_begun else []

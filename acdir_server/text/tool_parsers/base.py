@@ -35,6 +35,7 @@ class CallFormat(ABC):
     # Every string that gives a prompt or a call its structure. A tool's text is escaped so that it holds none.
     # Those that are special tokens are kept in the reply's text, where `read` sees them.
     markers: tuple[str, ...]
+    quote = ""  # The marker at both ends of a string, where the arguments are not JSON.
     separator = "\n"  # Between two calls.
     is_parallel = True  # Whether the template takes several calls in one message.
     is_whole_reply = False  # Whether a call counts only if no text comes before it.

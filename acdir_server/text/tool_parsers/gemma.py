@@ -27,7 +27,7 @@ _NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
 class Gemma(CallFormat):
     opener, closer, body_start = "<|tool_call>", "<tool_call|>", "call:"
     markers = (opener, closer, QUOTE, "<|tool_response>", "<tool_response|>", "<|tool>", "<tool|>")
-    separator = ""
+    quote, separator = QUOTE, ""
     drops_lone_results = True
 
     def read(self, text: str, schemas: Mapping[str, Schema]) -> ParsedCall | None:
