@@ -12,7 +12,7 @@ from acdir_server.text.grammar import limits
 
 _WHOLE_STRING = re.compile(rb'[^"]*+"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _BETWEEN_VALUES = b'}],:n0"f[{'  # First what closes, and then what begins the emptiest value of each type.
-_FILLERS = bytes(dict.fromkeys((string.digits + "@." + string.ascii_letters).encode() + bytes(range(256))))
+_FILLERS = bytes(dict.fromkeys((":@." + string.digits + string.ascii_letters).encode() + bytes(range(256))))
 
 
 def short_ending(
@@ -42,7 +42,8 @@ def short_ending(
         if token is None or seconds_left < limits.TOKEN_S:
             return []
         ending.append(token)
-        used.update(spellings[token])
+        is_quote = token == quote_id or spellings[token] == b'"'
+        used = Counter() if is_quote else used + Counter(spellings[token])  # Each string starts afresh.
         is_quoted ^= token == quote_id
         rest = rest if is_quoted else _after_strings(rest + spellings[token])
     return ending
