@@ -4,7 +4,7 @@ import numpy as np
 
 from acdir_server.decoding.algorithms.base import Commit
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
-from acdir_server.text.reasoning import THINK_TAGS
+from acdir_server.text.reasoning import THOUGHT_MARKERS
 
 
 def closing_commit(algorithm: GenerationAlgorithm, positions: range) -> Commit | None:
@@ -12,7 +12,7 @@ def closing_commit(algorithm: GenerationAlgorithm, positions: range) -> Commit |
     budget = algorithm.settings.thinking_token_budget
     if budget is None or budget not in positions:
         return None
-    opener, closer = map(algorithm.context.tokenizer.token_id, (THINK_TAGS.opener, THINK_TAGS.closer))
+    opener, closer = map(algorithm.context.tokenizer.token_id, THOUGHT_MARKERS)
     before = algorithm.canvas.sequence[: algorithm.offset + positions.start]
     markers = before[(before == opener) | (before == closer)]
     if closer is None or not len(markers) or markers[-1] == closer:

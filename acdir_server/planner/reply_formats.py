@@ -29,7 +29,10 @@ def with_reply_formats(config: EngineConfig, jobs: list[Job], compile_grammar: b
     shared: dict[tuple[ThoughtFormat | None, bool], tuple[ReplyFormat, Grammar | None]] = {}
     formatted = []
     for job in jobs:
+        _check_prefill(job.prompt, calling)
         own, is_open = state = _thoughts_after(job.prompt, thoughts)
+        if own and own.switch and calling.needs_grammar and not is_open:
+            own, is_open = state = (own if config.tokenizer.token_id(own.switch) in job.prompt.ids else None), False
         if own or calling.calls:
             if state not in shared:
                 form = replace(calling, thoughts=own, starts_in_thought=is_open)
@@ -58,6 +61,17 @@ def _calling_format(config: EngineConfig, settings: RequestSettings) -> ReplyFor
     )
 
 
+def _check_prefill(prompt: Prompt, form: ReplyFormat) -> None:
+    """Refuse a prefill that leaves a call open. The reply would begin a second call inside it."""
+    calls, text = form.calls, prompt.ending or ""
+    if form.must_call and calls and prompt.is_prefilled and text.rfind(calls.opener) > text.rfind(calls.closer):
+        raise RequestError(
+            "The last message begins a tool call, and a required call is always written whole. Leave that part out, "
+            "and name the function in tool_choice.",
+            "messages",
+        )
+
+
 def _thoughts_after(prompt: Prompt, thoughts: ThoughtFormat | None) -> tuple[ThoughtFormat | None, bool]:
     """Return the format of the thoughts that can still come, and whether the prompt has opened them."""
     if thoughts is None or prompt.ending is None:
@@ -65,8 +79,9 @@ def _thoughts_after(prompt: Prompt, thoughts: ThoughtFormat | None) -> tuple[Tho
     ending = prompt.ending.rstrip()
     if prompt.is_prefilled:
         is_open = ending.lstrip().startswith(thoughts.opener) and thoughts.closer not in ending
-        return thoughts if is_open else None, is_open
-    return None if ending.endswith(thoughts.closer) else thoughts, ending.endswith(thoughts.opening.rstrip())
+        return thoughts if is_open or thoughts.can_recur else None, is_open
+    are_over = ending.endswith(thoughts.closer) and not thoughts.can_recur
+    return None if are_over else thoughts, ending.endswith(thoughts.opening.rstrip())
 
 
 def _grammar(config: EngineConfig, form: ReplyFormat, settings: RequestSettings, compiles: bool) -> Grammar | None:

@@ -7,7 +7,7 @@ from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
 from acdir_server.planner.canvas_checks import check_canvas_settings
 from acdir_server.settings import CACHED_MODES, REFUSED_UNDER, RequestSettings
-from acdir_server.text.reasoning import THINK_TAGS
+from acdir_server.text.reasoning import THOUGHT_MARKERS
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
 _ONE_TOKEN_A_PASS: dict[str, tuple[int, ...]] = {"block_length": (1,), "block_steps": (0, 1), "tokens_per_step": (0, 1)}
@@ -46,7 +46,7 @@ def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
 
 def check_fits_grammar(settings: RequestSettings) -> None:
     for name in _BREAK_GRAMMAR:
-        if getattr(settings, name):
+        if getattr(settings, name) and (name != "stop" or settings.structured_outputs):  # Beside calls it ends text.
             raise RequestError(f"{name} could break the form that the reply is held to. Turn it off.", name)
 
 
@@ -83,7 +83,7 @@ def _check_seeded_blocks(config: EngineConfig, settings: RequestSettings) -> Non
     if not (settings.causal_context or is_seeded):
         raise RequestError("causal_context is for Nemotron's algorithm diffusion. Leave it out.", "causal_context")
     if settings.thinking_token_budget is not None:
-        has_markers = None not in map(config.tokenizer.token_id, (THINK_TAGS.opener, THINK_TAGS.closer))
+        has_markers = None not in map(config.tokenizer.token_id, THOUGHT_MARKERS)
         if not (has_markers and (settings.in_order or is_seeded) and settings.causal_context):
             raise RequestError(
                 "thinking_token_budget needs a causal context, and <think> and </think> as tokens. Leave it out.",

@@ -8,7 +8,10 @@ import sys
 import openai
 import pytest
 
-from acdir_server.api.infill import within_indentation
+from acdir_server.api.infill import InfillRequest, _Fitter, within_indentation
+from acdir_server.config.engine_config import EngineConfig
+from acdir_server.options import EngineOptions
+from acdir_server.planner import Planner
 from tests.api.harness import COMPLETIONS, ROOT, error_of, joined
 
 FIM, INFILL = "/v1/fim/completions", "/infill"
@@ -143,6 +146,7 @@ def test_llama_vim(server):
     assert response.json() == {"content": " 42", "timings/predicted_n": 2, "truncated": False}
     assert '"content":"' in response.text  # llama.vim looks for this before it parses.
     assert server.ask(INFILL, LLAMA_VIM | {"n_cmpl": 2}) == [response.json()] * 2
+    assert server.ask(INFILL, LLAMA_VIM | {"n_cmpl": None, "num_return_sequences": 2}) == [response.json()] * 2
     extra = [{"text": "Tom has 12 apples.\n", "time": [1, 2], "filename": "a.txt"}]
     warming = {"input_prefix": "", "input_suffix": "", "prompt": "", "n_predict": 0, "response_fields": [""]}
     assert server.ask(INFILL, LLAMA_VIM | warming | {"input_extra": extra, "samplers": []}) == {"content": ""}
@@ -160,6 +164,15 @@ def test_infill_cuts_a_file_to_the_context(tiny_server):
     assert reply["truncated"] and context - 20 < reply["tokens_evaluated"] < context
 
 
+@pytest.mark.parametrize("fields", [{}, {"block_length": 64}], ids=str)
+def test_infill_leaves_room_for_a_whole_last_block(family_checkpoint, fields):
+    config = EngineConfig(EngineOptions(ckpt_path=family_checkpoint("llada2"), max_model_len=319))
+    data = _Fitter(config)({"input_prefix": "a" * 900, "input_suffix": "", "n_predict": 4} | fields)
+    body = InfillRequest.model_validate(data)
+    (job,) = Planner(config).jobs(body.inputs(), body.settings())
+    assert job.settings.gen_length >= 4 and len(job.prompt.ids) > 200
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -168,7 +181,15 @@ def test_infill_cuts_a_file_to_the_context(tiny_server):
         {"input_suffix": None},
         {"input_extra": ["a"]},
         {"top_logprobs": 2},
+        {"logprobs": True},
+        {"n_probs": 2},
         {"n_indent": -1},
+        {"samplers": ["top_k"]},
+        {"samplers": ["top_p", "top_k"]},
+        {"samplers": ["top_k", "top_p", "xtc"]},
+        {"dry_multiplier": 0.8},
+        {"xtc_probability": 0.5},
+        {"lora": [{"id": 0, "scale": 1}]},
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ from typing import Literal
 import jsonschema
 import pytest
 from openai import pydantic_function_tool
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter
 
 from acdir_server import Engine
 from acdir_server.config.engine_config import EngineConfig
@@ -21,7 +21,7 @@ from acdir_server.planner import Planner, Raw
 from acdir_server.settings import RequestSettings
 from acdir_server.text.grammar.cursor import GrammarCursor
 from acdir_server.text.reply_reader import AssistantMessage
-from tests.calling import ADD, BARE_TEMPLATE, PICK, named, tool, write_calling_model, write_tool_tokenizer
+from tests.calling import ADD, BARE_TEMPLATE, DIGIT, PICK, named, tool, write_calling_model, write_tool_tokenizer
 from tests.tiny import EOT
 
 
@@ -76,6 +76,15 @@ def test_a_call_that_runs_out_of_room_is_no_call(caller):
     result = caller.generate("Go", max_tokens=8, **asked)
     assert result.finish_reason == "length" and not result.message.tool_calls
     assert result.message.content == result.text and result.text.startswith('<tool_call>\n{"na')
+
+
+def test_stop_ends_the_text_beside_a_strict_tool_and_spares_a_required_call(caller):
+    result = caller.generate("Go", tools=[tool("now", strict=True)], stop=[" add"])
+    assert (result.finish_reason, result.message.content) == ("stop", "Let me")
+    result = caller.generate("Go", tools=[tool("now")], tool_choice=named("now"), stop=["now", "<tool_call>"])
+    assert [call.name for call in result.message.tool_calls] == ["now"]
+    with pytest.raises(RequestError, match="stop could break the form"):
+        caller.generate("Go", tools=[ADD], stop=["}"], **JSON_REPLY)
 
 
 def test_a_raw_prompt_takes_no_tools_and_its_reply_is_not_split(caller):
@@ -188,18 +197,48 @@ def test_the_schemas_that_agent_libraries_send_are_enforced(planner):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_is_promised(planner):
-    tools = [PICK, tool("tag", {"tags": {"type": "array", "uniqueItems": True}})]
-    with pytest.raises(RequestError, match=r"in the parameters of tag, .*uniqueItems") as refusal:
+    tools = [PICK, tool("tag", {"tags": {"type": "string", "pattern": "^(?!a)"}})]
+    with pytest.raises(RequestError, match=r"in the parameters of tag, .*look-") as refusal:
         admitted(planner, [], tools=tools, tool_choice="required")
     assert refusal.value.param == "tools"
     assert admitted(planner, [ONE], tools=tools, tool_choice=named("pick")) == [ONE]
     assert admitted(planner, [reply := tagged("tag", {"tags": [1]})], tools=tools, **JSON_REPLY) == [reply]
 
 
-def test_a_finished_call_is_checked_for_what_no_grammar_sees(planner):
-    schema = {"type": "object", "additionalProperties": {"type": "integer"}, "minProperties": 2}
+@pytest.mark.parametrize(
+    ("keyword", "schema", "good", "bad"),
+    [
+        ("minProperties", {"additionalProperties": DIGIT, "minProperties": 2}, '{"a": 1, "b": 2}', '{"a": 1, "a": 2}'),
+        ("uniqueItems", {"properties": {"a": TypeAdapter(set[int]).json_schema()}}, '{"a": [1, 2]}', '{"a": [1, 1]}'),
+        ("oneOf", {"properties": {"a": {"oneOf": [DIGIT, {"minimum": 5}]}}}, '{"a": 1}', '{"a": 7}'),
+        ("not", {"properties": {"a": {"format": "colour", "not": {"const": ""}}}}, '{"a": "red"}', '{"a": ""}'),
+    ],
+)
+def test_a_finished_call_is_checked_for_what_no_grammar_sees(planner, keyword, schema, good, bad):
     asked = RequestSettings(tools=[{"function": {"name": "f", "parameters": schema}}], tool_choice="required")
     cursor = GrammarCursor(planner.jobs(["Go"], asked)[0].grammar, [EOT])
-    cursor.finish(planner.config.tokenizer.encode(good := tagged("f", {"a": 1, "b": 2})))
-    with pytest.raises(RequestError, match=r"minProperties .* in the arguments of f"):
-        cursor.finish(planner.config.tokenizer.encode(good.replace('"b"', '"a"')))
+    good, bad = (planner.config.tokenizer.encode(tagged("f", {}).replace("{}", each)) for each in (good, bad))
+    assert cursor.take(0, good) == len(good)
+    cursor.finish(good)
+    for reply, is_cut in ((bad, False), (bad + good[:-30], True)):
+        with pytest.raises(RequestError, match=rf"{keyword} .* in the arguments of f"):
+            cursor.finish(reply, is_cut)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llada", "sdar"])
+def test_a_call_that_never_ends_stays_text_and_says_that_it_was_cut(family_engine, family):
+    engine, note = family_engine(family), tool("note", {"text": {"type": "string", "minLength": 99}, "n": DIGIT})
+    *events, result = engine.stream("Go", tools=[note], tool_choice="required", max_tokens=72, tokens_per_step=8)
+    assert (result.finish_reason, len(result.token_ids), result.message.content) == ("length", 72, result.text)
+    assert result.text.startswith("<tool_call>") and not result.message.tool_calls
+    assert "".join(each.text for each in events if isinstance(each, Delta)) == result.text
+
+
+@pytest.mark.slow
+def test_stop_ends_a_diffusion_reply_beside_a_strict_tool(family_engine):
+    engine, asked = family_engine("sdar"), {"tools": [STRICT_PICK], "max_tokens": 16, "seed": 1}
+    whole = engine.generate("Go", **asked).text
+    stop = next(each for each in whole[1:] if each.isascii() and each != whole[0])
+    result = engine.generate("Go", stop=[stop], **asked)
+    assert (result.finish_reason, result.text) == ("stop", whole.partition(stop)[0])

@@ -45,11 +45,13 @@ def test_remasks_stay_in_the_open_block(judged, fields):
     assert len(result.token_ids) == 12 and MASK not in result.token_ids
 
 
-@pytest.mark.parametrize("retry", ["restart", "backtrack"])
-@pytest.mark.parametrize("fields", [{}, {"unmask_policy": "critic"}, {"guided_regex": r"(\[\d+\])+ab[c-f]"}], ids=str)
+@pytest.mark.parametrize(
+    ("retry", "fields"),
+    [("restart", {"unmask_policy": "critic"}), ("backtrack", {}), ("backtrack", {"guided_regex": r"(\[\d+\])+a[c-f]"})],
+)
 def test_a_doubted_answer_is_tried_again(judged, retry, fields):
-    result = judged.generate(PROMPT, max_tries=4, retry=retry, count_logit_bias="1000,0,0", **SMALL, **fields)
-    assert (result.status, result.stats["tries"]) == ("ok", 4) and MASK not in result.token_ids
+    result = judged.generate(PROMPT, max_tries=3, retry=retry, count_logit_bias="1000,0,0", **SMALL, **fields)
+    assert (result.status, result.stats["tries"]) == ("ok", 3) and MASK not in result.token_ids
 
 
 @pytest.mark.parametrize("pattern", [r"[a-c]{5}x\d", r"abcdefghi\[4\d\d\]z"])

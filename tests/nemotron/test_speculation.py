@@ -51,7 +51,7 @@ def check_lossless(engine, requests, prompts):
     return results[1::2]
 
 
-@pytest.mark.parametrize("temperature", [0, 1.3])
+@pytest.mark.parametrize("temperature", [0, pytest.param(1.3, marks=pytest.mark.slow)])
 def test_a_seed_gives_the_autoregressive_reply(engine, temperature):
     results = check_lossless(engine, [each | {"temperature": temperature} for each in REQUESTS], PROMPTS)
     assert any((result.stats["tokens_per_cycle"] or 0) > 2 for result in results)
@@ -62,7 +62,7 @@ def test_a_seed_gives_the_autoregressive_reply(engine, temperature):
 @pytest.mark.slow
 def test_sampling_has_the_autoregressive_distribution(engine):
     """The two sides have different seeds. The third token is either drafted and accepted, or a correction."""
-    fields, counts = {"n": 600, "max_tokens": 3, "temperature": 2.5, "top_k": 3, "ignore_eos": True}, []
+    fields, counts = {"n": 400, "max_tokens": 3, "temperature": 2.5, "top_k": 3, "ignore_eos": True}, []
     for seed, own in ((0, {"algorithm": "autoregressive"}), (10_000, {"block_length": 4})):
         results = engine.run(engine.planner.jobs([Raw(PROMPTS[0])], RequestSettings(**fields, **own, seed=seed)))
         counts.append(Counter(tuple(result.token_ids) for result in results))

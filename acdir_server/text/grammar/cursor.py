@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from acdir_server.errors import RequestError
+from acdir_server.text.detokenizer import Detokenizer
 from acdir_server.text.grammar.compiler import Grammar
 
 _NUMBERS = itertools.count()
@@ -41,11 +42,16 @@ class GrammarCursor:
     def is_complete(self, length: int) -> bool:
         return self.forced(length) == [self._end_ids[0]]
 
-    def finish(self, whole_reply: list[int] | None) -> None:
-        """Free this cursor's state, and check a reply that was not cut short against its schema."""
-        if broken := self._compiled.call("finish", self._number, whole_reply):
+    def conclude(self, reply: Detokenizer) -> None:
+        """Finish a reply that has ended. A cut call is not completed, or a tool would act on half a value."""
+        assert reply.end
+        self.finish(reply.tokens[: reply.end.tokens], is_cut=reply.end.reason == "length")
+
+    def finish(self, reply: list[int], is_cut: bool = False) -> None:
+        """Free this cursor's state, and check the reply against its schema. Of a cut reply, only whole calls count."""
+        if broken := self._compiled.call("finish", self._number, reply, is_cut):
             raise RequestError(
                 f"The model wrote a reply that breaks the schema's {broken}, which shows only once the JSON is read, "
-                "as with a repeated key or a rounded number. Loosen that keyword, or sample with another seed.",
+                "as with a repeat or a rounded number. Loosen that keyword, or sample with another seed.",
                 self._compiled.field,
             )

@@ -8,7 +8,7 @@ from acdir_server.settings.tools import Function
 from acdir_server.text.grammar.validation import violation
 from acdir_server.text.reasoning import ThoughtFormat
 from acdir_server.text.reply_format import ReplyFormat
-from acdir_server.text.reply_reader import AssistantMessage, ReplyReader
+from acdir_server.text.reply_reader import read_reply
 from acdir_server.text.tool_parsers.base import CallFormat, Schema
 
 _ANY = "/(?s:.*)/"
@@ -19,11 +19,11 @@ class ReplyRules:
     """Writes a `ReplyFormat` as a Lark grammar. Each schema is a grammar of its own, so its `$ref`s stay its own."""
 
     def __init__(
-        self, special: Mapping[str, int], tags: Mapping[str, int], checked_source: Callable[[Any], str]
+        self, special: Mapping[str, int], tags: Mapping[str, int], checked_source: Callable[[Any, bool], str]
     ) -> None:
         """`special` has the tokens that a grammar can name only by id, and `tags` those that are text in a reply.
 
-        `checked_source` returns the grammar of a `structured_outputs`, or raises `ValueError`.
+        `checked_source` returns the grammar of a `structured_outputs`, leniently if asked, or raises `ValueError`.
         """
         self._special, self._tags = special, tags
         self._checked_source = checked_source
@@ -46,10 +46,11 @@ class ReplyRules:
         return self.text(marker) if token is None else f"<[{token}]>"
 
     def json(self, schema: Schema) -> str:
-        return self._grammar({"json": schema})
+        """Frameworks write tools' schemas, with keywords such as `uniqueItems`. `reply_violation` checks those."""
+        return self._grammar({"json": schema}, is_lenient=True)
 
-    def _grammar(self, form: dict[str, Any]) -> str:
-        source, name = self._checked_source(form), f"form{len(self._grammars)}"
+    def _grammar(self, form: dict[str, Any], is_lenient: bool = False) -> str:
+        source, name = self._checked_source(form, is_lenient), f"form{len(self._grammars)}"
         grammar = json.loads(source)["grammars"][0] if source.startswith("{") else {"lark_grammar": source}
         self._grammars.append(grammar | {"name": name})
         return f"@{name}"
@@ -113,14 +114,14 @@ def _narrowed(parameters: Schema | None) -> Schema:
     return schema
 
 
-def reply_violation(text: str, form: ReplyFormat) -> str | None:
-    """Return the keyword that a whole reply's answer or promised calls break, and the place, or None."""
-    message = AssistantMessage.join(ReplyReader(form).feed(text, is_last=True))
+def reply_violation(text: str, form: ReplyFormat, is_cut: bool) -> str | None:
+    """Return the keyword that a reply's answer or promised calls break, and the place, or None."""
+    message = read_reply(text, form)
     promised = {each.name: each.parameters or {} for each in form.functions if form.must_call or each.strict}
     for call in message.tool_calls:
         if call.name in promised and (broken := violation(call.arguments, promised[call.name])):
             return f"{broken} in the arguments of {call.name}"
-    if message.tool_calls:
+    if message.tool_calls or is_cut:
         return None
     if form.must_call:
         return "type or depth in the arguments of a call"
