@@ -30,6 +30,7 @@ def test_every_case_matches_in_one_batch_of_all_three_algorithms(engine, nemotro
 @pytest.mark.parametrize("drafter", [None, "none"])
 def test_every_case_matches_alone(nemotron, drafter):
     with Engine(nemotron, device="cpu", drafter_path=drafter) as engine:
+        engine.engine_thread.core.runner.looks_ahead = drafter is None  # As on a GPU.
         for case in cases_for(CASES, has_drafter=drafter is None):
             check_together(engine, [case], cache_salt=case["name"])
 
@@ -72,6 +73,15 @@ def test_every_case_matches_under_cuda_graphs(nemotron):
         check_together(engine, [case for case in DRAFTED if case["name"] == "spec-lora-long-block"])
         core = engine.engine_thread.core
         assert core.graph_passes == core.passes > 0
+
+
+@pytest.mark.gpu
+def test_the_drafter_runs_beside_fp8_weights(nemotron):
+    """In float32 this case gains 18.5 tokens a cycle, and nonsense gains 1."""
+    (case,) = (case for case in CASES if case["name"] == "spec-lora-long-block")
+    with Engine(nemotron, device="cuda", quantization="fp8", max_batch_size=4, max_batch_tokens=128) as engine:
+        (result,) = engine.run([job_of(engine, case)])
+    assert result.status == "ok" and result.stats["tokens_per_cycle"] > 2
 
 
 @pytest.mark.parametrize("quantization", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
