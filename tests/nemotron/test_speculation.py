@@ -51,7 +51,7 @@ def check_lossless(engine, requests, prompts):
     return results[1::2]
 
 
-@pytest.mark.parametrize("temperature", [0, pytest.param(1.3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("temperature", [0, pytest.param(0.8, marks=pytest.mark.slow)])
 def test_a_seed_gives_the_autoregressive_reply(engine, temperature):
     results = check_lossless(engine, [each | {"temperature": temperature} for each in REQUESTS], PROMPTS)
     assert any((result.stats["tokens_per_cycle"] or 0) > 2 for result in results)

@@ -5,6 +5,8 @@ position gets the noise that an autoregressive step would have there. The draft 
 draws the same token.
 """
 
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -115,21 +117,24 @@ class DraftVerify(Autoregressive):
         return change
 
     def _take(self, output: StepOutput) -> None:
-        """Write the picks up to the first that differs from the draft, or until the host has to choose a token."""
-        picks, start = output.candidates, self.offset + self.final_tokens
-        draft = self.canvas.sequence[start : start + len(self._drafted)].tolist()
-        accepted = 1 + next((index for index, token in enumerate(draft) if token != picks[index].token), len(draft))
-        for index, pick in enumerate(picks[:accepted]):
-            if self.finished:
+        """Write each pick that was computed after the reply's true tokens: the draft must equal them up to there."""
+        picks, first, lag = output.candidates, self.final_tokens, self._forced_tokens
+        draft = self.canvas.sequence[self.offset + first :][: len(self._drafted)].tolist()
+        for index, pick in enumerate(picks):
+            if self.finished or (index and self.canvas.tokens[pick.position - 1] != draft[index - 1]):
                 break
-            if index and (pick.position != self.final_tokens or not self._fits_grammar(pick)):
-                accepted = index
+            if pick.position < self.final_tokens:  # A forced token stands there.
+                continue
+            has_other_noise = self.settings.temperature and self._forced_tokens != lag
+            if index and (has_other_noise or not self._fits_grammar(pick)):
                 break
             self._append_with_forced(pick)
             self._forced_tokens += self.final_tokens - pick.position - 1
-        self.cache.invalidate(min(start + accepted, self.offset + self.final_tokens) - 1)
-        if self._drafted:
-            self._accepted.append(accepted)
+        written = self.canvas.tokens[first : self.final_tokens].tolist()
+        self.cache.invalidate(self.offset + first + _common_length(draft, written[:-1]))
+        if draft:  # As in the official code, the last cycle also counts the tokens that the reply's end cuts off.
+            uncut = 1 + _common_length(draft, [pick.token for pick in picks])
+            self._accepted.append(uncut if self.finished and not self._cursor else len(written))
 
     def _fits_grammar(self, pick: Commit) -> bool:
         return not self._cursor or bool(self._cursor.allowed(pick.position)[pick.token // 32] >> pick.token % 32 & 1)
@@ -139,3 +144,7 @@ class DraftVerify(Autoregressive):
         stop = min(first + self.settings.block_length - 1 + self._shift, self.max_length - self.offset)
         self._drafted, self._masks, self._draft_step = range(first, stop), list(range(first, stop)), 0
         self.canvas.sequence[self.offset + first : self.offset + stop] = self._mask
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
