@@ -1,8 +1,9 @@
 """Copies a pass's results from the device in one transfer, and splits them into a `StepOutput` per sequence."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,20 +53,26 @@ class PendingOutputs:
 
         for group, own in zip(self._groups, answers, strict=True):  # First, since a gate decides the commits.
             group.deliver(own, choices, outputs)
+        readers = [
+            partial(_commit, sequence.settings.top_logprobs, needs_unforced)
+            for sequence, needs_unforced in zip(rows.sequences, rows.needs_unforced, strict=True)
+        ]
         committed = np.flatnonzero(choices[:, COMMITTED])
         columns = (each[committed].tolist() for each in (rows.owner, rows.position, choices, rows.is_open))
         for owner, position, row, is_open in zip(*columns, strict=True):
             sequence = rows.sequences[owner]
             is_gated = is_open and sequence.context.gate is not None
-            outputs[owner].commits.append(_commit(rows, owner, position, row, is_gated))
+            outputs[owner].commits.append(readers[owner](position, row, is_gated))
         for owner, (request, sequence) in enumerate(zip(rows.requests, rows.sequences, strict=True)):
             if sequence.reads_proposals:
                 own = choices[rows.starts[owner] :][: len(request.open)]
-                outputs[owner].proposals = _Proposals(rows, owner, own)
+                outputs[owner].proposals = _Proposals(
+                    readers[owner], request.open, own, sequence.context.gate is not None
+                )
             if len(request.asked):
                 asked = slice(rows.stops[owner] - len(request.asked), rows.stops[owner])
                 pairs = zip(rows.position[asked].tolist(), choices[asked].tolist(), strict=True)
-                candidates = [_commit(rows, owner, at, row) for at, row in pairs]
+                candidates = [readers[owner](at, row) for at, row in pairs]
                 if request.is_probed:
                     probabilities = choices[asked, CURRENT_PROBABILITY][-PROBE_ROWS:].tolist()
                     outputs[owner].probe = read_probe(candidates[-1], *probabilities)
@@ -78,22 +85,27 @@ class PendingOutputs:
 
 @dataclass(frozen=True)
 class _Proposals:
-    """Builds commits lazily, because the device is idle meanwhile and speculation reads only a few."""
+    """Builds commits lazily, because the device is idle meanwhile and speculation reads only a few.
 
-    rows: LogitRows
-    owner: int
+    An algorithm keeps this object. A reference to the pass's rows would form a cycle, and keep every request of that
+    pass alive, with its grammar's process, until a full garbage collection.
+    """
+
+    read: Callable[..., Commit]
+    positions: Sequence[int]
     choices: np.ndarray
+    is_gated: bool
 
     def __iter__(self) -> Iterator[Commit]:
-        positions, gate = self.rows.requests[self.owner].open, self.rows.sequences[self.owner].context.gate
         for index in np.argsort(-self.choices[:, PRIORITY], kind="stable").tolist():
-            yield _commit(self.rows, self.owner, positions[index], self.choices[index].tolist(), gate is not None)
+            yield self.read(self.positions[index], self.choices[index].tolist(), self.is_gated)
 
 
-def _commit(rows: LogitRows, owner: int, position: int, row: list[float], is_gated: bool = False) -> Commit:
-    alternatives = rows.sequences[owner].settings.top_logprobs
+def _commit(
+    alternatives: int | None, needs_unforced: bool, position: int, row: list[float], is_gated: bool = False
+) -> Commit:
     pairs = zip(row[TOP::2][:alternatives], row[TOP + 1 :: 2], strict=False) if alternatives else ()
     top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
     gate_score = row[PRIORITY] if is_gated else 0.0
-    unforced = row[UNFORCED_PROBABILITY] if rows.needs_unforced[owner] else None
+    unforced = row[UNFORCED_PROBABILITY] if needs_unforced else None
     return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top, gate_score, unforced)

@@ -1,8 +1,10 @@
 """A reply that ends with `stop` has the form that was asked for, even from random weights."""
 
+import gc
 import json
 import pickle
 import re
+import weakref
 
 import jsonschema
 import pytest
@@ -167,3 +169,18 @@ def test_min_p_keeps_the_tokens_near_the_likeliest_at_the_temperature(engine):
     (_, peak), *_ = top = results[0].logprobs[0].top
     near = {token for token, logprob in top if (logprob - peak) / 8 >= -0.5108}
     assert 1 < len(near) < 20 and {result.token_ids[0] for result in results} == near
+
+
+@pytest.mark.parametrize("extra", [{}, {"max_tries": 2, "retry": "backtrack"}, {"remask_method": "actor_only"}])
+def test_a_finished_reply_frees_its_grammars_process_without_a_garbage_collection(critic_engine, extra):
+    engine, asked = critic_engine("llada"), {"max_tokens": 4, "remask_method": "count_set"} | extra
+    neighbour = {"gen_length": 8, "llada_fast_mode": "dual_cache", "speculate": 2, "remask_method": "actor_only"}
+    jobs = engine.planner.jobs(["hi"], RequestSettings(**asked, guided_regex="[a-z]+3"))
+    compiled = weakref.ref(jobs[0].grammar.bind(engine.config.grammars))
+    gc.disable()
+    try:
+        engine.run(jobs + engine.planner.jobs(["hi"], RequestSettings(**neighbour)))
+        engine.generate("hi", gen_length=2)  # The engine's thread has then left the earlier requests.
+        assert compiled() is None
+    finally:
+        gc.enable()
