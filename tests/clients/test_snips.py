@@ -13,7 +13,7 @@ import pytest
 
 from tests.api.harness import ROOT, Server, environment
 
-REQUESTS = 24
+REQUESTS = 8  # Each takes some 50 passes on a CPU, twice.
 # The example's model, with a scorer for whole calls in place of that for final numbers.
 CONFIG = """
 datasets[0]["eval_cfg"] = {"evaluator": {"type": "same_call_evaluator.SameCall"}}
