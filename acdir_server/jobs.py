@@ -189,10 +189,11 @@ Event = Delta | Step | Result
 
 
 def pick_best(results: Sequence[Result]) -> list[Result]:
-    """Return each prompt's `n` best-scoring candidates, best first, given one request's results in order."""
+    """Return each prompt's `n` best-scoring candidates, best first, given one request's results."""
+    results = sorted(results, key=lambda result: result.job.item_index)
     settings = results[0].job.settings if results else RequestSettings()
     if settings.candidates == settings.n:
-        return list(results)
+        return results
     groups = (results[start : start + settings.candidates] for start in range(0, len(results), settings.candidates))
     return [result for group in groups for result in sorted(group, key=_best_first)[: settings.n]]
 

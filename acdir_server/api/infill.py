@@ -119,7 +119,7 @@ class InfillReply:
         self._model, self._is_cut = model, is_cut
 
     def whole(self, results: Sequence[Result]) -> Any:
-        choices = list(map(self._choice, pick_best(sorted(results, key=lambda each: each.job.item_index))))
+        choices = list(map(self._choice, pick_best(results)))
         return choices if len(choices) > 1 else choices[0]
 
     whole_lazily = whole

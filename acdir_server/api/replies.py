@@ -52,7 +52,7 @@ class ReplyBuilder:
 
     def whole_lazily(self, results: Sequence[Result]) -> Json:
         """Return the reply with `choices` as an iterator: as objects, logprobs take ten times the memory of JSON."""
-        picked = pick_best(sorted(results, key=lambda result: result.job.item_index))
+        picked = pick_best(results)
         choices = (self._whole_choice(result) | {"index": index} for index, result in enumerate(picked))
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(results)}
 

@@ -33,7 +33,7 @@ def _seconds(work: Callable[[], object]) -> float:
     """Return the time of a call in the fastest round."""
     start, stop, best = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True), math.inf
     for _ in range(_ROUNDS):
-        work()  # It keeps the card busy while the timed calls are queued.
+        work()  # This untimed call keeps the GPU busy while the timed calls are queued.
         start.record()
         for _ in range(_CALLS):
             work()

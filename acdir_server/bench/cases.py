@@ -70,7 +70,10 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         ]
     if card and card.block_causal:
         ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
-        peers = [replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), peer=True) for case in ours]
+        peers = [
+            replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), has_limit=False, peer=True)
+            for case in ours
+        ]
         # With a KV cache, the plain loop's rate hardly depends on canvas length, and a full canvas takes a minute.
         plain = partial(standard_calls, bench, min(gen_length, 64), 1, {})
         return [

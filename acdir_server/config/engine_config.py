@@ -85,7 +85,7 @@ class EngineConfig:
         if self._family and self._family.stored_in_fp8 and "quantization" not in options.model_fields_set:
             self.options = options = options.model_copy(update={"quantization": "fp8"})
         self.backend = self._backend()
-        self.calibrates = True  # Whether int4 may. An evaluation that began without calibration ends without.
+        self.calibrates = True  # False while resuming an evaluation of 0.1, whose int4 rounded to nearest.
         self.context = self._context()
         self.given_template = read_chat_template(options.chat_template) if options.chat_template else None
         self.tokenizer = self._tokenizer()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from acdir_server.config.identity import row_identity
 from acdir_server.decoding.algorithms.base import Change, ScoringAlgorithm
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
-from acdir_server.decoding.algorithms.given_canvas import GivenCanvasDiffusion
 from acdir_server.engine.request import Request
 from acdir_server.engine.stats_row import blank_row, text_sha256
 from acdir_server.engine.trace import trace_record
@@ -172,7 +171,7 @@ class RequestOutput:
             trace=self._trace,
             judged=algorithm.judged_answer(),
             rank_score=algorithm.rank_score,
-            fills=algorithm.fills() if isinstance(algorithm, GivenCanvasDiffusion) else None,
+            fills=algorithm.fills(),
         )
 
     def _send(self, algorithm: GenerationAlgorithm, text: str, tokens: int) -> None:

@@ -13,12 +13,12 @@ from torch.nn import functional
 
 SPAN = 256
 _TILE = 32  # Columns that take the errors of all later ones in one product.
-_DAMPING = 0.05  # Of the mean second moment. It keeps a small sample from being overfitted.
+_DAMPING = 0.05  # Of the mean second moment. Damping prevents overfitting the sample.
 
 
 def error_feedback(inputs: Tensor) -> Tensor:
     """Return [spans, SPAN, SPAN]: how much of each later column's error a column takes on, for these sample rows."""
-    rows = _by_span(functional.normalize(inputs.nan_to_num(0, 0, 0), dim=1))  # Or a few huge rows would decide.
+    rows = _by_span(functional.normalize(inputs.nan_to_num(0, 0, 0), dim=1))  # So that outlier rows cannot dominate.
     moments = (rows @ rows.mT).to("cpu", torch.float64)  # A GPU's solver library would cost memory.
     diagonal = moments.diagonal(dim1=1, dim2=2)
     diagonal += _DAMPING * diagonal.sum() / inputs.shape[1] + 1e-12

@@ -46,7 +46,7 @@ class ResponseReply:
         }
 
     def whole(self, results: Sequence[Result]) -> Json:
-        (best,) = pick_best(sorted(results, key=lambda result: result.job.item_index))
+        (best,) = pick_best(results)
         items = OutputItems(best.job)
         for _ in itertools.chain(items.feed(best.text), items.close(status_of(best))):
             pass

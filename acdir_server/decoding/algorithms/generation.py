@@ -34,6 +34,10 @@ class GenerationAlgorithm(DecodingAlgorithm):
         """The judge's score of the returned answer, which orders the candidates of `best_of`."""
         return 0.0
 
+    def fills(self) -> list[str] | None:
+        """Return the text of each hole of a job's given `canvas`."""
+        return None
+
     def judged_answer(self) -> JudgedAnswer | None:
         """Return the scores of a job's given `answer`, once it has been judged."""
         return None

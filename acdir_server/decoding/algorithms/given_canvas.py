@@ -28,7 +28,6 @@ class GivenCanvasDiffusion(RetryingDiffusion):
         return bool(self._given)
 
     def fills(self) -> list[str]:
-        """Return the text of each hole."""
         tokens, before = self.detokenizer.tokens, self.job.prompt.ids
         fills = []
         for hole in self._holes:
