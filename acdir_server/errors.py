@@ -5,7 +5,15 @@ from typing import Any
 
 from acdir_server.networks.loader.checkpoint import CheckpointError
 
-__all__ = ["CheckpointError", "EngineStoppedError", "GenerationError", "OverloadedError", "RequestError", "UsageError"]
+__all__ = [
+    "CheckpointError",
+    "EngineAsleepError",
+    "EngineStoppedError",
+    "GenerationError",
+    "OverloadedError",
+    "RequestError",
+    "UsageError",
+]
 
 MODEL_LOADING = "model_loading"  # The error code of a server that is not ready yet.
 
@@ -21,6 +29,10 @@ class RequestError(ValueError):
         super().__init__(message)
         self.param = param
         self.code = code
+
+
+class SamplerError(RequestError):
+    """A sampler plug-in raised, or broke a rule. Only its request fails."""
 
 
 class OverloadedError(RuntimeError):
@@ -40,3 +52,7 @@ class GenerationError(RuntimeError):
 
 class EngineStoppedError(RuntimeError):
     """The engine has failed or was closed, and takes no more work."""
+
+
+class EngineAsleepError(RuntimeError):
+    """The engine takes no requests until it is woken."""

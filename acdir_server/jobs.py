@@ -15,6 +15,7 @@ from acdir_server.text.reply_format import ReplyFormat
 from acdir_server.text.reply_reader import AssistantMessage, ReplyReader
 
 Status = Literal["ok", "cancelled", "failed"]
+Masks = tuple[tuple[int, ...], ...]  # Each mask lists positions in a continuation.
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,12 @@ class Scoring:
     continuations: tuple[tuple[int, ...], ...]
     samples: int
     is_greedy: bool
+    given_masks: tuple[Masks, ...] = ()  # For each continuation, if the request gave them. Otherwise masks are drawn.
 
     @property
     def masks(self) -> list[int]:
+        if self.given_masks:
+            return list(map(len, self.given_masks))
         return [count_masks(continuation, self.samples) for continuation in self.continuations]
 
 
@@ -54,10 +58,11 @@ class GivenCanvas:
 @dataclass(frozen=True)
 class Likelihood:
     index: int
-    loglikelihood: float  # In nats, summed over the tokens. A bound for diffusion models.
+    loglikelihood: float  # In nats, summed over the tokens. A bound for diffusion models, unless masks are given.
     std_error: float | None  # 0 if the bound is exact; None if there was only one sample.
     is_greedy: bool | None  # None unless asked for.
     tokens: int
+    token_logprobs: list[list[float]] | None = None  # For each given mask, in the order of its positions.
 
 
 @dataclass(frozen=True)
@@ -132,6 +137,8 @@ class Delta:
     job: Job
     text: str
     logprobs: list[TokenLogprob]
+    token_ids: list[int] = field(default_factory=list)  # These two are set under `return_token_ids`.
+    commit_steps: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -150,6 +157,7 @@ class Step:
       next, or else `kept_try`, the try whose canvas is returned.
     - `retry: backtrack`: `banned` (try, position, token_id, token) beside `reopened`. If that try is an earlier one,
       the next record's `commits` begin with the tokens that return from it, each with `restored_from_pass`.
+    - A sampler plug-in: `length`, where the canvas's length changes. Tokens that move are remasked and committed anew.
     - `unmask_policy: critic`: each commit that the gate chose has its `score`.
 
     The pass in which a critic judges the answer holds `answer_score`, which is null if a grammar chose tokens.
@@ -167,17 +175,24 @@ class Result:
     status: Status
     text: str
     finish_reason: Literal["stop", "length"] | None  # None unless the status is "ok".
-    token_ids: list[int]  # The tokens of the reply.
+    token_ids: list[int]  # The tokens of the reply. `return_token_ids` adds its end token or stop string.
     canvas_ids: list[int]  # The whole canvas; after an early stop it still holds masks.
     stats: dict[str, Any]  # The stats row.
     logprobs: list[TokenLogprob] = field(default_factory=list)
     trace: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
     too_large: bool = False  # The job failed because of its size, so a retry would fail too.
+    refused: bool = False  # The engine would not start the job, for a reason that the caller can mend.
     likelihoods: list[Likelihood] = field(default_factory=list)  # Set for a scoring job.
     fills: list[str] | None = None  # Set for a job with a `canvas`: the text of each hole.
     judged: JudgedAnswer | None = None  # Set for a job with an `answer`.
     rank_score: float = 0.0  # The judge's score, which ranks `best_of`. Under a grammar it is no probability.
+    # Under `return_token_ids`: the pass that last wrote each token, numbered as in the trace. -1 marks a given token.
+    commit_steps: list[int] = field(default_factory=list)
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return list(self.job.prompt.ids)
 
     @property
     def message(self) -> AssistantMessage:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from acdir_server.settings import Count, DecodingSettings, Length
+from acdir_server.settings.named_paths import as_entries
 
 # The schedule of `original` has the same precedence as flags, as on the research server: `--steps` alone does not
 # override its `block_steps`. No other preset sets a schedule, so a preset simply fills in the flags not given.
@@ -24,6 +25,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {"llada_fast_mode": "dual_cache", "unmask_policy": "threshold", "confidence_threshold": 0.9},
 }
 PATH_OPTIONS = ("ckpt_path", "critic_ckpt_path", "adapter_path", "drafter_path", "tokenizer_path", "chat_template")
+NAMED_PATH_OPTIONS = ("lora_modules", "critics")
+# The options that offer adapters and critics for a request to choose.
+CHOICE_OPTIONS = (*NAMED_PATH_OPTIONS, "enable_lora", "max_loras", "max_lora_rank")
+MAX_LORAS = 64  # A token's mode must be exact in bfloat16.
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
@@ -36,15 +41,28 @@ def _words(value: Any) -> list[str]:
 class EngineOptions(DecodingSettings):
     """The keyword arguments of `Engine`, and the model and decoding flags of every command."""
 
-    ckpt_path: str | None = Field(
-        None, description="The actor, of a family or a masked LM: a folder or hub id. Default: the bundled demo."
-    )
+    ckpt_path: str | None = Field(None, description="The actor: a folder or hub id. Default: the bundled demo.")
     revision: str | None = Field(None, description="The branch, tag or commit of a `ckpt_path` on the hub.")
     critic_ckpt_path: str | None = Field(
         None, description="The critic: a folder, file or hub id. Empty is none. Default: the demo's, with the demo."
     )
     adapter_path: str | None = Field(
         None, description="A PEFT LoRA adapter: its folder, a trainer's output, or a hub id."
+    )
+    lora_modules: list[str] = Field(
+        default_factory=list, description="`NAME=PATH` of unmerged LoRA adapters, which a request's `model` chooses."
+    )
+    enable_lora: bool = Field(False, description="Keep a slot for an adapter that is loaded while serving.")
+    max_loras: int | None = Field(
+        None, ge=1, le=MAX_LORAS, description="Slots for such adapters. Default: one for each of `lora_modules`."
+    )
+    max_lora_rank: int | None = Field(
+        None, ge=1, le=1024, description="The rank that a slot holds. Default: 16, or the highest of `lora_modules`."
+    )
+    critics: list[str] = Field(
+        default_factory=list,
+        description="`NAME=PATH` of critics, which a request's `critic` chooses. The first is `critic_ckpt_path`, "
+        "unless that is given.",
     )
     drafter_path: str | None = Field(
         None,
@@ -60,7 +78,7 @@ class EngineOptions(DecodingSettings):
         description="Move a chat's thoughts out of `content`. Default: only if their markers are special tokens.",
     )
     plugins: list[str] = Field(
-        default_factory=list, description="Python files or modules with your own rules, policies or scorers."
+        default_factory=list, description="Python files or modules with rules, policies, samplers or scorers."
     )
     random_weights: bool = Field(False, description="For benchmarks: build actor and critic from their configs alone.")
     model_id: str | None = Field(
@@ -72,7 +90,7 @@ class EngineOptions(DecodingSettings):
 
     actor_forward_backend: Literal["hf", "lmdeploy", "auto"] = Field(
         "hf",
-        description="`hf`: our modules on the Hugging Face checkpoint, the tuned path. `lmdeploy`: LMDeploy's. "
+        description="`hf`: our own modules, the tuned path. `lmdeploy`: LMDeploy's. "
         "`auto`: LMDeploy's where they run, else `hf` with a warning.",
     )
     actor_forward_dtype: Literal["bfloat16", "float16", "float32"] | None = Field(
@@ -86,7 +104,7 @@ class EngineOptions(DecodingSettings):
         default_factory=list, description="`weights`, `cache` or both: keep them in host memory, and stream them."
     )
     quantization: Literal["none", "fp8", "int8", "int4"] = Field(
-        "none", description="Of the layers' matrices, as they load. Each saves memory, and changes answers."
+        "none", description="The layers' weight format. It changes answers."
     )
     kernels: Literal["auto", "triton", "torch"] = Field(
         "auto", description="`auto` is Triton under CUDA graphs, or oneDNN on an x86 CPU, else plain PyTorch."
@@ -138,6 +156,11 @@ class EngineOptions(DecodingSettings):
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+    @field_validator(*NAMED_PATH_OPTIONS, mode="before")
+    @classmethod
+    def _list_named_paths(cls, value: Any) -> Any:
+        return as_entries(value)
 
     @field_validator("ckpt_path")
     @classmethod

@@ -4,6 +4,11 @@
 
 The actor sees the question in its chat template, and the answer before and after the span. A fill is exact if it is
 the same text. Intervals are 95%. Cost is in passes, and in segments: the sequences that those passes computed.
+
+The figures in docs/benchmarks.md come from:
+
+    python examples/fill_spans.py --ckpt_path ACTOR --data test.jsonl --spans 150 \
+      --options '{"actor_forward_dtype": "bfloat16", "unmask_policy": "threshold", "confidence_threshold": 0.9}'
 """
 
 import argparse

@@ -4,6 +4,14 @@ For each solution, a tenth to a half of one block is masked, and the actor fills
 the result to the critics. A guess is wrong if it differs from the reference. Only guesses are scored.
 
 `--fit` also trains a critic on this very task. It learns token scores alone, so it is a yardstick, not one to serve.
+
+The figures in docs/benchmarks.md come from:
+
+    actor="--ckpt_path answerdotai/ModernBERT-base --actor_forward_dtype bfloat16"
+    acdir train-critic $actor --data train.jsonl --scorer number --output critic --no-use_chat_template \
+      --gen_length 64 --block_steps 1 --thresholds 0 --sweep_thresholds 0 \
+      --rollouts 32 --supervised_steps 500 --supervised_batch 16 --answer_steps 0 --validation_size 2
+    python examples/wrong_tokens.py $actor --critic_ckpt_path critic --data test.jsonl
 """
 
 import argparse

@@ -111,8 +111,8 @@ def find_code_problem(record: Record, question: str) -> CodeProblem | None:
     if name := record.name_of(["plus_input", "base_input"]):
         raise DataError(
             f"{record.place}: {name!r} marks EvalPlus's own layout, whose inputs only EvalPlus can run and compare. "
-            "Give the Parquet file of evalplus/humanevalplus or evalplus/mbppplus from the Hugging Face hub, where "
-            "those inputs are written out as tests."
+            "Use --task humaneval_plus or mbpp_plus without --data, or with the file of evalplus/humanevalplus or "
+            "evalplus/mbppplus from the Hugging Face hub, where those inputs are written out as tests."
         )
     # MBPP+ has two test fields: the assertions to show, and its extended tests.
     suites = [_lines(record.first([name])) for name in TEST_FIELDS]

@@ -8,11 +8,11 @@ from pathlib import Path
 from .answer_meaning import COMPARING_SCORERS, ListAnswers, are_zero_padded, meaning_of_lists, needs_of_options
 from .chats import are_prefills, final_reply
 from .choices import BLANK, ChoiceAnswers, lettered
-from .doubts import refuse_unused_fields
+from .doubts import refuse_unused_fields, unused_fields
 from .item import Item, ask, last_user_turn, with_question
 from .layout import ANSWER_FIELDS, QUESTION_FIELDS, Layout
 from .records import Record, field_name, read_records
-from .references import DecimalMark, decimal_mark, reference_of
+from .references import DecimalMark, as_typed, decimal_mark, reference_of
 from .right_options import right_letters
 
 __all__ = ["ANSWER_FIELDS", "QUESTION_FIELDS", "DecimalMark", "Item", "ask", "read_items", "read_questions"]
@@ -32,21 +32,31 @@ def read_items(
     ignore_fields: Sequence[str] = (),
     list_answers: ListAnswers | None = None,
     scorer: str | None = "auto",
+    subject_field: str | None = None,
+    solution_field: str | None = None,
+    scorer_reads_rows: bool = False,
 ) -> list[Item]:
     """Return the problems of a file. Several `question_fields` are joined; without any, the usual names are tried.
 
     Where two readings could give different scores, a `DataError` names the flag that settles it. With no `scorer`
-    nothing will be scored, and the likelier reading is taken.
+    nothing will be scored, and the likelier reading is taken. If the `scorer_reads_rows`, a record needs no answer, and
+    fields that the model is not shown are taken to be the scorer's.
     """
-    layout = Layout(question_fields, answer_field, choices_field)
+    layout = Layout(question_fields, answer_field, choices_field, subject_field, solution_field, not scorer_reads_rows)
     records = _without_fields(read_records(path, layout.known, encoding), ignore_fields)
     layout.pass_over_empty_columns(records)
+    if scorer_reads_rows and answer_field not in (None, "none") and not any(r.name_of(layout.answers) for r in records):
+        records[0].require(layout.answers, "answer")
     read = [layout.read(record, index) for index, record in enumerate(records)]
     items = [item for item, _ in read]
     choices = {row: options for row, (_, options) in enumerate(read) if options}
-    if scorer and not layout.named:
+    if scorer_reads_rows and not layout.named:
+        if hidden := unused_fields(records, items, {*layout.used, *layout.answers}):
+            log.info("%s: only the scorer sees %s. --question_field shows the model more.", path, ", ".join(hidden))
+    elif scorer and not layout.named:
         refuse_unused_fields(records, items, layout.used, layout.shown)
-    if plain := [row for row, item in enumerate(items) if item.kind == "answer" and row not in choices]:
+    not_plain = {*choices, *layout.as_written}
+    if plain := [row for row, item in enumerate(items) if item.kind == "answer" and row not in not_plain]:
         own_records, own = [records[row] for row in plain], [items[row] for row in plain]
         is_open = list_answers is None and scorer in COMPARING_SCORERS
         meaning = meaning_of_lists(own_records, layout.answers) if is_open else list_answers
@@ -102,6 +112,8 @@ def _with_references(
 ) -> list[Item]:
     """Return the items with their answers' numbers in one spelling."""
     decimal = decimal or decimal_mark(records, [item.references for item in items])
+    if decimal == "point":  # Scorers would not take a reply with a decimal comma.
+        items = [replace(item, typed_answer=as_typed(item.answer)) for item in items]
     items = [replace(item, references=[reference_of(text, decimal) for text in item.references]) for item in items]
     return [replace(item, zero_padded=True) for item in items] if are_zero_padded(path, records, items) else items
 

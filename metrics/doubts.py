@@ -74,10 +74,8 @@ _PUBLIC_LAYOUTS = {
 }
 
 
-def refuse_unused_fields(
-    records: Sequence[Record], items: Sequence[Item], used: Collection[str], question: Sequence[str]
-) -> None:
-    """Raise a `DataError` if a field outside `used` may belong to a question. `question` lists the shown fields."""
+def unused_fields(records: Sequence[Record], items: Sequence[Item], used: Collection[str]) -> dict[str, str]:
+    """Return the fields outside `used` that may belong to a question, each with its first place."""
     places: dict[str, str] = {}
     harmless: dict[tuple[str, ...], set[str]] = {}
     for record, item in zip(records, items, strict=True):
@@ -86,7 +84,14 @@ def refuse_unused_fields(
         for name, value in record.fields.items():
             if name not in harmless[layout] and name not in places and _may_be_question(name, value, item, used):
                 places[name] = record.place
-    if places:
+    return places
+
+
+def refuse_unused_fields(
+    records: Sequence[Record], items: Sequence[Item], used: Collection[str], question: Sequence[str]
+) -> None:
+    """Raise a `DataError` if there are `unused_fields`. `question` lists the shown fields."""
+    if places := unused_fields(records, items, used):
         names = list(places)[:_FIELDS_SHOWN]
         raise DataError(
             f"{places[names[0]]}: the model would not be shown {', '.join(map(repr, names))}. If the question needs "

@@ -1,5 +1,6 @@
 """One problem of a task."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -31,10 +32,19 @@ class Item:
     has_blank: bool = field(default=False, repr=False)  # The options fill a blank in the stem.
     zero_padded: bool = field(default=False, repr=False)  # The file writes the number 70 as 070, as AIME does.
     reply_end: str | None = field(default=None, repr=False)  # Where a base model starts to invent the next problem.
+    worked_reply: str | None = field(default=None, repr=False)  # What the problem answers as a few-shot example.
+    typed_answer: str | None = field(default=None, repr=False, compare=False)  # `answer` as the file spells it.
+    # The file's whole record. A generated problem has none.
+    record: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     @property
     def question(self) -> str:
         return self.messages[-1]["content"]
+
+    @property
+    def row(self) -> Mapping[str, Any]:
+        """Return the record for a scorer that names `row`."""
+        return self.record or {"id": self.id, "question": self.question, "answer": self.answer, **self.info}
 
     @property
     def scored_pairs(self) -> list[tuple[str, str]]:
@@ -44,7 +54,7 @@ class Item:
     @property
     def answer(self) -> str:
         """Return a right reply, without any working."""
-        return self.references[0] if self.needs == "any" else ", ".join(self.references)
+        return ", ".join(self.references[:1] if self.needs == "any" else self.references)
 
 
 def ask(question: str) -> list[dict[str, str]]:

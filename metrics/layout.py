@@ -12,7 +12,7 @@ from .code_problems import SETUP_FIELDS, TEST_FIELDS, find_code_problem
 from .extraction import marked_answer
 from .item import Item, Kind, ask, last_user_turn, with_question
 from .record import DataError, Record, field_name
-from .references import answer_texts, clean_text, other_answer_fields, other_answers, parse_cell
+from .references import answer_texts, clean_text, is_structure, other_answer_fields, other_answers, parse_cell
 
 QUESTION_FIELDS = (
     *("question", "problem", "prompt", "input", "query", "messages", "conversations", "conversation"),
@@ -40,12 +40,25 @@ _ID_FIELDS = ("id", "unique_id", "index", "task_id")
 class Layout:
     """Builds problems from records, and tracks the fields that were used."""
 
-    def __init__(self, question_fields: Sequence[str], answer_field: str | None, choices_field: str | None) -> None:
+    def __init__(
+        self,
+        question_fields: Sequence[str],
+        answer_field: str | None,
+        choices_field: str | None,
+        subject_field: str | None = None,
+        solution_field: str | None = None,
+        needs_answers: bool = True,
+    ) -> None:
+        self._subject_fields = [field_name(subject_field), "subject"] if subject_field else ["subject"]
+        self._solution_fields = [field_name(solution_field)] if solution_field else []
+        self._needs_answers = needs_answers
+        self.as_written: set[int] = set()  # The rows whose answer is absent, or kept whole as JSON.
         self.named = list(map(field_name, question_fields))
         self._names_answer, self._choices_field = bool(answer_field), choices_field and field_name(choices_field)
         self.answers = [field_name(answer_field)] if answer_field else list(ANSWER_FIELDS)
         self.known = [*(self.named or QUESTION_FIELDS), *self.answers, *TEST_FIELDS]
         self.used = {*_SYSTEM_FIELDS, *((*CHOICE_FIELDS, *SCORED_FIELDS) if choices_field else ())}
+        self.used.update(self._subject_fields[:-1], self._solution_fields)
         self.shown: list[str] = []  # The fields of the longest question, as --question_field would list them.
 
     def pass_over_empty_columns(self, records: list[Record]) -> None:
@@ -71,6 +84,10 @@ class Layout:
         lists_options = isinstance(parse_cell(record.first(["answers"])), list) and _is_index(record.first(["label"]))
         lists_options = lists_options and not self._names_answer and record.name_of(CHOICE_FIELDS) is None
         names = ["label"] if lists_options else self.answers
+        if not self._needs_answers and is_structure(record, names):
+            self.as_written.add(index)
+            whole = [] if (value := record.first(names)) is None else [_as_text(value)]
+            return replace(self.read_question(record, index), references=whole), None
         texts, answer = answer_texts(record, names), record.name_of(names) or ""
         self.used.update(name for name in record.fields if f"{answer}_".startswith(f"{name}_"))
         solution = record.first(["solution"]) or (texts[0] if marked_answer(texts[0]) else None)
@@ -94,9 +111,13 @@ class Layout:
         return not final_reply(item.messages) and all(record.first([name]) is None for name in others)
 
     def _item(self, record: Record, index: int) -> Item:
-        name, subject = record.first(_ID_FIELDS), record.first(["subject"])
-        item = Item(clean_text(index if name is None else name), self._messages(record), [])
-        return replace(item, subject=subject if isinstance(subject, str) else None)
+        name, subject = record.first(_ID_FIELDS), record.first(self._subject_fields)
+        item = Item(clean_text(index if name is None else name), self._messages(record), [], record=record.written)
+        worked = record.first(self._solution_fields)
+        if len(self._subject_fields) > 1 and subject is not None:  # The field was named, so any value is meant.
+            subject = _as_text(subject)
+        subject = subject if isinstance(subject, str) else None
+        return replace(item, subject=subject, worked_reply=None if worked is None else _as_passage(worked))
 
     def with_all_answers(self, item: Item, record: Record, lists: ListAnswers | None) -> Item:
         """Return the item with its answer's list read as `lists` says, and with any further right answers."""

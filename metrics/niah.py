@@ -81,7 +81,8 @@ def read_ruler(path: Path | str) -> list[Item]:
             info["depth"] = 10 * round(10 * place / len(text))
         if (length := str(record.first(["length"])).removesuffix(".0")).isdecimal():
             info["length"] = round_length(int(length))
-        items.append(Item(str(index), ask(text + str(record.first(["answer_prefix"]) or "")), references, info=info))
+        messages = ask(text + str(record.first(["answer_prefix"]) or ""))
+        items.append(Item(str(index), messages, references, info=info, record=record.written))
     return items
 
 

@@ -1,12 +1,12 @@
 """The locations of the public benchmarks on the Hugging Face hub. Only their data files are fetched."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
 
 from .choices import lettered
-from .item import Item, Kind, ask
+from .item import Item, Kind, ask, with_question
 from .records import DataError, read_records
 
 _MATH_SUBJECTS = (
@@ -24,6 +24,10 @@ COMMITS = {
     "Rowan/hellaswag": "218ec52e09a7e7462a5400043bb9a69a41d06b76",
     "openai/openai_humaneval": "7dce6050a7d6d172f3cc5c32aa97f52fa1a2e544",
     "google-research-datasets/mbpp": "4bb6404fdc6cacfda99d4ac4205087b89d32030c",
+    "Idavidrein/gpqa": "633f5ee89ab8ad4522a9f850766b73f62147ffdd",
+    "TIGER-Lab/MMLU-Pro": "b189ec765aa7ed75c8acfea42df31fdae71f97be",
+    "evalplus/humanevalplus": "d32357cf319e50e9c8d8dab5ea876c72b0fd321b",
+    "evalplus/mbppplus": "b2d74c91837c3f2a20c1299ae98133cbe7cfa077",
 }
 
 
@@ -36,6 +40,9 @@ class PublicSet:
     example_files: tuple[str, ...] = ()
     num_fewshot: int = 0  # As in the papers of LLaDA and Dream.
     first_example: int = 0
+    subject_field: str | None = None
+    solution_field: str | None = None
+    is_gated: bool = False
 
     def fetch(self, examples: bool = False) -> list[Path]:
         """Return the files, from the hub's local cache where the hub cannot be reached."""
@@ -50,9 +57,14 @@ class PublicSet:
             cause = next(iter(str(error).splitlines()), type(error).__name__)
             raise DataError(
                 f"The hub did not supply the data set {self.repository} at commit {commit} ({cause}). "
-                "Check the network and HF_ENDPOINT, or give a copy with "
+                + "Accept its terms on the hub, and set HF_TOKEN. " * self.is_gated
+                + "Check the network and HF_ENDPOINT, or give a copy with "
                 + ("--fewshot_data, or --num_fewshot 0." if examples else "--data.")
             ) from error
+
+
+EVALPLUS_TASKS = ("humaneval_plus", "mbpp_plus")
+REASONING_TASKS = ("gpqa", "mmlu_pro")  # Multiple choice in which every model reasons before it names a letter.
 
 
 def _split(*names: str) -> tuple[str, ...]:
@@ -75,6 +87,17 @@ PUBLIC_SETS = {
     "mbpp": PublicSet(
         "google-research-datasets/mbpp", _split("full/test"), 500, "code", _split("full/prompt"), 3, first_example=1
     ),
+    "gpqa": PublicSet(
+        "Idavidrein/gpqa", ("gpqa_diamond.csv",), 198, "choice", subject_field="high_level_domain", is_gated=True
+    ),
+    "mmlu_pro": PublicSet(
+        *("TIGER-Lab/MMLU-Pro", _split("data/test"), 12032, "choice", _split("data/validation")),
+        num_fewshot=5,
+        subject_field="category",
+        solution_field="cot_content",
+    ),
+    "humaneval_plus": PublicSet("evalplus/humanevalplus", ("test.jsonl",), 164, "code"),
+    "mbpp_plus": PublicSet("evalplus/mbppplus", ("data/test-00000-of-00001-d5781c9c51e02795.parquet",), 378, "code"),
 }
 
 
@@ -95,8 +118,19 @@ def read_hellaswag(path: Path | str) -> list[Item]:
         stem = _without_wikihow_tags(f"{topic}: {start} {rest.capitalize()}")
         options = tuple(_without_wikihow_tags(str(ending)) for ending in endings)
         letters = [ascii_uppercase[int(label)]]
-        items.append(Item(str(index), ask(lettered(stem, options)), letters, kind="choice", stem=stem, options=options))
+        item = Item(str(index), ask(lettered(stem, options)), letters, kind="choice", stem=stem, options=options)
+        items.append(replace(item, record=record.written))
     return items
+
+
+def without_padding(item: Item) -> Item:
+    """Return the item without the `N/A` that fill MMLU-Pro's options up to ten."""
+    options = item.options
+    while len(options) > 2 and options[-1] == "N/A" and ascii_uppercase[len(options) - 1] not in item.references:
+        options = options[:-1]
+    if options == item.options:
+        return item
+    return replace(item, messages=with_question(item.messages, lettered(item.stem, options)), options=options)
 
 
 def _without_wikihow_tags(text: str) -> str:

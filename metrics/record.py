@@ -1,11 +1,12 @@
 """One row of a data file, with its fields under one spelling of their names."""
 
+import copy
 import functools
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _MAX_COLUMNS = 32  # The most keys of a list of objects that get a name. Each costs a pass over the list.
@@ -21,6 +22,7 @@ class Record:
     place: str  # Such as "data.csv, line 7".
     fields: dict[str, Any]  # By `field_name`.
     delimiter: str | None = None  # A CSV file's delimiter, which hints at the decimal mark.
+    written: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Every field, under the file's own names.
 
     @functools.cached_property
     def flat(self) -> dict[str, Any]:
@@ -81,6 +83,27 @@ class Pairs(dict[str, Any]):
         self.pairs = pairs
 
 
+class Row(dict[str, Any]):
+    """A copy of a record for a user's scorer. A key may be spelled in any way that has the same `field_name`."""
+
+    def __init__(self, written: Mapping[str, Any]) -> None:
+        super().__init__(copy.deepcopy({key: value for key, value in written.items() if field_name(key)}))
+
+    def __missing__(self, key: str) -> Any:
+        if (found := self._spelling(key)) is None:
+            raise KeyError(f"{key}; the row has {brief(', '.join(self), 300)}")
+        return self[found]
+
+    def __contains__(self, key: object) -> bool:
+        return self._spelling(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self._spelling(key) is None else self[key]
+
+    def _spelling(self, key: object) -> str | None:
+        return next((name for name in self if field_name(name) == field_name(str(key))), None)
+
+
 def make_record(value: Any, place: str, delimiter: str | None = None) -> Record:
     if not isinstance(value, dict):
         raise DataError(f"{place}: a record must be an object with named fields, not {brief(json.dumps(value))}.")
@@ -91,7 +114,7 @@ def make_record(value: Any, place: str, delimiter: str | None = None) -> Record:
             raise DataError(f"{place}: the field {name!r} is there twice, with different values. Keep one.")
         if name:
             fields[name] = content
-    return Record(place, fields, delimiter)
+    return Record(place, fields, delimiter, value)
 
 
 def is_blank(value: Any) -> bool:

@@ -34,6 +34,8 @@ _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy's lists, as pandas and datasets write them into CSV cells: `['a' 'b']`, `array(['a'], dtype=object)`.
 _NUMPY_SYNTAX = re.compile(rf"(?P<string>{_STRING})(?P<gap>\s+(?=['\"]))?|\barray(?=\()|,\s*dtype=\w+")
 _HASH_MARKED = re.compile(r"\n####[ \t]*(\S.{0,80})\Z")
+_CALCULATOR_NOTE = re.compile(r"<<[^<>=\n]*\d[^<>=\n]*=[-\d.,/ ]+>>")
+_KEPT_ZEROS = re.compile(r"""="(0\d+)"|'(0\d+)""")  # A spreadsheet's ways to keep leading zeros.
 _SPREADSHEET_DAMAGE = re.compile(
     r"#(?:N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|#+)|\d\d?-(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 )
@@ -70,6 +72,15 @@ def answer_texts(record: Record, names: Sequence[str]) -> list[str]:
     return texts
 
 
+def is_structure(record: Record, names: Sequence[str]) -> bool:
+    """Return whether the answer is absent, or is an object or a list that `answer_texts` cannot read whole."""
+    try:
+        answer_texts(record, names)
+    except DataError:
+        return not isinstance(parse_cell(record.first(names)), str)
+    return False
+
+
 def _leaves(value: Any, record: Record, path: str) -> list[Any]:
     """Return the answers inside lists and objects, such as SQuAD's `{"text": [...]}` or TriviaQA's aliases."""
     if isinstance(value, list):
@@ -82,7 +93,8 @@ def _leaves(value: Any, record: Record, path: str) -> list[Any]:
         likeliest = next((key for key in value if field_name(key) in _INNER_FIELDS), next(iter(value)))
         raise DataError(
             f"{record.place}: the answer is an object with the fields {', '.join(value)[:80]}, and a scorer takes "
-            f"text. Name the field to score, as in --answer_field {path}.{likeliest}, or write the object as JSON text."
+            f"text. Name the field to score, as in --answer_field {path}.{likeliest}, write the object as JSON text, "
+            "or give a scorer that names `row`."
         )
     return [leaf for key in keys for leaf in _leaves(value[key], record, f"{path}.{key}")]
 
@@ -139,10 +151,24 @@ def clean_text(value: Any) -> str:
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
+def without_gsm8k_marks(solution: str, conclusion: str) -> str:
+    """Return a solution without calculator notes, and with `conclusion` in place of a last line such as `#### 4`.
+
+    `conclusion` has `{}` for the answer. Markdown's headings and code's shifts stay as they are.
+    """
+    text = _CALCULATOR_NOTE.sub("", solution)
+    return re.sub(r"(?m)^####(?!#) *(.+)\Z", lambda found: conclusion.replace("{}", found[1]), text)
+
+
+def as_typed(text: str) -> str:
+    """Return an answer without a spreadsheet's marks around its leading zeros."""
+    return kept[1] or kept[2] if (kept := _KEPT_ZEROS.fullmatch(text)) else text
+
+
 def reference_of(text: str, decimal: DecimalMark) -> str:
     last_line = _HASH_MARKED.search(text)  # In a reference, `####` is never a Markdown heading.
-    if kept := re.fullmatch(r"""="(0\d+)"|'(0\d+)""", text):  # A spreadsheet's ways to keep leading zeros.
-        return kept[1] or kept[2]
+    if _KEPT_ZEROS.fullmatch(text):
+        return as_typed(text)
     if marked := marked_answer(text) or (last_line and last_line[1]):
         return _number(marked, "point") or marked
     return _number(text, decimal) or text

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Literal
 
 import regex
 
@@ -50,7 +49,6 @@ class Score:
 
 
 Scorer = Callable[[str, Sequence[str]], Score]
-ScorerName = Literal["auto", "math", "number", "exact", "contains", "contains_all", "choice", "rouge"]
 
 
 def score_math(reply: str, references: Sequence[str]) -> Score:

@@ -13,6 +13,7 @@ _COLUMNS = {
     "clients": "clients",
     "tokens/s": "tokens_per_s",
     "requests/s": "requests_per_s",
+    "ms/pass": "ms_per_pass",
     "limit": "limit_tokens_per_s",
     "share": "share_of_limit",
     "latency p50, s": "latency_p50_s",

@@ -26,7 +26,9 @@ def score_reply(scorer: str, reply: str, item: Item) -> Score:
         return Score(float(is_right), ", ".join(arrange(letters)) or None)
     compare = score_math if scorer == "auto" and item.zero_padded else SCORERS[scorer]
     if item.needs == "any":
-        return compare(reply, item.references)
+        # `exact` compares texts, and a reference's number has been respelled.
+        as_typed = [item.typed_answer] if scorer == "exact" and item.typed_answer else []
+        return compare(reply, [*item.references, *as_typed])
     return _score_list(reply, item.references, compare, item.needs == "ordered")
 
 

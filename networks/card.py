@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 PAGE_SIZE = 64  # Tokens per KV cache page. A power of two, so that no step of the attention kernel crosses a page.
-DRAFTING = 1  # The mode of a draft's tokens, in which the drafting adapter acts. Other tokens have mode 0.
+DRAFTING = 1  # The phase of a draft's tokens, in which the drafting adapter acts. Other tokens have phase 0.
 ALL_FAST_MODES = ("full_window", "truncate_future", "block_cache", "dual_cache")
 
 
@@ -52,10 +52,15 @@ class ActorCard:
     def is_only_autoregressive(self) -> bool:
         return "autoregressive" in self.algorithms and not self.seeded_blocks
 
+    @property
+    def blocks_include_prompt(self) -> bool:
+        """Whether blocks count from the prompt's first token, as SDAR's and LLaDA2's do, and not from the reply's."""
+        return self.block_causal and not (self.canvas_length or self.seeded_blocks)
+
     def whole_blocks(self, context: int, prompt_tokens: int, block_length: int) -> int:
-        """Return the room for a block-causal reply, whose last block is whole. Canvases count from the prompt's end."""
+        """Return the room for a block-causal reply, whose last block is whole."""
         room = context - prompt_tokens
-        return room - (room if self.canvas_length or self.seeded_blocks else context) % block_length
+        return room - (context if self.blocks_include_prompt else room) % block_length
 
     def window_slots(self, reply_tokens: int = 0) -> int:
         """Return the slots that a request needs in sliding layers: the window, and two canvases or a whole reply."""

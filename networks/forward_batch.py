@@ -86,9 +86,8 @@ class ForwardBatch:
     slots: Tensor
     layout: AttentionLayout
     windowed: "ForwardBatch | None" = None  # The same tokens for sliding layers, whose cache has other pages.
-    modes: Tensor | None = None  # Selects each token's `LoraByMode` updates. None if no token of the pass has any.
-    # For a model that denoises canvases:
-    denoising: Tensor | None = None  # True for a canvas's token, and False for one that is encoded.
+    modes: Tensor | None = None  # Twice the token's adapter slot, plus 1 in a draft or a canvas. None if all are 0.
+    # For a model that denoises canvases, which always gets `modes`:
     conditioning: Tensor | None = None  # [tokens, width]; the last step's expected embeddings, or zeros.
 
     def to(self, device: torch.device) -> "ForwardBatch":

@@ -109,8 +109,22 @@ class WeightStream:
         self._buffers = torch.empty(min(len(blocks), 2), max(map(len, on_host)), dtype=torch.uint8, device=device)
         self._held: list[int | None] = [None, None]
         self._copies.share(self._buffers)
+        self._host_views = [pair for each in zip(blocks, on_host, strict=True) for pair in _views_in(*each)]
         for layer, block in enumerate(blocks):
             for tensor, place in _views_in(block, self._buffers[layer % 2]):
+                tensor.data = place
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Make the blocks' tensors views of host memory, so that they can be written. The device must be idle."""
+        places = [tensor.data for tensor, _ in self._host_views]
+        for tensor, view in self._host_views:
+            tensor.data = view
+        try:
+            yield
+        finally:
+            self._held = [None, None]
+            for (tensor, _), place in zip(self._host_views, places, strict=True):
                 tensor.data = place
 
     def enter(self, layer: int, depth: int) -> None:

@@ -1,7 +1,7 @@
 """The sizes and switches of the transformer, without torch. Each family in `families/` is a subclass."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -42,7 +42,6 @@ class TransformerConfig:
     default_context: ClassVar[int | None] = None  # Caps the default context where config.json's is too large.
     runs_on_lmdeploy: ClassVar[bool] = False
     skipped_tensors: ClassVar[tuple[str, ...]] = ()  # The prefixes of stored tensors that text does not need.
-    has_triton_kernels: ClassVar[bool] = True
     merges_adapters: ClassVar[bool] = True
     own_drafter: ClassVar[str | None] = None  # The subfolder in which a checkpoint may bring a drafting adapter.
 
@@ -86,6 +85,10 @@ class TransformerConfig:
     def of_layer(self, layer: int) -> "TransformerConfig":
         """Return the config with this layer's heads, RoPE and window. Sliding layers must be alike, as must others."""
         return self
+
+    def one_layer_of_each_kind(self) -> "TransformerConfig":
+        """Return a shallow config that still runs all of the family's kernels."""
+        return replace(self, n_layers=1, experts=self.experts and replace(self.experts, dense_layers=0))
 
     def table_tensors(self) -> Iterator[StoredTensor]:
         """Yield the checkpoint's tensors that belong to no layer."""
@@ -148,6 +151,11 @@ class TransformerConfig:
     def qkv_widths(self) -> list[int]:
         return [heads * self.head_size for heads in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
 
+    @property
+    def random_experts_in_use(self) -> int:
+        """How many of a layer's experts a random router takes. A benchmark's shape may imitate a trained one's skew."""
+        return self.source.get("random_experts_in_use", self.experts.count if self.experts else 0)
+
     def experts_in(self, layer: int) -> ExpertsConfig | None:
         return self.experts if self.experts and layer >= self.experts.dense_layers else None
 
@@ -160,11 +168,13 @@ class TransformerConfig:
         """Return the shape of every tensor in the checkpoint, by its name on disk."""
         return {tensor.name: tensor.shape for tensor in stored_tensors(self)}
 
+    def reads_tensor(self, name: str) -> bool:
+        # The first Llamas store their rotary frequencies, which follow from the config.
+        return not (name.endswith(".rotary_emb.inv_freq") or name.startswith(self.skipped_tensors))
+
     def check_weights(self, folder: Path) -> None:
         found = {name: shape for file in weight_files(folder) for name, shape in tensor_shapes(file).items()}
-        # The first Llamas store their rotary frequencies, which follow from the config.
-        found = {name: shape for name, shape in found.items() if not name.endswith(".rotary_emb.inv_freq")}
-        found = {name: shape for name, shape in found.items() if not name.startswith(self.skipped_tensors)}
+        found = {name: shape for name, shape in found.items() if self.reads_tensor(name)}
         if self.tied_head:  # Some trainers also save the tied head.
             found.pop(f"{self.tensor_names.head}.weight", None)
         remedy = MISMATCH_REMEDY

@@ -1,7 +1,9 @@
 import functools
+import gc
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,12 +25,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test`; CI runs it")
 
 
+@functools.cache
+def freeze_imports(hundreds_of_modules):
+    """Hide the libraries' objects from the collection that follows each evaluation and each merge of an adapter."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    else:  # A frozen fixture could keep its GPU memory.
+        freeze_imports(len(sys.modules) // 100)
 
 
 @pytest.fixture(scope="session")

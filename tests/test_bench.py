@@ -49,6 +49,7 @@ def test_cases_give_a_table_json_and_a_plot(bench, tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_plain_loop_and_the_server_score_the_same_options(checkpoint):
     example = Path(__file__).parents[1] / "examples" / "plugins" / "leaning_left.py"
     options = EngineOptions(ckpt_path=checkpoint, device="cpu", plugins=[example], plugin_options={"slope": 1})

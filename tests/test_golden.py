@@ -67,7 +67,7 @@ def check_reply(result, family, case):
     assert result.text == plain_tokenizer(family).decode(ids), case["name"]
 
 
-@pytest.mark.parametrize("together", [False, True], ids=["alone", "all-at-once"])
+@pytest.mark.parametrize("together", [pytest.param(False, marks=pytest.mark.slow), True], ids=["alone", "all-at-once"])
 def test_every_case_matches(engines, together):
     every_case = read_cases("llada")
     assert len(every_case) == 32 and {case["adapter"] for case in every_case} == engines.keys()

@@ -14,9 +14,11 @@ from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.kernels.sampling import Draw
 from acdir_server.networks.kv_cache import KVCache
 from acdir_server.networks.layers.attention import HeadNorm
-from acdir_server.networks.layers.experts import Experts
+from acdir_server.networks.layers.experts import ExpertMatrices, Experts
 from acdir_server.networks.layers.fp8 import Fp8Linear
 from acdir_server.networks.layers.integer import IntegerLinear
+from acdir_server.networks.layers.lora import LoraUpdate
+from acdir_server.networks.layers.lora_by_mode import LoraByMode, Selector
 from acdir_server.networks.layers.rotary import rotary_table
 from acdir_server.networks.transformer_config import ExpertsConfig
 
@@ -65,9 +67,35 @@ def test_add_norm(fused, dtype, width):
 
 @every_dtype
 @pytest.mark.parametrize("width", [80, 12288])
-def test_swiglu(fused, dtype, width):
+def test_gated_activations(fused, dtype, width):
     gate_up = normal(5, 2 * width, dtype=dtype) * 4
     assert_rows_close(fused.swiglu(gate_up), PLAIN.swiglu(gate_up))
+    assert_rows_close(fused.geglu(gate_up), PLAIN.geglu(gate_up))
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [48, 2816])
+def test_wide_norm(fused, dtype, width):
+    rows, weight, addend, factors = (
+        normal(*shape, dtype=dtype) for shape in ((5, width), (width,), (5, width), (2, 1))
+    )
+    for given in ((None, 1e-6), (weight, 1e-6, 0.3), (weight, 1e-6, 1.0, addend, (factors, integers(range(5))))):
+        assert_rows_close(fused.wide_norm(rows, *given), PLAIN.wide_norm(rows, *given))
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "projected"), [(16, 8, 256, 32), (16, 2, 512, 18), (2, 1, 16, 3)]
+)
+def test_norm_heads(fused, dtype, heads, key_heads, size, projected):
+    given = (
+        normal(3, projected * size, dtype=dtype),
+        HeadNorm(normal(2, size, dtype=dtype), 1e-6),
+        heads,
+        key_heads,
+        4.0,
+    )
+    assert_rows_close(*(kernels.norm_heads(*given).view(-1, size) for kernels in (fused, PLAIN)))
 
 
 def attention_shape(heads, key_heads, head_size, rotary_size=None, normed=False, block=None):
@@ -142,6 +170,62 @@ def test_attention_gives_the_same_bits_wherever_the_pages_lie(fused, dtype, shap
     limits = block and (integers(range(250, 330)) // block + 1) * block
     layouts = [AttentionLayout.of([Span(0, 80, 0, 330, pages)], DEVICE, limits) for pages in (adjacent, scattered)]
     assert torch.equal(*(fused.attend(queries, layout, store, 1) for layout in layouts))
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", ["sdar"] if INTERPRETED else ["llada", "sdar"])
+@pytest.mark.parametrize("keys", [170] if INTERPRETED else [100, 590])
+def test_attention_gives_the_same_bits_in_a_small_pass_and_a_large_one(fused, dtype, shape, keys):
+    heads, key_heads, head_size, _, _, block = ATTENTION_SHAPES[shape]
+    store = KVCache(640, 0, 1, key_heads, head_size, normal(1, dtype=dtype))
+    store.keys.normal_(), store.values.normal_()
+    queries, limits = normal(90, heads * head_size, dtype=dtype), block and integers(range(keys - 89, keys + 1))
+
+    def attend(kernels, rows):
+        spans = [Span(0, rows, 0, keys, list(range(0, keys, 64)))]
+        return kernels.attend(queries[:rows], AttentionLayout.of(spans, DEVICE, block and limits[:rows]), store, 0)
+
+    among_many = attend(fused, 90)
+    assert_rows_close(among_many, attend(PLAIN, 90))
+    assert all(torch.equal(attend(fused, rows), among_many[:rows]) for rows in (4, 32))
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(2, 1, 256)] if INTERPRETED else [(2, 1, 16), (16, 8, 256), (16, 2, 512)])
+def test_attention_in_a_sliding_window(fused, dtype, shape):
+    heads, key_heads, head_size = shape
+    if head_size == 512 and dtype == torch.float32:
+        pytest.skip("such heads do not fit shared memory in float32")
+    store = KVCache(320, 0, 1, key_heads, head_size, normal(1, dtype=dtype))
+    store.keys.normal_(), store.values.normal_()
+    queries, limits = normal(70, heads * head_size, dtype=dtype), integers(range(231, 301))
+    layout = AttentionLayout.of([Span(0, 70, 0, 300, list(range(0, 300, 64)))], DEVICE, limits)
+    layout = replace(layout, key_starts=limits - 150)
+    assert_rows_close(*(kernels.attend(queries, layout, store, 0) for kernels in (fused, PLAIN)))
+
+
+@pytest.mark.parametrize("method", [None, *[IntegerLinear(4), Fp8Linear()] * (not INTERPRETED)])
+@torch.no_grad()
+def test_experts_routed_by_softmax(fused, method):
+    if isinstance(method, Fp8Linear) and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    dtype, (count, inner, width, tokens) = (
+        (torch.float32, (8, 32, 64, 8)) if INTERPRETED else (torch.bfloat16, (128, 704, 2816, 2100))
+    )
+    with DEVICE:
+        experts = ExpertMatrices(ExpertsConfig(count, 4, inner, inner), width).to(dtype)
+    both = [type(kernels)(method) for kernels in (fused, PLAIN)]
+    both[0].prepare(experts)
+    rows, router, scales = (normal(*shape, dtype=dtype) for shape in ((tokens, width), (count, width), (count,)))
+    rows[-1] = torch.nan
+
+    def mix(kernels, rows):
+        routing = kernels.route_by_softmax(rows, router, scales, 4, lambda logits: logits / width**0.5)
+        return kernels.mix_experts(rows, experts, routing, gelu=True)
+
+    got = mix(both[0], rows)
+    assert_rows_close(got[:7], mix(both[1], rows[:7]), 5e-2 if method else None)
+    assert torch.equal(mix(both[0], rows[:3]), got[:3])
 
 
 @every_dtype
@@ -235,6 +319,21 @@ def test_choose(fused, dtype, vocabulary, end_ids):
 
 
 @every_dtype
+@pytest.mark.parametrize("vocabulary", [641, 5000 if INTERPRETED else 262144])
+def test_a_denoising_steps_logits(fused, dtype, vocabulary):
+    raw = normal(6, vocabulary, dtype=dtype) * 12
+    logits = PLAIN.cap_logits(raw, 30.0)
+    torch.testing.assert_close(fused.cap_logits(raw, 30.0), logits, rtol=1e-5, atol=1e-5)
+    logits[0, :300], logits[-1] = -torch.inf, torch.nan
+    temperature = torch.tensor([0.8, 0.4, 1e-6, 5, 1, 1], device=DEVICE)
+    got, expected = (kernels.draw_tempered(logits, temperature, integers(range(6))) for kernels in (fused, PLAIN))
+    torch.testing.assert_close(got[:-1], expected[:-1], rtol=1e-4, atol=1e-4)
+    assert torch.equal(got[:-1, 0], expected[:-1, 0]) and 0 <= got[-1, 0] < vocabulary
+    softmax = (logits[:-1] / temperature[:-1, None]).softmax(-1).to(dtype)
+    assert_rows_close(fused.tempered_softmax(logits, temperature, got, dtype)[:-1], softmax)
+
+
+@every_dtype
 @pytest.mark.parametrize("vocabulary", [641, 5000 if INTERPRETED else 126464])
 def test_sampling_floor(fused, dtype, vocabulary):
     limits = [(0, 5, 0.5), (1, 0, 1), (1, 1, 1), (1, 40, 1), (1, 2**31 - 1, 1), (1, 0, 0), (0.7, 0, 0.9), (2, 50, 0.6)]
@@ -312,6 +411,28 @@ def test_a_few_rows_through_a_narrowing_layer(fused, dtype, rows):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("method", [None, Fp8Linear(), IntegerLinear(8), IntegerLinear(4)])
+@pytest.mark.parametrize(("width", "inner"), [(4096, 12288), (2112, 2816)])
+@torch.no_grad()
+def test_an_mlp_gives_a_row_the_same_bits_under_every_tile(fused, method, width, inner):
+    if isinstance(method, Fp8Linear) and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    kernels, rows = type(fused)(method), normal(1024, width, dtype=torch.bfloat16)
+    sizes = ((width, 2 * inner), (inner, width))
+    layers = torch.nn.ModuleList(torch.nn.Linear(*each, False, DEVICE, torch.bfloat16) for each in sizes)
+
+    def mlp(kernels, rows):
+        return kernels.linear(kernels.swiglu_linear(kernels.as_input(rows), layers[0], None), layers[1])
+
+    exact = mlp(PLAIN, rows)
+    kernels.prepare(layers)
+    among_many = mlp(kernels, rows)
+    assert_rows_close(among_many, exact, {"": 0.01, "fp8": 0.08, "int8": 0.03, "int4": 0.2}[kernels.linear_method.name])
+    for count in (1, 16, 32, 33, 128, 256):
+        assert torch.equal(mlp(kernels, rows[:count]), among_many[:count]), count
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("width", "out_width"), [(12288, 4096), (18944, 3584), (9728, 2560), (5120, 2048)])
 def test_a_row_of_a_narrowing_layer_is_the_same_among_few_and_many(fused, width, out_width):
     layer = torch.nn.Linear(width, out_width, False, DEVICE, torch.bfloat16).requires_grad_(False)
@@ -342,3 +463,23 @@ def test_fp8_products_are_close_and_rows_do_not_affect_each_other(fused, in_trit
     assert_rows_close(quantized, block(PLAIN, residual), tolerance=0.12)
     residual[0, :3] = 1e4
     assert torch.equal(block(fp8, residual)[1:], quantized[1:])
+
+
+@every_dtype
+@pytest.mark.parametrize(("slots", "rank"), [(1, 16), (3, 24), (1, 128)])
+@pytest.mark.parametrize("fp8_inputs", [False, True])
+def test_lora_by_mode(fused, dtype, slots, rank, fp8_inputs):
+    """The width has a short last piece, and only the first tile of rows has tokens of the last slot."""
+    width, parts = 640, [range(128), range(128, 192), range(192, 256)]
+    adapter = LoraByMode(parts, width, DEVICE, dtype)
+    for selector in (Selector.of(slot + 1) for slot in range(slots)):
+        updates = {rows.start: LoraUpdate(normal(rank, width) / 25, normal(len(rows), rank) / 4) for rows in parts[::2]}
+        adapter.add(selector, updates)
+    modes = integers([2 * slots, 2, 1, 0] + [0, 3] * 18)
+    rows, outputs = normal(40, width, dtype=dtype), normal(40, 256, dtype=dtype)
+    inputs = Fp8Linear().as_input(rows) if fp8_inputs else rows
+    got = fused.lora(inputs, outputs.clone(), adapter, modes)
+    assert_rows_close(got, PLAIN.lora(inputs, outputs, adapter, modes))
+    assert torch.equal(got[modes < 2], outputs[modes < 2]) and not torch.equal(got[0], outputs[0])
+    if not fp8_inputs:
+        assert torch.equal(fused.lora(rows[1:2], outputs[1:2].clone(), adapter, modes[1:2].clone()), got[1:2])

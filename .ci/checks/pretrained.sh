@@ -5,4 +5,4 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 [[ ${1:-} == --install ]] && exit # Downloading by name is part of what this checks.
 
-ACDIR_TEST_HUB=1 .venv/bin/pytest tests/backends/test_{modernbert,smollm}.py "$@"
+ACDIR_TEST_HUB=1 .venv/bin/pytest tests/backends/test_{modernbert,smollm}.py tests/training/test_guide.py "$@"

@@ -9,12 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from acdir_server.api import (
+    admin_weights,
     chat,
     completions,
     fim,
     infill,
     judge,
     likelihood,
+    lora_adapters,
     models,
     monitoring,
     playground,
@@ -33,6 +35,7 @@ from acdir_server.utils.stats_file import StatsFile
 from acdir_server.version import __version__
 
 _ENDPOINTS = (chat, responses, completions, likelihood, judge, models, tokenization, monitoring, fim, infill)
+_ADMIN_ENDPOINTS = (admin_weights, lora_adapters)
 _BODIES = (
     *(chat.ChatRequest, completions.CompletionRequest, likelihood.LoglikelihoodRequest, judge.JudgeRequest),
     *(tokenization.TokenizeRequest, tokenization.DetokenizeRequest, responses.ResponsesRequest),
@@ -67,7 +70,7 @@ def create_app(planner: Planner, service: Service, options: ServerOptions, stats
         root_path=options.root_path,
     )
     app.state.context = context = Context(planner, service, options, stats)
-    for endpoint in _ENDPOINTS:
+    for endpoint in (*_ENDPOINTS, *(_ADMIN_ENDPOINTS if options.enable_admin else ())):
         app.include_router(endpoint.router, responses={"4XX": {"model": ErrorReply}, "5XX": {"model": ErrorReply}})
     app.include_router(playground.router)
     app.include_router(swagger.router)

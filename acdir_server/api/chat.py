@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.replies import Json, ReplyBuilder, ending, finite_logprob
-from acdir_server.api.schemas import EXAMPLE_PROMPT, GenerationRequest, openapi_body
+from acdir_server.api.schemas import EXAMPLE_PROMPT, TokenListingRequest, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result, TokenLogprob
@@ -75,7 +75,7 @@ def _part_text(part: Any) -> str:
     return text or ""
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(TokenListingRequest):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": EXAMPLE_PROMPT}]}]}
     )
@@ -99,9 +99,19 @@ class ChatReply(ReplyBuilder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
+    def __init__(self, body: ChatRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         super().__init__(body, jobs, config)
         self._readers: dict[Job, ReplyReader] = {}  # Of the choices whose streams have begun.
+        self._spells_ids = body.return_tokens_as_token_ids
+
+    def whole_lazily(self, results: Sequence[Result]) -> Json:
+        """vLLM's clients read a chat's `prompt_token_ids` beside the choices, in a stream too."""
+        prompt = {"prompt_token_ids": self.jobs[0].prompt.ids} if self.body.return_token_ids else {}
+        return prompt | super().whole_lazily(results)
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        prompt = {key: choice[key] for choice in choices if (key := "prompt_token_ids") in choice}
+        return prompt | super()._chunk(choices)
 
     def _whole_choice(self, result: Result) -> Json:
         message = result.message
@@ -134,7 +144,8 @@ class ChatReply(ReplyBuilder):
 
     def _token(self, token_id: int, logprob: float) -> Json:
         raw = self.tokenizer.token_bytes(token_id)
-        return {"token": raw.decode(errors="replace"), "logprob": finite_logprob(logprob), "bytes": list(raw)}
+        name = f"token_id:{token_id}" if self._spells_ids else raw.decode(errors="replace")
+        return {"token": name, "logprob": finite_logprob(logprob), "bytes": list(raw)}
 
 
 @router.post("/v1/chat/completions", openapi_extra=openapi_body(ChatRequest))

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, SkipValidation, field_validator
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.replies import Json, ReplyBuilder, finite_logprob
-from acdir_server.api.schemas import EXAMPLE_PROMPT, GenerationRequest, is_ids, openapi_body, split_prompts
+from acdir_server.api.schemas import EXAMPLE_PROMPT, TokenListingRequest, is_ids, openapi_body, split_prompts
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result, TokenLogprob
@@ -22,7 +22,7 @@ router = APIRouter()
 Masks = dict[Literal["masks"], int]
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(TokenListingRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": EXAMPLE_PROMPT, "max_tokens": 16}]})
 
     prompt: str | list[str] | list[int] | list[list[int]] = Field(
@@ -81,6 +81,7 @@ class CompletionReply(ReplyBuilder):
     def __init__(self, body: CompletionRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         super().__init__(body, jobs, config)
         self._echoed = body.echoed_prompts()
+        self._spells_ids = body.return_tokens_as_token_ids
         # For each choice: the number of characters decoded so far, and a decoder that holds a partial character.
         self._lengths: dict[int, int] = defaultdict(int)
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
@@ -131,7 +132,7 @@ class CompletionReply(ReplyBuilder):
 
     def _name(self, token_id: int) -> str:
         """Return the token's key in `top_logprobs`. Tokens that are not valid UTF-8 get distinct keys too."""
-        raw = self.tokenizer.token_bytes(token_id)
+        raw = b"" if self._spells_ids else self.tokenizer.token_bytes(token_id)
         try:
             return raw.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:

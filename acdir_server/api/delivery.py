@@ -146,6 +146,8 @@ class Delivery(Response):
             raise EngineStoppedError(failure)
         if result.status == "cancelled":
             raise EngineStoppedError("The server is shutting down. Send the request again once it is back.")
+        if result.refused:
+            raise RequestError(str(result.error))
         if result.too_large:
             raise RequestError(str(result.error), code="limit_exceeded")
         raise GenerationError(result.error or "Generation failed.")

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from acdir_server.api.wire import json_response
-from acdir_server.errors import EngineStoppedError, GenerationError, OverloadedError, RequestError
+from acdir_server.errors import EngineAsleepError, EngineStoppedError, GenerationError, OverloadedError, RequestError
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ApiError():
             return error
         case RequestError():
-            return ApiError(400, str(error), error.param, error.code)
+            return ApiError(404 if error.code == "model_not_found" else 400, str(error), error.param, error.code)
         case ValidationError():
             problem = error.errors(include_url=False, include_input=False)[0]
             field = ".".join(map(str, problem["loc"]))
@@ -61,6 +61,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(429, str(error), code="too_many_waiting")
         case EngineStoppedError():
             return ApiError(503, str(error), code="engine_stopped")
+        case EngineAsleepError():
+            return ApiError(503, str(error), code="engine_asleep")
         case GenerationError():
             return ApiError(500, str(error), code="generation_failed")
         case ClientDisconnect():

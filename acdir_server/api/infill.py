@@ -161,4 +161,5 @@ async def infill(request: Request) -> Response:
         body, jobs = await context.parser.plan(request, InfillRequest, context.service.load().waiting, fitter)
     except _NothingToPredict:
         return json_response({"content": ""})
-    return submit(context, InfillReply(body, jobs, context.config.model_id, fitter.has_cut))
+    model = jobs[0].settings.model or context.config.model_id
+    return submit(context, InfillReply(body, jobs, model, fitter.has_cut))

@@ -41,7 +41,6 @@ def _describe(schema: dict[str, Any]) -> None:
 class JudgeRequest(RequestSettings):
     model_config = ConfigDict(extra="ignore", json_schema_extra=_describe)
 
-    model: str | None = Field(None, description="Any name. Replies name the served model.")
     messages: list[Message] | None = Field(None, min_length=1, fail_fast=True, description="The chat that is answered.")
     prompt: str | list[int] | None = Field(
         None, description="In place of `messages`: text or token ids. No template is applied."
@@ -108,7 +107,7 @@ class JudgeReply:
             "id": f"judge-acdir-{first.request_id}",
             "object": "list",
             "created": int(first.received),
-            "model": self._config.model_id,
+            "model": first.settings.model or self._config.model_id,
             "data": data,
             "usage": usage_object(row["prompt_tokens"] + self._answer_tokens, 0, row["cached_tokens"], self._config),
         }

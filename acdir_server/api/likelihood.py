@@ -1,28 +1,28 @@
 """`/v1/loglikelihood`: its request, reply and route."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, field_validator
 
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.limits import check_count
 from acdir_server.api.official_fields import translate_official_fields
-from acdir_server.api.replies import Json, usage_object
+from acdir_server.api.replies import Json, finite_logprob, usage_object
 from acdir_server.api.reply_size import ROW_BYTES
 from acdir_server.api.request_ids import with_client_id
 from acdir_server.api.request_parser import retry_count
 from acdir_server.api.schemas import is_ids, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
-from acdir_server.jobs import Job, Result
+from acdir_server.jobs import Job, Likelihood, Result
 from acdir_server.planner import Input, Raw
 from acdir_server.settings import RequestSettings, ScoringSettings
 
 MAX_MASKED_TOKENS = 2**25  # 1,024 continuations of 256 tokens, at the default 128 samples.
+_LOGPROB_BYTES = 20
 _EXAMPLE: list[Any] = [{"context": "12 + 30 =", "continuation": continuation} for continuation in (" 42", " 32")]
 
 router = APIRouter()
@@ -31,6 +31,9 @@ router = APIRouter()
 class ScoringItem(BaseModel):
     context: str | list[int] = Field(description="Text or token ids. No template is applied. It may be empty.")
     continuation: str | list[int] = Field(description="The text or token ids to score.")
+    masks: SkipValidation[list[list[int]] | None] = Field(  # The planner checks them.
+        None, description="Lists of positions in the continuation. Each is masked in turn, and its tokens are scored."
+    )
 
     @field_validator("context", "continuation", mode="wrap")
     @classmethod
@@ -44,9 +47,10 @@ class ScoringItem(BaseModel):
 class LoglikelihoodRequest(ScoringSettings):
     model_config = ConfigDict(extra="ignore", json_schema_extra={"examples": [{"items": _EXAMPLE}]})
 
-    model: str | None = Field(None, description="Any name. Replies name the served model.")
     items: list[ScoringItem] = Field(
-        min_length=1, fail_fast=True, description="Each has a `context` and a `continuation`, as text or token ids."
+        min_length=1,
+        fail_fast=True,
+        description="Each has a `context` and a `continuation`, as text or token ids, and may have `masks`.",
     )
 
     def inputs(self) -> list[Input]:
@@ -75,23 +79,32 @@ def _check_masked_tokens(jobs: Sequence[Job]) -> None:
         )
 
 
+def _entry(likelihood: Likelihood) -> Json:
+    entry = dict(vars(likelihood))
+    if by_mask := entry.pop("token_logprobs"):
+        entry["token_logprobs"] = [list(map(finite_logprob, logprobs)) for logprobs in by_mask]
+    return entry
+
+
 class LikelihoodReply:
     def __init__(self, body: LoglikelihoodRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
         self.body = body
         self.jobs = jobs
-        self.estimated_bytes = len(body.items) * ROW_BYTES
+        positions = sum(len(mask) for item in body.items for mask in item.masks or ())
+        self.logprob_bytes = positions * _LOGPROB_BYTES
+        self.estimated_bytes = len(body.items) * ROW_BYTES + self.logprob_bytes
         self._config = config
 
     def whole(self, results: Sequence[Result]) -> Json:
         """Return the reply. Items with the same context share a stats row, and `usage` counts that context once."""
-        data = [asdict(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
+        data = [_entry(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
         rows, first = [result.stats for result in results], self.jobs[0]
         tokens = sum(row["prompt_tokens"] + row["scored_tokens"] for row in rows)
         return {
             "id": f"score-acdir-{first.request_id}",
             "object": "list",
             "created": int(first.received),
-            "model": self._config.model_id,
+            "model": first.settings.model or self._config.model_id,
             "data": sorted(data, key=lambda entry: entry["index"]),
             "usage": usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows), self._config),
         }
@@ -106,7 +119,15 @@ async def loglikelihood(request: Request) -> Response:
     waiting = context.service.load().waiting
     body, jobs = await context.parser.read(request, lambda data: _plan(context, data, waiting, retry_count(request)))
     _check_masked_tokens(jobs)
-    return submit(context, LikelihoodReply(body, with_client_id(jobs, request.scope), context.config))
+    reply = LikelihoodReply(body, with_client_id(jobs, request.scope), context.config)
+    if reply.logprob_bytes > (limit := context.options.max_reply_bytes):
+        raise RequestError(
+            f"A reply may have at most {limit} bytes (--max_reply_bytes), and these masks' scores could take "
+            f"{reply.logprob_bytes}. Send fewer masks at once.",
+            "items",
+            "limit_exceeded",
+        )
+    return submit(context, reply)
 
 
 def _plan(
@@ -117,7 +138,7 @@ def _plan(
     for each in body.inputs():
         context.parser.refuse_overlong(each)
     context.parser.check_room(1, waiting)
-    items = [(item.context, item.continuation) for item in body.items]
+    items = [(item.context, item.continuation, item.masks) for item in body.items]
     jobs = context.planner.scoring_jobs(items, body.settings(), retries)
     check_count(len(jobs), "different contexts", "max_waiting_sequences", context.options, "items")
     return body, jobs

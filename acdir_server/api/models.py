@@ -1,39 +1,38 @@
-"""`/v1/models`: the served model."""
+"""`/v1/models`: the served model, and its adapters."""
 
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from acdir_server.api.context import Context
-from acdir_server.api.errors import ApiError
 from acdir_server.api.wire import json_response
-from acdir_server.config.engine_config import ACTOR_ONLY_ID
 
 router = APIRouter()
 
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    """The one model that this server runs."""
-    return json_response({"object": "list", "data": [_model(Context.of(request))]})
+    """The base model, and then each adapter."""
+    return json_response({"object": "list", "data": _models(Context.of(request))})
 
 
 @router.get("/v1/models/{model_id:path}")
 async def retrieve_model(request: Request, model_id: str) -> Response:
-    """The served model, by its id."""
+    """The base model or an adapter, by its id."""
     context = Context.of(request)
-    model = _model(context)
-    if model_id != model["id"] and (model_id != ACTOR_ONLY_ID or context.config.critic_path):
-        raise ApiError(404, f"This server runs {model['id']!r}, not {model_id!r}.", "model", "model_not_found")
-    return json_response(model)
+    base, *adapters = _models(context)
+    name = context.config.adapters.resolve(model_id)
+    return json_response(next((each for each in adapters if each["id"] == name), base))
 
 
-def _model(context: Context) -> dict[str, Any]:
+def _models(context: Context) -> list[dict[str, Any]]:
     config = context.config
-    return {
+    base = {
         "id": config.model_id,
         "object": "model",
         "created": context.started,
         "owned_by": "acdir",
         "max_model_len": config.context,
     }
+    adapters = config.adapters.served.values()
+    return [base, *(base | {"id": each.name, "root": each.path, "parent": config.model_id} for each in adapters)]

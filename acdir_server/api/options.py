@@ -38,6 +38,9 @@ class ServerOptions(BaseModel):
         default_factory=list,
         description="Pages that may call the server (CORS), such as `http://localhost:3000`, or `*`. Default: none.",
     )
+    enable_admin: bool = Field(
+        False, description="Serve the routes that reload weights, load adapters and sleep. They read the server's disk."
+    )
     root_path: str = Field("", description="The path under which a proxy serves this server, such as `/llm`.")
     stats_jsonl: str | None = Field(
         default_factory=lambda: os.environ.get("ACDIR_SERVER_STATS_JSONL"),

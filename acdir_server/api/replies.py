@@ -43,8 +43,9 @@ class ReplyBuilder:
         self._head = {
             "id": self.id_prefix + jobs[0].request_id,
             "created": int(jobs[0].received),
-            "model": config.model_id,
+            "model": jobs[0].settings.model or config.model_id,
         }
+        self._sent_prompts: set[Job] = set()  # The choices whose streams have had their `prompt_token_ids`.
 
     def whole(self, results: Sequence[Result]) -> Json:
         reply = self.whole_lazily(results)
@@ -53,19 +54,23 @@ class ReplyBuilder:
     def whole_lazily(self, results: Sequence[Result]) -> Json:
         """Return the reply with `choices` as an iterator: as objects, logprobs take ten times the memory of JSON."""
         picked = pick_best(results)
-        choices = (self._whole_choice(result) | {"index": index} for index, result in enumerate(picked))
+        choices = (
+            self._whole_choice(result) | _prompt_ids(result.job) | _token_ids(result.job, result) | {"index": index}
+            for index, result in enumerate(picked)
+        )
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(results)}
 
     def opening_chunks(self) -> list[Json]:
-        return [self._chunk([self._choice(job, text, [])]) for job in self.jobs if (text := self._opening(job))]
+        return [self._chunk_of(job, self._choice(job, text, [])) for job in self.jobs if (text := self._opening(job))]
 
     def chunk(self, event: Event) -> Json:
+        job = event.job
         if isinstance(event, Delta):
-            return self._chunk([self._choice(event.job, self._piece(event.job, event.text), event.logprobs)])
+            return self._chunk_of(job, self._choice(job, self._piece(job, event.text), event.logprobs), event)
         if isinstance(event, Step):
             step = {"acdir": {"step": event.record}}
-            return self._chunk([self._choice(event.job, self._piece(event.job, None), []) | step])
-        return self._chunk([self._last_choice(event)])
+            return self._chunk_of(job, self._choice(job, self._piece(job, None), []) | step)
+        return self._chunk_of(job, self._last_choice(event))
 
     def usage_chunk(self, results: Sequence[Result]) -> Json:
         return self._chunk([]) | {"usage": self._usage(results)}
@@ -81,6 +86,13 @@ class ReplyBuilder:
             cached=sum(min(row["cached_tokens"] for row in rows) for rows in by_prompt.values()),
             config=self._config,
         )
+
+    def _chunk_of(self, job: Job, choice: Json, delta: Delta | None = None) -> Json:
+        """Return a choice's chunk. Under `return_token_ids` it has the new tokens, and the first has the prompt's."""
+        if job not in self._sent_prompts:
+            self._sent_prompts.add(job)
+            choice |= _prompt_ids(job)
+        return self._chunk([choice | _token_ids(job, delta)])
 
     def _chunk(self, choices: list[Json]) -> Json:
         usage: Json = {"usage": None} if self.wants_usage else {}
@@ -109,6 +121,16 @@ class ReplyBuilder:
 
     def _logprobs(self, job: Job, logprobs: Sequence[TokenLogprob]) -> Json:
         raise NotImplementedError
+
+
+def _prompt_ids(job: Job) -> Json:
+    return {"prompt_token_ids": job.prompt.ids} if job.settings.return_token_ids else {}
+
+
+def _token_ids(job: Job, event: Delta | Result | None) -> Json:
+    if not job.settings.return_token_ids:
+        return {}
+    return {"token_ids": event.token_ids if event else [], "commit_steps": event.commit_steps if event else []}
 
 
 def finite_logprob(logprob: float) -> float:

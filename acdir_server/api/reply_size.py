@@ -10,13 +10,15 @@ from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.settings import MAX_WINDOW, STEPLESS_POLICIES, USUAL_GEN_LENGTH
+from acdir_server.settings.algorithms import ALGORITHMS
 
 # Typical sizes in bytes of JSON.
 ROW_BYTES = 2500
 _LOGPROB = 70
+_TOKEN_ID = 7
 _TRACED_TOKEN = 100
 _TRACED_STEP = 100
-_TRACED_REMASKS = 600  # The worst case for one position's remasks and refills, with the passes that they add.
+_TRACED_REMASK = 300  # One remask and its refill, with the passes that they add.
 _TRACED_EDITS = 200
 _TRACED_SCORE = 45
 
@@ -30,6 +32,7 @@ _REMEDIES = {
     "structured_outputs": "Each choice's stats row repeats the form that it is held to. Shorten that, or lower n",
     "echo": "Each choice repeats its prompt. Leave out echo, or lower n",
     "top_logprobs": "Ask for fewer log-probabilities, a shorter canvas or fewer choices",
+    "return_token_ids": "Each choice repeats its prompt's ids. Leave out return_token_ids, or lower n",
     "trace": "Leave out trace, or ask for a shorter canvas or fewer choices",
     "trace_scores": "Leave out trace_scores, or ask for a shorter canvas, fewer tries or fewer choices",
 }
@@ -76,8 +79,11 @@ def estimate_reply_bytes(body: GenerationRequest, jobs: Sequence[Job]) -> dict[s
         sizes["echo"] = settings.n * sum(max(len(json.dumps(prompt)), job.prompt.chars) for prompt, job in prompts)
     if settings.top_logprobs is not None:
         sizes["top_logprobs"] = tokens * (1 + settings.top_logprobs) * _LOGPROB
+    if settings.return_token_ids:
+        sizes["return_token_ids"] = (2 * tokens + sum(len(job.prompt.ids) for job in jobs)) * _TOKEN_ID
     if settings.trace:
-        per_token = _TRACED_TOKEN + _TRACED_REMASKS * (settings.remask_method != "actor_only")
+        may_remask = settings.remask_method != "actor_only" or settings.algorithm not in ALGORITHMS
+        per_token = _TRACED_TOKEN + _TRACED_REMASK * settings.max_remasks_per_position * may_remask
         per_token += _TRACED_EDITS * (settings.edit_threshold is not None)
         if settings.algorithm == "renoise":  # Every step may change every token.
             per_token = _TRACED_TOKEN * settings.max_denoising_steps

@@ -90,6 +90,9 @@ class RequestParser:
         translated = translate_official_fields(data)
         self._fields.check(translated, model)
         check_start_options(translated, self._planner.config)
+        if not self._planner.config.adapters.slots and isinstance(translated.get("model"), str):
+            # A server without adapter slots answers under any model name.
+            return {name: value for name, value in translated.items() if name != "model"}
         return translated
 
     def _plan(self, data: Mapping[str, Any], model: type[Body], waiting: int, retries: int) -> tuple[Body, list[Job]]:

@@ -1,7 +1,7 @@
 """Request bodies that the endpoints share: OpenAI's fields on top of ACDiR's settings."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -17,11 +17,11 @@ class StreamOptions(BaseModel):
 
 
 class GenerationRequest(RequestSettings):
-    """The fields that chat and completion requests share. `fields.py` checks undeclared fields."""
+    """The fields that all generating routes share. `fields.py` checks undeclared fields."""
 
     model_config = ConfigDict(extra="ignore")
+    lists_tokens: ClassVar[bool] = False  # Whether the route's reply has a place for token ids.
 
-    model: str | None = Field(None, description="Any name. Replies name the served model.")
     max_completion_tokens: int | None = Field(None, description="The same as `max_tokens`, and wins over it.")
     stream: bool = Field(False, description="Send the reply as server-sent events.")
     stream_options: StreamOptions | None = Field(None, description="`include_usage` ends a stream with `usage`.")
@@ -51,7 +51,21 @@ class GenerationRequest(RequestSettings):
                 "best_of",
                 "unsupported_parameter",
             )
+        if self.return_token_ids and not self.lists_tokens:
+            raise RequestError(
+                "This route returns no token ids. Use /v1/chat/completions or /v1/completions.",
+                "return_token_ids",
+                "unsupported_parameter",
+            )
         return RequestSettings.model_validate(self.named(RequestSettings) | {"top_logprobs": self.alternatives()})
+
+
+class TokenListingRequest(GenerationRequest):
+    """A request whose reply can list its tokens: a chat or a completion."""
+
+    lists_tokens = True
+
+    return_tokens_as_token_ids: bool = Field(False, description="In `logprobs`, spell each token as `token_id:N`.")
 
 
 def split_prompts(prompt: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from acdir_server.settings.introspection import choices
 
 # The strings in these settings are numbers, or names that the server offers.
 _CHECKED_STRINGS = {"algorithm", "count_logit_bias", "logit_bias", "remask_method", "tool_choice", "unmask_policy"}
+_CHECKED_STRINGS |= {"model", "critic"}
 # A new request setting counts as free text unless it is in `_CHECKED_STRINGS` or has a fixed list of values.
 _FREE_TEXT = {
     *(name for name, field in RequestSettings.model_fields.items() if not choices(field)),

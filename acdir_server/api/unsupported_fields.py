@@ -54,11 +54,8 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("reasoning_effort", "reasoning", "thinking", "enable_thinking"), ()),
         "verbosity": ("medium",),
     },
-    "A request cannot change the model or its template. Start a server with the one you need": dict.fromkeys(
+    "Start the server with --lora_modules, and name the adapter in model": dict.fromkeys(
         ("lora_path", "lora_request", "lora"), ([],)
-    ),
-    "Replies hold no token ids. Ask for trace, whose commits have them": dict.fromkeys(
-        ("return_token_ids", "return_tokens_as_token_ids"), (False,)
     ),
     "Ask /v1/completions for logprobs": {"n_probs": (0,)},
     "Prompts get no likelihoods here. Use /v1/loglikelihood": {"prompt_logprobs": ()},
@@ -71,6 +68,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
     "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "canvas": (), "echo": (False,)},
     "Only /v1/chat/completions has it. Leave it out": {"messages": ([],)},
     "Only /v1/chat/completions and /v1/responses have it. Leave it out": {"tools": ([],)},
+    "Only /v1/chat/completions and /v1/completions have it. Leave it out": {"return_tokens_as_token_ids": (False,)},
 }
 UNSUPPORTED = {name: (neutral, reason) for reason, fields in _BY_REASON.items() for name, neutral in fields.items()}
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from acdir_server.bench import workloads
-from acdir_server.bench.options import BenchOptions
+from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.workloads import FIXED, QUIET_CRITIC, Call
 from acdir_server.errors import UsageError
 from acdir_server.networks.card import ActorCard
@@ -21,7 +21,9 @@ _FULL, _DUAL = {"llada_fast_mode": "full_window"}, {"llada_fast_mode": "dual_cac
 _CHEAP_REFRESH = {**_DUAL, "cache_refresh_blocks": 0}
 # No canvas can end early, since it would need more agreeing steps than it has.
 _FIXED_CANVAS = {"max_denoising_steps": 16, "stability_threshold": 16}
+_NEVER_CONFIDENT = {"unmask_policy": "threshold", "confidence_threshold": 1}
 _FP8 = {"quantization": "fp8"}
+_LORA = {"lora_modules": [f"lora={SHAPES / 'rank-16-lora'}"]}  # It has only a config, so it needs random weights.
 _INTEGERS = {"int8": 12, "int4": 8}  # Each format's memory budget for an 8B model, in GiB.
 
 
@@ -40,13 +42,26 @@ def standard_calls(bench: BenchOptions, gen_length: int, count: int, settings: d
     return workloads.random_prompts(count, bench.prompt_tokens, {**FIXED, "gen_length": gen_length, **settings})
 
 
+def main_cases(card: ActorCard, on_gpu: bool) -> list[str]:
+    """Return the names of the cases that run by default."""
+    if not (on_gpu or card.block_causal):
+        return DEMO_CASES
+    if card.seeded_blocks:
+        return THREE_MODE_MAIN_CASES
+    if card.canvas_length:
+        return CANVAS_MAIN_CASES
+    return BLOCK_CAUSAL_MAIN_CASES if card.block_causal else MAIN_CASES
+
+
 def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: ActorCard | None = None) -> list[Case]:
     """Return every benchmark case for the model's card, or for LLaDA if there is no card."""
 
-    def standard(name: str, settings: dict[str, Any], clients: int, server: dict[str, Any], series: str = "") -> Case:
+    def standard(
+        name: str, settings: dict[str, Any], clients: int, server: dict[str, Any], series: str = "", limit: bool = True
+    ) -> Case:
         count = 2 if clients == 1 else clients
         calls = partial(standard_calls, bench, gen_length, count, settings)
-        return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, True, series or None)
+        return Case(name + f"_{clients}" * (clients > 1), clients, calls, server, limit, series or None)
 
     def few_shot(settings: dict[str, Any], name: str = "few_shot") -> Case:
         calls = partial(workloads.random_prompts, 32, 1024, {**FIXED, "gen_length": 256, **settings})
@@ -55,8 +70,9 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
     if card and card.canvas_length:
         within_24_gb = {"quantization": "int4", "max_memory_gib": 22}
         formats: dict[str, dict[str, Any]] = {"": {}, "fp8_": _FP8, "int4_": within_24_gb}
-        return [
-            replace(standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas"), has_limit=False)
+        generate = partial(standard_calls, bench, gen_length, 1, _FIXED_CANVAS)
+        return [Case("transformers_generate", 1, generate, None, series="transformers")] + [
+            standard(f"{name}canvas", _FIXED_CANVAS, clients, server, f"{name}canvas")
             for name, server in formats.items()
             for clients in (1, 32)
         ]
@@ -64,14 +80,14 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         # The salt keeps one algorithm from finding another's prompts in the cache.
         own = {name: {"algorithm": name, "cache_salt": name} for name in THREE_MODE_MAIN_CASES}
         return [
-            replace(standard(name, settings, clients, {}, name), has_limit=name == "autoregressive")
+            standard(name, settings, clients, {}, name, limit=name == "autoregressive")
             for name, settings in own.items()
             for clients in (1, 32)
         ]
     if card and card.block_causal:
         ours = [standard("exact_cache", {}, clients, {}, "ACDiR") for clients in (1, 32, 128)]
         peers = [
-            replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy"), has_limit=False, peer=True)
+            replace(standard("lmdeploy_engine", {}, case.clients, {}, "LMDeploy", limit=False), peer=True)
             for case in ours
         ]
         # With a KV cache, the plain loop's rate hardly depends on canvas length, and a full canvas takes a minute.
@@ -99,10 +115,18 @@ def all_cases(bench: BenchOptions, gen_length: int, with_critic: bool, card: Act
         *(standard("dual_cache", _DUAL, clients, {}, "dual_cache") for clients in (1, 4, 16, 32)),
         few_shot(_DUAL),
         *(standard("speculate", _DUAL | {"speculate": 3}, clients, {}) for clients in (1, 32)),
+        # No random prediction reaches the threshold, so each of these commits one token a pass.
+        standard("one_token", _DUAL | {"block_steps": 32}, 1, {}),
+        standard("one_token_threshold", _DUAL | _NEVER_CONFIDENT, 1, {}, limit=False),
+        standard("one_token_gate", _DUAL | _NEVER_CONFIDENT | {"unmask_policy": "critic"}, 1, {}, limit=False),
         standard("cheap_refresh", _CHEAP_REFRESH, 32, {}),
         few_shot(_CHEAP_REFRESH, "few_shot_cheap_refresh"),
         standard("fp8_cheap_refresh", _CHEAP_REFRESH, 32, _FP8),
         *(standard("dual_cache_critic", _DUAL | QUIET_CRITIC, clients, {}) for clients in (1, 32)),
+        *(
+            standard(f"lora_{mode}", {"llada_fast_mode": mode, "model": "lora"}, clients, _LORA, limit=False)
+            for mode, clients in (("full_window", 1), ("dual_cache", 1), ("dual_cache", 32))
+        ),
         standard("fp8_full_window", _FULL, 1, _FP8, "full_window, FP8"),
         *(standard("fp8_dual_cache", _DUAL, clients, _FP8, "dual_cache, FP8") for clients in (1, 4, 16, 32)),
         standard("lmdeploy_full_window", _FULL, 1, {"actor_forward_backend": "lmdeploy"}),

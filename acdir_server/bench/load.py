@@ -74,7 +74,7 @@ async def _time(server: AsyncClient, url: str, call: Call) -> Timing:
         latency = time.perf_counter() - began
         return Timing(latency, latency, len(call.prompt), sum(score["tokens"] for score in scores))
     route, field = ("chat/completions", "messages") if call.is_chat else ("completions", "prompt")
-    body = {"model": "bench", field: call.prompt, "stream_options": {"include_usage": True}, **call.settings}
+    body = {field: call.prompt, "stream_options": {"include_usage": True}, **call.settings}
     began, first_text, usage = time.perf_counter(), None, None
     async for chunk in server.stream(route, body):
         usage = chunk.get("usage") or usage

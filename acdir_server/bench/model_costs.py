@@ -19,12 +19,13 @@ def model_costs(config: TransformerConfig, method: LinearMethod, dtype: torch.dt
         sum(method.stored_bytes(math.prod(shape[:-1]), shape[-1], dtype) for shape in own) for own in (dense, routed)
     )
     share = config.experts.per_token / config.experts.count if config.experts else 0.0
-    head = config.embedding_size * config.d_model
+    in_use = config.random_experts_in_use / config.experts.count if config.experts else 1.0
+    head = config.embedding_size * config.d_model * (1 + bool(config.card.canvas_length))  # Self-conditioning too.
     widths = [config.of_layer(layer).qkv_widths for layer in range(config.n_layers)]
     return ModelCosts(
         dense_bytes=dense_bytes + head * dtype.itemsize,
-        expert_bytes=expert_bytes,
-        expert_share=share,
+        expert_bytes=round(expert_bytes * in_use),
+        expert_share=share / in_use,
         bytes_per_key=sum(keys + values for _, keys, values in widths) * dtype.itemsize,
         operations_per_token=round(2 * (sum(map(math.prod, dense)) + share * sum(map(math.prod, routed)))),
         operations_per_pair=4 * sum(queries for queries, _, _ in widths),

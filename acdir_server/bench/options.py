@@ -8,15 +8,22 @@ from pydantic import BaseModel, ConfigDict, Field
 from acdir_server.settings import Length
 
 SHAPES = Path(__file__).parent / "shapes"
+Shape = Literal[
+    "llada-8b",
+    "dream-7b",
+    "sdar-8b",
+    "llada2-mini",
+    "diffusiongemma-26b",
+    "diffusiongemma-26b-all-experts",
+    "nemotron-8b",
+]
 
 
 class BenchOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    shape: Literal["llada-8b", "dream-7b", "sdar-8b", "llada2-mini", "diffusiongemma-26b", "nemotron-8b"] | None = (
-        Field(
-            None, description="A model's shape, with random weights. Default: `llada-8b` on a GPU, without `ckpt_path`."
-        )
+    shape: Shape | None = Field(
+        None, description="A model's shape, with random weights. Default: `llada-8b` on a GPU, without `ckpt_path`."
     )
     cases: list[str] | None = Field(
         None, description="Names or patterns such as `dual*`. Default: the main cases on a GPU, `demo` on a CPU."

@@ -46,6 +46,12 @@ def passes_of(job: Job, card: ActorCard | None = None) -> Iterator[Pass]:
     if job.settings.algorithm == "autoregressive":
         yield from (Pass(offset if keys == offset else 1, keys, 1) for keys in range(offset, whole))
         return
+    if card and card.canvas_length:  # A canvas's first step also encodes the prompt or the previous canvas.
+        for start in range(offset, whole, length):
+            encoded, stored = start - stored, start
+            steps = range(job.settings.max_denoising_steps)
+            yield from (Pass(length + encoded * (step == 0), start + length, length) for step in steps)
+        return
     for start, stop, is_first, _ in steps_of(job, card):
         if card and card.block_causal:  # A block's first step also caches the prompt or the previous block.
             yield Pass(stop - stored, stop, stop - start)

@@ -1,6 +1,5 @@
 """One run of the benchmark: the baselines first, then each server with its cases."""
 
-import gc
 import logging
 from typing import Any
 
@@ -10,14 +9,10 @@ from torch import Tensor
 from acdir_server.bench.baselines import Baselines, logit_error
 from acdir_server.bench.card_rates import measure_card
 from acdir_server.bench.cases import (
-    BLOCK_CAUSAL_MAIN_CASES,
-    CANVAS_MAIN_CASES,
-    DEMO_CASES,
-    MAIN_CASES,
-    THREE_MODE_MAIN_CASES,
     Case,
     all_cases,
     choose_cases,
+    main_cases,
 )
 from acdir_server.bench.child import serving
 from acdir_server.bench.gpu_peak import GpuPeak
@@ -26,17 +21,19 @@ from acdir_server.bench.model_costs import model_costs
 from acdir_server.bench.options import SHAPES, BenchOptions
 from acdir_server.bench.passes import job_of, passes_of
 from acdir_server.bench.peer import run_peer
+from acdir_server.bench.transformers_generate import run_generate
 from acdir_server.bench.workloads import Call
 from acdir_server.config.engine_config import DEMO_ACTOR, EngineConfig
 from acdir_server.engine.loading.budget import GIB
-from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_device, choose_dtype
+from acdir_server.engine.loading.devices import LINEAR_METHODS, choose_device, choose_dtype, free_unused_memory
 from acdir_server.errors import GenerationError, UsageError
 from acdir_server.metrics.physical_limit import limit_seconds
 from acdir_server.networks.card import ActorCard
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
-from acdir_server.settings import SCHEDULE_SETTINGS, DecodingSettings
+from acdir_server.settings import DecodingSettings
+from acdir_server.settings.algorithms import SCHEDULE_SETTINGS
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
@@ -68,9 +65,9 @@ def _with_standard_schedule(options: EngineOptions, card: ActorCard) -> EngineOp
     return EngineOptions(**named)
 
 
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def _lacks_critic(call: Call, config: EngineConfig) -> bool:
+    method, policy = call.settings.get("remask_method", "actor_only"), call.settings.get("unmask_policy", "confidence")
+    return method not in config.remask_methods or policy not in config.unmask_policies
 
 
 class Suite:
@@ -87,16 +84,12 @@ class Suite:
         self.options = _with_standard_schedule(self.options, card)
         self._config = config = EngineConfig(self.options)
         cases = all_cases(bench, Planner(config).defaults.gen_length, config.critic_config is not None, card)
-        main_cases = BLOCK_CAUSAL_MAIN_CASES if card.block_causal else MAIN_CASES
-        main_cases = CANVAS_MAIN_CASES if card.canvas_length else main_cases
-        main_cases = THREE_MODE_MAIN_CASES if card.seeded_blocks else main_cases
-        patterns = bench.cases or (main_cases if self.device.type == "cuda" or card.block_causal else DEMO_CASES)
-        self.cases = choose_cases(cases, patterns)
+        self.cases = choose_cases(cases, bench.cases or main_cases(card, self.device.type == "cuda"))
         if not bench.cases and self.device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
             log.warning("This card has no FP8, so those cases are left out.")
             self.cases = [case for case in self.cases if self._quantization(case) != "fp8"]
         for case in self.cases:  # Report missing data or a missing critic now, not minutes into the run.
-            if {call.settings.get("remask_method", "actor_only") for call in case.calls()} - config.remask_methods:
+            if any(_lacks_critic(call, config) for call in case.calls()):
                 raise UsageError(f"The case {case.name} needs a critic. Give --critic_ckpt_path, or leave it out.")
         weights = "demo" if config.is_demo else "the checkpoint's"
         cpu = f"CPU, {torch.get_num_threads()} threads"
@@ -116,9 +109,11 @@ class Suite:
         """Run the cases, filling `report`. If one server fails, the other servers' cases still run."""
         limits = self._limits()
         card = self._config.card
-        if not (card.canvas_length or card.seeded_blocks):  # The plain loop has neither sampler.
+        if card.canvas_length:
+            self._transformers_generate()
+        elif not card.seeded_blocks:  # The plain loop lacks Nemotron's sampler.
             self._baselines()
-        _free_memory()
+        free_unused_memory()
         served = [case for case in self.cases if case.server is not None and not case.peer]
         servers = [case.server or {} for case in served]
         for index, server in enumerate(servers):
@@ -154,6 +149,14 @@ class Suite:
             limits[case.name] = limit_seconds(requests, case.clients, costs, rates)
         return limits
 
+    def _transformers_generate(self) -> None:
+        dtype = choose_dtype(self.options.actor_forward_dtype, self.device)
+        for case in (case for case in self.cases if case.server is None):
+            try:
+                self._add(case, run_generate(self._config, self.device, dtype, case.calls()).figures())
+            except torch.OutOfMemoryError:
+                log.error("transformers ran out of memory. It needs twice the weights' size to build a random model.")
+
     def _baselines(self) -> None:
         """Measure the plain loops, and the logit error of each weight format in use."""
         plain = [case for case in self.cases if case.server is None]
@@ -171,7 +174,7 @@ class Suite:
             if formats:
                 logits[quantization] = baselines.probe_logits()
             del baselines
-            _free_memory()
+            free_unused_memory()
         for name in logits.keys() - {"none"}:
             self.report[f"{name}_logit_error"] = logit_error(logits["none"], logits[name])
 
@@ -185,6 +188,7 @@ class Suite:
                 after = child.health()
                 memory = peak.bytes or after["peak_memory_bytes"]
                 figures = run.figures() | {name: after[name] - before[name] for name in ("passes", "graph_passes")}
+                figures["ms_per_pass"] = 1000 * run.seconds / max(figures["passes"], 1)
                 figures |= {"peak_memory_gib": memory / GIB, "start_s": child.start_s, "engine": after["engine"]}
                 if limit := limits.get(case.name):
                     figures |= {"limit_tokens_per_s": run.tokens / limit, "share_of_limit": limit / run.seconds}

@@ -55,6 +55,7 @@ class Canvas:
             self._cells = [(MASK, "dim")] * shape["length"]
             self._ends, self._block_length = shape["end_token_ids"], shape["block_length"]
             self._block_offset = shape.get("block_offset", 0)
+        self._cells += [(MASK, "dim")] * (step.get("length", 0) - len(self._cells))  # A sampler has grown the canvas.
         self.passes, self._block, self._fresh = step["pass"] + 1, step["block"], set()
         self._try = step.get("try", 0)
         self._erase(step.get("rejected", ()))

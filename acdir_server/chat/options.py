@@ -12,6 +12,8 @@ class ChatOptions(BaseModel):
     api_key: str | None = Field(
         None, repr=False, description="With `--url`. Default: $ACDIR_API_KEY, for loopback and $ACDIR_URL."
     )
+    model: str | None = Field(None, description="One of the server's `--lora_modules`. Needs `--url`.")
+    critic: str | None = Field(None, description="One of the server's `--critics`. Needs `--url`.")
     system: str | None = Field(None, description="A system message.")
     max_tokens: Length | None = Field(None, description="The longest answer; it also sets the canvas.")
     history: bool | None = Field(

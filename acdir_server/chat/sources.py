@@ -34,13 +34,20 @@ class Source(Protocol):
 
 def open_source(options: ChatOptions, engine: EngineOptions) -> Source:
     fields = {"max_tokens": options.max_tokens, **engine.model_dump(include={"seed"} & engine.model_fields_set)}
+    chosen = options.model_dump(include={"model", "critic"}, exclude_none=True)
     if options.url is None:
+        if chosen:
+            raise UsageError(
+                f"--{min(chosen)} chooses among a server's, and needs --url. Without a server, give --ckpt_path, "
+                "--adapter_path or --critic_ckpt_path."
+            )
         if options.api_key:
             raise UsageError("--api_key needs --url. Add it, or leave the key out.")
         return EngineSource(engine, fields)
     if local := sorted(engine.model_fields_set - {*DecodingSettings.model_fields, "seed"}):
         raise UsageError(f"--{local[0]} cannot be sent to --url. Give it to the server when you start that.")
-    return ServerSource(options.url, options.api_key, fields | engine.model_dump(mode="json", exclude_unset=True))
+    fields |= engine.model_dump(mode="json", exclude_unset=True)
+    return ServerSource(options.url, options.api_key, fields, chosen)
 
 
 class EngineSource:
@@ -67,11 +74,14 @@ class EngineSource:
 
 
 class ServerSource:
-    def __init__(self, url: str, api_key: str | None, fields: dict[str, Any]) -> None:
+    def __init__(self, url: str, api_key: str | None, fields: dict[str, Any], chosen: dict[str, str]) -> None:
+        """`chosen` names an adapter or a critic."""
         self._client = Client(url, api_key)
-        self._fields = fields
-        response = self._client.probe("/playground/about")
+        self._fields = fields | chosen
+        response = self._client.probe("/playground/about", query=chosen)
         about = json_of(response)
+        if chosen and isinstance(error := about.get("error"), dict) and error.get("param") in chosen:
+            raise UsageError(refusal(response))
         if not {"model", "is_demo"} <= about.keys():
             raise UsageError(f"{self._client.shown} is no ACDiR server ({refusal(response)}). Correct --url.")
         self.model, self.is_demo = str(about["model"]), bool(about["is_demo"])

@@ -59,13 +59,14 @@ class Client:
         path = self._base.path.rstrip("/")
         return self._base.copy_with(path=path.removesuffix("/v1") + route if route[0] == "/" else f"{path}/{route}")
 
-    def probe(self, route: str, body: Json | None = None) -> httpx.Response:
+    def probe(self, route: str, body: Json | None = None, query: Json | None = None) -> httpx.Response:
         """Send a GET, or POST `body`, during set-up. Raise a `UsageError` if no server answers or the key is wrong."""
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
         timeout = httpx.Timeout(self._timeout_s or _FIRST_CONTACT_S, connect=_CONNECT_S)
         options: dict[str, Any] = {**self._http, "timeout": timeout}
         send = while_loading(self._timeout_s or _FIRST_CONTACT_S).wraps(httpx.request)
-        return first_contact(self.shown, lambda: send(method, self.url_of(route), content=content, **options))
+        url = self.url_of(route).copy_merge_params(query) if query else self.url_of(route)
+        return first_contact(self.shown, lambda: send(method, url, content=content, **options))
 
     def model_card(self, model: str | None = None) -> Json:
         """Return the entry of `model`, or the first entry. A name that the server does not know is refused."""

@@ -25,7 +25,8 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import plugin_fingerprints
 from acdir_server.errors import UsageError
 from acdir_server.networks.loader.checkpoint import Commits
-from acdir_server.options import PATH_OPTIONS, EngineOptions
+from acdir_server.options import NAMED_PATH_OPTIONS, PATH_OPTIONS, EngineOptions
+from acdir_server.settings.named_paths import absolute_if_local, with_paths
 from acdir_server.utils.heap import tune_heap
 from acdir_server.utils.logs import set_up_logging
 from acdir_server.version import __version__
@@ -180,7 +181,8 @@ def _resources(engine: EngineOptions, options: ClusterOptions) -> dict[str, Any]
 def _for_replicas(options: EngineOptions, on_gpus: bool) -> EngineOptions:
     """Return the options with an explicit device and absolute paths, since a replica's working directory differs."""
     given = {name: os.path.expanduser(getattr(options, name) or "") for name in PATH_OPTIONS}
-    paths = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
+    paths: dict[str, Any] = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
+    paths |= {name: with_paths(getattr(options, name), absolute_if_local) for name in NAMED_PATH_OPTIONS}
     return options.model_copy(update={**paths, "device": "cuda" if on_gpus else "cpu"})
 
 

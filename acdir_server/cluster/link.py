@@ -47,6 +47,7 @@ class Link:
         self.index = index
         self.greeting = greeting
         self.is_up = False
+        self._session_over = asyncio.Event()
         self.tasks: dict[Key, PendingJob] = {}
         self.tokens = self.tasks_given = 0
         self._remote = remote
@@ -92,7 +93,7 @@ class Link:
             session = uuid.uuid4().hex
             try:
                 self.greeting = await self._call("open", session)
-                self.is_up = True
+                self.is_up, self._session_over = True, asyncio.Event()
                 owner.on_up(self)
                 await self._exchange(session, owner)
             except Exception as cause:
@@ -106,9 +107,24 @@ class Link:
                     owner.on_down(self, self.drop())
             await asyncio.sleep(_PAUSE_S)
 
+    async def call_while_up(self, method: str, *arguments: Any) -> Any:
+        """Make a call that may take any time. Raise `ConnectionError` if the replica is lost first."""
+        call, lost = asyncio.ensure_future(self._remote(method, *arguments)), self._session_over
+        waiting = asyncio.create_task(lost.wait())
+        try:
+            await asyncio.wait([call, waiting], return_when=asyncio.FIRST_COMPLETED)
+            cause = call.exception() if call.done() else None
+            if cause or lost.is_set():
+                raise ConnectionError(f"Replica {self.index} was lost.") from cause
+            return call.result()
+        finally:
+            call.cancel()
+            waiting.cancel()
+
     def drop(self) -> list[PendingJob]:
         """End the session, and return its unfinished jobs."""
         self.is_up = False
+        self._session_over.set()
         self._earlier, self._load, self._orders = self.load(), Load(), []
         return [self.take_back(key) for key in list(self.tasks)]
 

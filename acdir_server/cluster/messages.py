@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from acdir_server.engine.operation import Operation
 from acdir_server.engine.service import Load
 from acdir_server.jobs import Event, Job
 
@@ -18,6 +19,14 @@ class Greeting(NamedTuple):
     facts: dict[str, Any]  # The engine's part of a stats row.
     batch_size: int
     version: str
+    applied: int = 0  # The serial of the last operation that the replica has run.
+
+
+class Entry(NamedTuple):
+    """An operation, numbered by the front end."""
+
+    serial: int
+    operation: Operation
 
 
 class Run(NamedTuple):

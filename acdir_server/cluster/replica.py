@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections.abc import Coroutine
 from dataclasses import replace
 from typing import Any
 
-from acdir_server.cluster.messages import Cancel, Greeting, Key, News, Notice, Run, key_of
+from acdir_server.cluster.messages import Cancel, Entry, Greeting, Key, News, Notice, Run, key_of
 from acdir_server.engine.local import LocalService
 from acdir_server.engine.service import OutputStream
 from acdir_server.errors import EngineStoppedError
@@ -29,6 +30,9 @@ class Replica:
         self._forwarding: set[asyncio.Task[None]] = set()
         self._notices: list[Notice] = []
         self._has_news = asyncio.Event()
+        self._applied = 0
+        self._is_retired = False
+        self._operating = threading.Lock()
 
     async def open(self, session: str) -> Greeting:
         """Begin a session, and cancel the previous session's jobs, which the front end has retried elsewhere."""
@@ -41,8 +45,41 @@ class Replica:
         for task in self._forwarding:
             task.cancel()
         self._streams, self._cancelled_early, self._notices = {}, {}, []
+        return await asyncio.to_thread(self._greet)
+
+    async def check(self, entries: list[Entry]) -> Exception | None:
+        """Return why this replica cannot run the operations. Ray would put a traceback into a raised error's text."""
+        try:
+            for entry in entries:
+                await asyncio.to_thread(entry.operation.check, self._service.engine_thread.core.config)
+        except Exception as error:
+            return error
+        return None
+
+    async def operate(self, entries: list[Entry]) -> tuple[Greeting, Exception | None]:
+        """Run the operations that this replica has not run. Return its new state, and the error that stopped it."""
+        failure = await asyncio.to_thread(self._operate, entries)
+        return await asyncio.to_thread(self._greet), failure
+
+    async def retire(self) -> None:
+        """Fail the next health check, so that Ray Serve restarts the replica."""
+        self._is_retired = True
+
+    def _operate(self, entries: list[Entry]) -> Exception | None:
+        with self._operating:
+            try:
+                for entry in (each for each in entries if each.serial > self._applied):
+                    self._service.engine_thread.operate(entry.operation, prepared=True)
+                    self._applied = entry.serial
+            except Exception as error:
+                return error
+        return None
+
+    def _greet(self) -> Greeting:
         core = self._service.engine_thread.core
-        return Greeting(self._service.description, core.facts, core.capacity.batch_size, __version__)
+        with self._operating:
+            facts, batch_size = dict(core.facts), core.capacity.batch_size
+            return Greeting(self._service.description, facts, batch_size, __version__, self._applied)
 
     async def send(self, session: str, orders: list[Run | Cancel]) -> None:
         self._check(session)
@@ -99,6 +136,8 @@ class Replica:
     def check_engine(self) -> None:
         if failure := self._service.engine_thread.failure:
             raise EngineStoppedError(failure)
+        if self._is_retired:
+            raise EngineStoppedError("The replica's model differs from the others'.")
 
     def _check(self, session: str) -> None:
         self.check_engine()

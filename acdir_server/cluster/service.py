@@ -9,8 +9,10 @@ from dataclasses import astuple, replace
 
 from acdir_server.cluster.link import Link, PendingJob, Remote
 from acdir_server.cluster.messages import Cancel, Greeting, Notice, key_of
+from acdir_server.cluster.operation_log import OperationLog
 from acdir_server.cluster.options import ClusterOptions
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.engine.operation import AnyOperation
 from acdir_server.engine.output_processor import empty_result
 from acdir_server.engine.service import Load, OutputStream
 from acdir_server.errors import EngineStoppedError
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_RETRIES = 3  # A job that crashes its replica must not crash every replica in turn.
 _LAST_RESULTS_S = 10
+_POLL_S = 0.02
 
 
 class ClusterService:
@@ -29,10 +32,14 @@ class ClusterService:
         self, config: EngineConfig, replicas: Sequence[tuple[Remote, Greeting]], options: ClusterOptions
     ) -> None:
         self.failure: str | None = None
-        self._options = options
+        self._config, self._options = config, options
         self._links = [Link(index, *replica, options.replica_timeout_s) for index, replica in enumerate(replicas)]
         self._queue: OrderedDict[str, deque[PendingJob]] = OrderedDict()  # By request, served round-robin.
         self._queued = 0
+        self._log = OperationLog(self._on_change)
+        self._operating = asyncio.Lock()
+        self._is_falling_asleep = False
+        self._earlier: set[str] | None = None  # During an operation, the requests that finish first. The rest wait.
         self._closed = False
         self._link_loops: list[asyncio.Task[None]] = []
         self._outage: asyncio.TimerHandle | None = None
@@ -48,14 +55,20 @@ class ClusterService:
         self._watch_for_outage()
 
     def submit(self, jobs: Sequence[Job]) -> OutputStream:
-        if self._closed:
-            raise EngineStoppedError(self.failure or "The server is shutting down.")
+        self._check_running()
+        self._config.state.check_awake(self._is_falling_asleep)
         outputs = OutputStream(len(jobs), lambda: self._cancel(tasks))
         tasks = [PendingJob(job, outputs) for job in jobs]
         for task in tasks:
             self._enqueue(task)
         self._dispatch()
         return outputs
+
+    async def operate(self, operation: AnyOperation) -> AnyOperation:
+        async with self._operating:
+            for earlier in operation.prerequisites(self._config):
+                await self._run_operation(earlier)
+            return await self._run_operation(operation)
 
     def load(self) -> Load:
         loads = [link.load() for link in self._links]
@@ -69,7 +82,8 @@ class ClusterService:
         self._cancel([*queued, *(task for link in self._links for task in link.tasks.values())])
         deadline = time.monotonic() + _LAST_RESULTS_S
         while any(link.tasks for link in self._links) and time.monotonic() < deadline:
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(_POLL_S)
+        self._log.close()
         for link_loop in self._link_loops:
             link_loop.cancel()
         await asyncio.gather(*self._link_loops, return_exceptions=True)
@@ -82,9 +96,8 @@ class ClusterService:
         if link in self._missing:
             log.info("Replica %d is back.", link.index)
             self._missing.remove(link)
-        self._describe()
-        self._watch_for_outage()
-        self._dispatch()
+        self._log.catch_up(link)
+        self._on_change()
 
     def on_notices(self, link: Link, notices: list[Notice]) -> None:
         for notice in notices:
@@ -111,9 +124,40 @@ class ClusterService:
                 task.retries += 1
                 self._enqueue(task)
                 self._queue.move_to_end(task.job.request_id, last=False)
+        self._on_change()
+
+    def _on_change(self) -> None:
         self._describe()
         self._watch_for_outage()
         self._dispatch()
+
+    def _check_running(self) -> None:
+        if self._closed:
+            raise EngineStoppedError(self.failure or "The server is shutting down.")
+
+    async def _run_operation(self, operation: AnyOperation) -> AnyOperation:
+        """Drain all replicas together, since the choices of one request may be on several."""
+        operation = await asyncio.to_thread(operation.admit, self._config)
+        await self._log.check(self._links, operation)
+        running = (task.job.request_id for link in self._links for task in link.tasks.values())
+        self._earlier = earlier = {*self._queue, *running}
+        self._is_falling_asleep = operation.refuses_later_jobs
+        try:
+            await self._drain(earlier)
+            await self._log.run(self._links, operation)
+            operation.record(self._config)
+        finally:
+            self._earlier, self._is_falling_asleep = None, False
+            self._on_change()
+        return operation
+
+    async def _drain(self, earlier: set[str]) -> None:
+        while any(link.tasks for link in self._links) or not earlier.isdisjoint(self._queue):
+            if any(link.is_up for link in self._links) and not any(map(self._log.may_serve_soon, self._links)):
+                for request_id in earlier:  # Only the operation can bring a replica back.
+                    self._end_queued(request_id, "failed", "No replica had the current model. Send the request again.")
+            await asyncio.sleep(_POLL_S)
+        self._check_running()
 
     def _enqueue(self, task: PendingJob) -> None:
         self._queue.setdefault(task.job.request_id, deque()).append(task)
@@ -121,8 +165,11 @@ class ClusterService:
 
     def _dispatch(self) -> None:
         """Give each queued job to the least loaded replica, by tokens."""
-        while self._queue and (free := [link for link in self._links if link.has_room]):
-            request_id, tasks = self._queue.popitem(last=False)
+        while self._queue and (free := [link for link in self._links if link.has_room and self._log.serves(link)]):
+            request_id = next((each for each in self._queue if self._earlier is None or each in self._earlier), None)
+            if request_id is None:
+                return
+            tasks = self._queue.pop(request_id)
             min(free, key=lambda link: (link.tokens, link.tasks_given)).give(tasks.popleft())
             self._queued -= 1
             if tasks:
@@ -158,10 +205,11 @@ class ClusterService:
 
     def _describe(self) -> None:
         count, kinds = len(self._links), dict.fromkeys(link.greeting.description for link in self._links)
-        self.description = f"{count - len(self._missing)} of {count} replicas on Ray Serve; {'; '.join(kinds)}"
+        serving = sum(link not in self._missing and self._log.is_current(link) for link in self._links)
+        self.description = f"{serving} of {count} replicas on Ray Serve; {'; '.join(kinds)}"
 
     def _watch_for_outage(self) -> None:
-        if not any(link.is_up for link in self._links):
+        if not any(map(self._log.serves, self._links)):
             timeout_s = self._options.outage_timeout_s
             failure = f"No replica has answered for {timeout_s:g} s (--outage_timeout_s). See Ray's logs."
             self._outage = self._outage or self._loop.call_later(timeout_s, self._give_up, failure)

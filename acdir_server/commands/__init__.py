@@ -22,6 +22,7 @@ COMMANDS = {
     "bench": "Measure speed against the card's physical limit, or compare two settings.",
     "stats": "Summarise a stats log by setting.",
     "merge": "Write a checkpoint with a LoRA adapter folded in.",
+    "train-actor": "Fine-tune a diffusion model, make one from an autoregressive model, or train a drafter.",
     "train-critic": "Train a critic for an actor, from questions with reference answers.",
     "train-demo": "Train the small demo model from nothing.",
 }

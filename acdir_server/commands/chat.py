@@ -9,7 +9,7 @@ import sys
 from acdir_server.chat.options import ChatOptions
 from acdir_server.commands.flags import add_model_flags, read_flags
 from acdir_server.errors import UsageError
-from acdir_server.options import EngineOptions
+from acdir_server.options import CHOICE_OPTIONS, EngineOptions
 from acdir_server.settings import DecodingSettings
 from acdir_server.utils.logs import LOG_LEVEL_VARIABLE
 
@@ -21,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_model_flags(parser, ChatOptions, "chat")
     add_model_flags(parser, DecodingSettings, "decoding")
-    add_model_flags(parser, EngineOptions, "model and device (without --url)", skip=DecodingSettings.model_fields)
+    skipped = (*DecodingSettings.model_fields, *CHOICE_OPTIONS)
+    add_model_flags(parser, EngineOptions, "model and device (without --url)", skip=skipped)
 
 
 def run(args: argparse.Namespace) -> int:

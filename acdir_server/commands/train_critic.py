@@ -1,34 +1,24 @@
 """`acdir train-critic`: a critic for a frozen actor, from questions with or without reference answers."""
 
 import argparse
-from pathlib import Path
 
 from acdir_server.commands.flags import add_model_flags, read_flags
-from acdir_server.options import EngineOptions
+from acdir_server.commands.train_flags import add_run_flags
+from acdir_server.options import CHOICE_OPTIONS, EngineOptions
 from acdir_server.training.recipes import CriticData, CriticRecipe
 
 # Training sets these itself, or has no use for them.
 _UNUSED = (
     *("remask_method", "count_logit_bias", "remask_threshold", "remask_rate", "model_id", "max_gen_length"),
     *("respect_request_temperature", "respect_request_max_tokens", "critic_ckpt_path", "max_tries", "retry"),
-    "reasoning_parser",
+    *("reasoning_parser", *CHOICE_OPTIONS),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--output", type=Path, required=True, metavar="DIR", help="The critic's folder. The same command resumes there."
-    )
+    add_run_flags(parser, "The critic's folder.")
     parser.add_argument(
         "--critic_ckpt_path", "--critic-ckpt-path", metavar="PATH", help="Train this critic further, not a new one."
-    )
-    parser.add_argument(
-        "--save_seconds",
-        "--save-seconds",
-        type=float,
-        default=60,
-        metavar="X",
-        help="Seconds between checkpoints. Default: 60.",
     )
     add_model_flags(parser, CriticData, "data")
     add_model_flags(parser, CriticRecipe, "recipe")

@@ -38,7 +38,7 @@ class Demand(NamedTuple):
 
 def _one_name(names: list[str]) -> str:
     if len(names) > 1:
-        raise ValueError("Give one name, after MODEL. Requests may use any name")
+        raise ValueError("Give one name, after MODEL. Without adapters, requests may use any name")
     return names[0]
 
 
@@ -61,13 +61,10 @@ def _only(*values: str) -> Callable[[Any, "EngineConfig"], bool]:
 def _reads_calls_as(parser_name: str, config: "EngineConfig") -> bool:
     from acdir_server.planner import Planner
     from acdir_server.text.prompts import native_call_format
-    from acdir_server.text.tool_parsers.gemma import Gemma
     from acdir_server.text.tool_parsers.generic import GENERIC_FORMAT
-    from acdir_server.text.tool_parsers.hermes import Hermes
-    from acdir_server.text.tool_parsers.llama_json import LlamaJson
 
     served = native_call_format(config.tokenizer, Planner(config).defaults) or GENERIC_FORMAT
-    return type(served) is {"hermes": Hermes, "llama3_json": LlamaJson, "gemma4": Gemma}.get(parser_name)
+    return parser_name in served.parser_names
 
 
 _ALWAYS = Demand(lambda is_on, config: is_on, "This is always on. Leave the flag out", nargs=0)
@@ -114,6 +111,7 @@ DEMANDS = {
 _REFUSED_BY_REMEDY = {
     "A page of the KV cache always holds 64 tokens. Leave it out; --block_length is a decoding setting": ["block_size"],
     "Set $HF_HUB_CACHE instead": ["download_dir"],
+    "Send it as a request field instead": ["return_tokens_as_token_ids"],
     "Set $HF_TOKEN instead": ["hf_token"],
     "Set $ACDIR_SERVER_LOG_LEVEL instead": ["uvicorn_log_level", "disable_uvicorn_access_log"],
     "Set $ACDIR_SERVER_REQUEST_LOG to 0 or 1 instead": ["disable_log_requests", "enable_log_requests"],
@@ -121,7 +119,7 @@ _REFUSED_BY_REMEDY = {
     "Give each default as a flag, such as --temperature": ["generation_config", "override_generation_config"],
     "Edit a copy of the checkpoint's config.json, or give --rope_scaling": ["hf_overrides", "rope_theta"],
     "Give a folder with that tokenizer as --tokenizer_path": ["tokenizer_revision"],
-    "Give one adapter as --adapter_path": ["enable_lora", "lora_modules", "max_loras", "max_lora_rank"],
+    "Every adapter stays in a slot, in the model's dtype. Give --max_loras": ["max_cpu_loras", "lora_dtype"],
     "Give --speculate": ["speculative_config"],
     "The server speaks plain HTTP. Put a TLS proxy in front": ["ssl_keyfile", "ssl_certfile", "ssl_ca_certs"],
     "Grammars always run on llguidance. Leave it out": ["guided_decoding_backend", "structured_outputs_config"],

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from acdir_server.errors import CheckpointError
 from acdir_server.networks.critic.config import CriticConfig, config_path
-from acdir_server.settings import SCHEDULE_SETTINGS, DecodingSettings, explain
+from acdir_server.settings import DecodingSettings, explain
+from acdir_server.settings.algorithms import SCHEDULE_SETTINGS
 from acdir_server.settings.in_force import may_use_critic
 
 _POLICY = frozenset({"unmask_policy", "confidence_threshold"})

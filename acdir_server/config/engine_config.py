@@ -1,28 +1,33 @@
 """Everything that can be resolved and checked before weights load: files, special tokens, context and defaults."""
 
+import copy
 import logging
 import os
-import re
 import sys
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
 from acdir_server.config.chat_template import read_chat_template
-from acdir_server.config.critic_defaults import set_aside, stored_settings
+from acdir_server.config.checkpoint_defaults import read_checkpoint_defaults, version_defaults
+from acdir_server.config.critic_defaults import set_aside
+from acdir_server.config.critics import CriticFiles, read_critic
 from acdir_server.config.drafter import find_drafter
+from acdir_server.config.lora_modules import LoraModules
+from acdir_server.config.model_options import choose_backend, context_length
 from acdir_server.config.plugin_critic import critic_plugin
 from acdir_server.config.plugins import load_plugins, of_kind
+from acdir_server.config.run_state import RunState
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.rules import rule_names
-from acdir_server.errors import CheckpointError, UsageError
+from acdir_server.errors import CheckpointError, RequestError, UsageError
 from acdir_server.networks.card import ActorCard
-from acdir_server.networks.critic.config import HOW_TO_TRAIN, CriticConfig, weights_path
+from acdir_server.networks.critic.config import CriticConfig
 from acdir_server.networks.loader.actor_config import read_actor_config
 from acdir_server.networks.loader.checkpoint import (
     ALL_FILES,
@@ -30,14 +35,14 @@ from acdir_server.networks.loader.checkpoint import (
     VOCABULARY_FILES,
     Commits,
     locate,
-    read_json,
-    tensor_shapes,
 )
 from acdir_server.networks.lora.adapter_files import find_adapter, has_tokenizer
 from acdir_server.networks.lora.vocabulary import table_rows
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
-from acdir_server.settings import DIFFUSION_SETTINGS, REFUSED_UNDER, DecodingSettings, Length, explain
+from acdir_server.settings import DecodingSettings, explain
+from acdir_server.settings.algorithms import ALGORITHMS, DIFFUSION_SETTINGS, refused_under
+from acdir_server.settings.named_paths import by_name
 from acdir_server.text.grammar.compiler import GrammarCompiler
 from acdir_server.text.special_ids import SpecialIds, special_ids
 from acdir_server.text.tokenizer import Tokenizer
@@ -52,12 +57,6 @@ FAST_MODE_VARIABLE = "LLADA_LMDEPLOY_FAST_MODE"
 _ALGORITHM_DEFAULTS = {"autoregressive": {"block_length": 1, "block_steps": 1}, "self_speculation": {"block_steps": 1}}
 
 
-class CheckpointDefaults(DecodingSettings):
-    """The object `acdir` in a checkpoint's generation_config.json."""
-
-    max_gen_length: Length | None = None
-
-
 class EngineConfig:
     """An engine's validated options. Built-in families need no torch here, so a bad start fails fast."""
 
@@ -66,10 +65,15 @@ class EngineConfig:
         if sys.platform == "win32":
             raise UsageError("ACDiR runs models on Linux, not on native Windows. Use WSL 2 or the Docker image.")
         self.options = options = options.with_preset()
+        critics = by_name(options.critics)
+        if critics and options.critic_ckpt_path is None:
+            self.options = options = options.model_copy(update={"critic_ckpt_path": next(iter(critics.values()))})
         self.is_demo = not options.ckpt_path
         self._files = TEXT_FILES if options.random_weights else ALL_FILES
         self.commits = dict(commits or {})
         self.actor_folder = self._checkpoint_files(TEXT_FILES)
+        checkpoint = options.ckpt_path or "demo", str(self.actor_folder.resolve())
+        self.state = RunState(None if options.random_weights else checkpoint)
         self.actor_config = self._base_config = read_actor_config(self.actor_folder)
         self.adapter_folder = find_adapter(options.adapter_path, self.commits) if options.adapter_path else None
         self.adapter_table_rows: dict[str, int] = {}
@@ -84,9 +88,9 @@ class EngineConfig:
             self.card = self.drafter.drafting_card(self.card)
         if self._family and self._family.stored_in_fp8 and "quantization" not in options.model_fields_set:
             self.options = options = options.model_copy(update={"quantization": "fp8"})
-        self.backend = self._backend()
+        self.backend = choose_backend(options, self._family, self.card)
         self.calibrates = True  # False while resuming an evaluation of 0.1, whose int4 rounded to nearest.
-        self.context = self._context()
+        self.context = context_length(options, self._family, self.card)
         self.given_template = read_chat_template(options.chat_template) if options.chat_template else None
         self.tokenizer = self._tokenizer()
         if self.tokenizer.plain_turn_end:
@@ -100,10 +104,14 @@ class EngineConfig:
         self.plugins = load_plugins(options.plugins)
         self.rule_plugins = of_kind(self.plugins, "rule", ["actor_only", *rule_names()])
         self.policy_plugins = of_kind(self.plugins, "policy", policy_names())
+        self.sampler_plugins = of_kind(self.plugins, "sampler", ALGORITHMS)
         self.critic_plugin: str | None = None  # The plug-in that loads `critic_path`, if that is no ACDiR critic.
         self.critic_settings: dict[str, Any] = {}  # The defaults that the critic stores.
         self.critic_path, self.critic_config = self._critic()
         self.model_id = options.model_id or f"acdir:{self._model_name()}"
+        self.critics = {name: self._named_critic(path) for name, path in critics.items()}
+        base_ids = (self.model_id, *([] if self.critic_path else [ACTOR_ONLY_ID]))
+        self.adapters = LoraModules(options, self._family, base_ids, self.commits)
         self.remask_methods = {"actor_only", *rule_names(), *self.rule_plugins}
         self.remask_methods -= set() if self.critic_config else {"count_set"}
         self.unmask_policies = {*policy_names(), *self.policy_plugins}
@@ -114,7 +122,7 @@ class EngineConfig:
             *(["count_set"] if self.critic_config and self.critic_config.judges_answers else []),
         }
 
-        own = self._checkpoint_defaults()
+        own = read_checkpoint_defaults(self.actor_folder)
         self.max_gen_length = options.max_gen_length or own.max_gen_length or self.context
         # The sources of a request's defaults, in rising precedence.
         self.layers: list[dict[str, Any]] = [
@@ -126,7 +134,22 @@ class EngineConfig:
             _environment(),
             options.named(DecodingSettings) | ({"temperature": 0.0} if options.no_sample else {}),
         ]
-        self.layers[1] |= self._version_defaults()
+        given = {name for layer in self.layers[2:] for name in layer}
+        self.layers[1] |= version_defaults(self.card, self._family, options.ckpt_path, self.actor_folder, given)
+
+    def with_critic(self, name: str) -> Self:
+        """Return this config as it would be with one of `critics` as `--critic_ckpt_path`."""
+        if name not in self.critics:
+            remedy = f"Use {', '.join(self.critics)}" if self.critics else "Start with --critics NAME=PATH"
+            raise RequestError(f"No critic is called {name[:140]!r}. {remedy}, or leave critic out.", "critic")
+        view, (path, critic, stored) = copy.copy(self), self.critics[name]
+        view.critic_path, view.critic_config, view.critic_settings = path, critic, stored
+        layers = (stored if layer is self.critic_settings else layer for layer in self.layers[1:])
+        view.layers = [{"remask_method": "count_set"}, *layers]
+        view.remask_methods = self.remask_methods | {"count_set"}
+        view.unmask_policies = self.unmask_policies - {"critic"} | ({"critic"} if critic.gate_layers else set())
+        view.judges = self.judges - {"count_set"} | ({"count_set"} if critic.judges_answers else set())
+        return view
 
     def defaults(self, request: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Return the merged layers, without the critic's settings that the flags or the request's fields set aside."""
@@ -140,15 +163,15 @@ class EngineConfig:
         The flags stay whole under the default algorithm, so that one which does not fit is refused at the start.
         """
         layers = [_without(layer, aside) if layer is self.critic_settings else layer for layer in self.layers]
-        if len(self.card.algorithms) == 1:
-            return layers
-        default = next(layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer)
-        if (algorithm := algorithm or default) not in REFUSED_UNDER:
+        default = next((layer["algorithm"] for layer in reversed(layers) if "algorithm" in layer), "diffusion")
+        algorithm = algorithm or default
+        is_one_of_several = len(self.card.algorithms) > 1 and algorithm in _ALGORITHM_DEFAULTS
+        if not (is_one_of_several or algorithm in self.sampler_plugins):
             return layers
         for index, given in enumerate(self.layers[: -1 if algorithm == default else None]):
-            unused = DIFFUSION_SETTINGS if given is self.critic_settings else REFUSED_UNDER[algorithm]
+            unused = DIFFUSION_SETTINGS if given is self.critic_settings else refused_under(algorithm)
             layers[index] = _without(given, unused)
-        return [_ALGORITHM_DEFAULTS[algorithm], *layers]
+        return [_ALGORITHM_DEFAULTS.get(algorithm, {}), *layers]
 
     def fetch_weights(self) -> Path:
         """Download the actor's weights if need be, check every tensor's presence and shape, and return the folder."""
@@ -165,26 +188,6 @@ class EngineConfig:
     def _checkpoint_files(self, patterns: tuple[str, ...]) -> Path:
         name = self.options.ckpt_path or str(DEMO_ACTOR)
         return locate(name, "checkpoint", patterns, self.options.revision, self.commits)
-
-    def _backend(self) -> str:
-        """Return the backend to try. `auto` becomes `hf` if the options rule LMDeploy out."""
-        options, backend, family, obstacle = self.options, self.options.actor_forward_backend, self._family, None
-        for name, neutral in (("quantization", "none"), ("rope_scaling", 1), ("devices", ()), ("offload", [])):
-            if not family and getattr(options, name) != neutral:
-                raise UsageError(f"--{name} is not for masked LMs like {self.family_name}. Leave the flag out.")
-        if self.card.sliding_window and "cache" in options.offload:
-            raise UsageError(f"{self.family_name}'s sliding layers cannot offload their cache. Leave `cache` out.")
-        if not (family and family.runs_on_lmdeploy):
-            obstacle = f"it runs only LLaDA, and this actor is {self.family_name}"
-        elif options.quantization != "none":
-            obstacle = f"it has no --quantization {options.quantization}"
-        elif options.offload or len(options.devices) > 1:
-            obstacle = f"it has no --{'offload' if options.offload else 'devices'}"
-        if obstacle and backend == "lmdeploy":
-            raise UsageError(f"The lmdeploy backend cannot run: {obstacle}. Use --actor_forward_backend hf.")
-        if obstacle and backend == "auto":
-            log.warning("Using the hf backend instead of LMDeploy: %s.", obstacle)
-        return "hf" if obstacle else backend
 
     def _tokenizer(self) -> Tokenizer:
         options, family = self.options, self._family
@@ -209,18 +212,6 @@ class EngineConfig:
             convert_tokenizer(folder, Path(converted))
             return load(Path(converted))
 
-    def _context(self) -> int:
-        family, trained = self._family, self.card.context
-        context = self.options.max_model_len or min(trained, (family and family.default_context) or trained)
-        if context > trained and not (family and "rope_scaling" in self.options.model_fields_set):
-            remedy = "Lower it, or give --rope_scaling: above 1 it stretches the positions." if family else "Lower it."
-            raise UsageError(
-                f"--max_model_len {context} is beyond the {trained} tokens that the model was trained on. {remedy}"
-            )
-        if context <= self.card.canvas_length:
-            raise UsageError(f"--max_model_len must hold a prompt and a canvas of {self.card.canvas_length}. Raise it.")
-        return context
-
     def _critic(self) -> tuple[Path | None, CriticConfig | None]:
         options = self.options
         name = options.critic_ckpt_path
@@ -233,11 +224,7 @@ class EngineConfig:
             self.critic_plugin = critic_plugin(path, self.rule_plugins, options)
             if self.critic_plugin:
                 return path, None
-            config = CriticConfig.read(path)
-            config.check_fits(self.card, name)
-            if not options.random_weights:
-                _check_critic_weights(path)
-            self.critic_settings = stored_settings(config, path)
+            _, config, self.critic_settings = read_critic(path, name, self.card, not options.random_weights)
         except CheckpointError as error:
             if not self.critic_is_optional:
                 raise
@@ -250,6 +237,14 @@ class EngineConfig:
             )
         return path, config
 
+    def _named_critic(self, given: str) -> CriticFiles:
+        if self.critic_plugin:
+            raise UsageError(
+                f"--critics cannot serve beside the critic of the plug-in {self.critic_plugin}. Leave one out."
+            )
+        path = locate(given, "critic", self._files, commits=self.commits)
+        return read_critic(path, given, self.card, not self.options.random_weights)
+
     @property
     def critic_is_optional(self) -> bool:
         return self.options.named().get("remask_method") == "actor_only"
@@ -260,43 +255,6 @@ class EngineConfig:
             return _base_name(options.critic_ckpt_path or "demo-critic")
         return "+".join(_base_name(path) for path in (options.ckpt_path or "demo", options.adapter_path) if path)
 
-    def _version_defaults(self) -> Mapping[str, Any]:
-        """Return the defaults of the version that the checkpoint's path or its config's `_name_or_path` names."""
-        versions = self.card.version_defaults
-        if not (versions and self._family):
-            return {}
-        named_in_config = str(self._family.source.get("_name_or_path", ""))
-        for name in (
-            *reversed(Path(self.options.ckpt_path or "").parts),
-            str(self.actor_folder.resolve()),
-            named_in_config,
-        ):
-            found = [each for each in versions if _names_version(name, self.family_name, each)]
-            if len(found) == 1:
-                return versions[found[0]]
-        flags = {name for defaults in versions.values() for name in defaults}
-        if not any(flags & layer.keys() for layer in self.layers[2:]):
-            choices = [
-                f"for {version}, give " + " ".join(f"--{name} {value}" for name, value in defaults.items())
-                for version, defaults in versions.items()
-                if defaults
-            ]
-            log.warning(
-                "Is %s version %s? Neither its name nor its files tell. It gets the sampler of %s; %s.",
-                self.options.ckpt_path,
-                " or ".join(versions),
-                next(iter(versions)),
-                "; ".join(choices),
-            )
-        return {}
-
-    def _checkpoint_defaults(self) -> CheckpointDefaults:
-        path = self.actor_folder / "generation_config.json"
-        try:
-            return CheckpointDefaults.model_validate(read_json(path).get("acdir", {}) if path.exists() else {})
-        except ValidationError as error:
-            raise CheckpointError(f"Correct the object `acdir` in {path}: {explain(error)}.") from error
-
 
 def _without(layer: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     return {name: value for name, value in layer.items() if name not in names}
@@ -304,19 +262,6 @@ def _without(layer: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]
 
 def _base_name(path: str) -> str:
     return Path(os.path.abspath(os.path.expanduser(path))).name
-
-
-def _names_version(name: str, family: str, version: str) -> bool:
-    """Return whether a name such as LLaDA2.1-mini or llada-2_1-sft contains the family and then this version."""
-    pattern = re.escape(family.rstrip("0123456789")) + "[-_ v]*" + version.replace(".", "[._]?") + r"(?![0-9b])"
-    return re.search(pattern, name, re.IGNORECASE) is not None
-
-
-def _check_critic_weights(path: Path) -> None:
-    try:
-        tensor_shapes(weights_path(path))
-    except CheckpointError as error:
-        raise CheckpointError(f"{error} Or: {HOW_TO_TRAIN}") from error
 
 
 def _environment() -> dict[str, Any]:

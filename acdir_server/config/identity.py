@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from acdir_server.config.engine_config import EngineConfig
+from acdir_server.config.lora_modules import LoraModule
 from acdir_server.jobs import Job
 from acdir_server.metrics.files import replace_file
 from acdir_server.networks.critic.config import config_path, weights_path
@@ -42,6 +43,7 @@ def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any
         **fingerprints(config),
         "plugins": plugin_fingerprints(config),
         "plugin_weights": _plugin_weight_hashes(config, rules),
+        "critics": {name: critic_identity(name, each.path) for name, each in config.critics.items()},
         "random_weights": options.random_weights,
         "rope_scaling": options.rope_scaling,
         "reasoning_parser": options.reasoning_parser,
@@ -51,12 +53,27 @@ def identity(config: EngineConfig, rules: Mapping[str, object]) -> dict[str, Any
 
 def row_identity(engine_facts: Mapping[str, Any], job: Job) -> dict[str, Any]:
     """Return the engine's keys for one stats row. A plug-in's rule with weights of its own is that row's critic."""
-    row, remask_method = dict(engine_facts), job.settings.remask_method
+    row, settings, remask_method = dict(engine_facts), job.settings, job.settings.remask_method
+    adapters, critics = row.pop("adapters", {}), row.pop("critics", {})
+    if settings.model:  # An adapter that was unloaded before the job began has only its name.
+        row |= adapters.get(settings.model, {"model": settings.model})
+    row |= critics.get(settings.critic, {})
     if own := row.pop("plugin_weights", {}).get(remask_method):
         uses_loaded_critic = job.needs_judge or job.settings.unmask_policy == "critic"
         loaded = row["critic_fingerprint"] if uses_loaded_critic else None
         row |= {"critic": _PLUGIN_CRITIC + remask_method, "critic_hash": own, "critic_fingerprint": loaded}
     return row
+
+
+def adapter_identity(module: LoraModule) -> dict[str, Any]:
+    """Return a named adapter's keys in a stats row. Its hashes are those that `--adapter_path` would give it."""
+    folder = module.files.folder
+    hashes = {"adapter_fingerprint": fingerprint(folder), "adapter_hash": _adapter_hash(folder)}
+    return {"model": module.name, "adapter": module.path, **hashes}
+
+
+def critic_identity(name: str, path: Path) -> dict[str, Any]:
+    return {"critic": name, "critic_fingerprint": fingerprint(path), "critic_hash": critic_hash(path)}
 
 
 def has_plugin_critic(row: Mapping[str, Any]) -> bool:
@@ -106,19 +123,20 @@ def fingerprints(config: EngineConfig) -> dict[str, str | None]:
 
 def _hashes(config: EngineConfig) -> dict[str, str | None]:
     options, actor, adapter = config.options, config.actor_folder, config.adapter_folder
-    weights = [] if options.random_weights else weight_files(actor)
-    actor_files = [actor / "config.json", actor / "generation_config.json", *weights, *_tokenizer_files(actor)]
-    adapter_files = [adapter / ADAPTER_CONFIG, adapter / ADAPTER_WEIGHTS, *_tokenizer_files(adapter)] if adapter else []
     tokenizer = options.tokenizer_path and locate(options.tokenizer_path, "tokenizer", (*TEXT_FILES, *VOCABULARY_FILES))
     drafter_files = [config.drafter.folder / file for file in _DRAFTER_FILES] if config.drafter else []
     return {
         **({"drafter_hash": _hash_of(drafter_files)} if drafter_files else {}),
-        "actor_hash": _hash_of(actor_files),
+        "actor_hash": actor_hash(actor, not options.random_weights),
         "critic_hash": _served_critic_hash(config),
-        "adapter_hash": _hash_of(adapter_files),
+        "adapter_hash": _adapter_hash(adapter) if adapter else None,
         "tokenizer_hash": _hash_of(_tokenizer_files(tokenizer) if tokenizer else []),
         "chat_template_hash": config.given_template and hashlib.sha256(config.given_template.encode()).hexdigest()[:16],
     }
+
+
+def _adapter_hash(folder: Path) -> str | None:
+    return _hash_of([folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS, *_tokenizer_files(folder)])
 
 
 def _served_critic_hash(config: EngineConfig) -> str | None:
@@ -132,6 +150,20 @@ def _served_critic_hash(config: EngineConfig) -> str | None:
         for file in files
         if not any(part.startswith((".", "__pycache__")) for part in file.relative_to(path).parts)
     )
+
+
+def actor_hash(folder: Path, with_weights: bool = True) -> str | None:
+    return _hash_of(_actor_files(folder, with_weights))
+
+
+def actor_stamps(folder: Path) -> tuple[str, ...]:
+    """Return values that change when a file behind `actor_hash` is written."""
+    return tuple(map(_stamp, filter(Path.is_file, _actor_files(folder, True))))
+
+
+def _actor_files(folder: Path, with_weights: bool) -> list[Path]:
+    weights = weight_files(folder) if with_weights else []
+    return [folder / "config.json", folder / "generation_config.json", *weights, *_tokenizer_files(folder)]
 
 
 def critic_hash(path: Path | None) -> str | None:
@@ -187,8 +219,9 @@ def _cache_entry(stamp: str) -> Path:
 
 
 def plugin_fingerprints(config: EngineConfig) -> dict[str, str]:
-    """Return the source hashes of rule and policy plug-ins. Scorers are excluded: they cannot change an answer."""
-    return {name: each.sha256[:16] for name, each in sorted((config.rule_plugins | config.policy_plugins).items())}
+    """Return the source hashes of the plug-ins. Scorers are excluded: they cannot change an answer."""
+    plugins = config.rule_plugins | config.policy_plugins | config.sampler_plugins
+    return {name: each.sha256[:16] for name, each in sorted(plugins.items())}
 
 
 def fingerprint(path: Path | None) -> str | None:

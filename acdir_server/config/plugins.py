@@ -1,9 +1,10 @@
-"""Loading users' rules, policies and scorers. Only flags and installed packages can name code; requests cannot.
+"""Loading users' rules, policies, samplers and scorers. Only flags and installed packages can name code.
 
 A plug-in is a module, named by its file's stem or its entry point. It defines one or more of:
 
     build(critic[, path, ...]) -> Rule        a `remask_method`
     policy: Policy                            an `unmask_policy`
+    decode(canvas), a generator               an `algorithm`
     score(reply, references[, options])       a `--scorer`
     Options: type[pydantic.BaseModel]         the keys of `plugin_options` that it takes
 """
@@ -33,8 +34,8 @@ log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "acdir.plugins"
 BUILD_PARAMETERS = ("path", "device", "dtype", "card")  # What `build` may name after the critic.
-Kind = Literal["rule", "policy", "scorer"]
-_ATTRIBUTES: dict[Kind, str] = {"rule": "build", "policy": "policy", "scorer": "score"}
+Kind = Literal["rule", "policy", "sampler", "scorer"]
+_ATTRIBUTES: dict[Kind, str] = {"rule": "build", "policy": "policy", "sampler": "decode", "scorer": "score"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Plugin:
     sha256: str  # The hash of the source file.
 
     def provides(self, kind: Kind) -> bool:
+        if kind == "sampler":  # Another kind of plug-in may have a plain helper of this name.
+            return inspect.isgeneratorfunction(getattr(self.module, _ATTRIBUTES[kind], None))
         return hasattr(self.module, _ATTRIBUTES[kind])
 
     @property
@@ -136,7 +139,7 @@ def _load(stem: str, source: str, read: Callable[[str], ModuleType]) -> Plugin:
     if not any(map(plugin.provides, _ATTRIBUTES)):
         raise UsageError(
             f"The plug-in {source} defines nothing to use. Define build(critic) for a rule, policy for an unmask "
-            "policy, or score(reply, references) for a scorer."
+            "policy, the generator decode(canvas) for a sampler, or score(reply, references) for a scorer."
         )
     if unknown := [each for each in plugin.build_parameters if each not in BUILD_PARAMETERS]:
         raise UsageError(

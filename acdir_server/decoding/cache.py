@@ -29,8 +29,9 @@ class Segment(NamedTuple):
     is_prefill: bool = False  # Whether the pass only fills the cache, and decides nothing.
     denoising: bool = False  # Whether the tokens are whole canvases. Their blocks count from `start`.
     conditioning: Any = None  # A canvas's `Draws.conditioning` from its last step.
-    mode: int = 0  # Selects the adapters that act on these tokens, as in `ForwardBatch.modes`.
+    mode: int = 0  # `DRAFTING` in a draft. The request's adapter slot joins it in `ForwardBatch.modes`.
     unshifted: bool = False  # Whether row p predicts position p, whatever the card's `logit_shift`.
+    key_shift: int = 0  # Without a cache: moves the rows that hold the keys. All tokens must then be `unstored`.
 
 
 class Focus(NamedTuple):

@@ -23,7 +23,7 @@ class Canvas:
         self.commit_probability = np.zeros(length, np.float32)
         self.gate_score = np.zeros(length, np.float32)
         self.commit_pass = np.zeros(length, np.int32)
-        self.times_remasked = np.zeros(length, np.int8)
+        self.times_remasked = np.zeros(length, np.int32)
         self._offset, self._filler = len(prompt.ids), filler
 
     def __len__(self) -> int:
@@ -55,6 +55,18 @@ class Canvas:
         for position in positions:
             del self.commits[position]
             self.remasked.pop(position, None)
+
+    def insert(self, position: int, count: int) -> None:
+        """Insert undecided positions before `position`, and move the later ones."""
+
+        def moved(at: int) -> int:
+            return at + count * (at >= position)
+
+        self.sequence = np.insert(self.sequence, [self._offset + position] * count, self._filler)
+        for name in ("decided", "commit_probability", "gate_score", "commit_pass", "times_remasked"):
+            setattr(self, name, np.insert(getattr(self, name), [position] * count, 0))
+        self.commits = {moved(at): commit._replace(position=moved(at)) for at, commit in self.commits.items()}
+        self.remasked = {moved(at): token for at, token in self.remasked.items()}
 
     def snapshot(self) -> Self:
         """Return a copy that shares no state with this canvas."""

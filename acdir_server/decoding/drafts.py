@@ -18,8 +18,9 @@ class Draft:
     """One speculated step. The fork is built lazily, so the host makes it while the device computes the segments."""
 
     def __init__(self, original: MaskedDiffusion, previous: "Draft | None", commits: list[Commit]) -> None:
-        self.original, self._previous, self._commits = original, previous, commits
+        self.original, self._previous, self.commits = original, previous, commits
         self.page_tables: list[list[int]] = []  # The engine gives a draft its own pages for the keys that it writes.
+        self.adapter_slot = 0  # The engine sets this to the request's slot.
         self.segments: list[Segment] = []
         for segment in (previous or original).segments:
             tokens = segment.tokens.copy()
@@ -34,19 +35,19 @@ class Draft:
         if parent is None:
             return None
         fork = parent.fork()
-        change = fork.update(StepOutput(self._commits, Check([], 0, 0.0) if parent.logits_request().visible else None))
-        if change and len(change.commits) < len(self._commits):  # They would have spelt one of `bad_words`.
+        change = fork.update(StepOutput(self.commits, Check([], 0, 0.0) if parent.logits_request().visible else None))
+        if change and len(change.commits) < len(self.commits):  # The dropped commits would spell one of `bad_words`.
             return None
         if fork.finished or fork.judging or _extent(fork.segments[0]) != _extent(self.segments[0]):
             return None
-        fork.drafted = parent.drafted | {commit.position: parent for commit in self._commits}
+        fork.drafted = parent.drafted | {commit.position: parent for commit in self.commits}
         return fork
 
     def is_accepted(self, output: StepOutput, edited: bool) -> bool:
         """Return whether the original, which has just taken `output`, is now in the state that the draft assumed."""
         remasked = bool(output.check and output.check.remasks)
         goes_on = not (self.original.finished or self.original.judging)
-        return goes_on and not (remasked or edited) and _written(output.commits) == _written(self._commits)
+        return goes_on and not (remasked or edited) and _written(output.commits) == _written(self.commits)
 
 
 def propose_drafts(algorithm: MaskedDiffusion, policy: Policy) -> Iterator[Draft]:

@@ -20,10 +20,12 @@ from acdir_server.decoding.unmask import (
     CURRENT_PROBABILITY,
     LOGPROB,
     PRIORITY,
+    PROCESSED,
     TOKEN,
     TOP,
     UNFORCED_PROBABILITY,
 )
+from acdir_server.settings import RequestSettings
 
 
 class PendingOutputs:
@@ -54,7 +56,7 @@ class PendingOutputs:
         for group, own in zip(self._groups, answers, strict=True):  # First, since a gate decides the commits.
             group.deliver(own, choices, outputs)
         readers = [
-            partial(_commit, sequence.settings.top_logprobs, needs_unforced)
+            partial(_commit, sequence.settings, needs_unforced)
             for sequence, needs_unforced in zip(rows.sequences, rows.needs_unforced, strict=True)
         ]
         committed = np.flatnonzero(choices[:, COMMITTED])
@@ -80,6 +82,7 @@ class PendingOutputs:
                 outputs[owner].candidates = candidates
                 if sequence.needs_distribution:
                     outputs[owner].asked_logprobs = choices[asked, CURRENT_LOGPROB].tolist()
+                    outputs[owner].asked_rows = choices[asked]
         return outputs
 
 
@@ -102,10 +105,12 @@ class _Proposals:
 
 
 def _commit(
-    alternatives: int | None, needs_unforced: bool, position: int, row: list[float], is_gated: bool = False
+    settings: RequestSettings, needs_unforced: bool, position: int, row: list[float], is_gated: bool = False
 ) -> Commit:
+    alternatives = settings.top_logprobs
     pairs = zip(row[TOP::2][:alternatives], row[TOP + 1 :: 2], strict=False) if alternatives else ()
     top = [(int(token), logprob) for token, logprob in pairs if math.isfinite(logprob)]
     gate_score = row[PRIORITY] if is_gated else 0.0
     unforced = row[UNFORCED_PROBABILITY] if needs_unforced else None
-    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top, gate_score, unforced)
+    processed = row[PROCESSED] if alternatives is not None and settings.wants_processed_logprobs else None
+    return Commit(position, int(row[TOKEN]), row[CONFIDENCE], row[LOGPROB], top, gate_score, unforced, False, processed)

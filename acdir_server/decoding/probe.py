@@ -2,6 +2,7 @@
 
 A restricted row is normalised among the allowed tokens. So the pass gets two more rows at that position, one with the
 restriction and one without. Both give the probability of the same allowed token, and the ratio is the allowed mass.
+Under a bias, a penalty or a token limit, the judge instead gets a second softmax of the unedited logits.
 """
 
 import math
@@ -43,4 +44,6 @@ def with_own_probability(commit: Commit, probe: Probe) -> Commit:
     """Return the commit with the probabilities that the actor gave before the restriction."""
     shift = allowed_logprob(commit, probe)
     top = [(token, logprob + shift) for token, logprob in commit.top]
+    # Processed log-probabilities describe the draw under its restriction, so they are not shifted.
+    top = top if commit.processed_logprob is None else commit.top
     return commit._replace(confidence=commit.confidence * math.exp(shift), logprob=commit.logprob + shift, top=top)

@@ -16,7 +16,7 @@ from acdir_server.settings import RequestSettings
 
 _OPTIONS = (
     *("sampled", "truncated", "shuffled", "distribution", "min_p", "restricted"),
-    *("limited", "penalized", "unforced"),
+    *("limited", "penalized", "unforced", "processed"),
 )
 
 
@@ -36,6 +36,7 @@ class SamplingPlan:
     limited: bool = False  # By `allowed_token_ids` or `bad_words`.
     penalized: bool = False
     unforced: bool = False  # Whether a judge needs the probabilities from before the settings changed the logits.
+    processed: bool = False  # Whether a request wants log-probabilities after the temperature and the filters.
 
     @classmethod
     def of(cls, rows: LogitRows, policies: Mapping[str, Policy] | None = None) -> "SamplingPlan":
@@ -62,6 +63,7 @@ class SamplingPlan:
             limited=any(sequence.job.token_limits for sequence in rows.sequences),
             penalized=any(each.has_penalties for each in settings),
             unforced=any(rows.needs_unforced),
+            processed=any(each.wants_processed_logprobs for each in settings),
         )
 
     def covers(self, other: "SamplingPlan") -> bool:
@@ -106,6 +108,7 @@ class RowInputs(TypedDict, Generic[Array]):
     is_biased: NotRequired[Array]  # False for the rows that a judge reads.
     limit_mask: NotRequired[Array]  # An index into `limits`; 0 is unrestricted.
     limits: NotRequired[Array]  # Bitmasks, as in `allowed`.
+    is_processed: NotRequired[Array]
 
 
 def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
@@ -152,6 +155,8 @@ def row_settings(rows: LogitRows, needs: SamplingPlan) -> RowInputs[np.ndarray]:
         inputs["bias_ids"] = np.array([token for token, _ in biases], np.int64)
         inputs["bias_values"] = np.array([value for _, value in biases], np.float32)
         inputs["is_biased"] = rows.kind != Kind.JUDGED
+    if needs.processed:
+        inputs["is_processed"] = rows.setting(lambda each: each.wants_processed_logprobs)
     if needs.limited:
         inputs["limit_mask"], inputs["limits"] = limit_masks(rows)
     return cast(RowInputs[np.ndarray], inputs | penalty_inputs(rows)) if needs.penalized else inputs

@@ -1,7 +1,5 @@
 """`thinking_token_budget`: closes a thought that is still open after that many tokens of the reply."""
 
-import numpy as np
-
 from acdir_server.decoding.algorithms.base import Commit
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.text.reasoning import THOUGHT_MARKERS
@@ -17,4 +15,4 @@ def closing_commit(algorithm: GenerationAlgorithm, positions: range) -> Commit |
     markers = before[(before == opener) | (before == closer)]
     if closer is None or not len(markers) or markers[-1] == closer:
         return None
-    return Commit(budget, closer, 1.0, 0.0, [], unforced_probability=np.nan, is_forced=True)
+    return Commit.given(budget, closer)

@@ -10,6 +10,7 @@ from torch import Tensor
 from acdir_server.decoding.blame import blamed_on
 from acdir_server.decoding.penalties import PenaltyInputs, penalize
 from acdir_server.decoding.policy import Candidates, rank
+from acdir_server.decoding.processed_logprobs import processed_logprobs
 from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan
 from acdir_server.networks.card import ActorCard
 from acdir_server.networks.kernels.plain import PlainKernels
@@ -18,8 +19,8 @@ from acdir_server.networks.models.base import Model
 from acdir_server.text.special_ids import SpecialIds
 
 # The columns of what `unmask` returns. Pairs of token and log-probability follow, where a request asked for them.
-# UNFORCED_PROBABILITY means nothing unless the plan is `unforced`.
-TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, PRIORITY, UNFORCED_PROBABILITY, TOP = range(8)
+# UNFORCED_PROBABILITY means nothing unless the plan is `unforced`, nor PROCESSED unless it is `processed`.
+TOKEN, CONFIDENCE, LOGPROB, CURRENT_PROBABILITY, COMMITTED, PRIORITY, UNFORCED_PROBABILITY, PROCESSED, TOP = range(9)
 # If the plan asks for the distribution, the last columns are what `kernels.distribution` gives.
 _CHOSEN_PROBABILITY, ENTROPY, TOP_PROBABILITY, RUNNER_UP, RUNNER_UP_PROBABILITY, CURRENT_LOGPROB = range(
     -DISTRIBUTION_SIZE, 0
@@ -38,7 +39,7 @@ def unmask(
 ) -> Tensor:
     """Sample every row and select the commits. Logits are computed in chunks of rows, to bound memory."""
     card, chunk = actor.card, kernels.rows_at_once(actor.card.vocab_size)
-    choices, tops, distributions, unforced = [], [], [], []
+    choices, tops, distributions, unforced, processed = [], [], [], [], []
     for start in range(0, len(features), chunk):
         part = slice(start, start + chunk)
         logits = actor.compute_logits(features[part])
@@ -67,6 +68,9 @@ def unmask(
             distributions.append(kernels.distribution(logits, shaping, choices[-1][:, TOKEN].int()))
         if also_read:
             also_read(part, logits)
+        if needs.processed:
+            chosen, top, wanted = choices[-1][:, TOKEN], tops[-1] if tops else None, given["is_processed"][part]
+            processed.append(processed_logprobs(logits, draw, chosen, top, wanted, kernels))
         del logits  # Free the memory before the next chunk.
     choice, distribution = _joined(choices), _joined(distributions) if distributions else None
     if distribution is not None and "reshaped" in given:
@@ -74,7 +78,7 @@ def unmask(
         choice[:, CONFIDENCE] = torch.where(reshaped, distribution[:, _CHOSEN_PROBABILITY], choice[:, CONFIDENCE])
     committed, priority = _apply_policies(choice, distribution, given, needs)
     optional = [_joined(parts) for parts in (tops, distributions) if parts]
-    columns = (committed.float(), priority, _joined(unforced) if unforced else priority)
+    columns = (committed.float(), priority, *(_joined(each) if each else priority for each in (unforced, processed)))
     return torch.cat((choice, *(column[:, None] for column in columns), *optional), dim=1)
 
 

@@ -13,7 +13,6 @@ from acdir_server.decoding.remask import Controls, Rule, Window
 from acdir_server.decoding.rows import Array
 from acdir_server.decoding.unmask import CURRENT_PROBABILITY, ENTROPY, LOGPROB, RUNNER_UP, RUNNER_UP_PROBABILITY, TOKEN
 from acdir_server.networks.critic.inputs import COUNTS, WINDOWS, VisibleSet
-from acdir_server.settings import MAX_REMASKS_PER_POSITION
 
 
 class WindowInputs(TypedDict, Generic[Array]):
@@ -59,7 +58,7 @@ def window_inputs(
         commit_probability[index] = sequence.canvas.commit_probability[own]
         age[index] = sequence.passes - sequence.canvas.commit_pass[own]
         distance[index] = sequence.checks.block - sequence.schedule.block_of(own)
-        eligible[index] &= sequence.canvas.times_remasked[own] < MAX_REMASKS_PER_POSITION
+        eligible[index] &= sequence.canvas.times_remasked[own] < sequence.settings.max_remasks_per_position
         if sequence.detokenizer.end:  # Do not spend a pass on tokens after the end of the reply.
             eligible[index] &= own < sequence.detokenizer.end.reach
 

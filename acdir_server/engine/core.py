@@ -1,9 +1,9 @@
 """The engine's step: schedule, run, update. One thread owns it."""
 
-import gc
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import cast
 
@@ -15,8 +15,10 @@ from acdir_server.decoding.algorithms.base import Change, StepOutput
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.blame import blamed
 from acdir_server.decoding.drafts import Draft, propose_drafts
+from acdir_server.engine.adapter_slots import AdapterSlots
 from acdir_server.engine.kv_cache.manager import KVCacheManager
 from acdir_server.engine.kv_cache.window_pool import WindowPool
+from acdir_server.engine.loading.devices import free_unused_memory
 from acdir_server.engine.loading.memory import plan_capacity
 from acdir_server.engine.loading.methods import build_algorithm, default_methods
 from acdir_server.engine.loading.models import Models
@@ -24,11 +26,12 @@ from acdir_server.engine.model_runner.runner import ModelRunner
 from acdir_server.engine.output_processor import Ending, Listener, OutputProcessor, empty_result
 from acdir_server.engine.request import Request
 from acdir_server.engine.scheduler import Scheduler
-from acdir_server.errors import RequestError
+from acdir_server.errors import RequestError, SamplerError
 from acdir_server.jobs import Job, Status
 from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.loader.checkpoint import first_line
 from acdir_server.networks.models.base import CanvasModel
+from acdir_server.networks.parking import Parking
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +47,11 @@ class EngineCore:
     def __init__(self, config: EngineConfig, models: Models) -> None:
         self.config = config
         self.models, self.device = models, models.device
-        self.capacity = capacity = plan_capacity(config, models)
-        self.runner = ModelRunner(models, capacity, config.special, default_methods(config, models.policies))
-        windows = None
-        if config.card.sliding_window:
-            windows = WindowPool(config.card, capacity.scratch_slots, capacity.window_slots, self._copy_window_cache)
-        self.cache = KVCacheManager(capacity.scratch_slots, capacity.cache_slots, self._copy_cache, windows)
-        self.scheduler = Scheduler(capacity.batch_size, capacity.batch_tokens, self.cache)
+        self.adapters = AdapterSlots(config, models)
+        self.capacity = plan_capacity(config, models)
+        self.start_runner()
+        self.warmed_methods: list[str] = []  # The remask methods that warm-up runs, again after sleep.
+        self.parking = Parking()  # Holds the weights during sleep.
         self.passes = self.graph_passes = 0
         self.facts = {
             "model": config.model_id,
@@ -60,6 +61,7 @@ class EngineCore:
             "offload": config.options.offload,
             "dtype": str(models.dtype).removeprefix("torch."),
             "quantization": config.options.quantization,
+            "adapters": self.adapters.identities,
             **identity(config, models.rules),
         }
         self._outputs = OutputProcessor(self.facts)
@@ -68,16 +70,44 @@ class EngineCore:
     def busy(self) -> bool:
         return self._outputs.busy
 
+    @property
+    def has_runner(self) -> bool:
+        """False while the engine is asleep."""
+        return hasattr(self, "runner")
+
+    def start_runner(self) -> None:
+        """Allocate the KV cache, and capture the graphs of `forward`."""
+        config, models = self.config, self.models
+        self.runner = ModelRunner(models, self.capacity, config.special, default_methods(config, models.policies))
+        self.clear_cache()
+
+    def stop_runner(self) -> None:
+        """Free the KV cache and the graphs of an idle engine."""
+        if self.has_runner:
+            del self.runner
+        self.models.actor.allocate_cache(0, 0)
+        if self.config.card.canvas_length:
+            cast(CanvasModel, self.models.actor).allocate_window_cache(0, 0)
+
+    def clear_cache(self) -> None:
+        """Forget every cached prefix. The engine must be idle."""
+        card, capacity, windows = self.config.card, self.capacity, None
+        if card.sliding_window:
+            windows = WindowPool(card, capacity.scratch_slots, capacity.window_slots, self._copy_window_cache)
+        self.cache = KVCacheManager(capacity.scratch_slots, capacity.cache_slots, self._copy_cache, windows)
+        self.scheduler = Scheduler(capacity.batch_size, capacity.batch_tokens, self.cache)
+
     def add(self, job: Job, listener: Listener) -> None:
         room = self.capacity.cache_slots // job.copies // PAGE_SIZE * PAGE_SIZE
         try:
             # Half a pass, so that a long prefill or many masks leave room for the requests that are decoding.
             chunk = max(self.capacity.batch_tokens // 2, 1)
+            adapter = self.adapters.find(job.settings.model)
             algorithm = build_algorithm(self.config, self.models.rules, job, chunk, room, self.capacity.window_slots)
         except Exception as error:
             self._refuse(job, listener, error)
             return
-        request = Request(algorithm, job.request_id, added_at=self.passes)
+        request = Request(algorithm, job.request_id, adapter.slot, adapter.version, added_at=self.passes)
         self._outputs.add(request, listener)
         if algorithm.cache.keeps_cache and algorithm.max_length > room:
             needed, held = algorithm.max_length * job.copies, self.capacity.cache_slots
@@ -102,13 +132,16 @@ class EngineCore:
 
     def release(self) -> None:
         """Free the memory of the models, the cache and the graphs."""
-        del self.runner, self.models
+        if self.has_runner:
+            del self.runner
+        del self.models, self.parking
         self.config.grammars.fork_server.close()
         if self.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_unused_memory()
 
     def step(self) -> None:
+        if self.scheduler.waiting_count:  # The scheduler then gives the drafts' pages away.
+            self.runner.drop_guessed_drafts()
         batch = self.scheduler.schedule()
         if not batch or self.device.type != "cuda":  # A CPU has no device work to overlap the outputs with.
             self._outputs.flush()
@@ -136,12 +169,12 @@ class EngineCore:
         cast(CanvasModel, self.models.actor).copy_window_cache(source, target, length)
 
     def _refuse(self, job: Job, listener: Listener, error: Exception) -> None:
-        reason = str(error)
-        if not isinstance(error, RequestError):
+        reason, refused = str(error), isinstance(error, RequestError)
+        if not refused:
             log.error("Request %s could not be started.", job.request_id, exc_info=error)
             reason = f"The request could not be started ({type(error).__name__}). See the server's log."
         with suppress(Exception):
-            listener(empty_result(job, "failed", self.facts, reason))
+            listener(replace(empty_result(job, "failed", self.facts, reason), refused=refused))
 
     def _plan_drafts(self, batch: list[Request]) -> dict[Request, list[Draft]]:
         """Share the pass's spare tokens among the requests that speculate. There are no drafts while any waits."""
@@ -160,7 +193,7 @@ class EngineCore:
                     islice(propose_drafts(algorithm, self.models.policies[algorithm.context.policy.name]), share)
                 )
                 for draft, tables in zip(proposed, self.cache.draft_page_tables(request, len(proposed)), strict=False):
-                    draft.page_tables = tables
+                    draft.page_tables, draft.adapter_slot = tables, request.adapter_slot
                     drafts.setdefault(request, []).append(draft)
                     room -= algorithm.cost
         return drafts
@@ -204,8 +237,8 @@ class EngineCore:
             return
         try:
             changes = self._take_steps(request, output, drafted) if drafted else [request.algorithm.update(output)]
-        except RequestError as error:  # Its grammar has failed, and would fail again.
-            self._remove(request, Ending("failed", str(error), too_large=True))
+        except RequestError as error:  # Its grammar or its sampler has failed, and would fail again.
+            self._remove(request, Ending("failed", str(error), too_large=not isinstance(error, SamplerError)))
             return
         except Exception as error:
             log.exception("Request %s could not take its step.", request.group)
@@ -230,7 +263,9 @@ class EngineCore:
         request.drafts += len(drafted)
         if accepted := len(changes) - 1:
             request.accepted_drafts += accepted
-            self.cache.accept_draft(request, accepted - 1)
+            # A next pass over the same tokens writes their keys anew, and may have begun on the present pages.
+            if request.algorithm.segments[0][:3] != drafted[0][0].segments[0][:3]:
+                self.cache.accept_draft(request, accepted - 1)
         return changes
 
     def _remove(self, request: Request, ending: Ending) -> None:

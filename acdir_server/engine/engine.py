@@ -1,15 +1,19 @@
 """The library's entry point."""
 
+import os
 import queue
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.remask import Rule
+from acdir_server.engine.adapter_operations import LoadAdapter, UnloadAdapter
 from acdir_server.engine.engine_thread import EngineThread
 from acdir_server.engine.loading.models import Models
+from acdir_server.engine.sleep import Sleep, Wake
+from acdir_server.engine.weight_updates import NamedTensors, UpdateFromDisk, UpdateFromTensors
 from acdir_server.errors import GenerationError, RequestError
 from acdir_server.jobs import Event, Job, JudgedAnswer, Likelihood, Result, pick_best
 from acdir_server.options import EngineOptions
@@ -62,7 +66,7 @@ class Engine:
         return pick_best(self.run(self.planner.jobs(prompts, RequestSettings(**settings))))
 
     def loglikelihood(self, items: Sequence[ScoredItem], **settings: Any) -> list[Likelihood]:
-        """Score (context, continuation) pairs, as text or ids. The keywords are the fields of `ScoringSettings`."""
+        """Score (context, continuation[, masks]) items, as text or ids. The keywords are those of `ScoringSettings`."""
         results = self.run(self.planner.scoring_jobs(items, ScoringSettings(**settings)))
         return sorted((each for result in results for each in result.likelihoods), key=lambda each: each.index)
 
@@ -80,6 +84,34 @@ class Engine:
         if request.candidates > request.n:
             raise RequestError("The best of several candidates cannot be streamed. Use max_tries instead.", "best_of")
         return self.events(self.planner.jobs([prompt], request))
+
+    def update_weights(self, weights: str | os.PathLike[str] | NamedTensors) -> str:
+        """Serve the weights of a checkpoint's folder, or tensors named as in one. Return the rows' new `actor_hash`.
+
+        Requests that have begun finish on the old weights. After an error the old weights serve on.
+        """
+        update: UpdateFromDisk | UpdateFromTensors = (
+            UpdateFromDisk(os.fspath(weights)) if isinstance(weights, str | os.PathLike) else UpdateFromTensors(weights)
+        )
+        return str(self.engine_thread.operate(update).hashes["actor_hash"])
+
+    def sleep(self, level: int = 1) -> None:
+        """Finish the accepted requests, and free the GPU. Level 1 keeps the weights in host memory; 2 drops them."""
+        self.engine_thread.operate(Sleep(level))
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Wake "weights", "kv_cache", or by default both. Requests are served once both are awake."""
+        self.engine_thread.operate(Wake.of(tags))
+
+    def is_sleeping(self) -> bool:
+        return bool(self.config.state.asleep)
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str | os.PathLike[str], load_inplace: bool = False) -> None:
+        """Serve an adapter to the calls with `model=lora_name`. Earlier calls finish first, on the earlier weights."""
+        self.engine_thread.operate(LoadAdapter(lora_name, os.fspath(lora_path), load_inplace))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        self.engine_thread.operate(UnloadAdapter(lora_name))
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """Run jobs from `planner`, which may differ in their settings, and return their results."""

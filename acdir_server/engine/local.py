@@ -9,6 +9,7 @@ from functools import partial
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.remask import Rule
 from acdir_server.engine.engine_thread import EngineThread
+from acdir_server.engine.operation import AnyOperation
 from acdir_server.engine.service import Load, OutputStream
 from acdir_server.jobs import Event, Job, Result
 
@@ -24,6 +25,7 @@ class LocalService:
         self.failure: str | None = None
         self._events: deque[tuple[OutputStream, Event]] = deque()
         self._wake_pending = False
+        self._operating = asyncio.Lock()  # Waiting operations must not use up the event loop's threads.
 
     async def start(self, on_result: Callable[[Result], None], on_failure: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -39,6 +41,10 @@ class LocalService:
         outputs = OutputStream(len(jobs), lambda: self.engine_thread.cancel(jobs[0].request_id))
         self.engine_thread.submit(jobs, partial(self._post, outputs))
         return outputs
+
+    async def operate(self, operation: AnyOperation) -> AnyOperation:
+        async with self._operating:
+            return await asyncio.to_thread(self.engine_thread.operate, operation)
 
     def load(self) -> Load:
         return self.engine_thread.load()

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from acdir_server.config.identity import row_identity
-from acdir_server.decoding.algorithms.base import Change, ScoringAlgorithm
+from acdir_server.decoding.algorithms.base import Change, Commit, ScoringAlgorithm
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.engine.request import Request
 from acdir_server.engine.stats_row import blank_row, text_sha256
@@ -141,6 +141,7 @@ class RequestOutput:
         stats, settings, detokenizer = result.stats, self.job.settings, algorithm.detokenizer
         text = raw = detokenizer.reply()
         token_ids = detokenizer.tokens[: detokenizer.end.tokens if detokenizer.end else None]
+        returned = detokenizer.end.reach if detokenizer.end and settings.return_token_ids else len(token_ids)
         if settings.summary_truncate_repetition:
             text = truncate_repetition(raw, settings.summary_truncate_max_sentences)
             stats |= {
@@ -151,8 +152,9 @@ class RequestOutput:
         if result.status == "ok" and detokenizer.end:
             # Clients take an empty "length" for a failure, but under a grammar "stop" promises a whole reply.
             stats["finish_reason"] = detokenizer.end.reason if text or self.job.grammar else "stop"
-            if len(text) > self._sent_chars or self._logprobs(algorithm, self._sent_tokens, len(token_ids)):
-                self._send(algorithm, text, len(token_ids))
+            lists_tokens = settings.return_token_ids or settings.top_logprobs is not None
+            if len(text) > self._sent_chars or (lists_tokens and returned > self._sent_tokens):
+                self._send(algorithm, text, returned)
         stats |= {
             "output_chars": len(text),
             "completion_tokens": len(token_ids),
@@ -161,13 +163,15 @@ class RequestOutput:
             "first_token_s": self._first_token_s and min(self._first_token_s, stats["elapsed_s"]),
             **algorithm.stats(),
         }
+        returned_ids, commit_steps = self._ids_and_steps(algorithm, 0, returned)
         return replace(
             result,
             text=text,
             finish_reason=stats["finish_reason"],
-            token_ids=token_ids,
+            token_ids=returned_ids or token_ids,
+            commit_steps=commit_steps,
             canvas_ids=algorithm.canvas_ids,
-            logprobs=self._logprobs(algorithm, 0, len(token_ids)),
+            logprobs=self._logprobs(algorithm, 0, returned),
             trace=self._trace,
             judged=algorithm.judged_answer(),
             rank_score=algorithm.rank_score,
@@ -177,11 +181,21 @@ class RequestOutput:
     def _send(self, algorithm: GenerationAlgorithm, text: str, tokens: int) -> None:
         if self._first_token_s is None:
             self._first_token_s = max(time.time() - self.job.received, 0.0)
-        self.listener(Delta(self.job, text[self._sent_chars :], self._logprobs(algorithm, self._sent_tokens, tokens)))
+        span = algorithm, self._sent_tokens, tokens
+        self.listener(Delta(self.job, text[self._sent_chars :], self._logprobs(*span), *self._ids_and_steps(*span)))
         self._sent_chars, self._sent_tokens, self._sent_at_pass = len(text), tokens, algorithm.passes
 
     def _logprobs(self, algorithm: GenerationAlgorithm, start: int, stop: int) -> list[TokenLogprob]:
         if self.job.settings.top_logprobs is None:
             return []
-        commits = (algorithm.canvas.commits[position] for position in range(start, stop))
-        return [TokenLogprob(commit.token, commit.logprob, commit.top) for commit in commits]
+        return [_token_logprob(algorithm.canvas.commits[position]) for position in range(start, stop)]
+
+    def _ids_and_steps(self, algorithm: GenerationAlgorithm, start: int, stop: int) -> tuple[list[int], list[int]]:
+        if not self.job.settings.return_token_ids:
+            return [], []
+        return algorithm.canvas.tokens[start:stop].tolist(), algorithm.canvas.commit_pass[start:stop].tolist()
+
+
+def _token_logprob(commit: Commit) -> TokenLogprob:
+    logprob = commit.logprob if commit.processed_logprob is None else commit.processed_logprob
+    return TokenLogprob(commit.token, logprob, commit.top)

@@ -11,6 +11,8 @@ class Request:
 
     algorithm: DecodingAlgorithm
     group: str  # The call's id. Its choices share their turns, and are cancelled together.
+    adapter_slot: int = 0  # 0 for the base model.
+    adapter_version: int = 0
 
     # The scheduler's:
     arrival: int = 0  # Counts the requests that were first admitted before this one.

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from acdir_server.engine.operation import AnyOperation
 from acdir_server.jobs import Event, Job, Result
 
 
@@ -59,7 +60,10 @@ class Service(Protocol):
         """Start accepting jobs. `on_result` gets every job's result, read or not, before its `OutputStream` does."""
 
     def submit(self, jobs: Sequence[Job]) -> OutputStream:
-        """Queue the jobs of one request, or raise `EngineStoppedError`."""
+        """Queue the jobs of one request, or raise `EngineStoppedError` or `EngineAsleepError`."""
+
+    async def operate(self, operation: AnyOperation) -> AnyOperation:
+        """Finish the accepted jobs, run the operation on every engine, and return it as prepared. Later jobs wait."""
 
     def load(self) -> Load:
         """Return the current load. `waiting` counts a job as soon as it is submitted."""

@@ -15,6 +15,10 @@ def by_subject(items: Sequence[Item]) -> dict[str | None, list[Item]]:
     return groups
 
 
+def _is_solved(item: Item) -> bool:
+    return bool(item.worked_reply or (item.solution if item.code else item.references))
+
+
 class Examples:
     """Picks a problem's few-shot examples: the first of its subject, else of the file, never the problem itself."""
 
@@ -29,6 +33,6 @@ class Examples:
         chosen = others(own if len(own) >= self._count else self._pool)
         if len(self._pool) < self._count:
             raise UsageError(f"There are only {len(self._pool)} examples. Lower --num_fewshot, or give more.")
-        if odd := next((each for each in chosen if each.kind != item.kind or (each.code and not each.solution)), None):
+        if odd := next((each for each in chosen if each.kind != item.kind or not _is_solved(each)), None):
             raise UsageError(f"The example {odd.id!r} is no solved problem of the task's kind. Check --fewshot_data.")
         return chosen

@@ -1,13 +1,16 @@
 """Scoring replies with a built-in scorer, a user's plug-in, or by running code."""
 
 import asyncio
+import hashlib
+import inspect
+import json
 import numbers
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal
 
 from acdir_server.config.plugins import Plugin, load_plugins, of_kind
 from acdir_server.errors import GenerationError, UsageError
@@ -15,12 +18,16 @@ from acdir_server.evaluation.options import TaskOptions
 from acdir_server.metrics import sandbox, scorers
 from acdir_server.metrics.extraction import after_reasoning
 from acdir_server.metrics.item import Item
+from acdir_server.metrics.public_sets import EVALPLUS_TASKS, REASONING_TASKS
+from acdir_server.metrics.published_letters import published_letter
+from acdir_server.metrics.record import Row
 from acdir_server.metrics.scorers import SCORERS, Score
 from acdir_server.metrics.verdicts import score_reply
 from acdir_server.options import EngineOptions
 
 BUILT_IN = (*SCORERS, "likelihood", "code")
 _PROGRAMS_AT_ONCE = min(os.cpu_count() or 1, 8)
+_EVALPLUS_LIMITS = {"code_timeout_s": 60, "code_memory_gib": 4.0}
 _PARSING = threading.Lock()  # Neither `ast.parse` in Python 3.11 nor `warnings.catch_warnings` is safe in threads.
 
 
@@ -31,15 +38,23 @@ class ScorerError(GenerationError):
 class Judge:
     """A callable that scores a reply to a problem. `engine` supplies `plugins` and `plugin_options`."""
 
-    def __init__(self, scorer: str, options: TaskOptions, engine: EngineOptions) -> None:
+    def __init__(self, scorer: str, options: TaskOptions, engine: EngineOptions, items: Sequence[Item] = ()) -> None:
+        """If the scorer reads rows, those of `items` become a part of its version."""
+        if options.task in EVALPLUS_TASKS:
+            options = options.model_copy(update=_EVALPLUS_LIMITS | options.model_dump(exclude_unset=True))
         self._guards = _code_guards(options) if scorer == "code" else sandbox.CONFINED
-        self.name = scorer
+        self.name, self._task = scorer, options.task
         self._limits = sandbox.Limits(options.code_timeout_s, options.code_memory_gib)
         self._programs = ThreadPoolExecutor(_PROGRAMS_AT_ONCE)
         self._plugin = scorer_plugin(scorer, engine)
         self._options = self._plugin.options(engine.plugin_options) if self._plugin else None
         # Stored replies are scored again when this version changes.
         self.version = self._plugin.sha256[:16] if self._plugin else str(scorers.VERSION)
+        self._row_parameter = _row_parameter(self._plugin)
+        if self._row_parameter:
+            self.version += f", rows {rows_digest(items)}"
+        if options.subject_field:  # Scoring a stored reply again also files it under its subject.
+            self.version += f", by {options.subject_field}"
         if options.list_answers and not self._plugin:
             self.version += f", {options.list_answers}"
         if scorer == "code":
@@ -63,7 +78,11 @@ class Judge:
             except OSError as error:
                 raise ScorerError(f"The reply's code could not be run: {error}.") from error
             return Score(float(failure is None), failure or "passed")
-        return score_reply(self.name, reply, item)
+        found = score_reply(self.name, reply, item)
+        if self._task in REASONING_TASKS:
+            is_right = published_letter(self._task, reply) in item.references
+            return Score(found.score, found.extracted, {**found.metrics, "acc_official": float(is_right)})
+        return found
 
     async def score(self, reply: str, item: Item, starts_in_thought: bool = False) -> Score:
         """Score a reply. Code runs in a thread; other scorers stay here, as math-verify needs the main thread."""
@@ -75,8 +94,16 @@ class Judge:
 
     def _ask_plugin(self, plugin: Plugin, reply: str, item: Item) -> Score:
         arguments = [reply, list(item.references), *([self._options] if self._options is not None else [])]
+        keywords = {}
+        match self._row_parameter:
+            case "keyword":
+                keywords["row"] = Row(item.row)
+            case 1 if "references" not in inspect.signature(plugin.module.score).parameters:  # In their place.
+                arguments[1] = Row(item.row)
+            case int(place):
+                arguments.insert(place, Row(item.row))
         try:
-            given = plugin.module.score(*arguments)
+            given = plugin.module.score(*arguments, **keywords)
         except (Exception, SystemExit) as error:  # User code can raise anything.
             raise ScorerError(f"The scorer {plugin.name} raised {type(error).__name__}: {error}") from error
         found = given if isinstance(given, Score) else Score(given)
@@ -84,6 +111,30 @@ class Judge:
             raise ScorerError(f"The scorer {plugin.name} returned {given!r:.80}, not a bool or a number from 0 to 1.")
         extracted = None if found.extracted is None else str(found.extracted)
         return Score(float(found.score), extracted, {str(name): float(each) for name, each in found.metrics.items()})
+
+
+def _row_parameter(plugin: Plugin | None) -> int | Literal["keyword"] | None:
+    """Return how the scorer takes `row`: as its second or third argument, by keyword, or not at all."""
+    try:
+        parameters = inspect.signature(plugin.module.score).parameters if plugin else {}
+    except (TypeError, ValueError):  # The callable has no signature.
+        return None
+    if "row" not in list(parameters)[1:] or parameters["row"].kind == inspect.Parameter.VAR_POSITIONAL:
+        return None
+    place = list(parameters).index("row")
+    return place if place < 3 and parameters["row"].kind != inspect.Parameter.KEYWORD_ONLY else "keyword"
+
+
+def reads_rows(scorer: str | None, engine: EngineOptions) -> bool:
+    """Return whether the scorer names `row`, and so needs no references."""
+    return _row_parameter(scorer_plugin(scorer, engine)) is not None
+
+
+def rows_digest(items: Sequence[Item]) -> str:
+    digest = hashlib.sha256()
+    for item in items:
+        digest.update(json.dumps(sorted(item.row.items()), default=str).encode())
+    return digest.hexdigest()[:16]
 
 
 def _code_guards(options: TaskOptions) -> sandbox.Guards:

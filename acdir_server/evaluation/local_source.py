@@ -26,7 +26,7 @@ from acdir_server.evaluation.sources import PROMPT_END_TOKENS, Ask, Completion
 from acdir_server.jobs import Job, Result, pick_best
 from acdir_server.metrics.datafile import Item
 from acdir_server.metrics.extraction import opens_thought
-from acdir_server.options import PATH_OPTIONS
+from acdir_server.options import CHOICE_OPTIONS, PATH_OPTIONS
 from acdir_server.planner import Planner
 from acdir_server.settings import RequestSettings, ScoringSettings
 from acdir_server.settings.in_force import may_use_critic
@@ -70,6 +70,8 @@ class Engines:
             fingerprints,
             plugins,
             config.critic_path,
+            [identity.adapter_identity(each) for each in config.adapters.served.values()],
+            [identity.critic_identity(name, each.path) for name, each in config.critics.items()],
             config.calibrates or config.options.quantization != "int4",
             config.options.random_weights and config.options.seed,
         )
@@ -113,26 +115,45 @@ class LocalSource:
         self._config = config = EngineConfig(plan.engine)
         if plan.is_version_1:
             restore_former_defaults(config)
-        self._planner = Planner(config)
+        try:
+            self._planner = Planner(config).with_critic(plan.client.critic)
+            self._adapter = config.adapters.resolve(plan.client.model)
+        except RequestError as error:
+            raise UsageError(str(error)) from error
         self.plan = plan = with_default_scorer(plan, self._is_chat_model)
-        self._request = RequestSettings(**plan.request(), **({"trace": True} if plan.client.trace else {}))
+        traced = {"trace": True} if plan.client.trace else {}
+        self._request = RequestSettings(**plan.request(), **traced, model=self._adapter)
         self._scoring = None
         if plan.task.by_likelihood:
             bos = {"add_special_tokens": self._planner.defaults.add_special_tokens}
-            self._scoring = ScoringSettings(**plan.likelihood_request() | bos)
+            self._scoring = ScoringSettings(**plan.likelihood_request() | bos, model=self._adapter)
         self.context = config.context
         self.concurrency = plan.client.concurrency or max(1024, 2 * (config.options.max_batch_size or 0))
         paths = config.options.model_dump(include=set(PATH_OPTIONS))
         self.locations = {"model_id": config.model_id, "family": config.family_name, **paths}
+        chosen = self._chosen_identity(plan.client.critic)
+        if self._adapter:
+            self.locations |= {"model_id": self._adapter, "adapter_path": chosen["adapter"]}
+        if plan.client.critic in config.critics:
+            self.locations["critic_ckpt_path"] = str(self._planner.config.critic_path)
         config.fetch_weights()
         self._fingerprints = identity.fingerprints(config)
+        self._answering = {name: chosen.get(name, each) for name, each in self._fingerprints.items()}
         own = self._scoring_settings(plan) if self._scoring else self._decoding_settings()
         self.settings = own | self._model_settings(own)
+
+    def _chosen_identity(self, critic: str | None) -> dict[str, Any]:
+        """Return the stats rows' keys of the adapter and the critic that the run chooses by name."""
+        config = self._config
+        chosen = identity.adapter_identity(config.adapters.served[self._adapter]) if self._adapter else {}
+        if critic is not None and critic in config.critics:
+            chosen |= identity.critic_identity(critic, config.critics[critic].path)
+        return chosen
 
     def _is_chat_model(self) -> bool:
         tokenizer, options = self._config.tokenizer, self._config.options
         is_base = tokenizer.plain_turn_end or is_named_base(os.path.abspath(options.ckpt_path or "demo"))
-        is_tuned = options.adapter_path or not is_base
+        is_tuned = options.adapter_path or self._adapter or not is_base
         return bool(self._planner.defaults.use_chat_template and tokenizer.chat_template and is_tuned)
 
     def _scoring_settings(self, plan: Plan) -> dict[str, Any]:
@@ -148,11 +169,11 @@ class LocalSource:
 
     def _model_settings(self, own: dict[str, Any]) -> dict[str, Any]:
         config = self._config
-        names = set(LOCAL_OPTIONS) - {*PATH_OPTIONS, *_PLACEMENT, *_PLANNING, "time_embed_dim"}
-        plugins = _source_hashes(config, own.get("remask_method"), own.get("unmask_policy"))
+        names = set(LOCAL_OPTIONS) - {*PATH_OPTIONS, *CHOICE_OPTIONS, *_PLACEMENT, *_PLANNING, "time_embed_dim"}
+        plugins = _source_hashes(config, own.get("remask_method"), own.get("unmask_policy"), own.get("algorithm"))
         return config.options.model_dump(mode="json", include=names) | {
             "max_model_len": config.context,
-            **self._fingerprints,
+            **self._answering,
             **(
                 {} if may_use_critic({**own, "plugins": plugins}) else {"critic_fingerprint": None, "critic_hash": None}
             ),
@@ -169,9 +190,7 @@ class LocalSource:
     def check_model(self, earlier: dict[str, Any]) -> None:
         """Compare the model with stored replies, which may have hashes even if a version 1 `run.json` has none."""
         unknown = {"critic_hash"} if identity.has_plugin_critic(earlier) else set()  # Until the plug-in is built.
-        check_served(
-            earlier, earlier | {name: each for name, each in self._fingerprints.items() if name not in unknown}
-        )
+        check_served(earlier, earlier | {name: each for name, each in self._answering.items() if name not in unknown})
 
     def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
         return False
@@ -227,9 +246,10 @@ class LocalSource:
         return Completion.of_likelihoods(ordered, [result.stats for result in results], bool(cut))
 
 
-def _source_hashes(config: EngineConfig, rule: str | None, policy: str | None) -> dict[str, str]:
-    """Return source hashes of the user's rule and policy: plug-ins, or files added to the package's folder."""
+def _source_hashes(config: EngineConfig, rule: str | None, policy: str | None, algorithm: str | None) -> dict[str, str]:
+    """Return source hashes of the user's code in use: plug-ins, or files added to the package's folder."""
     hashes = {name: config.plugins[name].sha256 for name in (rule, policy) if name and name in config.plugins}
+    hashes |= {name: plugin.sha256 for name, plugin in config.sampler_plugins.items() if name == algorithm}
     for name, folder in ((rule, "rules"), (policy, "policies")):
         file = Path(decoding.__file__).parent / folder / f"{name}.py"
         if name and name not in SHIPPED and file.is_file():

@@ -5,7 +5,9 @@ import itertools
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,9 +15,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from acdir_server.errors import UsageError
 from acdir_server.evaluation.options import LOCAL_OPTIONS, URL_OPTIONS, ClientOptions, Plan, TaskName, TaskOptions
-from acdir_server.options import PATH_OPTIONS, EngineOptions
+from acdir_server.options import NAMED_PATH_OPTIONS, PATH_OPTIONS, EngineOptions
 from acdir_server.settings import explain
 from acdir_server.settings.introspection import field_names
+from acdir_server.settings.named_paths import as_entries, with_paths
 
 FORMAT_VERSION = 1
 OPTION_MODELS: tuple[type[BaseModel], ...] = (TaskOptions, ClientOptions, EngineOptions)
@@ -143,6 +146,8 @@ def _cells(path: Path, file: _File, name: str, setting: _Setting, flags: Mapping
 def _plan(inherited: dict[str, Any], own: dict[str, Any]) -> Plan:
     """Return a cell's plan. A local cell inherits no URL options, and a URL cell no local options."""
     foreign = LOCAL_OPTIONS if {**inherited, **own}.get("url") else URL_OPTIONS
+    if foreign is URL_OPTIONS and {**inherited, **own}.get("lora_modules"):
+        foreign = tuple(name for name in foreign if name != "model")
     given = _merged({name: value for name, value in inherited.items() if name not in foreign}, own)
     task, client, engine = ({name: given[name] for name in given if name in m.model_fields} for m in OPTION_MODELS)
     return Plan(TaskOptions(**task), ClientOptions(**client), EngineOptions(**engine))
@@ -169,6 +174,9 @@ def _flags(table: Mapping[str, Any], place: str, path: Path) -> dict[str, Any]:
         if name in ("allow_code_execution", "allow_unconfined_code"):
             raise UsageError(f"{place}: a file cannot allow code to run. Give --{name} to the command.")
         flags[name] = _resolve_paths(path, value) if name in _PATHS else value
+        if name in NAMED_PATH_OPTIONS:
+            with suppress(ValueError):  # The options' own check reports it.
+                flags[name] = with_paths(as_entries(value), partial(_resolve_paths, path))
     return flags
 
 

@@ -14,7 +14,7 @@ from acdir_server.metrics import niah
 from acdir_server.metrics.answer_meaning import ListAnswers
 from acdir_server.metrics.choices import ChoiceAnswers
 from acdir_server.metrics.datafile import DecimalMark
-from acdir_server.metrics.public_sets import PUBLIC_SETS
+from acdir_server.metrics.public_sets import EVALPLUS_TASKS, PUBLIC_SETS, REASONING_TASKS
 from acdir_server.options import EngineOptions
 from acdir_server.settings import Count, DecodingSettings, Length, Share, canonical_name
 
@@ -25,18 +25,26 @@ TaskName = Literal[
     "math",
     "aime2025",
     "mmlu",
+    "mmlu_pro",
+    "gpqa",
     "arc_challenge",
     "hellaswag",
     "humaneval",
+    "humaneval_plus",
     "mbpp",
+    "mbpp_plus",
     "niah",
     "file",
 ]
-_TASK_SPELLINGS = {"aime25": "aime2025", "custom": "file", "arcchallenge": "arc_challenge", "arcc": "arc_challenge"}
+_TASK_SPELLINGS = {
+    **{name.replace("_", ""): name for name in get_args(TaskName)},
+    **{"aime25": "aime2025", "custom": "file", "arcc": "arc_challenge", "gpqadiamond": "gpqa"},
+    **{"humaneval+": "humaneval_plus", "mbpp+": "mbpp_plus"},
+}
 _GENERATOR_OPTIONS = {"demo": ("split", "operations"), "niah": ("lengths", "depths", "repeats")}
 _FILE_OPTIONS = (
     *("question_field", "answer_field", "decimal", "choices_field", "choice_answers"),
-    *("ignore_fields", "list_answers", "encoding"),
+    *("ignore_fields", "list_answers", "encoding", "subject_field", "solution_field"),
 )
 # Besides the decoding settings, these engine options also apply with --url.
 _PORTABLE_OPTIONS = ("preset", "no_sample", "seed", "model_id", "plugins")
@@ -59,11 +67,13 @@ class TaskOptions(BaseModel):
     num_fewshot: Count | None = Field(
         None,
         validation_alias=AliasChoices("num_fewshot", "shots"),
-        description="Solved examples before each problem. Default: 5 for `mmlu`, 3 for `mbpp`, else none.",
+        description="Solved examples before each problem. Default: 5 for both MMLUs, 3 for `mbpp`, else none.",
     )
     fewshot_data: str | None = Field(None, description="The examples' file. Default: the task's own, if it has one.")
     question_field: list[str] = Field([], description="The fields that make the question, if not the usual ones.")
     answer_field: str | None = Field(None, description="The field of the answer, if not a usual one.")
+    subject_field: str | None = Field(None, description="The field that groups scores and examples, if not `subject`.")
+    solution_field: str | None = Field(None, description="The field with which few-shot examples reply.")
     decimal: DecimalMark | None = Field(None, description="The answers' decimal mark, if it is unclear.")
     choices_field: str | None = Field(None, description="The field of the options, if not a usual one; or `none`.")
     choice_answers: ChoiceAnswers | None = Field(None, description="How answers name an option, if it is unclear.")
@@ -78,8 +88,8 @@ class TaskOptions(BaseModel):
     likelihood_samples: Length = Field(128, description="The most passes for the likelihood of one option.")
     allow_code_execution: bool = Field(False, description="Run the code that the model writes, on this machine.")
     allow_unconfined_code: bool = Field(False, description="Run it even if this system cannot confine it.")
-    code_timeout_s: Length = Field(10, description="CPU seconds for one program and its tests.")
-    code_memory_gib: float = Field(2, ge=0.1, le=1e6, description="Memory for one program and its tests.")
+    code_timeout_s: Length = Field(10, description="CPU seconds for one program and its tests. For EvalPlus, 60.")
+    code_memory_gib: float = Field(2, ge=0.1, le=1e6, description="Memory for one program. For EvalPlus, 4.")
     split: Literal["test", "validation"] = Field("test", description="`demo`: tune on `validation`, report on `test`.")
     operations: list[Length] = Field(
         [], max_length=2, description="`demo`: the fewest and the most equations in a problem. Default: 2 5."
@@ -127,15 +137,24 @@ class TaskOptions(BaseModel):
         for name in self.model_fields_set.intersection(_FILE_OPTIONS):
             if not self.data or self.task in ("niah", "hellaswag"):
                 raise ValueError(f"--{name} describes a --data file of questions and answers. Leave it out")
-        if self.fewshot_data and self.num_fewshot is None and self.task not in ("mmlu", "mbpp"):
+        if self.task in ("gpqa", *EVALPLUS_TASKS) and (self.num_fewshot or self.fewshot_data):
+            raise ValueError(f"The published prompt of `{self.task}` has no examples. For some, use --task file")
+        if self.fewshot_data and self.num_fewshot is None and not self.shots:
             raise ValueError("--fewshot_data needs --num_fewshot, the number of examples")
+        if self.solution_field and not self.shots:
+            raise ValueError("--solution_field needs --num_fewshot, the number of examples")
         if self.task == "niah" and self.num_fewshot:
             raise ValueError("Examples would change the lengths that `niah` measures. Leave --num_fewshot out")
         return self
 
     @property
-    def by_likelihood(self) -> bool:
+    def shots(self) -> int:
         public = PUBLIC_SETS.get(self.task)
+        return public.num_fewshot if public and self.num_fewshot is None else self.num_fewshot or 0
+
+    @property
+    def by_likelihood(self) -> bool:
+        public = None if self.task in REASONING_TASKS else PUBLIC_SETS.get(self.task)
         return self.scorer == "likelihood" if self.scorer else bool(public and public.kind == "choice")
 
 
@@ -151,7 +170,10 @@ class ClientOptions(BaseModel):
     trace: bool = Field(False, description="Keep every pass's commits and remasks, for the HTML report.")
     concurrency: Length | None = Field(None, description="Problems in flight. Default: 1024, or 64 with `--url`.")
     url: str | None = Field(None, description="An OpenAI endpoint to ask, such as http://127.0.0.1:23333/v1.")
-    model: str | None = Field(None, description="With `--url`: the model to ask for. Default: the first it lists.")
+    model: str | None = Field(
+        None, description="One of `--lora_modules`, or the model to ask `--url` for. Default: the first it lists."
+    )
+    critic: str | None = Field(None, description="One of `--critics`, here or on the server.")
     api_key: str | None = Field(
         None, repr=False, description="With `--url`. Default: $ACDIR_API_KEY, for loopback and $ACDIR_URL."
     )
@@ -183,7 +205,8 @@ class Plan:
     is_version_1: bool = False  # The run began in format version 1, and keeps that version's defaults.
 
     def __post_init__(self) -> None:
-        if self.client.url is None and (names := sorted(self.client.model_fields_set.intersection(URL_OPTIONS))):
+        remote = set(URL_OPTIONS) - ({"model"} if self.engine.lora_modules else set())
+        if self.client.url is None and (names := sorted(self.client.model_fields_set & remote)):
             raise UsageError(f"--{names[0]} needs --url. To run a checkpoint in this process, give --ckpt_path.")
         if self.client.url is not None and (names := sorted(self.engine.model_fields_set.intersection(LOCAL_OPTIONS))):
             raise UsageError(f"--{names[0]} cannot be sent to --url. Give it to the server when you start that.")
@@ -203,7 +226,8 @@ class Plan:
 
     def request(self) -> dict[str, Any]:
         """Return the fields of every request, local or remote. An explicit canvas is never shortened to fit."""
-        fields = self.client.model_dump(include={"max_tokens", "top_p", "top_k", "stop", "best_of"}, exclude_none=True)
+        names = {"max_tokens", "top_p", "top_k", "stop", "best_of", "critic"}
+        fields = self.client.model_dump(include=names, exclude_none=True)
         if self.samples > 1:
             fields["n"] = self.samples
         if "gen_length" in self.engine.model_fields_set:

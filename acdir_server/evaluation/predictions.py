@@ -31,7 +31,6 @@ def unscored(index: int, item: Item, reply: Completion, started: float, finished
     return {
         "index": index,
         "id": item.id,
-        **({"subject": item.subject} if item.subject else {}),
         "references": item.references,
         "question": question if len(question) <= _QUESTION_CHARS else f"...{question[-_QUESTION_CHARS:]}",
         "refusal": reply.refusal,
@@ -73,7 +72,8 @@ async def scored(prediction: Prediction, item: Item, judge: Judge) -> Prediction
     first, *further = samples
     if further:
         first |= {"further_samples": further, **_vote(samples, judge.name)}
-    return first | {"scorer_version": judge.version}
+    first.pop("subject", None)
+    return first | ({"subject": item.subject} if item.subject else {}) | {"scorer_version": judge.version}
 
 
 def _vote(samples: Sequence[dict[str, Any]], scorer: str) -> dict[str, bool]:

@@ -12,6 +12,7 @@ from typing import Literal
 
 from acdir_server.metrics.choices import BLANK
 from acdir_server.metrics.item import Item, ask, last_user_turn, with_question
+from acdir_server.metrics.references import without_gsm8k_marks
 from acdir_server.text.prompts import flatten
 
 _INSTRUCTIONS = {
@@ -98,6 +99,9 @@ class Wording:
         return tuple(f" {option}" for option in options)
 
     def _target(self, example: Item) -> str:
+        if example.worked_reply and not self.likelihood_of:
+            paragraph = re.sub(r"\n\s*\n", "\n", example.worked_reply)  # A blank line may end the reply.
+            return example.worked_reply if example.code else f" {paragraph}"
         if example.code:
             return f"{example.solution}" if example.code.stub else f"{example.solution}\n[DONE]"
         if example.options and example.needs == "any":
@@ -129,10 +133,10 @@ def _with_filled_blanks(item: Item, opening: str) -> Item:
 
 
 def _chat_reply(example: Item) -> str:
+    if example.worked_reply:
+        return example.worked_reply
     if example.code:
         return f"```python\n{(example.code.stub + (example.solution or '')).strip()}\n```"
     if example.kind != "answer" or not example.solution:
         return example.answer
-    # Convert GSM8K's calculator notes and `####` line to the format that the instruction asks for.
-    solution = re.sub(r"<<[^<>]*>>", "", example.solution)
-    return re.sub(r"^#### *(.+)\Z", r"The answer is \\boxed{\1}.", solution, flags=re.MULTILINE)
+    return without_gsm8k_marks(example.solution, r"The answer is \boxed{{}}.")  # As the instruction asks.

@@ -54,7 +54,7 @@ class Evaluation:
         if plan.samples > 1:
             check_samples(plan, self._source.decoding())
         self._task = load_task(plan, self._source)
-        self._judge = Judge(self._task.scorer, plan.task, plan.engine)
+        self._judge = Judge(self._task.scorer, plan.task, plan.engine, self._task.items)
         samples = {"samples_per_problem": plan.samples} if plan.samples > 1 and not plan.task.by_likelihood else {}
         self._run = {
             "format_version": version,

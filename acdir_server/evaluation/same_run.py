@@ -13,7 +13,8 @@ from acdir_server.settings import DecodingSettings, RequestSettings
 from acdir_server.settings.in_force import HASHES, SERVED, in_force, may_use_critic, uses_gate_or_judge
 
 OTHER_PROBLEMS = "the problems differ"
-_EARLIER_DEMO_CRITICS = ("67308e7b84d80ac2", "1421786acbce8a4e")  # The bundled critic's fingerprints in release 0.1.
+# The bundled critic's fingerprints in release 0.1, each with a commit that holds that critic.
+_EARLIER_DEMO_CRITICS = {"67308e7b84d80ac2": "9241f53", "1421786acbce8a4e": "238a251"}
 _SCHEDULE = ("gen_length", "steps", "block_steps")
 
 
@@ -43,8 +44,9 @@ def _change(name: str, old: Any, new: Any) -> str:
     if name != "critic_fingerprint" or old not in _EARLIER_DEMO_CRITICS:
         return change
     return (
-        f"{change} (the run began with the demo critic of an earlier ACDiR, which has since been replaced: "
-        "give that release's folder acdir_server/demo/critic as --critic_ckpt_path)"
+        f"{change} (the run began with the demo critic of an earlier ACDiR, which has since been replaced: in a clone "
+        f"of ACDiR, run `git archive {_EARLIER_DEMO_CRITICS[old]}:acdir_server/demo/critic --prefix old-critic/ | tar "
+        "-x`, and give that folder as --critic_ckpt_path)"
     )
 
 

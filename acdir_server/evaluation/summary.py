@@ -11,6 +11,7 @@ from acdir_server.evaluation.judge import BUILT_IN
 from acdir_server.evaluation.predictions import Prediction, mean_of, samples_of
 from acdir_server.metrics import intervals, niah
 from acdir_server.metrics.intervals import Interval, percentiles, proportion
+from acdir_server.metrics.public_sets import REASONING_TASKS
 from acdir_server.metrics.stats_log import cycle_counts
 from acdir_server.metrics.streaming import BusyTime, ratio
 from acdir_server.metrics.tables import markdown_table
@@ -221,6 +222,9 @@ def describe(summary: dict[str, Any]) -> str:
     parts = [markdown_table(list(figures), [list(figures.values())])]
     if summary.get("map"):
         parts.append(_map_table(summary["map"]))
+    if summary["task"] in REASONING_TASKS and summary.get("by_subject"):
+        rows = [[subject, f"{100 * score:.1f}"] for subject, score in summary["by_subject"].items()]
+        parts.append(markdown_table(["subject", f"{name}, %"], rows))
     if summary["refused"]:
         fate = "count as wrong" if summary["format_version"] == 1 else f"are left out: {summary['scored']} are scored"
         parts.append(f"{summary['refused']} problems did not fit the context, and {fate}.")

@@ -22,6 +22,7 @@ from acdir_server.metrics.chats import final_reply
 from acdir_server.metrics.datafile import Item, ask
 from acdir_server.metrics.extraction import opens_thought
 from acdir_server.settings import DecodingSettings
+from acdir_server.settings.algorithms import ALGORITHMS
 from acdir_server.text.prompts import PROMPT_SETTINGS
 
 log = logging.getLogger(__name__)
@@ -82,7 +83,8 @@ class UrlSource:
         if not template or settings.get("use_chat_template") is False:
             return False
         # One token is cheap, and its stats row names the checkpoint, whatever --model_id the server has.
-        reply = json_of(self._client.probe("completions", {"prompt": "<|eot_id|>", "gen_length": 1}))
+        body = {"model": self._card["id"], "prompt": "<|eot_id|>", "gen_length": 1}
+        reply = json_of(self._client.probe("completions", body))
         row = reply["choices"][0]["acdir"] if "choices" in reply else {}
         spelled_out = json_of(self._client.probe("/tokenize", {"prompt": "<|eot_id|>"})).get("count", 1) > 1
         is_base = ("<|eot_id|>" in template and spelled_out) or is_named_base(row.get("actor") or self._card["id"])
@@ -97,8 +99,8 @@ class UrlSource:
             if self._begun:  # A finished run can be read without its server.
                 return {}
             raise
-        selected = {settings.get("remask_method"), settings.get("unmask_policy")}
-        return settings | {"plugins": dict.fromkeys(selected - {None, "actor_only", *SHIPPED})}
+        selected = {settings.get("remask_method"), settings.get("unmask_policy"), settings.get("algorithm")}
+        return settings | {"plugins": dict.fromkeys(selected - {None, "actor_only", *SHIPPED, *ALGORITHMS})}
 
     def check_model(self, earlier: dict[str, Any]) -> None:
         """Check that the server still knows the model id. The oldest stats rows have no other identity."""

@@ -2,7 +2,8 @@
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
-from acdir_server.settings import RENOISE_SETTINGS, RequestSettings
+from acdir_server.settings import RequestSettings
+from acdir_server.settings.algorithms import RENOISE_SETTINGS
 from acdir_server.settings.in_force import IDLE_UNDER_RENOISE
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")

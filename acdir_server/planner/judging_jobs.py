@@ -8,7 +8,7 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.schedule import Schedule
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
-from acdir_server.planner.settings_checks import NO_JUDGE
+from acdir_server.planner.settings_checks import no_judge
 from acdir_server.settings import USUAL_BLOCK_LENGTH, DecodingSettings, RequestSettings
 from acdir_server.settings.in_force import JUDGING_SETTINGS
 from acdir_server.text.continuations import TextOrIds
@@ -28,7 +28,7 @@ def replay_request(config: EngineConfig, request: RequestSettings, remask_method
         if getattr(request, name) != getattr(replay, name):
             raise RequestError(f"{name} does not apply to judging. Leave it out.", name, "unsupported_parameter")
     if config.judges.isdisjoint((remask_method, "count_set")):
-        raise RequestError(NO_JUDGE)
+        raise RequestError(no_judge(config))
     fixed = {name: getattr(replay, name) for name in DecodingSettings.model_fields.keys() - JUDGING_SETTINGS}
     cannot_judge = remask_method in config.remask_methods - config.judges
     return request.model_copy(update=fixed | {"remask_method": "count_set" if cannot_judge else remask_method})
@@ -78,8 +78,7 @@ def _fit_canvas(config: EngineConfig, generation: Job, needed: int, block_length
         raise _too_long(config, f"The prompt leaves room for {room}, and answer {index} takes {needed} with its end")
     if config.card.canvas_length:
         return settings.model_copy(update={"gen_length": needed + -needed % block_length})
-    # SDAR's and LLaDA2's blocks start at the prompt's first token.
-    lead = len(prompt.ids) if is_causal and not config.card.seeded_blocks else 0
+    lead = len(prompt.ids) if config.card.blocks_include_prompt else 0
     length = min(needed + -(lead + needed) % (block_length or USUAL_BLOCK_LENGTH), room)
     block_length = block_length if is_causal else min(block_length or length, length)
     steps = min(Schedule(length, block_length, settings.block_steps).steps, config.context)

@@ -6,7 +6,9 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.networks.critic.config import HOW_TO_TRAIN
 from acdir_server.planner.canvas_checks import check_canvas_settings
-from acdir_server.settings import CACHED_MODES, REFUSED_UNDER, RequestSettings
+from acdir_server.planner.sampler_checks import check_sampler_settings
+from acdir_server.settings import CACHED_MODES, MAX_WINDOW, RequestSettings
+from acdir_server.settings.algorithms import REFUSED_UNDER
 from acdir_server.text.reasoning import THOUGHT_MARKERS
 
 MAX_CAUSAL_BLOCK = 1024  # A pass holds up to four blocks, twice with guidance. Memory is planned for that many tokens.
@@ -15,10 +17,20 @@ _BREAK_GRAMMAR = (
     *("stop", "stop_token_ids", "min_tokens", "ignore_eos", "logits_eos_inf", "summary_truncate_repetition"),
     *("bad_words", "allowed_token_ids", "thinking_token_budget"),
 )
-NO_JUDGE = (
-    f"Judging, max_tries and best_of need a critic that judges whole answers, and this server has none. {HOW_TO_TRAIN}"
-)
-NO_GATE = f"unmask_policy critic needs a critic with a gate, and this server has none. {HOW_TO_TRAIN}"
+
+
+def no_judge(config: EngineConfig) -> str:
+    able = [name for name, each in config.critics.items() if each.config.judges_answers]
+    return f"Judging, max_tries and best_of need a critic that judges whole answers{_critic_remedy(able)}"
+
+
+def no_gate(config: EngineConfig) -> str:
+    able = [name for name, each in config.critics.items() if each.config.gate_layers]
+    return f"unmask_policy critic needs a critic with a gate{_critic_remedy(able)}"
+
+
+def _critic_remedy(able: Sequence[str]) -> str:
+    return f". Set critic to {' or '.join(able)}." if able else f", and this server has none. {HOW_TO_TRAIN}"
 
 
 def check_settings(config: EngineConfig, settings: RequestSettings) -> None:
@@ -57,7 +69,9 @@ def check_ids(config: EngineConfig, ids: Sequence[int] | Mapping[int, float], fi
 
 
 def _check_algorithm(config: EngineConfig, settings: RequestSettings) -> None:
-    known = config.card.algorithms
+    if settings.algorithm in config.sampler_plugins:
+        check_sampler_settings(config, settings)
+    known = (*config.card.algorithms, *(() if config.card.block_causal else config.sampler_plugins))
     if settings.algorithm not in known and not (settings.algorithm == "diffusion" and config.card.canvas_length):
         problem = f"{config.family_name} has no algorithm {settings.algorithm!r}. Use {' or '.join(known)}."
         raise RequestError(problem, "algorithm")
@@ -97,13 +111,18 @@ def _check_methods(config: EngineConfig, settings: RequestSettings) -> None:
             f"remask_method count_set needs a critic. Start with --critic_ckpt_path, or use actor_only. {HOW_TO_TRAIN}",
             "remask_method",
         )
+    if settings.remask_method == "count_set" and settings.force_remask_window > MAX_WINDOW:
+        raise RequestError(
+            f"The critic reads at most {MAX_WINDOW} blocks. Lower force_remask_window, or use another remask_method.",
+            "force_remask_window",
+        )
     if settings.unmask_policy == "critic" and "critic" not in config.unmask_policies:
-        raise RequestError(NO_GATE, "unmask_policy")
+        raise RequestError(no_gate(config), "unmask_policy")
     for field, known in (("remask_method", config.remask_methods), ("unmask_policy", config.unmask_policies)):
         if (name := getattr(settings, field)) not in known:
             raise RequestError(f"{field} {name!r} is unknown. Use {', '.join(sorted(known))}.", field)
     if settings.needs_judge and config.judges.isdisjoint((settings.remask_method, "count_set")):
-        raise RequestError(NO_JUDGE, "max_tries" if settings.max_tries > 1 else "best_of")
+        raise RequestError(no_judge(config), "max_tries" if settings.max_tries > 1 else "best_of")
 
 
 def _check_family(config: EngineConfig, settings: RequestSettings) -> None:

@@ -20,34 +20,18 @@ from pydantic import (
     model_validator,
 )
 
+from acdir_server.settings.algorithms import REFUSED_UNDER
 from acdir_server.settings.constraints import Choices, ResponseFormat, Schema, StructuredOutputs
 from acdir_server.settings.tools import ToolChoice, Tools
 
 FastMode = Literal["full_window", "block_cache", "dual_cache", "truncate_future"]
 CACHED_MODES = ("block_cache", "dual_cache")
 STEPLESS_POLICIES = ("threshold", "critic", "entropy_bounded")  # These policies choose how many tokens a step commits.
-MAX_WINDOW = 3
+MAX_WINDOW = 3  # The widest window that a critic is trained on, and that a window head can choose.
 MAX_REMASKS_PER_STEP = 2  # The default, and the largest count that a count head can output.
-MAX_REMASKS_PER_POSITION = 2
 MAX_NAME_LENGTH = 64
 USUAL_GEN_LENGTH = 512
 USUAL_BLOCK_LENGTH = 32
-SCHEDULE_SETTINGS = ("steps", "block_steps", "tokens_per_step")
-RENOISE_SETTINGS = ("max_denoising_steps", "t_max", "t_min", "stability_threshold")
-DIFFUSION_SETTINGS = (
-    *(*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_eos_eot_inf", "edit_threshold", "speculate"),
-    *("llada_fast_mode", "cfg_scale", "remask_method", "max_tries", "retry", "best_of"),
-    *("confidence_threshold", "entropy_bound", "max_edit_passes", "cache_refresh_blocks", "remask_threshold"),
-    *("remask_rate", "max_remasks_per_step", "reforward_after_remask", "deterministic_joint_argmax"),
-    *("count_logit_bias", "force_remask_window", "max_total_remask_per_sample"),
-    *("remask_candidate_disagree_only", "remask_candidate_max_confidence"),
-)
-DRAFT_SETTINGS = (*SCHEDULE_SETTINGS, "block_length", "unmask_policy", "confidence_threshold", "entropy_bound")
-# The algorithms that write from left to right, and the settings that each refuses.
-REFUSED_UNDER = {
-    "autoregressive": DIFFUSION_SETTINGS,
-    "self_speculation": tuple(name for name in DIFFUSION_SETTINGS if name not in DRAFT_SETTINGS),
-}
 
 _LARGEST_COUNT = 2**31 - 1
 _OBJECT_CHARS = 4096  # Every stats row repeats `plugin_options` and `chat_template_kwargs`.
@@ -59,6 +43,7 @@ _FAST_MODE_SPELLINGS = {
     "lmdeploy_cache": "block_cache",
 }
 _ADD_SPECIAL_TOKENS = "Give text without a chat template Dream's `<|beginoftext|>`, or a masked LM's [CLS] and [SEP]."
+_MODEL = "The name of an adapter. Default: the base model. A server without slots for adapters takes any name."
 _CACHE_SALT = "Only requests with the same salt share cached prompts. It is never stored."
 _FORM_SPELLINGS = ("guided_json", "guided_regex", "guided_choice", "response_format")
 _ACTOR_ONLY_SPELLINGS = ("", "none", "baseline", "noop", "no_op")
@@ -101,8 +86,8 @@ class DecodingSettings(BaseModel):
     algorithm: str = Field(
         "diffusion",
         max_length=MAX_NAME_LENGTH,
-        description="`diffusion`, `autoregressive`, `self_speculation` or DiffusionGemma's `renoise`. "
-        "Default: the model's fastest lossless one, or its only one.",
+        description="`diffusion`, `autoregressive`, `self_speculation`, DiffusionGemma's `renoise` or a plug-in. "
+        "Default: the model's fastest lossless one.",
     )
     gen_length: Length = Field(
         USUAL_GEN_LENGTH,
@@ -115,7 +100,7 @@ class DecodingSettings(BaseModel):
     steps: Count = Field(0, description="Steps over the whole canvas. 0 is unset.")
     block_steps: Count = Field(0, description="Steps in a block; wins over `steps`. 0 is unset.")
     tokens_per_step: Count = Field(
-        0, description="Tokens that a step commits; `steps` and `block_steps` win. 0 is unset. With none of them, one."
+        0, description="Tokens that a step commits, unless steps are given. 0 is unset, which gives one."
     )
     unmask_policy: str = Field(
         "confidence",
@@ -165,6 +150,9 @@ class DecodingSettings(BaseModel):
         description="With a cache, a pass also computes up to this many drafts of later steps. Lossless.",
     )
     temperature: float = Field(0.0, ge=0, le=100, description="Sampling temperature. 0 is greedy.")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
+        "raw_logprobs", description="`raw_logprobs`, or `processed_logprobs`: after temperature and filters."
+    )
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
     logits_eos_inf: bool = Field(False, description="Never choose the eos token. The end-of-turn token stays.")
     confidence_eos_eot_inf: bool = Field(False, description="Commit eos and end-of-turn tokens last in their block.")
@@ -179,7 +167,7 @@ class DecodingSettings(BaseModel):
         1, ge=1, le=64, description="Decode an answer that the critic doubts again, up to this often in all."
     )
     retry: Literal["backtrack", "restart"] = Field(
-        "restart", description="How a further try begins: just before the commit that the critic blames, or anew."
+        "restart", description="`backtrack` to the commit that the critic blames, or `restart`."
     )
     max_remasks_per_step: Length = Field(MAX_REMASKS_PER_STEP, description="Tokens that one check may remask.")
     reforward_after_remask: bool = Field(
@@ -194,9 +182,10 @@ class DecodingSettings(BaseModel):
     force_remask_window: int = Field(
         1,
         ge=-_LARGEST_COUNT,
-        le=MAX_WINDOW,
-        description="Blocks that a check covers, 1 to 3. At 0 or less the critic chooses.",
+        le=_LARGEST_COUNT,
+        description="Blocks that a check covers; under `count_set`, up to 3. At 0 or less the critic chooses.",
     )
+    max_remasks_per_position: int = Field(2, ge=1, le=64, description="How often one try may remask a position.")
     max_total_remask_per_sample: Count = Field(0, description="Remasks allowed in one answer. 0 is no limit.")
     remask_candidate_disagree_only: bool = Field(
         False, description="Remask only tokens that differ from the actor's present first choice."
@@ -205,21 +194,23 @@ class DecodingSettings(BaseModel):
         0.0, description="Above 0, remask only tokens whose present probability is below this."
     )
     remask_threshold: Share = Field(
-        0.5, description="The `low_confidence` method remasks tokens whose present probability is below this."
+        0.5, description="`low_confidence` remasks tokens whose present probability is below this."
     )
-    remask_rate: Share = Field(0.1, description="The share of checks at which the `random` method remasks a token.")
+    remask_rate: Share = Field(0.1, description="The share of checks at which `random` remasks a token.")
     plugin_options: dict[str, JsonValue] = Field(
-        default_factory=dict, description="A JSON object for the plug-ins in use, which check it themselves."
+        default_factory=dict, description="A JSON object for the plug-ins in use."
     )
 
-    use_chat_template: bool = Field(True, description="Render messages with the tokenizer's chat template.")
+    use_chat_template: bool = Field(True, description="Render messages with the chat template.")
     chat_template_kwargs: dict[str, JsonValue] = Field(
         default_factory=dict, description="A JSON object of variables for the chat template, such as `enable_thinking`."
     )
     add_special_tokens: bool = Field(True, description=_ADD_SPECIAL_TOKENS)
     flatten_messages: bool = Field(False, description="Join all message texts with newlines into one user turn.")
     prompt_style: Literal["default", "math"] = Field("default", description="`math` asks for steps and a boxed answer.")
-    summary_truncate_repetition: bool = Field(False, description="Cut the answer where it starts to repeat itself.")
+    summary_truncate_repetition: bool = Field(
+        False, description="Cut the answer at its first loop, and make it one line."
+    )
     summary_truncate_max_sentences: Length = Field(6, description="Sentences kept by repetition truncation.")
 
     @model_validator(mode="before")
@@ -279,6 +270,8 @@ class DecodingSettings(BaseModel):
 class RequestSettings(DecodingSettings):
     """The decoding settings, plus the settings that only a request can set."""
 
+    model: str | None = Field(None, exclude=True, description=_MODEL)
+    critic: str | None = Field(None, exclude=True, description="One of `--critics`, with the defaults that it stores.")
     max_tokens: int | None = Field(None, description="The longest reply; it also sets the canvas. Below 0 is unset.")
     n: Count = Field(1, description="Choices for each prompt. 0 means 1.")
     best_of: Count = Field(0, description="Decode this many candidates, and return the `n` that are judged best.")
@@ -338,6 +331,11 @@ class RequestSettings(DecodingSettings):
     top_logprobs: int | None = Field(
         None, ge=0, le=20, description="Return log-probabilities, with this many alternatives for each token."
     )
+    return_token_ids: bool = Field(
+        False,
+        exclude=True,
+        description="Return `prompt_token_ids`, `token_ids` and `commit_steps`.",
+    )
     trace: bool = Field(False, description="Return the commits and remasks of every pass.")
     trace_scores: bool = Field(False, description="A `trace` that also has the critic's score for every visible token.")
 
@@ -353,6 +351,10 @@ class RequestSettings(DecodingSettings):
     @property
     def has_penalties(self) -> bool:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @property
+    def wants_processed_logprobs(self) -> bool:
+        return self.top_logprobs is not None and self.logprobs_mode == "processed_logprobs"
 
     @field_validator("bad_words")
     @classmethod
@@ -413,6 +415,7 @@ class ScoringSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    model: str | None = Field(None, description=_MODEL)
     samples: int = Field(128, ge=1, le=4096, description="Masks for each item. One that has no more is scored exactly.")
     cfg_scale: float = Field(0.0, ge=0, le=100, description="Classifier-free guidance. Above 0 it doubles the work.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="It decides which masks are drawn.")

@@ -3,17 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from acdir_server.settings import (
-    CACHED_MODES,
-    REFUSED_UNDER,
-    RENOISE_SETTINGS,
-    SCHEDULE_SETTINGS,
-    STEPLESS_POLICIES,
-    DecodingSettings,
-    RequestSettings,
-)
+from acdir_server.settings import CACHED_MODES, STEPLESS_POLICIES, DecodingSettings, RequestSettings
+from acdir_server.settings.algorithms import RENOISE_SETTINGS, SCHEDULE_SETTINGS, refused_under
 
-# Of all of a model's files. Rows and runs of earlier releases lack them.
+# The hashes over all of a model's files. Rows and runs of earlier releases lack these keys.
 HASHES = ("actor_hash", "adapter_hash", "critic_hash", "tokenizer_hash")
 # The keys of a row that tell what decoded it, and how. Rows that differ in one must not be pooled.
 SERVED = (
@@ -25,22 +18,23 @@ SERVED = (
 JUDGING_SETTINGS = {
     *("use_chat_template", "chat_template_kwargs", "add_special_tokens", "flatten_messages", "prompt_style"),
     *("gen_length", "block_length", "llada_fast_mode", "cache_refresh_blocks", "cache_salt"),
-    *("remask_method", "plugin_options", "seed"),
+    *("remask_method", "plugin_options", "seed", "model", "critic"),
 }
 _UNDER_RENOISE = {
     *(*RENOISE_SETTINGS, "entropy_bound", "confidence_threshold", "algorithm", "gen_length", "block_length"),
-    *("remask_method", "max_tries", "best_of", "plugin_options", "n", "seed", "cache_salt"),
+    *("remask_method", "max_tries", "best_of", "plugin_options", "n", "seed", "cache_salt", "model", "critic"),
     *("use_chat_template", "chat_template_kwargs", "add_special_tokens", "flatten_messages", "prompt_style"),
     *("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias", "logits_eos_inf"),
     *("structured_outputs", "response_format", "guided_json", "guided_regex", "guided_choice"),
     *("tools", "tool_choice", "parallel_tool_calls"),
     *("summary_truncate_repetition", "summary_truncate_max_sentences", "top_logprobs", "trace", "trace_scores"),
+    "return_token_ids",
 }
 # DiffusionGemma refuses these, and so any new setting until it is listed above.
 IDLE_UNDER_RENOISE = tuple(name for name in RequestSettings.model_fields if name not in _UNDER_RENOISE)
 _OF_A_CHECK = (
     *("reforward_after_remask", "deterministic_joint_argmax", "count_logit_bias", "force_remask_window"),
-    *("max_total_remask_per_sample", "max_remasks_per_step"),
+    *("max_total_remask_per_sample", "max_remasks_per_step", "max_remasks_per_position"),
     *("remask_candidate_disagree_only", "remask_candidate_max_confidence"),
 )
 # A setting, and the values of another under which alone it acts.
@@ -97,10 +91,12 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for name, (other, wanted) in _NEEDS.items():
         if other in values and values[other] not in (*wanted, *own) and not (renoises and other == "unmask_policy"):
             yield name, f"it needs {other} {' or '.join(map(str, wanted)).lower()}"
-    refused = REFUSED_UNDER.get(algorithm := str(values.get("algorithm")), ())
+    refused = refused_under(algorithm := str(values.get("algorithm") or "diffusion"))
     yield from ((name, f"the algorithm is {algorithm}") for name in refused if name != "remask_method")
     if values.get("remask_method") == "actor_only":
         yield from ((name, "remask_method is actor_only") for name in _OF_A_CHECK)
+    if values.get("top_logprobs") is None:
+        yield "logprobs_mode", "no log-probabilities are asked for"
     if values.get("max_tries") == 1:
         yield "retry", "it needs max_tries above 1"
     if values.get("edit_threshold", 0) is None:
@@ -122,5 +118,5 @@ def _idle(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _plugins_in_use(values: Mapping[str, Any]) -> dict[str, Any]:
     loaded = values.get("plugins")
-    selected = (values.get("remask_method"), values.get("unmask_policy"))
+    selected = (values.get("remask_method"), values.get("unmask_policy"), values.get("algorithm"))
     return {name: loaded[name] for name in sorted(loaded) if name in selected} if isinstance(loaded, dict) else {}

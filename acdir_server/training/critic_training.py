@@ -24,7 +24,7 @@ from acdir_server.networks.critic.store import load_critic, random_critic, save_
 from acdir_server.networks.loader.checkpoint import locate
 from acdir_server.options import EngineOptions
 from acdir_server.planner import Planner
-from acdir_server.settings import DecodingSettings
+from acdir_server.settings import MAX_WINDOW, DecodingSettings
 from acdir_server.training.former_state import former_options, is_former, migrate_checkpoint
 from acdir_server.training.judge_only import judge_only_recipe, run_judge_stages
 from acdir_server.training.judge_training import Exploring
@@ -66,11 +66,15 @@ def train_critic(
         config = EngineConfig(EngineOptions(**without_scorer_options(data.scorer, options).named() | overrides))
         if config.card.is_only_autoregressive:
             raise UsageError(f"A critic remasks tokens, and {config.family_name} has no masks. Give a diffusion model.")
+        if config.defaults().get("algorithm") in config.sampler_plugins:
+            raise UsageError("A sampler plug-in uses no critic. Leave --algorithm out.")
         if config.card.seeded_blocks:  # The critic stores the algorithm, so its server defaults to diffusion too.
             if options.algorithm != "diffusion":
                 raise UsageError("A critic remasks tokens, which only diffusion does. Leave --algorithm out.")
             config = EngineConfig(EngineOptions(**config.options.named() | {"algorithm": "diffusion"}), config.commits)
         planner = Planner(config)
+        if planner.defaults.force_remask_window > MAX_WINDOW:
+            raise UsageError(f"A critic reads at most {MAX_WINDOW} blocks. Lower --force_remask_window.")
         named = {"gen_length": planner.defaults.gen_length}  # Otherwise block-causal rollouts may fill the context.
         stored_as = {"block_length": planner.defaults.block_length}  # Stored even if Dream decoded a single block.
         if has_former_defaults := bool(begun) and "tokens_per_step" not in begun:
@@ -87,7 +91,7 @@ def train_critic(
         run, finished = {**recipe.model_dump(), **_identity(config, planner, sets, start), **stored_as}, False
         try:
             if ranks.leads:
-                workspace.claim(run)
+                workspace.claim(run, "to train a critic further, name it as --critic_ckpt_path")
                 migrate_checkpoint(workspace)
             ranks.gather([])
             rule = Exploring(critic)
@@ -166,7 +170,8 @@ def _identity(config: EngineConfig, planner: Planner, sets: ProblemSets, start: 
     """Return the values besides the recipe that must match to resume a run. The device and ranks may change."""
     options = config.options
     config.fetch_weights()
-    decoding = planner.defaults.model_dump(mode="json", include=set(DecodingSettings.model_fields) - {"remask_method"})
+    deciding = set(DecodingSettings.model_fields) - {"remask_method", "logprobs_mode"}
+    decoding = planner.defaults.model_dump(mode="json", include=deciding)
     return {
         **decoding,
         **options.model_dump(mode="json", include={"seed", "random_weights", "time_embed_dim", "rope_scaling"}),

@@ -1,7 +1,7 @@
 """Trains the demo's actor from scratch: a tokenizer and a five-million-parameter LLaDA."""
 
 import json
-import logging
+import math
 import re
 import time
 from collections.abc import Callable
@@ -25,14 +25,11 @@ from acdir_server.training.demo_tokenizer import BOS, EOS, MASK, SPECIAL_TOKENS,
 from acdir_server.training.muon import Muon
 from acdir_server.training.recipes import DemoRecipe
 from acdir_server.training.replay import Replay
-
-logger = logging.getLogger(__name__)
+from acdir_server.training.schedule import Schedule
 
 HEAD_SIZE = 32
 DECODING_DEFAULTS = {"gen_length": 96, "block_length": 32, "max_gen_length": 96, "tokens_per_step": 2}
 _WARMUP_STEPS = 200
-_DECAY_SHARE = 0.6
-_STEPS_BETWEEN_SYNCS = 32
 
 
 def _before_attention(block: Block, residual: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,25 +118,14 @@ def build_actor(recipe: DemoRecipe, tokenizer: Tokenizer) -> Transformer:
 def _run_schedule(recipe: DemoRecipe, learner: Learner, batches: BatchQueue) -> dict[str, Any]:
     """Run the training loop, and return its statistics."""
     learn = Replay(learner) if learner.on_gpu else learner
-    started = reported = time.monotonic()
-    step, reported_step, progress, compiling = 0, 0, 0.0, 0.0
-    while progress < 1:
-        step += 1
-        learner.rate.fill_(recipe.learning_rate * min(1, step / _WARMUP_STEPS, (1 - progress) / _DECAY_SHARE))
+    started = time.monotonic()
+    schedule = Schedule(recipe.steps, started + (recipe.max_seconds or math.inf), _WARMUP_STEPS, learner.loss_sum)
+    while not schedule.is_over:
+        learner.rate.fill_(recipe.learning_rate * schedule.rate_share)
         learn(next(batches))
-        if step % _STEPS_BETWEEN_SYNCS == 0:
-            learner.loss_sum.item()  # Synchronise, so that the clock below measures the device's progress.
-        seconds = time.monotonic() - started
-        compiling = compiling or seconds
-        by_clock = (seconds - compiling) / max(recipe.max_seconds - compiling, 1e-3) if recipe.max_seconds else 0
-        progress = max(step / recipe.steps, by_clock)
-        if time.monotonic() - reported > 10 or progress >= 1:
-            loss = learner.loss_sum.item() / (step - reported_step)
-            learner.loss_sum.zero_()
-            reported, reported_step = time.monotonic(), step
-            logger.info("%3.0f%%  step %d  loss %.4f  %.0f s", 100 * min(progress, 1), step, loss, seconds)
-    figures = {"steps_taken": step, "distinct_batches": batches.fresh_count}
-    return figures | {"seconds": round(seconds), "final_loss": round(loss, 4)}
+        schedule.advance()
+    figures = {"steps_taken": schedule.step, "distinct_batches": batches.fresh_count}
+    return figures | {"seconds": round(time.monotonic() - started), "final_loss": round(schedule.loss, 4)}
 
 
 def train_demo_actor(recipe: DemoRecipe, device: torch.device, folder: Path) -> None:

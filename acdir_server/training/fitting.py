@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from acdir_server.errors import GenerationError
 from acdir_server.training.batch_cycle import BatchCycle
 from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.progress import Progress
@@ -36,12 +35,9 @@ def fit(
 ) -> None:
     """Run or resume the steps. `examples` builds the examples of these numbers, and `loss` sums over them."""
     network, ranks, rank_rows = optimizer.module, run.ranks, run.ranks.share(plan.batch)
-    state = {f"network.{name}": tensor for name, tensor in network.state_dict().items()}
-    state |= {f"optimizer.{name}": tensor for name, tensor in optimizer.tensors().items()}
-    tensors, notes = run.workspace.read(plan.stage) or ({}, {"steps": 0})
+    state = optimizer.tensors()
+    notes = run.workspace.restore(plan.stage, state) or {"steps": 0}
     ranks.gather([])  # A barrier: every rank reads before any rank writes.
-    for name, tensor in tensors.items():
-        state[name].copy_(tensor)
 
     def build(number: int) -> Batch:
         torch.manual_seed(run.seed(plan.stage, number, ranks.index))
@@ -61,7 +57,7 @@ def fit(
         ranks.sum_gradients(network)
         optimizer.step(plan.learning_rate * rate_share(step, plan.steps))
         if step + 1 == plan.steps or time.monotonic() - saved >= run.save_seconds:
-            _check_finite(network)
+            optimizer.check_finite()
             if ranks.leads:
                 run.workspace.write(plan.stage, state, {"steps": step + 1})
             saved = time.monotonic()
@@ -82,8 +78,3 @@ def _batches_to_keep(run: TrainingRun, batch: int) -> int:
         torch.cuda.empty_cache()
         room = torch.cuda.mem_get_info(run.device)[0] // 2
     return max(room // (batch * length * (len(card.hidden_layers) + 1) * card.width * torch.bfloat16.itemsize), 1)
-
-
-def _check_finite(network: nn.Module) -> None:
-    if not all(torch.isfinite(weight).all() for weight in network.parameters()):
-        raise GenerationError("The critic's weights are no longer finite. Start anew with a lower learning rate.")

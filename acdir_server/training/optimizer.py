@@ -1,10 +1,11 @@
-"""The critic's optimiser, whose state is plain tensors."""
+"""The optimiser of a critic or a LoRA, whose state is plain tensors."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from acdir_server.errors import GenerationError
 from acdir_server.training.muon import Muon
 
 
@@ -30,8 +31,13 @@ class Optimizer:
         self.module.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the live state tensors. Copying a checkpoint into them restores the optimiser."""
+        """Return the live tensors of the module and the optimiser. Copying a checkpoint into them restores both."""
         state = {f"velocity.{index}": velocity for index, (_, velocity) in enumerate(self.muon.groups)}
         for index, parameter in enumerate(self.rest):
             state |= {f"{name}.{index}": tensor for name, tensor in self.adam.state[parameter].items()}
-        return state
+        weights = {f"network.{name}": tensor for name, tensor in self.module.state_dict().items()}
+        return weights | {f"optimizer.{name}": tensor for name, tensor in state.items()}
+
+    def check_finite(self) -> None:
+        if not all(torch.isfinite(weight).all() for weight in self.module.parameters()):
+            raise GenerationError("The trained weights are no longer finite. Start anew with a lower learning rate.")

@@ -1,6 +1,7 @@
 """Logs a training stage's progress at intervals."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,8 +15,9 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, stage: str, done: int, total: int) -> None:
-        self.stage, self.first, self.total = stage, done, total
+    def __init__(self, stage: str, done: int, total: int, deadline: float = math.inf) -> None:
+        """The stage ends early at `deadline`, a value of `time.monotonic`."""
+        self.stage, self.first, self.total, self.deadline = stage, done, total, deadline
         self.started = self._shown = time.monotonic()
         if done < total:
             log.info("%s: %d/%d%s", stage, done, total, ", resuming" if done else "")
@@ -23,11 +25,11 @@ class Progress:
     def due(self, done: int) -> bool:
         return done in (self.first + 1, self.total) or time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
 
-    def show(self, done: int, figures: str = "") -> None:
+    def show(self, done: int, figures: str = "", is_last: bool = False) -> None:
         self._shown = time.monotonic()
         seconds = self._shown - self.started
-        left = timedelta(seconds=round(seconds * (self.total - done) / (done - self.first)))
-        timing = f"{left} left" if done < self.total else f"took {seconds:.1f} s"
+        left = min(seconds * (self.total - done) / (done - self.first), max(self.deadline - self._shown, 0))
+        timing = f"took {seconds:.1f} s" if is_last or done >= self.total else f"{timedelta(seconds=round(left))} left"
         log.info("%s: %d/%d, %s", self.stage, done, self.total, f"{figures}, {timing}" if figures else timing)
 
     def decode(self, engine: Engine, jobs: Sequence[Job], done: int = 0, ranks: int = 1) -> list[Result]:

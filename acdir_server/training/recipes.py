@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from acdir_server.evaluation.options import ChoiceAnswers, ListAnswers, TaskName, TaskOptions
 from acdir_server.metrics.datafile import DecimalMark
-from acdir_server.settings import Count, Share
+from acdir_server.settings import Count, Length, Share
 
 NEVER_REMASK = -20  # A calibration offset low enough to turn remasking off.
 _VALIDATION_SIZE, _MIN_VALIDATION = 1000, 50
@@ -46,7 +46,7 @@ def _as_in_eval(name: str) -> Any:
     return copy.deepcopy(TaskOptions.model_fields[name])
 
 
-class CriticData(BaseModel):
+class TrainingData(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     data: str | None = Field(
@@ -60,8 +60,7 @@ class CriticData(BaseModel):
         None, description="Default: `answer`, `target` or the like. `none` uses no answers."
     )
     decimal: DecimalMark | None = Field(None, description="A CSV file's decimal mark, where in doubt.")
-    scorer: str = Field("auto", description="As in `acdir eval`. Only full marks count as right.")
-    task: TaskName | None = Field(None, description="Word and score `data` as `acdir eval` does this task.")
+    task: TaskName | None = Field(None, description="Treat `data` as `acdir eval` does this task.")
     instruction: str | None = _as_in_eval("instruction")
     num_fewshot: Count | None = _as_in_eval("num_fewshot")
     fewshot_data: str | None = _as_in_eval("fewshot_data")
@@ -70,6 +69,10 @@ class CriticData(BaseModel):
     ignore_fields: list[str] = _as_in_eval("ignore_fields")
     list_answers: ListAnswers | None = _as_in_eval("list_answers")
     encoding: str | None = _as_in_eval("encoding")
+
+
+class CriticData(TrainingData):
+    scorer: str = Field("auto", description="As in `acdir eval`. Only full marks count as right.")
     allow_code_execution: bool = _as_in_eval("allow_code_execution")
     allow_unconfined_code: bool = _as_in_eval("allow_unconfined_code")
     code_timeout_s: int = _as_in_eval("code_timeout_s")
@@ -80,6 +83,56 @@ class CriticData(BaseModel):
         if "validation_size" in self.model_fields_set:
             return self
         return self.model_copy(update={"validation_size": max(round(usual * min(scale, 1)), _MIN_VALIDATION)})
+
+
+class ActorData(TrainingData):
+    data: str | None = Field(
+        None, description="Questions, and for `diffusion` their answers: JSONL, JSON, CSV or Parquet, or `demo`."
+    )
+    validation_size: int = Field(
+        default_factory=lambda: _VALIDATION_SIZE,
+        ge=1,
+        description="The most validation problems to use. Default: two batches.",
+    )
+
+
+class ActorRecipe(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    objective: Literal["diffusion", "drafter"] = Field(
+        description="`diffusion`: learn the answers by filling masks; an autoregressive model becomes a diffusion one. "
+        "`drafter`: an autoregressive model learns to draft its own replies."
+    )
+    max_minutes: float | None = Field(
+        None, gt=0, description="Fit the whole schedule into this time, which starts once the model is loaded."
+    )
+    steps: int | None = Field(
+        None,
+        ge=1,
+        description="The most optimiser steps. Default: 6000 for a drafter; else 60 epochs, but beyond one epoch at "
+        "most 3000 steps.",
+    )
+    batch_size: int | None = Field(
+        None,
+        ge=1,
+        description="Examples in a step, in as many passes as memory needs. Default: 128, or 64 for a drafter; on a "
+        "CPU a sixteenth of that.",
+    )
+    learning_rate: float | None = Field(
+        None, gt=0, description="The peak learning rate. Default: 0.002, less for a drafter and for wide models."
+    )
+    lora_rank: int | None = Field(None, ge=1, le=1024, description="Default: 32, or 128 for a drafter.")
+    gen_length: Length | None = Field(
+        None,
+        description="The longest reply to train on, in tokens. Default: the longest answer, in whole blocks; 128 for "
+        "a drafter.",
+    )
+    block_length: int | None = Field(
+        None, ge=2, le=4096, description="Tokens in a block. Default: the model's, else 32, or 16 for a drafter."
+    )
+    mask_id: Count | None = Field(
+        None, description="The mask token of a model without one. Default: a special token that chats do not use."
+    )
 
 
 class CriticRecipe(BaseModel):

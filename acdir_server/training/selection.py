@@ -75,7 +75,7 @@ def distinct(settings: Sequence[Settings]) -> list[Settings]:
 
 
 def choose(run: TrainingRun, actor: list[Point], gated: list[Point], budget: float, remasks: bool) -> Choice:
-    """Try remasks, the gate and both kinds of retry. The critic must lead the actor by more than noise would."""
+    """Try remasks, the gate and both kinds of retry."""
     schedules = [schedule_of(each) for sweep in (actor, gated) for each in _slowest_within(sweep, budget)]
     if run.critic.config.judges_answers:
         methods = ("actor_only", "count_set") if remasks else ("actor_only",)
@@ -84,20 +84,26 @@ def choose(run: TrainingRun, actor: list[Point], gated: list[Point], budget: flo
     else:
         points = measure(run, "selection", [each | {"remask_method": "count_set"} for each in schedules if remasks])
     actor, gated = (_with_budget_spent(run, sweep, budget) for sweep in (actor, gated))
-    return _decide(actor, [*gated, *points], _best([*points, *gated] or actor, budget), budget)
+    return _decide(run, actor, [*gated, *points], _best([*points, *gated] or actor, budget), budget)
 
 
 def choose_restarts(run: TrainingRun, actor: list[Point], way: Settings, budget: float) -> Choice:
     """Try only restarts, for an actor that has no other way to use the critic."""
     points = _with_retries(run, [way], budget)
-    return _decide(actor, points, _best(points, budget), budget)
+    return _decide(run, actor, points, _best(points, budget), budget)
 
 
-def _decide(actor: list[Point], others: list[Point], with_critic: Point, budget: float) -> Choice:
+def _decide(run: TrainingRun, actor: list[Point], others: list[Point], with_critic: Point, budget: float) -> Choice:
+    """Return the critic's point if it leads the actor by more than noise would.
+
+    Without references, the actor's careful answers stand in, and a mistake of theirs that the critic mends counts
+    against it. So there the critic need only trail by less than noise would.
+    """
     rival = _best(actor, budget)
     change = paired_difference(rival.right, with_critic.right)
     lead = change.rescued - change.broken
-    is_better = lead > math.sqrt(change.rescued + change.broken)
+    noise = math.sqrt(change.rescued + change.broken)
+    is_better = lead > (noise if run.sets.has_references else -noise)
     is_faster = lead >= 0 and with_critic.mean_passes < _CLEARLY_FEWER_PASSES * rival.mean_passes
     fits = with_critic.cautious_passes <= max(budget, rival.cautious_passes)
     return Choice(with_critic if fits and (is_better or is_faster) else rival, rival, [*actor, *others], budget)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from acdir_server.settings import SCHEDULE_SETTINGS
+from acdir_server.settings.algorithms import SCHEDULE_SETTINGS
 from acdir_server.training.careful_answers import allow_gated_answers, answer_questions
 from acdir_server.training.judge_training import Exploring, JudgeTraining
 from acdir_server.training.run import TrainingRun, at_threshold

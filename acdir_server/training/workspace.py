@@ -34,13 +34,11 @@ class Workspace:
         self.output, self.folder = output, output / STATE_FOLDER
         self._lock = FileLock(self.folder / "lock", timeout=0)
 
-    def claim(self, run: Mapping[str, Any]) -> None:
+    def claim(self, run: Mapping[str, Any], advice: str = "") -> None:
         """Lock the folder and begin `run`, or check that `run` matches the stored run. Only one rank calls this."""
         if not self.folder.is_dir() and self.output.exists() and any(self.output.iterdir()):
             holds = "already holds a model" if (self.output / CONFIG_FILE).exists() else "is not empty"
-            raise UsageError(
-                f"{self.output} {holds}. Give a new --output; to train a critic further, name it as --critic_ckpt_path."
-            )
+            raise UsageError(f"{self.output} {holds}. Give a new --output{advice and '; '}{advice}.")
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
@@ -77,6 +75,13 @@ class Workspace:
                 return {key: file.get_tensor(key) for key in names}, json.loads(file.metadata()["notes"])
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{self._path(name)} is damaged ({error}). Delete it, and that part is redone.") from error
+
+    def restore(self, name: str, state: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Copy a checkpoint into the tensors of `state`, and return its notes. Without one, return {}."""
+        tensors, notes = self.read(name) or ({}, {})
+        for key, tensor in tensors.items():
+            state[key].copy_(tensor)
+        return notes
 
     def write(self, name: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
         on_host = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in tensors.items()}

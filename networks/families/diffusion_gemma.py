@@ -52,7 +52,6 @@ class DiffusionGemmaConfig(TransformerConfig):
         embedding="model.decoder.embed_tokens", final_norm="model.decoder.norm", layer="model.decoder.layers.{}"
     )
     skipped_tensors = ("model.encoder.vision_tower.", "model.encoder.embed_vision.")
-    has_triton_kernels = False
     merges_adapters = False
 
     canvas_length: int = 256
@@ -120,6 +119,9 @@ class DiffusionGemmaConfig(TransformerConfig):
 
     def of_layer(self, layer: int) -> "DiffusionGemmaConfig":
         return replace(self, **self.sliding_fields) if layer in self.sliding_layers else self
+
+    def one_layer_of_each_kind(self) -> "DiffusionGemmaConfig":
+        return replace(self, n_layers=2, sliding_layers=(0,) if self.sliding_layers else ())
 
     def scale_frequencies(self, frequencies: "Tensor") -> "Tensor":
         """Proportional RoPE pairs elements across the whole head, and leaves the slowest pairs as they are."""

@@ -1,43 +1,36 @@
 """The operations of a pass as Triton kernels, which can be captured in a CUDA graph."""
 
 import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor, nn
 
-from ..card import PAGE_SIZE
-from ..forward_batch import TILE_ROWS, AttentionLayout, ForwardBatch
+from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm
-from ..layers.experts import Experts
-from ..layers.integer import IntegerLinear, IntegerMatrix
+from ..layers.experts import ExpertMatrices, Experts
 from ..layers.invariant import InvariantLinear
-from ..layers.linear import LinearMethod, Scaled
+from ..layers.linear import LinearMethod, Matrix, Scaled
 from ..layers.lora import LoraLinear
-from . import fused_experts, fused_integer, triton_narrowing
+from ..layers.lora_by_mode import LoraByMode
+from . import fused_attention, fused_experts, fused_linear, fused_product, triton_lora
 from .fused_sampling import FusedSampling
-from .launch import pipeline_stages, row_launch
+from .launch import overlapped, row_launch
 from .plain import PlainKernels
-from .triton_attention import attend_kernel, rotate_and_store_kernel
 from .triton_linear import InvariantLayer
-from .triton_norm import add_norm_kernel, quantize_kernel, swiglu_kernel
+from .triton_norm import add_norm_kernel, gated_kernel, norm_heads_kernel, quantize_kernel, wide_norm_kernel
 
-
-class _NarrowingLinear(InvariantLinear):
-    """Sends the matmuls that are slow in cuBLAS to a Triton kernel with identical results."""
-
-    def multiply(self, inputs: Any, layer: Any) -> Tensor:
-        if triton_narrowing.suits(inputs, layer):
-            return triton_narrowing.multiply(inputs, layer.weight)
-        return super().multiply(inputs, layer)
+_GATED_AT_ONCE = 2048
 
 
 class FusedKernels(FusedSampling, PlainKernels):
     name = "triton"
     capturable = True
-    linear_method: LinearMethod = _NarrowingLinear()
+    linear_method: LinearMethod = InvariantLinear()
 
     def prepare_critic(self, critic: nn.Module) -> None:
         """Switch the critic to batch-invariant TF32 matmuls. Its 16-bit inputs are no more precise than TF32."""
@@ -46,96 +39,142 @@ class FusedKernels(FusedSampling, PlainKernels):
                 layer.__class__ = InvariantLayer
 
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
-        if isinstance(self.linear_method, IntegerLinear):
-            return fused_integer.multiply(inputs, IntegerMatrix.of(layer), layer.bias)
-        return super().linear(inputs, layer)
+        return _apply(self.linear_method, inputs, layer)
+
+    def swiglu_linear(self, inputs: Any, gate_up: nn.Linear, modes: Tensor | None) -> Any:
+        is_adapted = isinstance(gate_up, LoraLinear) or (modes is not None and hasattr(gate_up, "adapter"))
+        gated = None if is_adapted else fused_linear.multiply_with_swiglu(self.linear_method, inputs, gate_up)
+        return super().swiglu_linear(inputs, gate_up, modes) if gated is None else self.as_input(gated)
+
+    def beside(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+        """In a CUDA graph, `second` becomes a branch. Otherwise its launches would take longer than its work."""
+        if not (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
+            return super().beside(first, second)
+        main, branch = torch.cuda.current_stream(), _branch_stream(torch.cuda.current_device())
+        branch.wait_stream(main)
+        with torch.cuda.stream(branch):
+            second_result = second()
+        first_result = first()
+        main.wait_stream(branch)
+        return first_result, second_result
+
+    def lora(self, inputs: Any, outputs: Tensor, adapter: LoraByMode, modes: Tensor) -> Tensor:
+        return (triton_lora.add_update if triton_lora.suits(adapter) else super().lora)(inputs, outputs, adapter, modes)
 
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
-        method = _NarrowingLinear() if isinstance(layer, LoraLinear) else InvariantLinear()
-        return method.apply(features, layer)
+        return _apply(InvariantLinear(), features, layer)
 
     def as_input(self, rows: Tensor) -> Any:
         if not self.linear_method.fp8_inputs:
             return super().as_input(rows)
         out = Scaled.empty(rows, rows.shape[1])
-        quantize_kernel[(len(rows),)](rows, *out, **row_launch(rows.shape[1]))
+        quantize_kernel[(len(rows),)](rows, *out, **row_launch(rows.shape[1], rows.device))
         return out
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
-        if self.linear_method.fp8_inputs:
-            scaled = Scaled.empty(residual, residual.shape[1])
-            return _add_norm(residual, update, weight, epsilon, *scaled), scaled
-        out = torch.empty_like(residual)
-        return _add_norm(residual, update, weight, epsilon, out, None), self.as_input(out)
+        if not self.linear_method.fp8_inputs:
+            return super().add_norm(residual, update, weight, epsilon)
+        scaled = Scaled.empty(residual, residual.shape[1])
+        return _add_norm(residual, update, weight, epsilon, *scaled), scaled
 
-    def final_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def add_norm_rows(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
         out = torch.empty_like(residual)
-        _add_norm(residual, update, weight, epsilon, out, None)
+        return _add_norm(residual, update, weight, epsilon, out, None), out
+
+    def wide_norm(
+        self,
+        rows: Tensor,
+        weight: Tensor | None,
+        epsilon: float,
+        gain: float = 1.0,
+        addend: Tensor | None = None,
+        by_mode: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        out, launch = torch.empty_like(rows), row_launch(rows.shape[1], rows.device)
+        wide_norm_kernel[(len(rows),)](
+            rows, weight, addend, *(by_mode or (None, None)), out, None, epsilon, gain, **launch
+        )
+        return out
+
+    def wide_norm_input(self, rows: Tensor, weight: Tensor, epsilon: float) -> Any:
+        if not self.linear_method.fp8_inputs:
+            return super().wide_norm_input(rows, weight, epsilon)
+        out, launch = Scaled.empty(rows, rows.shape[1]), row_launch(rows.shape[1], rows.device)
+        wide_norm_kernel[(len(rows),)](rows, weight, None, None, None, *out, epsilon, 1.0, **launch)
+        return out
+
+    def norm_heads(self, projected: Tensor, norm: HeadNorm, heads: int, key_heads: int, query_gain: float) -> Tensor:
+        size, all_heads = norm.weights.shape[1], heads + 2 * key_heads
+        out, at_once = projected.new_empty(len(projected), all_heads * size), math.gcd(all_heads, 8)
+        norm_heads_kernel[len(out), all_heads // at_once](
+            *(projected, norm.weights, out, norm.epsilon, query_gain),
+            *(heads, key_heads, projected.shape[1] // size, size, at_once),
+            **overlapped(out.device),
+        )
         return out
 
     def swiglu(self, gate_up: Tensor) -> Any:
-        rows, width = len(gate_up), gate_up.shape[1] // 2
-        if self.linear_method.fp8_inputs:
-            scaled = Scaled.empty(gate_up, width)
-            swiglu_kernel[rows, 1](gate_up, *scaled, QUANTIZE=True, **row_launch(width))
-            return scaled
-        out = gate_up.new_empty(rows, width)
-        swiglu_kernel[rows, triton.cdiv(width, 2048)](gate_up, out, None, WIDTH=width, BLOCK=2048, QUANTIZE=False)
-        return self.as_input(out)
+        return self._gated(gate_up, gelu=False)
+
+    def geglu(self, gate_up: Tensor) -> Any:
+        return self._gated(gate_up, gelu=True)
 
     def rotate_and_store(
         self, qkv: Tensor, table: Tensor, batch: ForwardBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
     ) -> Tensor:
-        key_heads, slots_per_head, head_size = slots.keys.shape
-        heads = qkv.shape[1] // head_size - 2 * key_heads
-        queries = qkv.new_empty(len(qkv), heads * head_size)
-        at_once = math.gcd(key_heads, 16)
-        # With grouped heads, keys and values get programs of their own.
-        rotate_and_store_kernel[len(qkv), (heads + key_heads * (heads > key_heads)) // at_once](
-            *(qkv, table, batch.positions, batch.slots, queries, slots.keys, slots.values),
-            *(slots.scratch, slots.shift(layer), slots_per_head, *(norm or (None, 0.0))),
-            HEADS=heads,
-            KEY_HEADS=key_heads,
-            HEAD_SIZE=head_size,
-            ROTARY_SIZE=table.shape[1],
-            HEADS_AT_ONCE=at_once,
-        )
-        return queries
+        return fused_attention.rotate_and_store(qkv, table, batch, slots, layer, norm)
 
     def attend(self, queries: Tensor, layout: AttentionLayout, slots: KVCache, layer: int) -> Tensor:
-        key_heads, slots_per_head, head_size = slots.keys.shape
-        heads, out = queries.shape[1] // head_size, torch.empty_like(queries)
-        # For 16-bit types, the fastest overall on an H200, from
-        # Triton splits the stages between the page table's loads and the keys', so five keep three buffers of keys.
-        launch = {"KEYS_AT_ONCE": 64, "num_warps": 4, "num_stages": 2 * pipeline_stages(queries.device, 3) - 1}
-        if queries.element_size() == 4:
-            launch = {"KEYS_AT_ONCE": 32, "num_stages": 1}
-        # A program for each tile, if blocks have 32 rows or more. Block-causal ones may have 4.
-        programs = max(triton.cdiv(len(queries), 32), len(layout.spans))
-        if layout.key_limits is not None:
-            programs = max(programs, min(triton.cdiv(len(queries), 4), 64))
-        attend_kernel[programs, heads](
-            *(queries, slots.keys, slots.values, out, layout.tiles, layout.page_table),
-            *(slots.scratch, slots.shift(layer), slots_per_head, math.log2(math.e) / math.sqrt(head_size)),
-            layout.key_limits,
-            HEADS=heads,
-            KEY_HEADS=key_heads,
-            HEAD_SIZE=head_size,
-            TILE_ROWS=TILE_ROWS,
-            PAGE_SIZE=PAGE_SIZE,
-            **launch,
-        )
-        return out
+        return fused_attention.attend(queries, layout, slots, layer)
+
+    def route(self, rows: Tensor, experts: Experts) -> Any:
+        return fused_experts.route(rows, experts)
+
+    def route_by_softmax(
+        self, rows: Tensor, router: Tensor, scales: Tensor, per_token: int, adapt: Callable[[Tensor], Tensor]
+    ) -> Any:
+        return fused_experts.route_by_softmax(rows, router, scales, per_token, adapt)
 
     def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
-        routing = fused_experts.route(normed, experts)
-        return fused_experts.combine(self.run_experts(normed, experts, routing), routing, shared)
+        routing = self.route(normed, experts)
+        return fused_experts.combine(self._run_experts(normed, experts, routing, gelu=False), routing, shared)
 
-    def run_experts(self, rows: Tensor, experts: Experts, routing: fused_experts.Routing) -> Tensor:
-        if not isinstance(self.linear_method, IntegerLinear):
-            return fused_experts.run_experts(rows, experts, routing)
-        gate_up = fused_integer.multiply_experts(rows, IntegerMatrix.of(experts, "gate_up"), routing)
-        return fused_integer.multiply_experts(self.swiglu(gate_up), IntegerMatrix.of(experts, "down"), routing)
+    def mix_experts(self, rows: Tensor, experts: ExpertMatrices, routing: Any, gelu: bool = False) -> Tensor:
+        return fused_experts.combine(self._run_experts(rows, experts, routing, gelu), routing, None)
+
+    def _run_experts(self, rows: Tensor, experts: ExpertMatrices, routing: fused_experts.Routing, gelu: bool) -> Tensor:
+        if Matrix.of(experts, "down").scales is None:
+            return fused_experts.run_experts(rows, experts, routing, gelu)
+
+        def multiply(inputs: Any, name: str) -> Tensor:
+            scaled = inputs if isinstance(inputs, Scaled) else fused_product.to_integers(inputs)
+            return fused_product.multiply_experts(scaled, Matrix.of(experts, name), routing, rows.dtype)
+
+        return multiply(self._gated(multiply(self.as_input(rows), "gate_up"), gelu), "down")
+
+    def _gated(self, gate_up: Tensor, gelu: bool) -> Any:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        if self.linear_method.fp8_inputs:
+            scaled = Scaled.empty(gate_up, width)
+            gated_kernel[rows, 1](gate_up, *scaled, GELU=gelu, **row_launch(width, gate_up.device))
+            return scaled
+        out = gate_up.new_empty(rows, width)
+        gated_kernel[rows, triton.cdiv(width, _GATED_AT_ONCE)](
+            gate_up, out, None, width, _GATED_AT_ONCE, gelu, **overlapped(out.device)
+        )
+        return self.as_input(out)
+
+
+@cache
+def _branch_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _apply(method: LinearMethod, inputs: Any, layer: nn.Linear) -> Tensor:
+    multiply = partial(fused_linear.multiply, method)
+    return layer.run(inputs, multiply) if isinstance(layer, LoraLinear) else multiply(inputs, layer)
 
 
 def _add_norm(
@@ -146,6 +185,6 @@ def _add_norm(
         *(residual, update, weight, new_residual, out, scales, epsilon),
         ADD=update is not None,
         QUANTIZE=scales is not None,
-        **row_launch(residual.shape[1]),
+        **row_launch(residual.shape[1], residual.device),
     )
     return new_residual

@@ -1,15 +1,16 @@
 """Launching the Triton kernels of routed experts."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from ..layers.experts import Experts
-from .launch import pipeline_stages
-from .triton_experts import combine_kernel, expert_product_kernel, route_kernel, router_kernel
+from ..layers.experts import ExpertMatrices, Experts
+from .launch import overlapped, pipeline_stages
+from .triton_experts import combine_kernel, expert_product_kernel, route_kernel, router_kernel, softmax_route_kernel
 
 # Rows, columns, depth, warps and stages of the two matmuls. One tile serves every batch size, so nothing recompiles.
 GATE_UP_TILE = (64, 64, 64, 4, 4)
@@ -23,46 +24,67 @@ class Routing(NamedTuple):
 
 
 def route(rows: Tensor, experts: Experts) -> Routing:
-    config, (tokens, width) = experts.config, rows.shape
-    logits, weights = (rows.new_empty(tokens, size, dtype=torch.float32) for size in (config.count, config.per_token))
-    counts, lists = (rows.new_empty(shape, dtype=torch.int32) for shape in ((config.count,), (config.count, tokens)))
-    router_kernel[triton.cdiv(tokens, 32), triton.cdiv(config.count, 32)](
-        *(rows, experts.router, logits, counts, tokens),
-        EXPERTS=config.count,
-        WIDTH=width,
-        BLOCK=32,
-        DEPTH=math.gcd(width, 512 // rows.element_size()),
-        num_stages=pipeline_stages(rows.device, 4),
-    )
-    route_kernel[(tokens,)](
-        *(logits, experts.bias, weights, counts, lists, float(config.scale)),
+    config = experts.config
+    logits, routing = _router_logits(rows, experts.router, config.per_token)
+    route_kernel[(len(rows),)](
+        *(logits, experts.bias, *routing, float(config.scale)),
         GROUPS=config.groups,
         GROUP_SIZE=config.count // config.groups,
         GROUPS_PER_TOKEN=config.groups_per_token,
         PER_TOKEN=config.per_token,
         num_warps=1,
+        **overlapped(rows.device),
     )
-    return Routing(weights, counts, lists)
+    return routing
 
 
-def run_experts(rows: Tensor, experts: Experts, routing: Routing) -> Tensor:
+def route_by_softmax(
+    rows: Tensor, router: Tensor, scales: Tensor, per_token: int, adapt: Callable[[Tensor], Tensor]
+) -> Routing:
+    logits, routing = _router_logits(rows, router, per_token)
+    softmax_route_kernel[(len(rows),)](
+        adapt(logits), scales, *routing, len(router), per_token, num_warps=1, **overlapped(rows.device)
+    )
+    return routing
+
+
+def run_experts(rows: Tensor, experts: ExpertMatrices, routing: Routing, gelu: bool) -> Tensor:
     """Return each assignment's expert output, as [tokens * per_token, width]."""
-    return _product(_product(rows, experts.gate_up, routing, swiglu=True), experts.down, routing, swiglu=False)
+    return _product(_product(rows, experts.gate_up, routing, True, gelu), experts.down, routing)
 
 
-def combine(outputs: Tensor, routing: Routing, shared: Tensor) -> Tensor:
-    out, (tokens, width) = torch.empty_like(shared), shared.shape
-    block = math.gcd(width, 1024)
-    combine_kernel[tokens, width // block](
-        outputs, routing.weights, shared, out, PER_TOKEN=routing.weights.shape[1], WIDTH=width, BLOCK=block
+def combine(outputs: Tensor, routing: Routing, shared: Tensor | None) -> Tensor:
+    (tokens, per_token), width = routing.weights.shape, outputs.shape[1]
+    out, block = outputs.new_empty(tokens, width), min(triton.next_power_of_2(width), 1024)
+    combine_kernel[tokens, triton.cdiv(width, block)](
+        outputs, routing.weights, shared, out, per_token, width, block, **overlapped(out.device)
     )
     return out
 
 
-def _product(inputs: Tensor, matrices: Tensor, routing: Routing, swiglu: bool) -> Tensor:
+def _router_logits(rows: Tensor, router: Tensor, per_token: int) -> tuple[Tensor, Routing]:
+    """Return the logits, and a routing without assignments."""
+    (tokens, width), count = rows.shape, len(router)
+    logits, weights = (rows.new_empty(tokens, size, dtype=torch.float32) for size in (count, per_token))
+    counts, lists = (rows.new_empty(shape, dtype=torch.int32) for shape in ((count,), (count, tokens)))
+    block = 16 if tokens <= 256 else 32  # Small enough to fill the GPU, and to run beside a matmul.
+    router_kernel[triton.cdiv(tokens, block), triton.cdiv(count, block)](
+        *(rows, router, logits, counts, tokens),
+        EXPERTS=count,
+        WIDTH=width,
+        BLOCK=block,
+        DEPTH=math.gcd(width, 256 // rows.element_size()),
+        num_stages=pipeline_stages(rows.device, 4),
+        num_warps=block // 8,
+        **overlapped(rows.device),
+    )
+    return logits, Routing(weights, counts, lists)
+
+
+def _product(inputs: Tensor, matrices: Tensor, routing: Routing, gated: bool = False, gelu: bool = False) -> Tensor:
     experts, assignments = len(matrices), routing.weights.numel()
-    out_width, in_width = matrices.shape[1] // (1 + swiglu), matrices.shape[2]
-    rows, columns, depth, warps, stages = GATE_UP_TILE if swiglu else DOWN_TILE
+    out_width, in_width = matrices.shape[1] // (1 + gated), matrices.shape[2]
+    rows, columns, depth, warps, stages = GATE_UP_TILE if gated else DOWN_TILE
     if inputs.element_size() == 4:
         rows, columns, depth, warps, stages = 16, 32, 32, 4, 1
     columns = math.gcd(columns, out_width)
@@ -74,11 +96,13 @@ def _product(inputs: Tensor, matrices: Tensor, routing: Routing, swiglu: bool) -
         SHARING=assignments // len(inputs),
         IN_WIDTH=in_width,
         OUT_WIDTH=out_width,
-        SWIGLU=swiglu,
+        GATED=gated,
+        GELU=gelu,
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=math.gcd(depth, in_width),
         num_warps=warps,
         num_stages=pipeline_stages(inputs.device, stages),
+        **overlapped(inputs.device),
     )
     return out

@@ -13,6 +13,7 @@ from ..kv_cache import KVCache
 from ..layers.attention import HeadNorm, rms_norm, split_heads
 from ..layers.experts import ExpertMatrices, Experts
 from ..layers.linear import LinearMethod
+from ..layers.lora_by_mode import LoraByMode
 from .sampling import PlainSampling
 
 # Not cuDNN: it builds a plan for each new length, which would stall a request.
@@ -50,21 +51,77 @@ class PlainKernels(PlainSampling):
     def linear(self, inputs: Any, layer: nn.Linear) -> Tensor:
         return self.linear_method.apply(inputs, layer)
 
+    def adapted_linear(self, inputs: Any, layer: nn.Linear, modes: Tensor | None) -> Tensor:
+        return self.add_lora(inputs, self.linear(inputs, layer), layer, modes)
+
+    def swiglu_linear(self, inputs: Any, gate_up: nn.Linear, modes: Tensor | None) -> Any:
+        return self.swiglu(self.adapted_linear(inputs, gate_up, modes))
+
+    def beside(self, first: Callable[[], Any], second: Callable[[], Any]) -> tuple[Any, Any]:
+        """Return the results of two short, independent chains of operations, which a GPU may run side by side."""
+        return first(), second()
+
+    def add_lora(self, inputs: Any, outputs: Tensor, layer: nn.Module, modes: Tensor | None) -> Tensor:
+        """Return the layer's `outputs` with the update of its `LoraByMode`, if it has one and the pass has `modes`."""
+        if modes is None or (adapter := getattr(layer, "adapter", None)) is None:
+            return outputs
+        return self.lora(inputs, outputs, adapter, modes)
+
+    def lora(self, inputs: Any, outputs: Tensor, adapter: LoraByMode, modes: Tensor) -> Tensor:
+        """Return `outputs`, which may be changed in place, with each row's update."""
+        return adapter(inputs, outputs, modes)
+
     def head(self, features: Tensor, layer: nn.Linear) -> Tensor:
         """Apply the output head, which is never quantised."""
         return layer(features)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> tuple[Tensor, Any]:
         """Return the new residual, and its RMS norm as an input for `linear`."""
+        residual, normed = self.add_norm_rows(residual, update, weight, epsilon)
+        return residual, self.as_input(normed)
+
+    def add_norm_rows(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return the new residual and its RMS norm."""
         if update is not None:
             residual = residual + update
-        return residual, self.as_input(rms_norm(residual, weight, epsilon))
+        return residual, rms_norm(residual, weight, epsilon)
 
-    def final_norm(self, residual: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return rms_norm(residual + update, weight, epsilon)
+    def wide_norm(
+        self,
+        rows: Tensor,
+        weight: Tensor | None,
+        epsilon: float,
+        gain: float = 1.0,
+        addend: Tensor | None = None,
+        by_mode: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """Return the RMS norm times `weight` and `gain`, rounded once; plus `addend`; times a factor.
+
+        `by_mode` has two factors, [2, 1], and `ForwardBatch.modes`, whose lowest bit chooses each row's.
+        """
+        wide = functional.rms_norm(rows.float(), rows.shape[-1:], None if weight is None else weight.float(), epsilon)
+        normed = (wide if gain == 1 else wide * gain).to(rows.dtype)
+        normed = normed if addend is None else addend + normed
+        return normed if by_mode is None else normed * by_mode[0][by_mode[1].long() & 1]
+
+    def wide_norm_input(self, rows: Tensor, weight: Tensor, epsilon: float) -> Any:
+        """Return `wide_norm` as an input for `linear`."""
+        return self.as_input(self.wide_norm(rows, weight, epsilon))
+
+    def norm_heads(self, projected: Tensor, norm: HeadNorm, heads: int, key_heads: int, query_gain: float) -> Tensor:
+        """Return queries, keys and values after `wide_norm`. Values have no weight, and may share the keys' columns."""
+        by_head = projected.unflatten(1, (-1, norm.weights.shape[1]))
+        queries = self.wide_norm(by_head[:, :heads], norm.weights[0], norm.epsilon, query_gain)
+        keys = self.wide_norm(by_head[:, heads : heads + key_heads], norm.weights[1], norm.epsilon)
+        return torch.cat((queries, keys, self.wide_norm(by_head[:, -key_heads:], None, norm.epsilon)), dim=1).flatten(1)
 
     def swiglu(self, gate_up: Tensor) -> Any:
-        return self.as_input(_swiglu(gate_up))
+        return self.as_input(_gated(gate_up, gelu=False))
+
+    def geglu(self, gate_up: Tensor) -> Any:
+        return self.as_input(_gated(gate_up, gelu=True))
 
     def rotate_and_store(
         self, qkv: Tensor, table: Tensor, batch: ForwardBatch, slots: KVCache, layer: int, norm: HeadNorm | None = None
@@ -110,8 +167,8 @@ class PlainKernels(PlainSampling):
                     mixed.append(output[0].unflatten(1, (-1, group)).transpose(0, 1))
         return torch.cat(mixed).flatten(1)
 
-    def route(self, rows: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-        """Return each row's experts and their float32 weights, both [rows, per_token]."""
+    def route(self, rows: Tensor, experts: Experts) -> Any:
+        """Return the routing for `mix_experts`. Here: each row's experts and float32 weights, [rows, per_token]."""
         config = experts.config
         scores = functional.linear(rows.float(), experts.router.float()).sigmoid()
         by_group = (scores + experts.bias).unflatten(1, (config.groups, -1))
@@ -121,25 +178,26 @@ class PlainKernels(PlainSampling):
         weights = scores.gather(1, chosen)
         return chosen, weights / (weights.sum(1, keepdim=True) + 1e-20) * config.scale
 
+    def route_by_softmax(
+        self, rows: Tensor, router: Tensor, scales: Tensor, per_token: int, adapt: Callable[[Tensor], Tensor]
+    ) -> Any:
+        """As `route`, weighing by the highest logits' softmax times each expert's scale. `adapt` edits the logits."""
+        best = adapt(functional.linear(rows.float(), router.float())).topk(per_token)
+        return best.indices, best.values.softmax(-1) * scales[best.indices]
+
     def add_experts(self, normed: Tensor, experts: Experts, shared: Tensor) -> Tensor:
         """Return `shared`, the shared expert's output, plus the weighted outputs of each token's routed experts."""
         rows = normed.flatten(0, -2)
-        return shared + self.mix_experts(rows, experts, *self.route(rows, experts), _swiglu).view_as(shared)
+        return shared + self.mix_experts(rows, experts, self.route(rows, experts)).view_as(shared)
 
-    def mix_experts(
-        self,
-        rows: Tensor,
-        experts: ExpertMatrices,
-        chosen: Tensor,
-        weights: Tensor,
-        activate: Callable[[Tensor], Tensor],
-    ) -> Tensor:
-        """Return the weighted sum of each row's `chosen` experts. `activate` takes gate and up, side by side."""
+    def mix_experts(self, rows: Tensor, experts: ExpertMatrices, routing: Any, gelu: bool = False) -> Tensor:
+        """Return the weighted sum of each row's experts."""
+        chosen, weights = routing
         order = chosen.flatten().argsort(stable=True)
         inputs = rows[order // chosen.shape[1]].split(chosen.flatten().bincount().tolist())
         multiply = self.linear_method.multiply_expert
         outputs = [
-            multiply(activate(multiply(own, experts, "gate_up", expert)), experts, "down", expert)
+            multiply(_gated(multiply(own, experts, "gate_up", expert), gelu), experts, "down", expert)
             for expert, own in enumerate(inputs)
             if len(own)
         ]
@@ -147,6 +205,6 @@ class PlainKernels(PlainSampling):
         return (by_token * weights[..., None]).sum(1).to(by_token.dtype)
 
 
-def _swiglu(gate_up: Tensor) -> Tensor:
+def _gated(gate_up: Tensor, gelu: bool) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up

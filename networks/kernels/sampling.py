@@ -108,3 +108,25 @@ class PlainSampling:
         top, first = logprobs.max(-1, keepdim=True)
         second, runner_up = logprobs.scatter_(1, first, -torch.inf).max(-1)
         return torch.stack((own.exp(), entropy, top[:, 0].exp(), runner_up.float(), second.exp(), current), dim=1)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> Tensor:
+        """Return `cap * tanh(logits / cap)` in float32."""
+        return (logits.float() / cap).tanh_().mul_(cap)
+
+    def draw_tempered(self, logits: Tensor, temperature: Tensor, key: Tensor) -> Tensor:
+        """Sample float32 logits at temperatures above 0, with no token ruled out.
+
+        Returns [rows, 5]: the token, its log-probability before the temperature, the entropy after it, the highest
+        logit, and the sum of the tempered softmax with that logit's term as 1.
+        """
+        peak = logits.amax(-1, keepdim=True)
+        tempered = (logits - peak) / temperature[:, None]
+        token = gumbel_noise(key, logits.shape[1]).add_(tempered).argmax(-1, keepdim=True)
+        logprob = logits.gather(1, token)[:, 0] - logits.logsumexp(-1)
+        total = tempered.exp_().sum(-1)
+        entropy = torch.special.entr(tempered.div_(total[:, None])).sum(-1)
+        return torch.stack((token[:, 0].float(), logprob, entropy, peak[:, 0], total), dim=1)
+
+    def tempered_softmax(self, logits: Tensor, temperature: Tensor, drawn: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the distribution that `draw_tempered` sampled. `drawn` is its result."""
+        return (logits - drawn[:, 3:4]).div_(temperature[:, None]).exp_().div_(drawn[:, 4:]).to(dtype)

@@ -12,6 +12,12 @@ def _hash(bits):
 
 
 @triton.jit
+def gumbel_noise(key, columns):
+    bits = _hash(_hash(columns.to(tl.uint32)) ^ key)
+    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)))
+
+
+@triton.jit
 def _logit_or_minus_inf(row_logits, token):
     return tl.load(row_logits + token, mask=token >= 0, other=float("-inf")).to(tl.float32)
 
@@ -55,9 +61,7 @@ def choose_kernel(
         values = tl.load(row_logits + columns, mask=columns < VOCABULARY, other=float("-inf")).to(tl.float32)
         ranked = values
         if temperature > 0:
-            bits = _hash(_hash(columns.to(tl.uint32)) ^ key)
-            noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)))
-            ranked = tl.where(values < floor, float("-inf"), values + temperature * noise)
+            ranked = tl.where(values < floor, float("-inf"), values + temperature * gumbel_noise(key, columns))
         better = (ranked > best) & (columns != mask_id)
         best = tl.where(better, ranked, best)
         best_token = tl.where(better, columns, best_token)

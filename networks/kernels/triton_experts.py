@@ -7,6 +7,9 @@ to each expert's list in no fixed order. Results are still deterministic, becaus
 import triton
 import triton.language as tl
 
+from .triton_norm import activated
+from .triton_overlap import await_inputs
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def router_kernel(
@@ -19,8 +22,10 @@ def router_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    SM90: tl.constexpr,
 ):
-    """Compute the router's logits in float32, and clear `counts` for `route_kernel`."""
+    """Compute the router's logits in float32, and clear `counts` for the routing kernel."""
+    await_inputs(SM90)
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     experts = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK, BLOCK], tl.float32)
@@ -46,11 +51,13 @@ def route_kernel(
     GROUP_SIZE: tl.constexpr,
     GROUPS_PER_TOKEN: tl.constexpr,
     PER_TOKEN: tl.constexpr,
+    SM90: tl.constexpr,
 ):
     """Choose each token's experts, with one program per token. Ties go to the lowest index."""
     EXPERTS: tl.constexpr = GROUPS * GROUP_SIZE
     token, groups, members = tl.program_id(0), tl.arange(0, GROUPS), tl.arange(0, GROUP_SIZE)[None, :]
     experts = groups[:, None] * GROUP_SIZE + members
+    await_inputs(SM90)
     scores = tl.sigmoid(tl.load(logits + token.to(tl.int64) * EXPERTS + experts))
     # A token whose state is NaN must still take PER_TOKEN different experts, or the lists would overflow.
     biased = tl.where(scores == scores, scores, 0.0) + tl.load(bias + experts)
@@ -61,12 +68,38 @@ def route_kernel(
     ahead = (other > own) | ((other == own) & (groups[None, :] < groups[:, None]))
     left = tl.where(tl.sum(ahead.to(tl.int32), axis=1)[:, None] < GROUPS_PER_TOKEN, biased, float("-inf"))
 
-    choices = tl.full([GROUPS, GROUP_SIZE], -1, tl.int32)
+    choices = _best_experts(left, experts, EXPERTS, PER_TOKEN)
+    own = scores / (tl.sum(tl.where(choices >= 0, scores, 0.0)) + 1e-20) * scale
+    _assign(choices, own, experts, weights, counts, lists, PER_TOKEN)
+
+
+@triton.jit
+def softmax_route_kernel(
+    logits, scales, weights, counts, lists, EXPERTS: tl.constexpr, PER_TOKEN: tl.constexpr, SM90: tl.constexpr
+):
+    """As `route_kernel`. The weights are the softmax of the highest logits, times each expert's scale."""
+    experts = tl.arange(0, EXPERTS)
+    await_inputs(SM90)
+    own_scales, own = tl.load(scales + experts), tl.load(logits + tl.program_id(0).to(tl.int64) * EXPERTS + experts)
+    choices = _best_experts(tl.where(tl.abs(own) < float("inf"), own, 0.0), experts, EXPERTS, PER_TOKEN)
+    mass = tl.where(choices >= 0, tl.exp(own - tl.max(own)), 0.0)
+    _assign(choices, mass / tl.sum(mass) * own_scales.to(tl.float32), experts, weights, counts, lists, PER_TOKEN)
+
+
+@triton.jit
+def _best_experts(scores, experts, EXPERTS: tl.constexpr, PER_TOKEN: tl.constexpr):
+    """Return each expert's rank among the `PER_TOKEN` highest scores, or -1."""
+    choices = tl.full(scores.shape, -1, tl.int32)
     for choice in tl.static_range(PER_TOKEN):
-        winner = experts == tl.min(tl.where(left == tl.max(left), experts, EXPERTS))
-        choices, left = tl.where(winner, choice, choices), tl.where(winner, float("-inf"), left)
-    chosen, assignments = choices >= 0, token * PER_TOKEN + choices
-    tl.store(weights + assignments, scores / (tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20) * scale, mask=chosen)
+        winner = experts == tl.min(tl.where(scores == tl.max(scores), experts, EXPERTS))
+        choices, scores = tl.where(winner, choice, choices), tl.where(winner, float("-inf"), scores)
+    return choices
+
+
+@triton.jit
+def _assign(choices, own_weights, experts, weights, counts, lists, PER_TOKEN: tl.constexpr):
+    chosen, assignments = choices >= 0, tl.program_id(0) * PER_TOKEN + choices
+    tl.store(weights + assignments, own_weights, mask=chosen)
     places = tl.atomic_add(counts + experts, 1, mask=chosen, sem="relaxed")
     tl.store(lists + experts * tl.num_programs(0) + places, assignments, mask=chosen)
 
@@ -92,15 +125,18 @@ def expert_product_kernel(
     SHARING: tl.constexpr,
     IN_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SM90: tl.constexpr,
 ):
     """Row a of `out` is row `a // SHARING` of `inputs` times the matrix of assignment a's expert.
 
-    A program computes `COLUMNS` outputs of one tile. With `SWIGLU`, a matrix stacks the gate and up projections.
+    A program computes `COLUMNS` outputs of one tile. With `GATED`, a matrix stacks the gate and up projections.
     """
+    await_inputs(SM90)
     tile, column_block = tl.program_id(0) // (OUT_WIDTH // COLUMNS), tl.program_id(0) % (OUT_WIDTH // COLUMNS)
     expert, places = tile_owner(counts, tile, EXPERTS, ROWS)
     if expert < EXPERTS:
@@ -108,27 +144,33 @@ def expert_product_kernel(
         assignments = tl.load(lists + expert * tokens + places, mask=present, other=0).to(tl.int64)[:, None]
         columns, depths = column_block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
         sources = inputs + assignments // SHARING * IN_WIDTH + depths[None, :]
-        matrix = matrices + expert.to(tl.int64) * ((1 + SWIGLU) * OUT_WIDTH * IN_WIDTH)
+        matrix = matrices + expert.to(tl.int64) * ((1 + GATED) * OUT_WIDTH * IN_WIDTH)
         weights = matrix + columns[None, :] * IN_WIDTH + depths[:, None]
         total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
         for start in range(0, IN_WIDTH, DEPTH):
             values = tl.load(sources + start, mask=present[:, None], other=0.0)
             total = tl.dot(values, tl.load(weights + start), total, input_precision="ieee")
-            if SWIGLU:
+            if GATED:
                 up = tl.dot(values, tl.load(weights + OUT_WIDTH * IN_WIDTH + start), up, input_precision="ieee")
         dtype = out.dtype.element_ty
-        if SWIGLU:  # Round at the same points as the PyTorch path.
-            gate = total.to(dtype).to(tl.float32)
-            total = tl.fdiv(gate, 1.0 + tl.exp(-gate)).to(dtype).to(tl.float32) * up.to(dtype).to(tl.float32)
+        if GATED:  # Round at the same points as the PyTorch path.
+            total = activated(total.to(dtype).to(tl.float32), GELU).to(dtype).to(tl.float32)
+            total *= up.to(dtype).to(tl.float32)
         tl.store(out + assignments * OUT_WIDTH + columns[None, :], total.to(dtype), mask=present[:, None])
 
 
 @triton.jit
-def combine_kernel(outputs, weights, shared, out, PER_TOKEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def combine_kernel(
+    outputs, weights, shared, out, PER_TOKEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, SM90: tl.constexpr
+):
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
+    total, inside = tl.zeros([BLOCK], tl.float32), columns < WIDTH
+    await_inputs(SM90)
     for choice in tl.static_range(PER_TOKEN):
         assignment = token * PER_TOKEN + choice
-        total += tl.load(outputs + assignment * WIDTH + columns).to(tl.float32) * tl.load(weights + assignment)
-    own = tl.load(shared + token * WIDTH + columns)
-    tl.store(out + token * WIDTH + columns, (total.to(own.dtype).to(tl.float32) + own.to(tl.float32)).to(own.dtype))
+        own = tl.load(outputs + assignment * WIDTH + columns, mask=inside)
+        total += own.to(tl.float32) * tl.load(weights + assignment)
+    if shared is not None:
+        added = tl.load(shared + token * WIDTH + columns, mask=inside)
+        total = total.to(added.dtype).to(tl.float32) + added.to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), mask=inside)

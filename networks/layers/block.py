@@ -9,7 +9,6 @@ from ..kernels.plain import PlainKernels
 from ..transformer_config import TransformerConfig
 from .attention import HeadNorm, split_heads
 from .experts import Experts
-from .linear import Scaled
 
 
 class Block(nn.Module):
@@ -38,7 +37,7 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Add the previous block's update; return this block's input, and its queries, keys and values."""
         residual, normed = kernels.add_norm(residual, update, self.attn_norm, self.epsilon)
-        return residual, _linear(normed, self.qkv, kernels, modes)
+        return residual, kernels.adapted_linear(normed, self.qkv, modes)
 
     def heads(self, qkv: Tensor, table_rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`split_heads` for this block."""
@@ -48,15 +47,12 @@ class Block(nn.Module):
         self, residual: Tensor, mixed: Tensor, kernels: PlainKernels, modes: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the residual after attention, and the MLP's update, which the next norm adds."""
-        update = _linear(kernels.as_input(mixed), self.attn_out, kernels, modes)
-        residual, normed = kernels.add_norm(residual, update, self.ff_norm, self.epsilon)
-        update = _linear(kernels.swiglu(_linear(normed, self.gate_up, kernels, modes)), self.ff_out, kernels, modes)
-        return residual, kernels.add_experts(normed, self.experts, update) if self.experts else update
+        update = kernels.adapted_linear(kernels.as_input(mixed), self.attn_out, modes)
+        if not self.experts:
+            residual, normed = kernels.add_norm(residual, update, self.ff_norm, self.epsilon)
+            return residual, self._mlp(normed, kernels, modes)
+        residual, rows = kernels.add_norm_rows(residual, update, self.ff_norm, self.epsilon)
+        return residual, kernels.add_experts(rows, self.experts, self._mlp(kernels.as_input(rows), kernels, modes))
 
-
-def _linear(inputs: Any, layer: nn.Linear, kernels: PlainKernels, modes: Tensor | None) -> Tensor:
-    """Apply the layer, and its `LoraByMode` if it has one and the pass has `modes`."""
-    outputs = kernels.linear(inputs, layer)
-    if modes is None or (adapter := getattr(layer, "adapter", None)) is None:
-        return outputs
-    return adapter(inputs.values.float() * inputs.scales if isinstance(inputs, Scaled) else inputs, outputs, modes)
+    def _mlp(self, inputs: Any, kernels: PlainKernels, modes: Tensor | None) -> Tensor:
+        return kernels.adapted_linear(kernels.swiglu_linear(inputs, self.gate_up, modes), self.ff_out, modes)

@@ -1,7 +1,7 @@
 """The blocks' matrix products in FP8 (E4M3). The embedding, attention and the output head keep their dtype.
 
 Weights have per-channel scales and activations per-token scales, so one request's values cannot change how another
-request's are rounded. A model with experts has only its weights in FP8.
+request's are rounded.
 """
 
 from typing import Any
@@ -23,24 +23,11 @@ def quantize(rows: Tensor) -> Scaled:
     return Scaled((rows * scales.reciprocal()).to(_FP8), scales)
 
 
-class Fp8Linear(LinearMethod):
-    name = "fp8"
-    fp8_inputs = True
-
-    def prepare(self, layer: nn.Linear) -> None:
-        values, scales = converted(weight_to_quantize(layer), quantize)
-        layer.weight = nn.Parameter(values, requires_grad=False)
-        layer.register_buffer("scales", scales)
-
-    def stored_bytes(self, rows: int, width: int, dtype: torch.dtype) -> int:
-        return rows * (width + 4)
-
-    def as_input(self, rows: Tensor) -> Any:
-        return quantize(rows)
-
-    def multiply(self, inputs: Any, layer: Any) -> Tensor:
-        factors = (inputs.values, layer.weight.T, inputs.scales, layer.scales.T)
-        return torch._scaled_mm(*factors, bias=layer.bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+def _quantize_weights(rows: Tensor) -> Scaled:
+    """Scales are powers of two, so that kernels which apply the two scales in another order still round alike."""
+    least = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(_FP8).max
+    scales = (least.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
+    return Scaled((rows / scales).to(_FP8), scales)
 
 
 class Fp8Weights(LinearMethod):
@@ -48,7 +35,8 @@ class Fp8Weights(LinearMethod):
 
     name = "fp8"
 
-    def prepare(self, layer: nn.Linear) -> None:
+    def prepare(self, layer: Any) -> None:
+        layer.keeps_stored_scales = hasattr(layer, "weight" + _STORED_SCALE)
         self._convert(layer, "weight", weight_to_quantize(layer))
 
     def prepare_experts(self, experts: nn.Module) -> None:
@@ -69,12 +57,32 @@ class Fp8Weights(LinearMethod):
         """A matrix that was stored in FP8 keeps its scales, and so gets back exactly its stored values."""
         scales = getattr(module, name + _STORED_SCALE, None)
         if scales is None:
-            values, scales = converted(matrix, quantize)
+            values, scales = converted(matrix, _quantize_weights)
         else:
             (values,) = converted(matrix, _divided, scales)
             delattr(module, name + _STORED_SCALE)
         setattr(module, name, nn.Parameter(values, requires_grad=False))
         module.register_buffer(f"{name}_scales", scales.detach())
+
+
+class Fp8Linear(Fp8Weights):
+    """Also rounds the inputs to FP8, for a GPU that multiplies it."""
+
+    fp8_inputs = True
+
+    def as_input(self, rows: Tensor) -> Any:
+        return quantize(rows)
+
+    def multiply(self, inputs: Any, layer: Any) -> Tensor:
+        return _product(inputs, layer.weight, layer.weight_scales, layer.bias)
+
+    def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
+        return _product(quantize(rows), getattr(experts, matrix)[expert], getattr(experts, f"{matrix}_scales")[expert])
+
+
+def _product(inputs: Scaled, values: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    factors = (inputs.values, values.T, inputs.scales, scales.T)
+    return torch._scaled_mm(*factors, bias=bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def add_stored_scales(block: nn.Module) -> None:

@@ -9,37 +9,26 @@ share one matmul. A byte holds the digits at the same index of two adjacent grou
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .error_feedback import error_feedback, round_with_feedback
-from .linear import LinearMethod, Scaled, converted, weight_to_quantize
+from .linear import LinearMethod, Matrix, Scaled, converted, weight_to_quantize
 
 GROUP = 64
 _LARGEST_STEP = 15
 
 
-class IntegerMatrix(NamedTuple):
-    """A quantised matrix. Each tensor has a row per output, and routed experts add a leading dimension."""
-
-    values: Tensor  # int8
-    scales: Tensor  # float32, one per row
-    steps: Tensor | None = None  # int8, one per group; only for 4-bit weights, whose `values` are pairs of digits.
-
-    @classmethod
-    def of(cls, module: nn.Module, name: str = "weight") -> "IntegerMatrix":
-        return cls(getattr(module, name), getattr(module, f"{name}_scales"), getattr(module, f"{name}_steps", None))
-
-    def expanded(self) -> Tensor:
-        """Return the weights as int8."""
-        if self.steps is None:
-            return self.values
-        pairs = self.values.unflatten(-1, (-1, GROUP))
-        digits = torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-2).flatten(-3, -2)
-        return digits.mul_(self.steps[..., None]).flatten(-2)
+def expanded(matrix: Matrix) -> Tensor:
+    """Return the weights as int8."""
+    if matrix.steps is None:
+        return matrix.values
+    pairs = matrix.values.unflatten(-1, (-1, GROUP))
+    digits = torch.stack((pairs << 4 >> 4, pairs >> 4), dim=-2).flatten(-3, -2)
+    return digits.mul_(matrix.steps[..., None]).flatten(-2)
 
 
 def padded_width(width: int) -> int:
@@ -113,11 +102,10 @@ class IntegerLinear(LinearMethod):
         return rows * (4 + (width if self.bits == 8 else width // 2 + width // GROUP))
 
     def multiply(self, inputs: Any, layer: Any) -> Tensor:
-        return _product(inputs, IntegerMatrix.of(layer), layer.bias)
+        return _product(inputs, Matrix.of(layer), layer.bias)
 
     def multiply_expert(self, rows: Tensor, experts: nn.Module, matrix: str, expert: int) -> Tensor:
-        parts = [part[expert] for part in IntegerMatrix.of(experts, matrix) if part is not None]
-        return _product(rows, IntegerMatrix(*parts), None)
+        return _product(rows, Matrix.of(experts, matrix).of_expert(expert), None)
 
     def _convert(self, module: nn.Module, name: str, matrix: Tensor, feedback: Tensor | None = None) -> None:
         to_digits = functools.partial(quantize_to_digits, feedback=feedback)
@@ -127,9 +115,10 @@ class IntegerLinear(LinearMethod):
             module.register_buffer(f"{name}_{kind}", tensor)
 
 
-def _product(rows: Tensor, matrix: IntegerMatrix, bias: Tensor | None) -> Tensor:
+def _product(rows: Tensor, matrix: Matrix, bias: Tensor | None) -> Tensor:
+    assert matrix.scales is not None
     values, scales = quantize(rows)
-    out = _integer_sums(values, matrix.expanded()).mul_(scales).mul_(matrix.scales.T)
+    out = _integer_sums(values, expanded(matrix)).mul_(scales).mul_(matrix.scales.T)
     return (out if bias is None else out.add_(bias)).to(rows.dtype)
 
 

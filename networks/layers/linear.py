@@ -23,6 +23,21 @@ class Scaled(NamedTuple):
         return cls(like.new_empty(rows, width, dtype=dtype), like.new_empty(rows, 1, dtype=torch.float32))
 
 
+class Matrix(NamedTuple):
+    """A weight matrix as a kernel reads it. Each tensor has a row per output, and routed experts add a dimension."""
+
+    values: Tensor
+    scales: Tensor | None = None  # float32, one per row; only for quantised weights.
+    steps: Tensor | None = None  # int8, one per group; only for 4-bit weights, whose `values` are pairs of digits.
+
+    @classmethod
+    def of(cls, module: nn.Module, name: str = "weight") -> "Matrix":
+        return cls(getattr(module, name), *(getattr(module, f"{name}_{part}", None) for part in ("scales", "steps")))
+
+    def of_expert(self, expert: int) -> "Matrix":
+        return Matrix(self.values[expert], *(None if part is None else part[expert] for part in self[1:]))
+
+
 class LinearMethod:
     """How the blocks' matrices are stored and multiplied. Every method works with every set of kernels."""
 

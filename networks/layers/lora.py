@@ -82,35 +82,3 @@ class LoraLinear(nn.Linear):
         del self.down, self.row_scales, self.bias_offsets
         self.weight = nn.Parameter(weight, requires_grad=False)
         self.__class__ = nn.Linear  # type: ignore[assignment]
-
-
-class LoraByMode(nn.Module):
-    """Unmerged updates of one layer. Each token has a mode, a small number, and gets only the updates of that mode."""
-
-    down: Tensor
-    up: Tensor
-    modes: Tensor  # For each row of `down`, the mode in which it acts.
-    row_scales: Tensor | None  # [modes, outputs]
-
-    @torch.no_grad()
-    def __init__(self, base: Tensor, updates: Mapping[tuple[int, Any], LoraUpdate]) -> None:
-        """`updates` is keyed by the first output row that each changes, and by its mode. A bool counts as 0 or 1."""
-        super().__init__()
-        ups, modes, scales = [], [], torch.ones(max(1, *(mode for _, mode in updates)) + 1, len(base))
-        for (first, mode), update in updates.items():
-            stop = first + len(update.up)
-            ups.append(functional.pad(update.up, (0, 0, first, len(base) - stop)))
-            modes += [mode] * len(update.down)
-            if update.row_scales is not None:
-                scales[int(mode), first:stop] = update.row_scales
-        down = torch.cat([update.down for update in updates.values()])
-        for name, tensor in {"down": down, "up": torch.cat(ups, dim=1), "modes": torch.tensor(modes).int()}.items():
-            self.register_buffer(name, tensor.to(base.device))
-        is_scaled = any(update.row_scales is not None for update in updates.values())
-        self.register_buffer("row_scales", scales.to(base.device) if is_scaled else None)
-
-    def forward(self, inputs: Tensor, outputs: Tensor, modes: Tensor) -> Tensor:
-        """Return the base layer's `outputs` with each row's update, computed in this module's dtype."""
-        narrow = functional.linear(inputs.to(self.down.dtype), self.down).masked_fill(modes[:, None] != self.modes, 0)
-        adapted = outputs + functional.linear(narrow, self.up)
-        return (adapted if self.row_scales is None else adapted * self.row_scales[modes.long()]).to(outputs.dtype)

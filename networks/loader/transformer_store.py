@@ -41,7 +41,7 @@ def load_transformer(
                 for name in (name for name in places if files[name] == file):
                     places[name].copy_(with_rows(tensors.get_tensor(name), len(places[name])))
 
-    return _build(
+    return build_transformer(
         replace(config, embedding_size=max(config.embedding_size, vocab_size)), device, dtype, read, placement
     )
 
@@ -76,8 +76,10 @@ def random_transformer(
                 tensor.fill_(0 if name.endswith("bias") else 1)
             else:
                 tensor.normal_(std=0.02, generator=generator)
+                if name.endswith("router.proj.weight"):  # A logit of 0 is never among the highest.
+                    tensor[config.random_experts_in_use :] = 0
 
-    return _build(config, device, dtype, draw, placement)
+    return build_transformer(config, device, dtype, draw, placement)
 
 
 def save_transformer(model: Transformer, folder: Path, dtype: torch.dtype | None = None) -> None:
@@ -88,7 +90,7 @@ def save_transformer(model: Transformer, folder: Path, dtype: torch.dtype | None
     (folder / "config.json").write_text(json.dumps(model.config.as_json(), indent=2) + "\n")
 
 
-def _build(
+def build_transformer(
     config: TransformerConfig,
     device: torch.device,
     dtype: torch.dtype,

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import torch
 
-from ..families.diffusion_gemma import ENCODER_LAYER
-from ..layers.lora import LoraByMode, LoraUpdate
+from ..layers.lora import LoraUpdate
+from ..layers.lora_by_mode import Selector
 from ..loader.checkpoint import CheckpointError, first_few, read_json, tensor_shapes
 from ..models.transformer import Transformer
-from ..tensor_names import StoredTensor, stored_tensors
 from .adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, STARTS_THAT_KEEP_WEIGHTS
 from .merge import AdapterOnWeights
+from .slots import adapter_of
+from .targets import layer_shapes, targets
 
 
 def adapt_by_mode(model: Transformer, folder: Path, device: torch.device) -> None:
     """Give each adapted layer of a model that is not placed yet its `adapter`."""
-    config, places = model.config, _places(model)
+    config, places = model.config, targets(model.config)
     skipped = tuple(PEFT_PREFIX + prefix for prefix in config.skipped_tensors)
     modules = {name.split(".lora_")[0] for name in tensor_shapes(folder / ADAPTER_WEIGHTS)}
     others = sorted(
@@ -34,22 +35,10 @@ def adapt_by_mode(model: Transformer, folder: Path, device: torch.device) -> Non
             f"The adapter {folder} changes {first_few(others)}. {config.family} takes only plain LoRA or DoRA on "
             "its attention, dense MLPs and routers. Train the adapter on those."
         )
-    by_layer: dict[str, dict[tuple[int, bool], LoraUpdate]] = defaultdict(dict)
+    by_layer: dict[tuple[str, int | None], dict[int, LoraUpdate]] = defaultdict(dict)
     for name in list(adapter.layers):
-        stored, denoising = places[name]
-        by_layer[stored.parameter.removesuffix(".weight")][stored.first_row, denoising] = adapter.take_out(name)
-    for name, updates in by_layer.items():
-        layer = model.get_submodule(name)
-        layer.adapter = LoraByMode(layer.get_parameter("weight"), updates)
-
-
-def _places(model: Transformer) -> dict[str, tuple[StoredTensor, bool]]:
-    """Return, by the name of each module that PEFT may adapt, its weight and whether it is the decoder's."""
-    decoder, encoder = model.config.tensor_names.layer.format(""), ENCODER_LAYER.format("")
-    places = {}
-    for stored in stored_tensors(model.config):
-        if stored.parameter.endswith(".weight") and stored.parameter != "wte.weight":
-            name = stored.name.removesuffix(".weight")
-            places[name.replace(decoder, encoder)] = stored, False
-            places[name] = stored, True
-    return places
+        target = places[name]
+        by_layer[target.layer, target.phase][target.matrix.first_row] = adapter.take_out(name)
+    shapes = layer_shapes(config)
+    for (layer, phase), updates in by_layer.items():
+        adapter_of(model, layer, shapes[layer], model.ln_f.device).add(Selector.of(phase=phase), updates)

@@ -6,11 +6,14 @@ import torch
 from safetensors.torch import load_file
 
 from ..card import DRAFTING
-from ..layers.lora import LoraByMode, LoraUpdate
+from ..layers.lora import LoraUpdate
+from ..layers.lora_by_mode import Selector
 from ..loader.checkpoint import CheckpointError, first_few
 from ..models.transformer import Transformer
 from .adapter_files import ADAPTER_WEIGHTS
 from .drafter_files import Drafter, lora_names
+from .slots import adapter_of
+from .targets import layer_shapes
 
 
 def attach_drafter(model: Transformer, drafter: Drafter, has_weights: bool = True) -> None:
@@ -22,17 +25,14 @@ def attach_drafter(model: Transformer, drafter: Drafter, has_weights: bool = Tru
             f"The drafter {drafter.folder} has NaN or infinite values in {first_few(broken)}. Use an earlier "
             "checkpoint, or --drafter_path none."
         )
-    by_layer: dict[str, dict[tuple[int, int], LoraUpdate]] = defaultdict(dict)
+    by_layer: dict[str, dict[int, LoraUpdate]] = defaultdict(dict)
     for target in drafter.targets:
         if has_weights:
             down, up = (tensors[name].float() for name in lora_names(target))
         else:
             down, up = torch.zeros(drafter.rank, target.shape[1]), torch.zeros(target.shape[0], drafter.rank)
         name = target.parameter.removesuffix(".weight")
-        by_layer[name][target.first_row, DRAFTING] = LoraUpdate(down, up * drafter.scaling)
-    devices = {f"blocks.{block.layer}": stage.device for stage in model.stages for block in stage.blocks}
+        by_layer[name][target.first_row] = LoraUpdate(down, up * drafter.scaling)
+    shapes = layer_shapes(model.config)
     for name, updates in by_layer.items():
-        layer = model.get_submodule(name)
-        like = torch.empty(getattr(layer, "out_features"), 0, device=devices[name.rpartition(".")[0]])  # noqa: B009
-        layer.adapter = LoraByMode(like, updates).to(dtype)
-    model.switches_adapters = True
+        adapter_of(model, name, shapes[name]).add(Selector.of(phase=DRAFTING), updates)

@@ -25,7 +25,7 @@ class Model(Protocol):
     activation_bytes_per_token: int  # An upper estimate of what a pass allocates.
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
-        """Allocate the slots for keys and values. Called once, before any pass."""
+        """Allocate the slots for keys and values. Called before any pass, and with zeros to free them."""
 
     def copy_cache(self, source: int, target: int, length: int) -> None:
         """Copy the keys and values of `length` cache slots, between passes."""

@@ -1,6 +1,7 @@
 """DiffusionGemma's network. Each token of a pass is either encoded or denoised, by the same weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,35 +12,15 @@ from torch.nn import functional
 from ..families.diffusion_gemma import LAYER_NORMS, DiffusionGemmaConfig
 from ..forward_batch import AttentionLayout, ForwardBatch
 from ..kernels.plain import PlainKernels
+from ..layers.attention import HeadNorm
 from ..layers.block import Block
 from ..layers.experts import ExpertMatrices
 from ..layers.fp8 import add_stored_scales
-from ..layers.lora import LoraByMode
 from .base import ModelOutput
 from .pipeline_stage import PipelineStage
 from .transformer import Transformer
 
 _PLAIN = PlainKernels()  # For the matrices that are never quantised.
-
-
-def _norm(rows: Tensor, weight: Tensor | None, epsilon: float, gain: float = 1.0) -> Tensor:
-    """Return the RMS norm times `weight` and `gain`, computed in float32 and rounded once."""
-    wide = functional.rms_norm(rows.float(), rows.shape[-1:], None if weight is None else weight.float(), epsilon)
-    return (wide if gain == 1 else wide * gain).to(rows.dtype)
-
-
-def _geglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.gelu(gate, approximate="tanh") * up
-
-
-def _adapted(layer: nn.Module, rows: Tensor, outputs: Tensor, denoising: Tensor) -> Tensor:
-    adapter: LoraByMode | None = getattr(layer, "adapter", None)
-    return outputs if adapter is None else adapter(rows, outputs, denoising)
-
-
-def _linear(layer: nn.Linear, rows: Tensor, denoising: Tensor, kernels: PlainKernels) -> Tensor:
-    return _adapted(layer, rows, kernels.linear(kernels.as_input(rows), layer), denoising)
 
 
 class _Mlp(nn.Module):
@@ -48,8 +29,9 @@ class _Mlp(nn.Module):
         self.gate_up = nn.Linear(config.d_model, 2 * config.mlp_hidden_size, bias=False)
         self.ff_out = nn.Linear(config.mlp_hidden_size, config.d_model, bias=False)
 
-    def forward(self, rows: Tensor, denoising: Tensor, kernels: PlainKernels) -> Tensor:
-        return _linear(self.ff_out, _geglu(_linear(self.gate_up, rows, denoising, kernels)), denoising, kernels)
+    def forward(self, inputs: Any, modes: Tensor, kernels: PlainKernels) -> Tensor:
+        inner = kernels.geglu(kernels.adapted_linear(inputs, self.gate_up, modes))
+        return kernels.adapted_linear(inner, self.ff_out, modes)
 
 
 class _Router(nn.Module):
@@ -61,11 +43,11 @@ class _Router(nn.Module):
         self.scale = nn.Parameter(torch.ones(config.d_model))
         self.per_expert_scale = nn.Parameter(torch.ones(config.experts.count))
 
-    def forward(self, residual: Tensor, denoising: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each row's experts and their float32 weights, both [rows, per_token]."""
-        rows = _norm(residual.float(), self.scale, self.epsilon, len(self.scale) ** -0.5)
-        best = _adapted(self, rows, functional.linear(rows, self.weight.float()), denoising).topk(self.per_token)
-        return best.indices, best.values.softmax(-1) * self.per_expert_scale[best.indices]
+    def forward(self, residual: Tensor, modes: Tensor, kernels: PlainKernels) -> Any:
+        """Return the routing for `mix_experts`."""
+        rows = kernels.wide_norm(residual, self.scale, self.epsilon, len(self.scale) ** -0.5)
+        adapt = partial(kernels.add_lora, rows, layer=self, modes=modes)
+        return kernels.route_by_softmax(rows, self.weight, self.per_expert_scale, self.per_token, adapt)
 
 
 class _SelfConditioning(nn.Module):
@@ -75,10 +57,15 @@ class _SelfConditioning(nn.Module):
         self.norm = nn.Parameter(torch.ones(config.d_model))
         self.mlp = _Mlp(config)
 
-    def forward(self, embedded: Tensor, expected: Tensor, denoising: Tensor) -> Tensor:
+    def forward(self, embedded: Tensor, expected: Tensor, modes: Tensor, kernels: PlainKernels) -> Tensor:
         """Return the first layer's input. An encoded token keeps its plain embedding."""
-        signal = self.mlp(_norm(expected, self.norm, self.epsilon), denoising, _PLAIN)
-        return torch.where(denoising[:, None], _norm(embedded + signal, None, self.epsilon), embedded)
+
+        def unquantized(rows: Tensor, layer: nn.Linear) -> Tensor:
+            return kernels.add_lora(rows, kernels.head(rows, layer), layer, modes)
+
+        inner = _PLAIN.geglu(unquantized(kernels.wide_norm(expected, self.norm, self.epsilon), self.mlp.gate_up))
+        conditioned = kernels.wide_norm(embedded + unquantized(inner, self.mlp.ff_out), None, self.epsilon)
+        return torch.where((modes[:, None] & 1).bool(), conditioned, embedded)
 
 
 class GemmaBlock(Block):
@@ -102,28 +89,36 @@ class GemmaBlock(Block):
         if config.stored_in_fp8:
             add_stored_scales(self)
 
-    def project(self, residual: Tensor, denoising: Tensor, kernels: PlainKernels) -> Tensor:
+    def project(self, residual: Tensor, modes: Tensor, kernels: PlainKernels) -> Tensor:
         """Return the normed queries, keys and values, side by side."""
-        size = self.config.head_size
-        projected = _linear(self.qkv, self._normed(residual, "input_layernorm"), denoising, kernels)
-        parts = [part.unflatten(1, (-1, size)) for part in projected.split(self.config.projected_widths, dim=1)]
+        config, inputs = self.config, kernels.wide_norm_input(residual, self._gain("input_layernorm"), self.epsilon)
+        projected, norm = kernels.adapted_linear(inputs, self.qkv, modes), HeadNorm(self.head_norms, self.epsilon)
         # Attention scores are not scaled here, so the queries' gain cancels the kernels' division.
-        queries = _norm(parts[0], self.head_norms[0], self.epsilon, size**0.5)
-        keys, values = _norm(parts[1], self.head_norms[1], self.epsilon), _norm(parts[-1], None, self.epsilon)
-        return torch.cat((queries, keys, values), dim=1).flatten(1)
+        return kernels.norm_heads(projected, norm, config.n_heads, config.n_kv_heads, config.head_size**0.5)
 
-    def complete(self, residual: Tensor, mixed: Tensor, denoising: Tensor, kernels: PlainKernels) -> Tensor:
+    def complete(self, residual: Tensor, mixed: Tensor, modes: Tensor, kernels: PlainKernels) -> Tensor:
         """Return the layer's output, given the result of attention."""
-        normed = self._normed
-        residual = residual + normed(_linear(self.attn_out, mixed, denoising, kernels), "post_attention_layernorm")
-        dense = self.mlp(normed(residual, "pre_feedforward_layernorm"), denoising, kernels)
-        rows, (chosen, weights) = normed(residual, "pre_feedforward_layernorm_2"), self.router(residual, denoising)
-        sparse = kernels.mix_experts(rows, self.experts, chosen, weights, _geglu)
-        both = normed(dense, "post_feedforward_layernorm_1") + normed(sparse, "post_feedforward_layernorm_2")
-        return (residual + normed(both, "post_feedforward_layernorm")) * self.scalars[denoising.long()]
 
-    def _normed(self, rows: Tensor, name: str) -> Tensor:
-        return _norm(rows, getattr(self, name), self.epsilon)
+        def normed(rows: Tensor, name: str, **further: Any) -> Tensor:
+            return kernels.wide_norm(rows, self._gain(name), self.epsilon, **further)
+
+        attended = kernels.adapted_linear(kernels.as_input(mixed), self.attn_out, modes)
+        residual = normed(attended, "post_attention_layernorm", addend=residual)
+
+        def dense_mlp() -> Tensor:
+            inputs = kernels.wide_norm_input(residual, self._gain("pre_feedforward_layernorm"), self.epsilon)
+            return normed(self.mlp(inputs, modes, kernels), "post_feedforward_layernorm_1")
+
+        def before_experts() -> tuple[Tensor, Any]:
+            return normed(residual, "pre_feedforward_layernorm_2"), self.router(residual, modes, kernels)
+
+        dense, (rows, routing) = kernels.beside(dense_mlp, before_experts)
+        sparse = kernels.mix_experts(rows, self.experts, routing, gelu=True)
+        both = normed(sparse, "post_feedforward_layernorm_2", addend=dense)
+        return normed(both, "post_feedforward_layernorm", addend=residual, by_mode=(self.scalars, modes))
+
+    def _gain(self, norm: str) -> Tensor:
+        return getattr(self, norm)
 
 
 class DiffusionGemma(Transformer):
@@ -137,51 +132,59 @@ class DiffusionGemma(Transformer):
         self.self_conditioning = _SelfConditioning(config)
 
     def forward(self, batch: ForwardBatch, stages: Sequence[PipelineStage] = ()) -> tuple[Tensor, ...]:
-        assert batch.denoising is not None
+        assert batch.modes is not None
         assert batch.conditioning is not None
-        residual = middle = self.self_conditioning(self.embed(batch.ids), batch.conditioning, batch.denoising)
-        for stage in stages or self.stages:
+        stages, embedded = stages or self.stages, self.embed(batch.ids)
+        residual = middle = self.self_conditioning(embedded, batch.conditioning, batch.modes, stages[0].kernels)
+        for stage in stages:
             with stage.running(batch) as inputs:
                 residual = residual.to(stage.device)
                 for block in stage.layers():
                     if block.layer == self.config.n_layers // 2:
                         middle = residual
                     own = inputs.windowed if block.config.sliding_window else inputs
-                    (queries,) = stage.in_pieces(partial(_store, stage, block, own), residual, inputs.denoising)
+                    (queries,) = stage.in_pieces(partial(_store, stage, block, own), residual, inputs.modes)
                     mixed = stage.attend(block, queries, (own or inputs).layout)
-                    (residual,) = stage.in_pieces(partial(_complete, stage, block), residual, mixed, inputs.denoising)
+                    (residual,) = stage.in_pieces(partial(_complete, stage, block), residual, mixed, inputs.modes)
         return batch.ids, middle.to(batch.ids.device), residual.to(batch.ids.device)
 
     def finish(
         self, states: Sequence[Tensor], layout: AttentionLayout, with_hidden: bool, stages: Sequence[PipelineStage] = ()
     ) -> ModelOutput:
         ids, middle, residual = states
-        features = _norm(residual, self.ln_f, self.config.rms_norm_eps)
+        features = (stages or self.stages)[0].kernels.wide_norm(residual, self.ln_f, self.config.rms_norm_eps)
         return ModelOutput(features, self.hidden(ids, middle, features) if with_hidden else None)
 
     def compute_logits(self, features: Tensor) -> Tensor:
-        cap = self.config.logit_cap
-        return (super().compute_logits(features).float() / cap).tanh_().mul_(cap)
+        return self.kernels.cap_logits(super().compute_logits(features), self.config.logit_cap)
+
+    def trial_batch(self, ids: Tensor) -> ForwardBatch:
+        batch = super().trial_batch(ids)
+        windowed = replace(batch, layout=replace(batch.layout, key_starts=torch.zeros_like(batch.ids)))
+        return replace(batch, windowed=windowed, modes=torch.ones_like(batch.ids), conditioning=self.embed(ids))
 
     def embed(self, ids: Tensor) -> Tensor:
         return self._scaled(self.wte(ids))
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """Return each row's mean embedding under these probabilities, which conditions the next denoising step."""
-        return self._scaled(probabilities.to(self.wte.weight.dtype) @ self.wte.weight)
+        # Each product has one canvas's rows, since cuBLAS would split the sums otherwise for another number.
+        size, parts = self.config.canvas_length, []
+        for rows in probabilities.to(self.wte.weight.dtype).split(size):
+            whole = rows if len(rows) == size else functional.pad(rows, (0, 0, 0, size - len(rows)))
+            parts.append((whole @ self.wte.weight)[: len(rows)])
+        return self._scaled(torch.cat(parts))
 
     def _scaled(self, embedded: Tensor) -> Tensor:
         # As in transformers, the factor is first rounded to the model's dtype.
         return embedded * torch.tensor(self.config.d_model**0.5, dtype=embedded.dtype, device="cpu").item()
 
 
-def _store(
-    stage: PipelineStage, block: Any, batch: Any, rows: slice, residual: Tensor, denoising: Tensor
-) -> tuple[Tensor]:
-    return (stage.store(block, block.project(residual, denoising, stage.kernels), batch.piece(rows)),)
+def _store(stage: PipelineStage, block: Any, batch: Any, rows: slice, residual: Tensor, modes: Tensor) -> tuple[Tensor]:
+    return (stage.store(block, block.project(residual, modes, stage.kernels), batch.piece(rows)),)
 
 
 def _complete(
-    stage: PipelineStage, block: Any, rows: slice, residual: Tensor, mixed: Tensor, denoising: Tensor
+    stage: PipelineStage, block: Any, rows: slice, residual: Tensor, mixed: Tensor, modes: Tensor
 ) -> tuple[Tensor]:
-    return (block.complete(residual, mixed, denoising, stage.kernels),)
+    return (block.complete(residual, mixed, modes, stage.kernels),)

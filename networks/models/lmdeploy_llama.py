@@ -37,7 +37,7 @@ class LMDeployActor:
     """Shares the weights, KV cache and rotary table of `base`, and so takes no extra memory."""
 
     def __init__(self, base: Transformer) -> None:
-        self._base = base
+        self.base = base
         self.card = base.card
         self.capturable = base.capturable
         self.cache_bytes_per_token = base.cache_bytes_per_token
@@ -46,10 +46,10 @@ class LMDeployActor:
         self._run_trial_pass()
 
     def allocate_cache(self, scratch_slots: int, cache_slots: int) -> None:
-        self._base.allocate_cache(scratch_slots, cache_slots)
+        self.base.allocate_cache(scratch_slots, cache_slots)
 
     def copy_cache(self, source: int, target: int, length: int) -> None:
-        self._base.copy_cache(source, target, length)
+        self.base.copy_cache(source, target, length)
 
     def forward(self, batch: ForwardBatch) -> tuple[Tensor, ...]:
         output = self.llama(batch.ids, batch.positions, [None] * self.card.layers, attn_metadata=batch)
@@ -61,13 +61,13 @@ class LMDeployActor:
         ids, inner, features = states
         if not with_hidden:
             return ModelOutput(features, None)
-        layers = _inner_layers(self._base)
+        layers = _inner_layers(self.base)
         by_layer = dict(zip(sorted(layers), inner.split(self.card.width, dim=-1), strict=True))
         middle, *extra = (by_layer[layer] for layer in layers)
-        return ModelOutput(features, self._base.hidden(ids, middle, features, *extra))
+        return ModelOutput(features, self.base.hidden(ids, middle, features, *extra))
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._base.embed(ids)
+        return self.base.embed(ids)
 
     def compute_logits(self, features: Tensor) -> Tensor:
         return self.llama.get_logits(features)
@@ -76,7 +76,7 @@ class LMDeployActor:
     def _run_trial_pass(self, tokens: int = 17) -> None:
         """Fail early if a kernel cannot compile. 17 tokens compile the variant for lengths not divisible by 16."""
         self.allocate_cache(tokens, 0)
-        self.compute_logits(self.forward(single_sequence(self._base.ln_f.new_zeros(tokens)))[-1]).cpu()
+        self.compute_logits(self.forward(single_sequence(self.base.ln_f.new_zeros(tokens)))[-1]).cpu()
 
 
 class _SelfAttention(nn.Module):

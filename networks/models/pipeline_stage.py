@@ -34,6 +34,7 @@ class PipelineStage:
         """`table` is the rotary table, on the stage's device, and `window_table` is that of the sliding layers."""
         self.blocks, self.kernels, self.table, self.device = list(blocks), kernels, table, table.device
         self.depth = len(blocks)  # How many of the blocks run.
+        self._calls: dict[int, Callable[[], None]] = {}
         self.streams = weights is not None or streams_cache
         self._weights, self._cache_type = weights, StreamedCache if streams_cache else KVCache
         self._window_table, self._piece_rows = table if window_table is None else window_table, PIECE_ROWS
@@ -41,6 +42,10 @@ class PipelineStage:
         self._sliding = [block for block in blocks if block.config.sliding_window]
         self._global = [block for block in blocks if not block.config.sliding_window]
         self._cache_layer = {block.layer: at for own in (self._sliding, self._global) for at, block in enumerate(own)}
+
+    @property
+    def weight_stream(self) -> WeightStream | None:
+        return self._weights
 
     @property
     def last_block(self) -> Block:
@@ -66,9 +71,20 @@ class PipelineStage:
             yield batch
             self.kv_cache.end(self.depth)
 
+    @contextmanager
+    def calling_before(self, layer: int, call: Callable[[], None]) -> Iterator[None]:
+        """Make passes call this before one of the stage's layers."""
+        self._calls[layer] = call
+        try:
+            yield
+        finally:
+            del self._calls[layer]
+
     def layers(self) -> Iterator[Block]:
         """Yield each block once its offloaded weights and cache are on the device."""
         for layer, block in enumerate(self.blocks[: self.depth]):
+            if layer in self._calls:
+                self._calls[layer]()
             if self._weights:
                 self._weights.enter(layer, self.depth)
             self.kv_cache.enter(layer, self.depth)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..forward_batch import AttentionLayout, ForwardBatch
+from ..forward_batch import AttentionLayout, ForwardBatch, single_sequence
 from ..kernels.plain import PlainKernels
 from ..layers.block import Block
 from ..layers.experts import Experts
@@ -68,11 +68,17 @@ class Transformer(nn.Module):
             mixed = last.attend(last.last_block, queries.to(last.device), layout.to(last.device))
             residual, update = last.last_block.end(residual.to(last.device), mixed, last.kernels, modes)
         residual, update = residual.to(ids.device), update.to(ids.device)
-        features = stages[0].kernels.final_norm(residual, update, self.ln_f, self.config.rms_norm_eps)
-        return ModelOutput(features, self.hidden(ids, middle, features, *extra) if with_hidden else None)
+        _, features = stages[0].kernels.add_norm_rows(residual, update, self.ln_f, self.config.rms_norm_eps)
+        hidden = self.hidden(ids, middle, features, *extra) if with_hidden else None
+        if modes is not None and hasattr(self.head, "adapter"):  # The head's adapters get the mode as a last feature.
+            features = torch.cat((features, modes.to(features)[:, None]), dim=1)
+        return ModelOutput(features, hidden)
 
     def compute_logits(self, features: Tensor) -> Tensor:
-        return self.kernels.head(features, self.head)
+        modes = None
+        if features.shape[-1] > self.config.d_model:
+            features, modes = features[:, :-1].clone(memory_format=torch.contiguous_format), features[:, -1].int()
+        return self.kernels.add_lora(features, self.kernels.head(features, self.head), self.head, modes)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.wte(ids)
@@ -80,6 +86,10 @@ class Transformer(nn.Module):
     def hidden(self, ids: Tensor, middle: Tensor, features: Tensor, *extra: Tensor) -> Tensor:
         """Return the states that critics read, [..., 3 + extra layers, width]."""
         return torch.stack((self.embed(ids), middle, features, *extra), dim=-2)
+
+    def trial_batch(self, ids: Tensor) -> ForwardBatch:
+        """Return a batch of one sequence in scratch slots, which runs the kernels of a real pass."""
+        return single_sequence(ids, block_length=int(self.card.block_causal))
 
     def load_weights(self, device: torch.device, fill: Callable[[dict[str, Tensor]], None]) -> Iterator[Block | None]:
         """Move a model from the meta device to `device` part by part, and have `fill` write each part's tensors.

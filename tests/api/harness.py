@@ -23,6 +23,7 @@ COMPLETIONS = "/v1/completions"
 JUDGE = "/v1/judge"
 LOGLIKELIHOOD = "/v1/loglikelihood"
 RESPONSES = "/v1/responses"
+UPDATE = "/update_weights_from_disk"
 QUESTION = "Tom has 12 apples. He buys 30 more apples. How many apples does Tom have now?"
 
 

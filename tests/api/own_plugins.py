@@ -35,15 +35,22 @@ class Backwards(Policy):
 
 policy = Backwards()
 """,
+    "at_once.py": """
+from acdir_server.decoding.sampler import Predict
+
+
+def decode(canvas):
+    canvas.commit((yield Predict(range(4))))
+""",
 }
 
 
 def write_plugins(folder):
-    """The flags that load them from that folder: one as a file, and one as a module."""
+    """The flags that load them from that folder: as files, and one as a module."""
     folder.mkdir(exist_ok=True)
     for name, source in FILES.items():
         (folder / name).write_text(source)
-    return ["--plugins", "My-Rule.py", "backwards"]
+    return ["--plugins", "My-Rule.py", "backwards", "at_once.py"]
 
 
 def assert_plugins_work(choice):
@@ -51,7 +58,9 @@ def assert_plugins_work(choice):
     fields = {"gen_length": 4, "block_steps": 32, "ignore_eos": True, "trace": True}
     backwards = choice(**fields, unmask_policy="backwards", remask_method="actor_only")["acdir"]
     assert [commit["position"] for step in backwards["trace"] for commit in step["commits"]] == [3, 2, 1, 0]
-    assert set(backwards["plugins"]) == {"my_rule", "backwards"}
+    assert set(backwards["plugins"]) == {"my_rule", "backwards", "at_once"}
+    sampled = choice(**fields, algorithm="at_once")["acdir"]
+    assert (sampled["algorithm"], sampled["forward_passes"], sampled["completion_tokens"]) == ("at_once", 1, 4)
     calm, eager = (choice(**fields, remask_method="My-Rule", plugin_options=each) for each in ({}, {"below": 2}))
     assert calm["acdir"]["remask_count"] == 0 < eager["acdir"]["remask_count"] and text_of(calm)
     assert (calm["acdir"]["plugin_options"], eager["acdir"]["plugin_options"]) == ({"below": 0}, {"below": 2})

@@ -194,10 +194,14 @@ def test_the_request_log_has_one_line_with_the_remask_figures_and_no_prompt(serv
     assert "apples" not in server.log()
 
 
+@pytest.fixture(scope="module")
+def usual(tiny_server):
+    return tiny_server.choice()["acdir"]
+
+
 @pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
 @pytest.mark.parametrize("limit", [1, 5, 23])
-def test_the_reply_never_exceeds_max_tokens_which_never_changes_the_block(tiny_server, field, limit):
-    usual = tiny_server.choice()["acdir"]
+def test_the_reply_never_exceeds_max_tokens_which_never_changes_the_block(tiny_server, usual, field, limit):
     choice = tiny_server.choice(
         **{"max_tokens": 99, field: limit}, logit_bias={tiny_server.ask("/tokenize", {"prompt": "a"})["tokens"][0]: 100}
     )

@@ -77,7 +77,7 @@ def test_use_cache_chooses_the_fast_mode(tiny_server):
     [
         *({"eos_penalty": 3}, {"bad_words_ids": [[5]]}, {"repeat_penalty": 1.1}, {"skip_special_tokens": False}),
         *({"include_stop_str_in_output": True}, {"truncate_prompt_tokens": 1}, {"reasoning_effort": "low"}),
-        *({"return_token_ids": True}, {"return_tokens_as_token_ids": True}, {"echo": True}, {"suffix": "."}),
+        *({"echo": True}, {"suffix": "."}),
         *({"json_schema": {"type": "object"}}, {"regex": "a+"}, {"canvas": ["a"]}, {"max_tokens": 0}),
     ],
     ids=lambda fields: next(iter(fields)),

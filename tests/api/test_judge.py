@@ -45,6 +45,7 @@ def test_a_raw_prompt_token_ids_and_the_client_give_the_score_of_the_chat(server
     assert asyncio.run(through_client(server.ask("/detokenize", {"tokens": prompt})["prompt"])) == wanted
 
 
+@pytest.mark.slow
 def test_the_bundled_critic_tells_a_right_answer_from_a_wrong_sum(server):
     for problem in problems(5):
         head, _, tail = problem.solution.rpartition("= ")

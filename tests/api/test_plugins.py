@@ -21,13 +21,21 @@ def test_a_rule_and_a_policy_work_and_the_playground_offers_them(server):
     assert "my_rule" in about["remask_methods"] and "backwards" in about["unmask_policies"]
 
 
+@pytest.mark.slow
+def test_a_failed_sampler_is_a_server_error_with_the_cause(server):
+    failed = server.post(CHAT, chat_body(algorithm="at_once", gen_length=8, ignore_eos=True))
+    assert failed.status_code == 500 and "returned with a mask at position 4" in failed.json()["error"]["message"]
+
+
 @pytest.mark.parametrize(("options", "said"), [({"below": 3}, "less than or equal to 2"), ({"above": 1}, "Use below")])
+@pytest.mark.slow
 def test_the_plugin_validates_its_options(server, options, said):
     error = error_of(server.post(CHAT, chat_body(remask_method="my_rule", plugin_options=options)))
     assert error["param"] == "plugin_options" and said in error["message"]
 
 
 @pytest.mark.parametrize("name", ["unloaded", "unloaded.py", "./unloaded.py", "..unloaded"])
+@pytest.mark.slow
 def test_a_request_cannot_load_a_file_that_lies_beside_the_loaded_ones(server, name):
     for fields in ({"remask_method": name}, {"unmask_policy": name}, {"plugins": [name]}, {"plugins": name}):
         assert error_of(server.post(CHAT, chat_body(**fields)))["param"] in fields

@@ -88,6 +88,7 @@ def test_a_waiting_stream_gets_comments(server, mark):
     assert "\n\n: waiting\n\n" in text and data_of(text)[-1] == "[DONE]"
 
 
+@pytest.mark.slow
 def test_a_slow_reader_holds_nobody_up_and_loses_nothing(server, mark):
     # Over 10 MB, more than the sockets' buffers hold.
     fields = {"gen_length": 64, "steps": 2, "logprobs": True, "top_logprobs": 20, "n": 128, **PLAIN}

@@ -27,6 +27,7 @@ def build(critic):
 """
 
 
+@pytest.mark.slow
 def test_a_plugins_own_weights_are_the_rows_critic(checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name in ("own", "borrowed"):

@@ -100,6 +100,7 @@ def grammar_processes(server):
     return [fork for child in psutil.Process(server.process.pid).children() for fork in child.children()]
 
 
+@pytest.mark.slow
 def test_a_costly_form_is_cut_off_and_nobody_waits_for_it(tiny_server):
     with ThreadPoolExecutor(1) as pool:
         refused = pool.submit(tiny_server.post, CHAT, chat_body(guided_regex=".*" * 16000))

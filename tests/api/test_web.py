@@ -116,6 +116,7 @@ def test_an_allowed_origin_under_a_prefix_with_a_key(tmp_path):
         assert {stranger.get(path).status_code for path in ("/llmhealth", "/llm/llm/health", "/llm/metrics")} == {401}
 
 
+@pytest.mark.slow
 def test_every_example_in_the_description_works(server):
     description = server.http.get("/openapi.json").json()
     posts = {path: methods["post"] for path, methods in description["paths"].items() if "post" in methods}

@@ -143,6 +143,7 @@ def test_the_context_ends_where_the_positions_do(tmp_path):
     ids=["dora", "own-head", "tied-head"],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_an_adapter_is_served_and_merged_as_in_peft(tmp_path, options):
     base, adapter, output = (tmp_path / name for name in ("base", "adapter", "output"))
     merged = write_adapter(write_model(base), adapter, **options)

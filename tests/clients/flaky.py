@@ -24,19 +24,20 @@ def logged_memory(log):
 
 
 def with_faults(service):
+    """Patch the runner's class, since waking from sleep makes a new runner."""
     import torch
 
-    runner, passes = service.engine_thread.core.runner, itertools.count(1)
+    runner, passes = type(service.engine_thread.core.runner), itertools.count(1)
     launch = runner.launch
 
-    def flaky_launch(sequences, *more):
+    def flaky_launch(self, sequences, *more):
         number = next(passes)
         if number % _PASSES_BETWEEN_READINGS == 0:
             log_memory()
         is_due = number % _PASSES_BETWEEN_FAULTS == 0 and len(sequences) > 1
         if is_due or any(each.algorithm.job.settings.seed % 10 == FAILING_SEED_DIGIT for each in sequences):
             raise torch.OutOfMemoryError("out of memory")
-        return launch(sequences, *more)
+        return launch(self, sequences, *more)
 
     runner.launch = flaky_launch
     return service

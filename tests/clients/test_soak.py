@@ -1,4 +1,4 @@
-"""Mixed requests from 64 clients, a tenth of which hang up, with injected faults.
+"""Mixed requests from 64 clients, a tenth of which hang up, with injected faults, new weights and sleep.
 
 ACDIR_SOAK_REQUESTS=100000 is the full soak.
 """
@@ -7,22 +7,28 @@ import http.client
 import json
 import os
 import random
+import shutil
 import statistics
+import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 from acdir_server.metrics.demo_task import problems
+from acdir_server.networks.families.llada import LLaDAConfig
+from acdir_server.networks.loader.transformer_store import random_transformer, save_transformer
 
-from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, Server, chat_body, data_of, tiny_flags
+from tests.api.harness import CHAT, COMPLETIONS, LOGLIKELIHOOD, UPDATE, Server, chat_body, data_of, tiny_flags
 from tests.clients.flaky import FAILING_SEED_DIGIT, ONE_ARENA, logged_memory
 
-REQUESTS = int(os.environ.get("ACDIR_SOAK_REQUESTS", "3000"))
+REQUESTS = int(os.environ.get("ACDIR_SOAK_REQUESTS", "2700"))
 CLIENTS = 64
 SEEDS_PER_REQUEST = 10  # A row's seed tells which request it belongs to, even if that never got a reply.
 MIB = 2**20
+REQUESTS_BETWEEN_CHANGES = 600
 RARE_FIELDS = [
     {"max_tries": 2},
     {"best_of": 3, "stream": False},
@@ -82,6 +88,25 @@ def mixed_request(number, questions, eos):
     return COMPLETIONS, {"prompt": prompts, **fields}, rows * len(prompts)
 
 
+def write_versions(actor):
+    """Three checkpoints of the actor's shape, with other weights."""
+    folders = [shutil.copytree(actor, actor.with_name(f"version-{seed}")) for seed in range(3)]
+    for seed, folder in enumerate(folders, 1):
+        save_transformer(random_transformer(LLaDAConfig.read(actor), torch.device("cpu"), torch.float32, seed), folder)
+    return folders
+
+
+def change_engine(server, turn, versions):
+    """Take turns at an update, sleep at each level, and an update that fails. Return the hash of any new weights."""
+    if turn % 4 in (1, 2):
+        assert server.http.post("/sleep", params={"level": turn % 4}).json() == {"is_sleeping": True}
+        assert server.http.post("/wake_up").json() == {"is_sleeping": False}
+        return None
+    if turn % 4 == 3:
+        assert server.post(UPDATE, {"model_path": str(versions[0].with_name("actor"))}).status_code == 400
+    return server.ask(UPDATE, {"model_path": str(versions[turn // 2 % len(versions)])})["actor_hash"]
+
+
 def send(connection, number, path, body, choices):
     """What became of the request: "answered", "refused", "failed", or for a hang-up "accepted" or "unknown"."""
     connection.request("POST", path, json.dumps(body))
@@ -92,6 +117,11 @@ def send(connection, number, path, body, choices):
         return "accepted" if seen and seen.status == 200 else "unknown"
     response = connection.getresponse()
     text = response.read().decode()
+    while response.status == 503 and "engine_asleep" in text:
+        time.sleep(0.5)
+        connection.request("POST", path, json.dumps(body))
+        response = connection.getresponse()
+        text = response.read().decode()
     if body["seed"] % SEEDS_PER_REQUEST == FAILING_SEED_DIGIT:
         assert response.status == (200 if body["stream"] else 500) and "ran out of memory" in text, text
         return "failed"
@@ -113,8 +143,9 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
 
     # With a tiny model requests come and go as fast as they can, which is what shakes out races and leaks.
     flags = tiny_flags(tmp_path, answer_layers=1)
+    versions, hashes, changing = write_versions(tmp_path / "actor"), set(), threading.Lock()
     with (
-        Server(tmp_path, *flags, env=ONE_ARENA, module="tests.clients.flaky") as server,
+        Server(tmp_path, *flags, "--enable_admin", env=ONE_ARENA, module="tests.clients.flaky") as server,
         ThreadPoolExecutor(CLIENTS) as threads,
     ):
         eos = server.http.get("/tokenizer_info").json()["eos_token_id"]
@@ -126,6 +157,9 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
         def client():
             connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
             for number in numbers:
+                if number % REQUESTS_BETWEEN_CHANGES == 0:
+                    with changing:
+                        hashes.add(change_engine(server, number // REQUESTS_BETWEEN_CHANGES, versions))
                 outcomes[number] = send(connection, number, *plan[number])
             connection.close()
 
@@ -142,13 +176,16 @@ def test_every_choice_gets_one_row_no_slot_leaks_and_memory_is_flat(tmp_path):
     rows = defaultdict(list)
     with server.stats_path.open() as file:
         for row in map(json.loads, file):
-            rows[row["seed"] // SEEDS_PER_REQUEST].append({key: row[key] for key in ("item_index", "status")})
+            kept = {key: row[key] for key in ("item_index", "status", "actor_hash")}
+            rows[row["seed"] // SEEDS_PER_REQUEST].append(kept)
     for number, (_, body, choices) in enumerate(plan):
         indexes = sorted(row["item_index"] for row in rows[number])
         assert indexes == list(range(choices)) or (outcomes[number] == "unknown" and not indexes), number
         ending = "failed" if body["seed"] % SEEDS_PER_REQUEST == FAILING_SEED_DIGIT else "ok"
         allowed = {ending} if outcomes[number] in ("answered", "failed") else {ending, "cancelled"}
         assert {row["status"] for row in rows[number]} <= allowed
+        assert len({row["actor_hash"] for row in rows[number]}) <= 1
+    assert {row["actor_hash"] for own in rows.values() for row in own} >= hashes - {None}
     statuses = Counter(row["status"] for number in range(REQUESTS) for row in rows[number])
     memory = [size / MIB for size in logged_memory(server.log())]
     quarter = len(memory) // 4

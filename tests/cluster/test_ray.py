@@ -15,19 +15,23 @@ import psutil
 import pytest
 
 from acdir_server import Engine
+from acdir_server.config.engine_config import DEMO_ACTOR
 from tests.api.harness import (
     CHAT,
     COMPLETIONS,
     LOGLIKELIHOOD,
     ROOT,
+    UPDATE,
     Server,
     chat_body,
     data_of,
     environment,
+    error_of,
     joined,
     wait_for,
 )
 from tests.api.own_plugins import assert_plugins_work, write_plugins
+from tests.weights import write_retrained
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("ACDIR_TEST_RAY"), reason=".ci/checks/ray.sh runs it"),
@@ -81,7 +85,7 @@ def essence(reply):
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    flags = ["--replicas", 2, "--max_batch_size", 4, *write_plugins(folder)]
+    flags = ["--replicas", 2, "--max_batch_size", 4, "--enable_admin", *write_plugins(folder)]
     with Server(folder, *flags, prefix=traced(folder / "calls"), cwd=folder, env={"PYTHONPATH": ROOT}) as running:
         yield running
 
@@ -153,6 +157,26 @@ class TestPrivateRay:
         wait_for(lambda: cluster.health()["engine"].startswith("2 of 2"), 240, "the replica's return")
         assert {choice["acdir"]["replica"] for choice in cluster.chat(n=2, max_tokens=4)["choices"]} == {0, 1}
         assert len({json.dumps(row["plugins"]) for row in cluster.rows()}) == 1
+
+    def test_new_weights_and_sleep_reach_every_replica_and_one_that_restarts(self, cluster, tmp_path):
+        def served():
+            choices = cluster.complete("Tom has", n=2, gen_length=8, ignore_eos=True, logprobs=1)["choices"]
+            assert {each["acdir"]["replica"] for each in choices} == {0, 1}
+            return {(each["acdir"]["actor_hash"], *each["logprobs"]["token_logprobs"]) for each in choices}
+
+        [old], folder = served(), write_retrained(DEMO_ACTOR, tmp_path / "new")
+        refusal = error_of(cluster.post(UPDATE, {"model_path": str(tmp_path)}))
+        assert "config.json is missing" in refusal["message"] and served() == {old}
+        digest = cluster.ask(UPDATE, {"model_path": str(folder)})["actor_hash"]
+        [new] = served()
+        assert new[0] == digest != old[0] and new[1:] != old[1:]
+        assert cluster.http.post("/sleep?level=2").json() == {"is_sleeping": True}
+        assert error_of(cluster.post(CHAT, chat_body()), 503)["code"] == "engine_asleep"
+        replicas_under(cluster.process)[0].kill()
+        wait_for(lambda: cluster.health()["engine"].startswith("1 of 2"), what="the replica's loss")
+        assert cluster.http.post("/wake_up").json() == {"is_sleeping": False}
+        wait_for(lambda: cluster.health()["engine"].startswith("2 of 2"), 240, "the replica's return")
+        assert served() == {new}
 
     def test_it_stops_all_that_it_started_and_has_kept_to_loopback(self, cluster):
         started = psutil.Process(cluster.process.pid).children(recursive=True)

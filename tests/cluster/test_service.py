@@ -78,7 +78,7 @@ async def results_of(outputs):
     return [event async for event in outputs if isinstance(event, Result)]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_whatever_calls_are_lost_each_job_ends_once_and_a_good_answer_is_the_usual_one(config, seed):
     async def main():
         chance = random.Random(seed)

@@ -13,7 +13,9 @@ def engine(checkpoint):
         yield engine
 
 
-@pytest.fixture(params=["full_window", "block_cache", "dual_cache", "truncate_future"])
+@pytest.fixture(
+    params=["full_window", pytest.param("block_cache", marks=pytest.mark.slow), "dual_cache", "truncate_future"]
+)
 def mode(request):
     return request.param
 

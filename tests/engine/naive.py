@@ -25,7 +25,7 @@ class Forward:
             residual, qkv = block.begin(residual, update, kernels)
             residual, update = block.end(residual, self.attend(layer, self.store(layer, qkv)), kernels)
         logits = torch.zeros(len(ids), model.config.embedding_size)
-        logits[self.fed] = model.head(kernels.final_norm(residual, update, model.ln_f, model.config.rms_norm_eps))
+        logits[self.fed] = model.head(kernels.add_norm_rows(residual, update, model.ln_f, model.config.rms_norm_eps)[1])
         return logits
 
     def store(self, layer, qkv):

@@ -64,6 +64,7 @@ def as_options(flags):
         ([], {"host": 12}, ["--quantization int4"], ["--offload weights"]),
     ],
 )
+@pytest.mark.slow
 def test_the_advice_names_flags_that_fit_and_no_others(fit_on, gpus, options, named, not_named):
     remedies = advice(fit_on, *gpus, **options)
     assert set(named) <= set(remedies) and not set(not_named) & set(remedies)

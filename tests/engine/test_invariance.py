@@ -63,6 +63,7 @@ def torch_settings():
         ("llada-8b", 3, "int8", 9),
         ("llada-8b", 3, "int4", 9),
         ("llada2-mini", 3, "int4", 9),
+        ("llada2-mini", 3, "fp8", 9),
         ("dream-7b", 3, "none", 9),
         ("sdar-8b", 3, "none", 9),
         ("llada2-mini", 3, "none", 10),
@@ -88,6 +89,23 @@ def test_tokens_are_the_same_alone_together_and_in_any_order(tmp_path, shape, la
     ]
     assert not differing, f"{len(differing)} differ"
     assert torch_settings() == settings_before
+
+
+def test_a_canvas_is_the_same_alone_and_together_and_compiles_nothing(tmp_path, monkeypatch):
+    import triton
+
+    config, compiled = json.loads((SHAPES / "diffusiongemma-26b" / "config.json").read_text()), []
+    config["text_config"] |= {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = {"tokenizer_path": DEMO_ACTOR, "random_weights": True, "max_model_len": 2048, "max_memory_gib": 12}
+    prompts = [random.Random(length).choices(range(32, 127), k=length) for length in (3, 70, 300, 1300, 20)]
+    request = {"gen_length": 512, "max_denoising_steps": 3, "entropy_bound": 99, "ignore_eos": True, "seed": 1}
+    with Engine(tmp_path, quantization="fp8", **options) as engine:
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+        alone = [engine.run([job_of(engine, prompt, request)])[0] for prompt in prompts]
+        together = engine.run([job_of(engine, prompt, request | {"cache_salt": "other"}) for prompt in prompts])
+    assert [each.canvas_ids == other.canvas_ids for each, other in zip(alone, together, strict=True)] == [True] * 5
+    assert {each.status for each in alone} == {"ok"} and not compiled
 
 
 @pytest.mark.parametrize(("shape", "quantization"), [("llada-8b", "none"), ("sdar-8b", "int4")])

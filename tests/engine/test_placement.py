@@ -19,7 +19,7 @@ BOTH = ["weights", "cache"]
 PLACES = [
     pytest.param({"devices": "cpu,cpu"}, id="cpu,cpu"),
     pytest.param({"device": "cpu", "offload": BOTH}, id="offload"),
-    pytest.param({"devices": "cpu,cpu,cpu", "offload": "cache"}, id="three"),
+    pytest.param({"devices": "cpu,cpu,cpu", "offload": "cache"}, id="three", marks=pytest.mark.slow),
     pytest.param({"devices": "cpu,cuda:0"}, id="gpu,cpu", marks=pytest.mark.gpu),
     pytest.param({"devices": "cuda:0,cuda:0", "offload": BOTH}, id="gpu,gpu", marks=pytest.mark.gpu),
     pytest.param({"device": "cuda", "offload": BOTH}, id="gpu-offload", marks=pytest.mark.gpu),

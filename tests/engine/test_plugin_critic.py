@@ -126,6 +126,7 @@ def test_an_evaluation_resumes_only_with_the_same_weights(checkpoint, tmp_path, 
     assert main(command) == 2 and "critic_hash was" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_matrix_loads_each_settings_critic(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_sums("sums.jsonl", 1)

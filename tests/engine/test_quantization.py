@@ -139,7 +139,7 @@ def test_only_one_layer_at_a_time_has_its_full_weights(checkpoint, monkeypatch):
 
 
 @FORMATS
-@pytest.mark.parametrize("family", ["dream", "sdar", "llada2"])
+@pytest.mark.parametrize("family", ["dream", "sdar", pytest.param("llada2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_each_family_serves_close_to_its_full_weights(family_checkpoint, family, quantization, device, monkeypatch):
     monkeypatch.setattr(

@@ -5,6 +5,7 @@ import queue
 
 import pytest
 
+from acdir_server.errors import RequestError
 from acdir_server.jobs import Delta, Step
 from acdir_server.planner import Raw
 from tests.engine.scripted import KEEP, ONE, TWO, Say, remask
@@ -122,6 +123,19 @@ def test_a_critic_that_always_remasks_ends_after_twice_a_position(run, reforward
     assert MASK not in result.canvas_ids
 
 
+@pytest.mark.parametrize("most", [1, 5])
+def test_the_remasks_of_a_position_can_be_capped_otherwise(run, most):
+    result = run(lambda seen: Say(TWO), max_remasks_per_position=most, gen_length=6)
+    assert sorted(remasked(result)) == sorted(most * list(range(6)))
+
+
+def test_a_rule_can_check_more_blocks_than_a_critic_reads(engine, run):
+    result = run(at(12, lambda seen: remask(0)), force_remask_window=99)
+    assert remasked(result) == [0] and positions(result, 13, "commits") == [0] and MASK not in result.canvas_ids
+    with pytest.raises(RequestError, match="at most 3 blocks"):
+        run(remask_method="count_set", force_remask_window=4)
+
+
 def test_the_budget_rules_out_counts_and_then_ends_the_checks(run):
     stats = run(lambda seen: Say(TWO), max_total_remask_per_sample=3).stats
     assert [stats[f"count{count}_decisions"] for count in range(3)] == [0, 1, 1]
@@ -155,6 +169,7 @@ def test_a_pairs_probability_covers_both_orders(run):
     assert stats["action_score_mean"] * stats["policy_decisions"] == pytest.approx(math.log(expected), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_count_and_tokens_are_sampled_only_without_the_joint_argmax(engine, critic, mode):
     critic.play(at(1, lambda seen: Say((0.0, 1.0, -40.0), {seen.positions[0]: math.log(3)})))
     request = {**CANVAS, "gen_length": 6, "temperature": 0.5, "n": 200, "seed": 0, "remask_method": "scripted"}

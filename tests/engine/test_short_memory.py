@@ -12,13 +12,15 @@ from acdir_server.engine import core as core_module
 from acdir_server.engine import scheduler
 from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
+from tests.engine.second_core import restoring_caches
 from tests.engine.test_autoregressive import write_model
 
 
 @pytest.fixture(scope="module", params=["llama", "sdar", "llada"])
 def served(request, family_checkpoint, engine, tmp_path_factory):
     if request.param == "llada":
-        yield request.param, engine
+        with restoring_caches(engine):
+            yield request.param, engine
         return
     if request.param == "llama":
         write_model(folder := tmp_path_factory.mktemp("llama"), "llama")

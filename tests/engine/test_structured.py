@@ -93,6 +93,7 @@ def test_a_grammar_that_the_actor_follows_anyway_costs_nothing_and_keeps_its_sco
     "form",
     [{"choice": ["12 + 30 = 97"]}, {"choice": ["97", "98"]}, {"regex": r"[^=]*= 9[78][^\n]*"}, {"regex": ".{9}"}],
 )
+@pytest.mark.slow
 def test_text_that_a_grammar_dictated_has_no_score(demo, form):
     result = demo.generate(QUESTION, structured_outputs=form, max_tokens=32, max_tries=2, trace_scores=True)
     judged = [step["answer_score"] for step in result.trace if "answer_score" in step]

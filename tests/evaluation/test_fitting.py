@@ -30,9 +30,9 @@ def server(dream, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(params=["in process", "served"])
-def model(request, dream, server):
-    return dream if request.param == "in process" else ["--url", server.url]
+@pytest.fixture(params=["in process", pytest.param("served", marks=pytest.mark.slow)])
+def model(request, dream):
+    return dream if request.param == "in process" else ["--url", request.getfixturevalue("server").url]
 
 
 def write_long_problems(sizes):
@@ -104,6 +104,7 @@ def test_a_likelihoods_context_is_cut_on_the_left_and_counted(acdir, model, long
     assert [summary_of("run")[key] for key in ("cut", "refused", "scored", "empty")] == [1, 1, 2, 0]
 
 
+@pytest.mark.slow
 def test_the_harnesses_cut_prompts_on_the_left_and_count_them(server, long_question, caplog):
     question, options, values = long_question
     remote = RemoteModel(server.url, None, 4)

@@ -74,6 +74,7 @@ def test_the_limit_does_not_change_what_the_critic_does(engine, short, mode):
 
 
 @pytest.mark.parametrize("mode", FAST_MODES)
+@pytest.mark.slow
 def test_eval_answers_at_the_limit_and_marks_the_rest_refused(acdir, short, mode):
     # A byte is a token, and the template adds one.
     write_lines("edge.jsonl", [{"input": "x" * (LIMIT - CANVAS - 1 + over), "outputs": ["7"]} for over in (-1, 0, 1)])

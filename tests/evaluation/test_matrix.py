@@ -119,6 +119,7 @@ def test_cells_share_an_engine_and_equal_single_runs(acdir, whole_run, checkpoin
         assert actor["summary"]["remask_count_mean"] == 0 < critic["summary"]["remask_count_mean"]
 
 
+@pytest.mark.slow
 def test_a_model_retrained_while_its_cell_waits_is_not_scored_as_the_old_one(acdir, two_models, endpoint, checkpoint):
     weights = Path(shutil.copytree(checkpoint, "model"), "model.safetensors").resolve()
     retrained = weights.read_bytes()[:-20_000] + bytes(20_000)

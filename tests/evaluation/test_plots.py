@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("error")  # Matplotlib warns of each cha
 
 
 @pytest.mark.parametrize("tasks", [["sums"], ["sums", "算术", "$x$"]])
+@pytest.mark.slow
 def test_the_legend_and_the_notes_cover_nothing(tasks):
     names = ["基线", "极限", "a very long name " * 9, *(f"critic, confidence_threshold=0.{n}" for n in range(4))]
     curves = {

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -102,7 +103,7 @@ def test_a_wrong_file_is_refused_and_an_empty_one_is_not(acdir, tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_log(tmp_path):
+def test_memory_does_not_grow_with_the_log(tmp_path, request):
     def peak(count):
         rows = ({"elapsed_s": 1 + n % 7, "timestamp": 10 * n, "gen_length": n} for n in range(count))
         with write_lines(tmp_path / "rows.jsonl", rows).open("rb") as stream:
@@ -117,7 +118,9 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
         assert figures["all"]["busy_s"] == sum(1 + n % 7 for n in range(count))
         return most
 
-    peak(3000)  # Fills the interpreter's free lists.
+    gc.disable()  # A full collection would empty the interpreter's free lists, and refilling them looks like growth.
+    request.addfinalizer(gc.enable)
+    peak(3000)  # Fills those lists.
     assert peak(5000) < peak(1000) + 20_000
 
 

@@ -44,6 +44,7 @@ def test_a_refusal_names_the_earlier_demo_critic():
     old, new = ({"critic_fingerprint": each, "remask_method": "count_set"} for each in ("67308e7b84d80ac2", "other"))
     runs = [{"format_version": 1, "problems": {}, "settings": each} for each in (old, new)]
     assert "demo critic of an earlier ACDiR" in json.dumps(differences(*runs))
+    assert "git archive 9241f53:acdir_server/demo/critic" in json.dumps(differences(*runs))
     assert "demo critic" not in json.dumps(differences(*reversed(runs)))
     with pytest.raises(UsageError, match="demo critic of an earlier ACDiR"):
         check_served(old, new)

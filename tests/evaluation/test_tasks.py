@@ -100,6 +100,7 @@ def test_a_spreadsheets_file_is_the_same_task_as_the_clean_one(acdir, checkpoint
     assert "saved.csv, line 3: the answer is empty" in error
 
 
+@pytest.mark.slow
 def test_the_demo_task_at_a_server_needs_neither_torch_nor_the_maths_libraries(endpoint, tmp_path):
     (tmp_path / "m.toml").write_text(f'[tasks.demo]\nlimit = 2\n[settings.it]\nurl = "{endpoint.url}"')
     script = (

@@ -41,6 +41,7 @@ def sums(acdir, endpoint, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_server_gives_the_results_of_the_engine_in_process(acdir, whole_run, server, tmp_path):
     flags = ["eval", *whole_run.task, *whole_run.decoding, "--url", server.url, "--output", "run"]
     assert "Give --api_key" in acdir(*flags, status=2).err
@@ -50,6 +51,7 @@ def test_a_server_gives_the_results_of_the_engine_in_process(acdir, whole_run, s
     assert not any("sesame" in file.read_text() for file in tmp_path.glob("run/*.json*"))
 
 
+@pytest.mark.slow
 def test_needles_are_sized_by_the_server_and_refused_beyond_its_context(acdir, server, checkpoint, monkeypatch):
     monkeypatch.setenv("ACDIR_API_KEY", "sesame")
     task = ["eval", "--task", "niah", "--lengths", "512,700", "--depths", 50, "--repeats", 1, "--block_steps", 1]
@@ -63,11 +65,13 @@ def test_needles_are_sized_by_the_server_and_refused_beyond_its_context(acdir, s
     assert served == local
 
 
+@pytest.mark.slow
 def test_a_setting_that_the_server_refuses_is_named(acdir, whole_run, server):
     flags = [*whole_run.task, "--url", server.url, "--api_key", "sesame", "--remask_method", "magic"]
     assert "'magic' is unknown" in acdir("eval", *flags, "--output", "run", status=1).err
 
 
+@pytest.mark.slow
 def test_a_server_restarted_with_other_flags_cannot_finish_the_run(acdir, whole_run, server, tmp_path):
     flags = ["eval", *whole_run.task, "--gen_length", 8, "--url", server.url, "--api_key", "sesame", "--output", "run"]
     acdir(*flags, "--shard", "0/12")
@@ -77,6 +81,7 @@ def test_a_server_restarted_with_other_flags_cannot_finish_the_run(acdir, whole_
     assert summary_of("run")["count"] == 1
 
 
+@pytest.mark.slow
 def test_a_finished_run_asks_once_whether_the_weights_are_the_same(acdir, whole_run, server, tmp_path):
     flags = ["eval", *whole_run.task, "--gen_length", 8, "--url", server.url, "--api_key", "sesame", "--output", "run"]
     acdir(*flags)

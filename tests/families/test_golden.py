@@ -74,12 +74,13 @@ def check_canvas(result, case):
 
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_case_matches_alone_and_all_at_once(tmp_path, family, place):
+@pytest.mark.parametrize("rounds", [[True], pytest.param([False, True], marks=pytest.mark.slow)], ids=["batch", "both"])
+def test_every_case_matches_alone_and_all_at_once(tmp_path, family, place, rounds):
     cases = checkpoints.read_cases(family)
     assert len(cases) == FAMILIES[family][1]
     options = {"actor_forward_dtype": "float32", "max_batch_size": 64, "max_model_len": 512, "max_batch_tokens": 512}
     with Engine(checkpoints.write_checkpoint(tmp_path, family), **options, **place) as engine:
-        for together in (False, True):
+        for together in rounds:
             # Dream's sampler never stops early. The others' stop after the block that holds an end token.
             jobs = [job_of(engine, family, case) for case in cases]
             jobs += [job_of(engine, family, case, ignore_eos=True) for case in cases if family == "dream"]

@@ -71,6 +71,7 @@ def check_texts(tokenizer, texts):
 
 
 @pytest.mark.parametrize("name", ["dream/dream-v0-instruct-7b", "sdar/sdar-8b-chat"])
+@pytest.mark.slow
 def test_the_real_tokenizer_from_its_merges(shared, tmp_path, name):
     """Both have Qwen2's vocabulary, which is the bytes and then the result of each merge."""
     folder = shutil.copytree(shared / name, tmp_path / "real", copy_function=shutil.copyfile)

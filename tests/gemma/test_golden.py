@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from operator import eq
 
 import pytest
 import torch
@@ -58,8 +59,22 @@ def test_the_published_fp8_layout_stays_in_fp8_and_matches(full_data):
 @pytest.mark.gpu
 def test_every_case_matches_on_a_gpu(gemma):
     with Engine(gemma, device="cuda", actor_forward_dtype="float32", max_batch_size=32) as engine:
+        assert engine.models.uses_graphs
         check_together(engine)
         assert all(result.stats["cached_tokens"] for result in check_together(engine, CASES[:3]))
+        for case in CASES:  # Alone, each step begins before the host has read the last.
+            check_together(engine, [case], cache_salt=case["name"])
+
+
+@pytest.mark.gpu
+def test_the_published_fp8_layout_runs_in_fp8_kernels(full_data):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    (case,) = (case for case in CASES if case["name"] == "one-step")
+    with Engine(full_data / "tiny-diffusion-gemma-fp8", device="cuda", max_batch_size=4) as engine:
+        assert engine.models.kernels.name == "triton fp8"
+        (result,) = engine.run([job_of(engine, case, ignore_eos=True)])
+    assert sum(map(eq, result.canvas_ids[:16], case["output_ids"])) >= 8  # Chance would get one token in 640.
 
 
 @pytest.mark.parametrize("quantization", ["none", "fp8", "int4"])

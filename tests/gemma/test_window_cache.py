@@ -11,14 +11,13 @@ from acdir_server.engine import core as core_module
 from acdir_server.engine import scheduler
 from acdir_server.planner import Raw
 from acdir_server.settings import RequestSettings
+from tests.engine.second_core import restoring_caches
 
 
 @pytest.fixture
 def small_core(engine, monkeypatch):
     """Call it with the fields of a `Capacity`. The cores borrow the engine's model, and fill its caches with NaN."""
     usual, stage = engine.engine_thread.core.capacity, engine.models.actor.stages[0]
-    for name in ("kv_cache", "window_cache"):
-        monkeypatch.setattr(stage, name, getattr(stage, name))
 
     def build(**sizes):
         monkeypatch.setattr(core_module, "plan_capacity", lambda *_: replace(usual, **{"cache_slots": 2048} | sizes))
@@ -27,7 +26,7 @@ def small_core(engine, monkeypatch):
             cache.keys.fill_(torch.nan)
         return core
 
-    with torch.inference_mode():
+    with torch.inference_mode(), restoring_caches(engine):
         yield build
 
 

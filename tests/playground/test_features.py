@@ -4,6 +4,7 @@ import json
 import math
 
 from tests.api.harness import Server, tiny_flags
+from tests.backends.named_adapters import write_lora
 from tests.playground.browser import ACTOR, CRITIC, RESCUE, ask, expect, finish, visit
 
 
@@ -79,3 +80,14 @@ def test_llada2_offers_no_fast_mode_and_shows_its_edits(locked, family_server):
     edits = next(step["edits"] for step in row["trace"] if step["edits"])
     expect(page.locator(".canvas .edited")).to_have_count(len(edits))
     expect(page.locator("tbody")).to_contain_text("edit")
+
+
+def test_the_address_chooses_an_adapter_and_a_critic(locked, checkpoint, tmp_path):
+    flags = ["--ckpt_path", checkpoint, "--critic_ckpt_path", "", "--critics", f"c={checkpoint / 'critic'}"]
+    with Server(tmp_path, *flags, "--lora_modules", f"a={write_lora(checkpoint, tmp_path / 'a', 1)}") as server:
+        locked.goto(f"{server.url}/?model=a&critic=c")
+        locked.wait_for_selector("#prompt:focus")
+        ask(locked, gen_length=8)
+        finish(locked)
+        assert server.rows(model="a", critic="c", remask_method="count_set")
+        assert server.rows(model="a", remask_method="actor_only")

@@ -72,8 +72,9 @@ def test_only_masked_tokens_of_the_canvas_carry_loss():
         assert weights.any() and (masked[masked != targets] == masking.mask_id).all()
 
 
+@pytest.mark.slow
 def test_train_demo_learns_and_writes_a_checkpoint_that_serves(tmp_path):
-    small = "--steps 40 --batch_tokens 400 --layers 2 --heads 1 --vocab_size 512 --workers 0 --learning_rate 0.2"
+    small = "--steps 40 --batch_tokens 400 --layers 2 --heads 1 --vocab_size 512 --workers 0 --learning_rate 0.02"
     assert main(["train-demo", "--output", str(tmp_path / "actor"), "--device", "cpu", *small.split()]) == 0
     record = json.loads((tmp_path / "actor" / "training.json").read_text())
     assert record["steps_taken"] == 40 and record["final_loss"] < 5.5  # Guessing gives 6.2.

@@ -28,7 +28,7 @@ ACTOR = [point(50, 4, 0.5), point(79, 10, 0.9), point(80, 40, 0.999)]
 def chosen(monkeypatch):
     """Chooses with a perfect judge, whose retries cost 5 passes each and rescue `rescued` answers at the second."""
 
-    def run(budget, rescued=0, gated=()):
+    def run(budget, rescued=0, gated=(), has_references=True):
         def search(run, stage, settings, accept_score):
             def tries(own, row):
                 first = next(each for each in (*ACTOR, *gated) if each.settings.items() <= own.items())
@@ -41,7 +41,10 @@ def chosen(monkeypatch):
         monkeypatch.setattr(selection, "search", search)
         monkeypatch.setattr(selection, "measure", lambda run, stage, settings: [])
         critic = SimpleNamespace(config=SimpleNamespace(judges_answers=True))
-        return choose(SimpleNamespace(critic=critic, recipe=CriticRecipe()), ACTOR, list(gated), budget, remasks=False)
+        sets = SimpleNamespace(has_references=has_references)
+        return choose(
+            SimpleNamespace(critic=critic, recipe=CriticRecipe(), sets=sets), ACTOR, list(gated), budget, remasks=False
+        )
 
     return run
 
@@ -65,6 +68,16 @@ def test_where_nothing_beats_the_actor_its_best_setting_is_chosen(chosen, budget
 def test_a_gate_that_is_as_accurate_in_clearly_fewer_passes_is_chosen(chosen):
     gate = point(79, 6, 0.9, "critic")
     assert chosen(20, gated=[gate]).chosen is gate
+
+
+@pytest.mark.parametrize(
+    ("agreeing", "has_references", "wins"), [(78, False, True), (70, False, False), (78, True, False)]
+)
+def test_without_references_a_gate_need_only_agree_about_as_often_as_the_actor(chosen, agreeing, has_references, wins):
+    gate = point(agreeing, 9, 0.9, "critic")
+    gate = gate._replace(right=gate.right[-6:] + gate.right[:-6])
+    choice = chosen(10, gated=[gate], has_references=has_references)
+    assert choice.chosen is (gate if wins else ACTOR[1])
 
 
 def test_a_budget_that_nothing_fits_is_reported(chosen):

@@ -10,13 +10,8 @@ from acdir_server.api.chat import ChatRequest
 from acdir_server.api.context import Context
 from acdir_server.api.wire import json_response
 from acdir_server.config.engine_config import EngineConfig
-from acdir_server.settings import (
-    DIFFUSION_SETTINGS,
-    REFUSED_UNDER,
-    STEPLESS_POLICIES,
-    DecodingSettings,
-    RequestSettings,
-)
+from acdir_server.settings import STEPLESS_POLICIES, DecodingSettings, RequestSettings
+from acdir_server.settings.algorithms import DIFFUSION_SETTINGS, REFUSED_BY_SAMPLERS, REFUSED_UNDER
 from acdir_server.settings.in_force import IDLE_UNDER_RENOISE
 
 _FOLDER = Path(__file__).parent
@@ -50,26 +45,29 @@ for _path in FILES:
 
 
 @router.get("/playground/about")
-async def about(request: Request) -> Response:
-    context = Context.of(request)
-    config = context.config
-    baseline = context.planner.merge(RequestSettings(remask_method="actor_only"))  # Without the critic's own method.
+async def about(request: Request, model: str | None = None, critic: str | None = None) -> Response:
+    """Describe the server as the requests with this `model` and `critic` find it."""
+    planner = Context.of(request).planner.with_critic(critic)
+    config, adapter = planner.config, planner.config.adapters.resolve(model)
+    baseline = planner.merge(RequestSettings(remask_method="actor_only"))  # Without the critic's own method.
     methods = {"actor_only", *config.judges} if config.card.canvas_length else config.remask_methods
+    checkpoint = config.state.checkpoint[0] if config.state.checkpoint else config.options.ckpt_path
+    checkpoint = None if config.is_demo and checkpoint == "demo" else checkpoint
     return json_response(
         {
-            "model": config.model_id,
+            "model": adapter or config.model_id,
             "family": config.family_name,
-            "checkpoint": config.options.ckpt_path,
+            "checkpoint": checkpoint,
             "is_demo": config.is_demo,
             "remask_methods": sorted(methods),
             "unmask_policies": sorted(config.unmask_policies),
             "policies_without_steps": ["entropy_bounded"] if config.card.block_causal else STEPLESS_POLICIES,
             "fast_modes": config.card.fast_modes if config.card.supports_cache else _UNCACHED_MODES,
             "unavailable": unavailable_settings(config),
-            "defaults": context.planner.defaults.model_dump(mode="json"),
+            "defaults": planner.defaults.model_dump(mode="json"),
             "baseline_defaults": baseline.model_dump(mode="json", include=_METHOD_SETTINGS),
             "actor_policy": actor_policy(config),
-            "examples": offered_examples(config),
+            "examples": offered_examples(config, bool(adapter or checkpoint)),
         }
     )
 
@@ -104,14 +102,16 @@ def unavailable_settings(config: EngineConfig) -> dict[str, str]:
         reasons |= dict.fromkeys(DIFFUSION_SETTINGS, "This model is autoregressive.")
     elif config.defaults().get("algorithm") in REFUSED_UNDER:
         reasons |= dict.fromkeys(DIFFUSION_SETTINGS, "Start the server with --algorithm diffusion for this.")
+    elif config.defaults().get("algorithm") in config.sampler_plugins:
+        reasons |= dict.fromkeys(REFUSED_BY_SAMPLERS, "This server decodes with a sampler plug-in.")
     return {name: reason for name, reason in reasons.items() if reason}
 
 
-def offered_examples(config: EngineConfig) -> list[dict[str, Any]]:
+def offered_examples(config: EngineConfig, has_other_actor: bool = False) -> list[dict[str, Any]]:
     """Return the examples. Those that predict the critic's outcome need the bundled weights and default settings."""
     if not config.is_demo:
         return EXAMPLES["any"]
     options = config.options
     other_weights = options.critic_ckpt_path is not None or options.adapter_path or options.random_weights
-    as_bundled = not (other_weights or any(config.layers[-2:]))  # The layers from the environment and the flags.
+    as_bundled = not (has_other_actor or other_weights or any(config.layers[-2:]))  # The environment and the flags.
     return [example for example in EXAMPLES["demo"] if as_bundled or "outcome" not in example]

@@ -26,7 +26,7 @@ class ResponseReply:
             "id": f"resp-acdir-{jobs[0].request_id}",
             "object": "response",
             "created_at": int(jobs[0].received),
-            "model": config.model_id,
+            "model": settings.model or config.model_id,
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),

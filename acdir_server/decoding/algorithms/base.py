@@ -5,6 +5,7 @@ need logits. The algorithm changes only when it is given that pass's `StepOutput
 Positions count from the first token after the prompt, except in a segment.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,6 +69,13 @@ class Commit(NamedTuple):
     # For a judge: the actor's probability before any bias, penalty or restriction. NaN for a token that took no pass.
     unforced_probability: float | None = None
     is_forced: bool = False  # Whether a grammar chose this token, or removed much of the position's probability.
+    # If asked for: the log-probability after the temperature and the filters. `top` then holds such values too.
+    processed_logprob: float | None = None
+
+    @classmethod
+    def given(cls, position: int, token: int) -> "Commit":
+        """Return the commit of a token that the actor did not choose, and that took no pass."""
+        return cls(position, token, 1.0, 0.0, [], unforced_probability=math.nan, is_forced=True)
 
 
 class Probe(NamedTuple):
@@ -109,6 +117,8 @@ class StepOutput:
     candidates: Sequence[Commit] = ()  # For each asked row, the token that the actor would write there.
     probe: Probe | None = None
     asked_logprobs: Sequence[float] = ()  # For each asked row, if the algorithm `needs_distribution`.
+    # For each asked row, all of `unmask`'s columns, if the algorithm `needs_distribution`.
+    asked_rows: np.ndarray = field(default_factory=lambda: _NO_ROWS)
     proposals: Iterable[Commit] = ()  # If the algorithm `reads_proposals`: for each open position, by falling priority.
 
 
@@ -134,7 +144,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Method:
-    """A remask rule or an unmask policy with its plug-in options. Equal methods run as one batch."""
+    """A remask rule, an unmask policy or a sampler with its plug-in options. Equal methods run as one batch."""
 
     name: str
     options_json: str = ""
@@ -159,6 +169,8 @@ class DecodingContext:
     accept_score: float = 0.5
     retry: Retry = field(default_factory=Retry)
     sequence_tokens: int = 2**31  # The server's context length.
+    max_gen_length: int = 2**31
+    sampler: Method | None = None  # The plug-in that `algorithm` names.
 
 
 class DecodingAlgorithm(ABC):
@@ -240,6 +252,10 @@ class DecodingAlgorithm(ABC):
 
     def predict_next_segment(self, share: int) -> Segment | None:
         """Return the segment to run after the pending pass commits `share` tokens, or None if its output decides."""
+        return None
+
+    def guess_next_segment(self, share: int) -> Segment | None:
+        """Return a segment that may well run next. Whatever does run next must write all keys that this one writes."""
         return None
 
     def reset_cache(self, valid_tokens: int = 0) -> None:

@@ -7,6 +7,7 @@ Every step then commits the first mask, which guarantees progress.
 
 The critic reads each token's probability, and would mistake a token that the grammar forced for a confident one.
 So the judge gets the probability from before the grammar, and a reply with a forced token has no `answer_score`.
+A forced token has no gate score. For a token that took no pass, the judge gets the probability in the finished reply.
 
 Backtracking skips a commit that the grammar left no alternative to. A replacement is chosen freely, like any commit.
 In a block that is filled in order it waits until it is the first mask, and the ban is lifted if nothing else fits then.
@@ -65,9 +66,9 @@ class ConstrainedDiffusion(RetryingDiffusion):
         return self.block.index == self._block_in_order and not self.detokenizer.end
 
     @property
-    def _editing(self) -> bool:
+    def editing(self) -> bool:
         """Turn editing off after a rejection, or the rejected edit could recur forever."""
-        return self.block.index != self._block_in_order and super()._editing
+        return self.block.index != self._block_in_order and super().editing
 
     def _begin_try(self) -> None:
         self._block_in_order: int | None = None
@@ -149,11 +150,7 @@ class ConstrainedDiffusion(RetryingDiffusion):
         while self.block.masks and not (self.detokenizer.end or self.canvas.remasked):
             first = self.block.masks[0]
             pairs = zip(self.block.masks, self._cursor.forced(first), strict=False)
-            forced = [
-                Commit(at, token, 1.0, 0.0, [], unforced_probability=math.nan, is_forced=True)
-                for index, (at, token) in enumerate(pairs)
-                if at == first + index
-            ]
+            forced = [Commit.given(at, token) for index, (at, token) in enumerate(pairs) if at == first + index]
             if not forced:
                 break
             self._commit(forced)

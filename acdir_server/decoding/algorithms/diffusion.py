@@ -4,6 +4,7 @@ from acdir_server.decoding.algorithms import seeded_blocks
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext
 from acdir_server.decoding.algorithms.constrained import ConstrainedDiffusion
 from acdir_server.decoding.algorithms.given_canvas import GivenCanvasDiffusion
+from acdir_server.decoding.algorithms.given_masks import GivenMaskLikelihood
 from acdir_server.decoding.algorithms.hole import ConstrainedHoleDiffusion, HoleDiffusion
 from acdir_server.decoding.algorithms.likelihood import MaskedLikelihood
 from acdir_server.decoding.algorithms.replay import Replay
@@ -15,7 +16,7 @@ def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
     if context.card.seeded_blocks:
         return seeded_blocks.build(job, context)
     if job.scoring:
-        return MaskedLikelihood(job, job.scoring, context)
+        return (GivenMaskLikelihood if job.scoring.given_masks else MaskedLikelihood)(job, job.scoring, context)
     if job.answer is not None:
         return Replay(job, job.answer, context)
     if job.canvas:

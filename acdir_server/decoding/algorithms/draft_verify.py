@@ -82,8 +82,13 @@ class DraftVerify(Autoregressive):
         else:
             self.segments = [self.cache.segment(tokens, Focus(start, stop, start))]
 
-    def predict_next_segment(self, share: int) -> None:
-        return None
+    def predict_next_segment(self, share: int) -> Segment | None:
+        """A draft's last step is followed by its check. What follows that depends on the accepted length."""
+        segment = self.segments[0]
+        if not segment.denoising or share < len(self._masks):
+            return None
+        stop = segment.start + 1 + len(self._drafted)
+        return Segment(segment.start, stop, stop, self.canvas.sequence, 0, 1)
 
     def _empty_cache(self) -> CanvasCache:
         return CanvasCache(self.offset - 1, self.settings.block_length, self.context.chunk_tokens)

@@ -1,6 +1,5 @@
 """Fills the holes of a canvas whose other tokens the request gave. No check, restart or backtrack changes those."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from acdir_server.decoding.algorithms.base import Change, Commit, DecodingContext, Judgement, StepOutput
 from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.jobs import GivenCanvas, Job
-from acdir_server.settings import MAX_REMASKS_PER_POSITION
 from acdir_server.text.detokenizer import Detokenizer
 
 _BEFORE_ANY_PASS = -1  # So backtracking never branches at a given token.
@@ -17,10 +15,7 @@ _BEFORE_ANY_PASS = -1  # So backtracking never branches at a given token.
 class GivenCanvasDiffusion(RetryingDiffusion):
     def __init__(self, job: Job, given: GivenCanvas, context: DecodingContext) -> None:
         self._holes = given.holes
-        self._given = {
-            position: Commit(position, token, 1.0, 0.0, [], unforced_probability=math.nan, is_forced=True)
-            for position, token in given.tokens.items()
-        }
+        self._given = {position: Commit.given(position, token) for position, token in given.tokens.items()}
         super().__init__(job, context)
 
     @property
@@ -44,7 +39,7 @@ class GivenCanvasDiffusion(RetryingDiffusion):
     def _begin_try(self) -> None:
         for commit in self._given.values():
             self.canvas.write(commit, _BEFORE_ANY_PASS)
-        self.canvas.times_remasked[list(self._given)] = MAX_REMASKS_PER_POSITION
+        self.canvas.times_remasked[list(self._given)] = self.settings.max_remasks_per_position
         super()._begin_try()
 
     def _update(self, output: StepOutput) -> Change:

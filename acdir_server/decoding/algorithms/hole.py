@@ -73,6 +73,9 @@ class HoleDiffusion(RetryingDiffusion):
             self.segments.append(Segment(0, size, size, query.tokens, is_prefill=True))
             room -= size
 
+    def guess_next_segment(self, share: int) -> None:
+        return None
+
     def logits_request(self) -> LogitsRequest:
         if self._found is not None:
             return super().logits_request()

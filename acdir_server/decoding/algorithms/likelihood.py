@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,15 +15,17 @@ from acdir_server.decoding.likelihood_masks import Stratum, draw_strata, estimat
 from acdir_server.jobs import Job, Likelihood, Scoring
 
 _MAX_MASKS_DRAWN_EARLY = 64
+_NO_POSITIONS = np.empty(0, np.int64)
 
 
-class _Draw(NamedTuple):
+class MaskedBlock(NamedTuple):
     """One continuation, up to the end of one block, under one mask of that block."""
 
     item: int
     start: int
     mask: np.ndarray
-    result: np.ndarray | None  # One element, for s(M). None marks a step of the greedy run.
+    result: np.ndarray | None  # Receives the score. None marks a step of the greedy run.
+    earlier: np.ndarray = _NO_POSITIONS  # Masked positions before the block.
 
 
 class MaskedLikelihood(ScoringAlgorithm):
@@ -34,20 +37,21 @@ class MaskedLikelihood(ScoringAlgorithm):
         self._prompt, self._suffix = (np.array(ids, np.int32) for ids in (job.prompt.ids, job.prompt.suffix_ids))
         self.max_length = self.offset + max(map(len, self._continuations)) + len(self._suffix)
         self._cached = self._prompt  # The tokens that the KV cache was last computed for.
+        self._has_draws = False
         self._strata: list[list[Stratum]] = []
         self._sums: list[list[np.ndarray]] = []
         self._is_greedy: list[bool | None] = [None] * len(self._continuations)
-        self._pending: OrderedDict[bytes, list[_Draw]] = OrderedDict()  # By a hash of the masked tokens.
-        self._scheduled: list[tuple[bytes, list[_Draw]]] = []  # The next pass's draws, by segment.
+        self._pending: OrderedDict[bytes, list[MaskedBlock]] = OrderedDict()  # By a hash of the masked tokens.
+        self._scheduled: list[tuple[bytes, list[MaskedBlock]]] = []  # The next pass's draws, by segment.
 
     @property
     def finished(self) -> bool:
-        return bool(self._strata) and not self._pending
+        return self._has_draws and not self._pending
 
     @property
     def cost(self) -> int:
         """Before the first pass, estimate the cost of a job with many masks: drawing them would stall the engine."""
-        if not self._strata and sum(self.scoring.masks) > _MAX_MASKS_DRAWN_EARLY:
+        if not self._has_draws and sum(self.scoring.masks) > _MAX_MASKS_DRAWN_EARLY:
             return max(self.context.chunk_tokens, 0 if self.cache.keeps_cache else self.copies * self.max_length)
         return super().cost
 
@@ -65,7 +69,8 @@ class MaskedLikelihood(ScoringAlgorithm):
     @cached_property
     def segments(self) -> list[Segment]:  # type: ignore[override]
         """Plan the segments lazily, so that queued jobs cost neither time nor memory."""
-        if not self._strata:
+        if not self._has_draws:
+            self._has_draws = True
             self._draw_masks()
         segments: list[Segment] = []
         self._scheduled, rows = [], 0
@@ -115,7 +120,11 @@ class MaskedLikelihood(ScoringAlgorithm):
             if draw.result is None:
                 self._greedy_step(draw, max(output.candidates[rows], key=lambda each: each.confidence))
             else:
-                draw.result[0] = sum(output.asked_logprobs[rows])
+                draw.result[:] = self._score(output.asked_logprobs[rows])
+
+    def _score(self, logprobs: Sequence[float]) -> Sequence[float]:
+        """Return a draw's `result`, given the log-probabilities of its masked tokens."""
+        return [sum(logprobs)]
 
     def _draw_masks(self) -> None:
         """Draw the same masks for continuations of equal length, so that sampling noise does not rank them."""
@@ -127,18 +136,18 @@ class MaskedLikelihood(ScoringAlgorithm):
             self._sums.append([np.zeros(len(stratum.masks)) for stratum in self._strata[item]])
             for stratum, sums in zip(self._strata[item], self._sums[item], strict=True):
                 for index, mask in enumerate(stratum.masks):
-                    self._add(_Draw(item, stratum.start, mask, sums[index : index + 1]))
+                    self._add(MaskedBlock(item, stratum.start, mask, sums[index : index + 1]))
             if self.scoring.is_greedy:
                 self._begin_greedy_block(item, 0)
 
     def _begin_greedy_block(self, item: int, start: int) -> None:
         blocks = {block.start: block for block in self._blocks(len(self._continuations[item]))}
         if start in blocks:
-            self._add(_Draw(item, start, np.ones(len(blocks[start]), bool), None))
+            self._add(MaskedBlock(item, start, np.ones(len(blocks[start]), bool), None))
         else:
             self._is_greedy[item] = True
 
-    def _greedy_step(self, draw: _Draw, most_confident: Commit) -> None:
+    def _greedy_step(self, draw: MaskedBlock, most_confident: Commit) -> None:
         """Commit one token of the greedy run. The run ends at the first token that differs from the continuation."""
         mask = draw.mask.copy()
         mask[most_confident.position - draw.start] = False
@@ -154,15 +163,16 @@ class MaskedLikelihood(ScoringAlgorithm):
         cuts = range(size - self.offset % size, length, size) if self.context.card.block_causal else ()
         return [range(start, stop) for start, stop in pairwise([0, *cuts, length])]
 
-    def _add(self, draw: _Draw) -> None:
+    def _add(self, draw: MaskedBlock) -> None:
         self._pending.setdefault(hashlib.sha256(self._masked(draw).data).digest(), []).append(draw)
 
-    def _masked(self, draw: _Draw) -> np.ndarray:
+    def _masked(self, draw: MaskedBlock) -> np.ndarray:
         tokens = self._continuations[draw.item][: draw.start + len(draw.mask)].copy()
         tokens[draw.start :][draw.mask] = self._mask
+        tokens[draw.earlier] = self._mask
         return tokens
 
-    def _segment(self, draw: _Draw) -> Segment:
+    def _segment(self, draw: MaskedBlock) -> Segment:
         tokens = np.concatenate((self._prompt, self._masked(draw), self._suffix))
         start = self.offset + draw.start
         if self.cache.keeps_cache and not self._scheduled:

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from acdir_server.decoding.algorithms import masked_lookahead
 from acdir_server.decoding.algorithms.base import (
     Change,
     Check,
@@ -29,8 +30,6 @@ from acdir_server.decoding.word_bans import without_clashes
 from acdir_server.jobs import Job
 from acdir_server.metrics.remask import RemaskCounters
 from acdir_server.settings import MAX_WINDOW, USUAL_GEN_LENGTH
-
-_FIXED_SHARE_POLICIES = ("confidence", "entropy", "margin", "random", "sequential")
 
 
 @dataclass
@@ -64,14 +63,8 @@ class MaskedDiffusion(GenerationAlgorithm):
         self.checks, self.edit_count = Checks(settings.remask_method != "actor_only"), 0
         self.speculates = settings.speculate > 0 and self.cache.keeps_cache
         self.proposals: Iterable[Commit] = ()  # The last step's candidates, in the order in which it would commit them.
-        self.drafted: dict[int, MaskedDiffusion] = {}  # In a draft: for each assumed token, who would commit it.
-        self._is_predictable = (  # Whether a pass can change nothing but token ids, once no check is left.
-            context.card.block_causal
-            and settings.unmask_policy in _FIXED_SHARE_POLICIES
-            and settings.edit_threshold is None
-            and not settings.bad_words
-            and not (context.judge or settings.cfg_scale or self.speculates or job.grammar or settings.min_tokens)
-        )
+        self.drafted: dict[int, MaskedDiffusion] = {}  # In a draft: the fork that would commit each assumed token.
+        self._is_predictable = masked_lookahead.changes_only_ids(self)
         self._begin_try()
         self.plan()
 
@@ -83,7 +76,7 @@ class MaskedDiffusion(GenerationAlgorithm):
     def final_tokens(self) -> int:
         if self.checks.active:
             return self._window_start()
-        return self.block.start if self._editing else self._first_mask()
+        return self.block.start if self.editing else self._first_mask()
 
     @property
     def cache_tokens(self) -> int:
@@ -137,15 +130,10 @@ class MaskedDiffusion(GenerationAlgorithm):
         return fork
 
     def predict_next_segment(self, share: int) -> Segment | None:
-        segment = self.segments[0]
-        if not self._is_predictable or self.checks.active or self.canvas.remasked or segment.is_prefill:
-            return None
-        start, stop = segment.stop - segment.block_length, segment.stop
-        if share >= len(self.block.masks):  # The next block's first pass stores this block's final tokens.
-            if self.block.index + 1 == self.schedule.blocks:
-                return None
-            stop += segment.block_length
-        return Segment(start, stop, stop, self.canvas.sequence, 0, segment.block_length)
+        return masked_lookahead.predict_segment(self, share) if self._is_predictable else None
+
+    def guess_next_segment(self, share: int) -> Segment | None:
+        return masked_lookahead.guess_segment(self, share)
 
     def plan(self) -> None:
         offset, stop, tokens = self.offset, self.offset + self.block.stop, self.canvas.sequence
@@ -155,7 +143,7 @@ class MaskedDiffusion(GenerationAlgorithm):
             segment = self.cache.exact_segment(tokens, Focus(offset, stop, offset))
         else:
             start, first_read = self._window_start() if self.checks.active else self.block.start, self._first_mask()
-            if self.checks.active or self._editing or self.context.gate:
+            if self.checks.active or self.editing or self.context.gate:
                 first_read = min(start, first_read)
             segment = self.cache.segment(tokens, Focus(offset + start, stop, offset + first_read))
         self.segments = (
@@ -163,7 +151,7 @@ class MaskedDiffusion(GenerationAlgorithm):
         )
 
     @property
-    def _editing(self) -> bool:
+    def editing(self) -> bool:
         return self.block.editor is not None and not self.block.editor.done
 
     @property
@@ -176,7 +164,7 @@ class MaskedDiffusion(GenerationAlgorithm):
         end = self.detokenizer.end
         if end is None or self.canvas.remasked:
             return False
-        in_open_block = (self.block.masks or self._editing) and end.reach > self.block.start
+        in_open_block = (self.block.masks or self.editing) and end.reach > self.block.start
         return not (in_open_block and self.context.card.block_causal)
 
     @property
@@ -199,7 +187,7 @@ class MaskedDiffusion(GenerationAlgorithm):
         request = LogitsRequest(competing, list(canvas.remasked), visible, share, judged)
         if self.context.gate and competing:
             request = request._replace(context=canvas.decided_between(block.start, block.stop).tolist())
-        if self._editing:
+        if self.editing:
             editable = canvas.decided_between(block.start, block.stop)
             asked = np.stack((np.zeros_like(editable), editable, canvas.tokens[editable]), axis=1)
             request = request._replace(asked=asked)
@@ -286,11 +274,7 @@ class MaskedDiffusion(GenerationAlgorithm):
         """Open the next block once this one is full and checked. A full last block always ends the reply."""
         if not self.checks.active:
             self.checks.block = self.block.index
-        if (
-            self._is_block_full
-            and not (self._editing or self.detokenizer.end)
-            and self.checks.block == self.block.index
-        ):
+        if self._is_block_full and not (self.editing or self.detokenizer.end) and self.checks.block == self.block.index:
             self._open_block(self.block.index + 1)
 
     def _open_block(self, index: int) -> None:
@@ -323,9 +307,12 @@ class MaskedDiffusion(GenerationAlgorithm):
         return masked
 
     def _window_start(self) -> int:
+        return self.start_of_window(self.checks.block)
+
+    def start_of_window(self, last_block: int) -> int:
         """Return where the widest window that the settings allow starts."""
         forced = self.settings.force_remask_window
-        return self.schedule.start(self.checks.block + 1 - (forced if forced > 0 else MAX_WINDOW))
+        return self.schedule.start(last_block + 1 - (forced if forced > 0 else MAX_WINDOW))
 
     def _first_mask(self) -> int:
         first_open = self.block.masks[0] if self.block.masks else self.block.stop

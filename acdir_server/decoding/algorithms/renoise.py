@@ -24,10 +24,10 @@ from acdir_server.decoding.algorithms.base import (
 )
 from acdir_server.decoding.algorithms.generation import GenerationAlgorithm
 from acdir_server.decoding.algorithms.masked_diffusion import Checks, MaskedDiffusion
-from acdir_server.decoding.algorithms.retrying import Tries
-from acdir_server.decoding.cache import CanvasCache
+from acdir_server.decoding.cache import CanvasCache, Segment
 from acdir_server.decoding.noise import Use, noise_bits, step_keys
 from acdir_server.decoding.schedule import Schedule, divide_up
+from acdir_server.decoding.tries import Tries
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job
 from acdir_server.networks.card import PAGE_SIZE
@@ -82,8 +82,8 @@ class Renoise(GenerationAlgorithm):
     def __init__(self, job: Job, context: DecodingContext) -> None:
         size = context.card.canvas_length
         super().__init__(job, context, _reply_length(job, context), filler=0)
-        self.tries = Tries()
-        # The rest of what a judge's window reads.
+        self.tries = Tries(job.settings.max_tries, context.accept_score)
+        # A judge's window reads these attributes of `MaskedDiffusion`.
         self.schedule, self.checks = Schedule(len(self.canvas), size, 1), Checks(active=False)
         self.drafted: dict[int, MaskedDiffusion] = {}
         self._open_canvas(0)
@@ -128,7 +128,7 @@ class Renoise(GenerationAlgorithm):
 
     @property
     def rank_score(self) -> float:
-        return 0.0 if self.tries.kept is None else self.tries.scores[self.tries.kept]
+        return self.tries.kept_score
 
     def unforced_probability(self) -> np.ndarray:
         """Return the actor's probability of each commit, or NaN where a grammar had a say."""
@@ -151,6 +151,20 @@ class Renoise(GenerationAlgorithm):
         tokens[offset + end.reach :] = judged_filler(self.context.special.ends)
         self.segments = self.cache.segments(tokens, offset, len(tokens))
 
+    def guess_next_segment(self, share: int) -> Segment | None:
+        """Guess that the canvas gets another step. Its tokens are that step's noise, which accepted samples replace."""
+        own, segment = self.open, self.segments[0]
+        is_plain = not self.job.grammar and self.job.answer is None
+        if self._is_last_step or segment.is_prefill or self.detokenizer.end or not is_plain:
+            return None
+        tokens = segment.tokens.copy()
+        tokens[segment.start : segment.stop] = self._random_tokens(own.step + 1)
+        return segment._replace(tokens=tokens)
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self.open.step + 1 - self.open.counted_from >= self.settings.max_denoising_steps
+
     def _empty_cache(self) -> CanvasCache:
         context, card = self.context, self.context.card
         spare = context.window_tokens - self.window_tokens
@@ -162,7 +176,7 @@ class Renoise(GenerationAlgorithm):
         own, settings = self.open, self.settings
         positions, steps = np.arange(own.start, own.stop), settings.max_denoising_steps
         temperature = settings.t_min + (settings.t_max - settings.t_min) * max(steps - own.step, 1) / steps
-        tempering = Tempering(temperature, self._noise(Use.TOKEN), np.isin(positions, list(own.pinned)))
+        tempering = Tempering(temperature, self._noise(Use.TOKEN, own.step), np.isin(positions, list(own.pinned)))
         asked = np.stack((np.zeros_like(positions), positions, self.canvas.tokens[positions]), axis=1)
         return self._with_min_tokens(LogitsRequest([], [], [], 0, asked=asked, tempering=tempering))
 
@@ -200,7 +214,7 @@ class Renoise(GenerationAlgorithm):
                 accepted[likeliest.position] = likeliest._replace(
                     token=token, confidence=math.exp(logprob), logprob=logprob
                 )
-        return Proposal(best, accepted, converged or own.step + 1 - own.counted_from >= settings.max_denoising_steps)
+        return Proposal(best, accepted, converged or self._is_last_step)
 
     def _decide(self, proposal: Proposal, output: StepOutput) -> tuple[dict[int, Commit], bool]:
         """Return the tokens that stand after the step, besides any pinned ones, and whether the canvas is finished."""
@@ -236,16 +250,17 @@ class Renoise(GenerationAlgorithm):
     def _add_noise(self) -> None:
         """Put the open step's random tokens wherever the canvas has no commit."""
         own, tokens = self.open, self.canvas.tokens
-        noise = self._noise(Use.RENOISE).view(np.uint32) % self.context.card.vocab_size
-        np.copyto(
-            tokens[own.start : own.stop], noise.astype(np.int32), where=~self.canvas.decided[own.start : own.stop]
-        )
+        undecided = ~self.canvas.decided[own.start : own.stop]
+        np.copyto(tokens[own.start : own.stop], self._random_tokens(own.step), where=undecided)
         tokens[list(own.pinned)] = [commit.token for commit in own.pinned.values()]
 
-    def _noise(self, use: Use) -> np.ndarray:
+    def _random_tokens(self, step: int) -> np.ndarray:
+        return (self._noise(Use.RENOISE, step).view(np.uint32) % self.context.card.vocab_size).astype(np.int32)
+
+    def _noise(self, use: Use, step: int) -> np.ndarray:
         """Return bits for each position. They depend only on the seed, the try, the canvas and the step."""
         own = self.open
-        counter = len(self.tries.scores) << 56 | own.index << 32 | own.step
+        counter = len(self.tries.scores) << 56 | own.index << 32 | step
         return noise_bits(step_keys([(self.settings.seed, counter)]), np.arange(own.stop - own.start), use)
 
     def _end_try(self, judgement: Judgement) -> Change:
@@ -254,7 +269,7 @@ class Renoise(GenerationAlgorithm):
         change = Change(self.open.index, [], {}, [], try_index=len(tries.scores), judgement=judgement)
         change = change._replace(has_given_text=self.has_given_text)
         tries.add(judgement.score, canvas.snapshot(), self.detokenizer)
-        if judgement.score >= self.context.accept_score or len(tries.scores) == self.settings.max_tries:
+        if not tries.wants_another:
             self.detokenizer = tries.keep_best(canvas)
             return change
         canvas.erase(reopened := sorted(canvas.commits))

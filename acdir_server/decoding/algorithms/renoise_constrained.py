@@ -83,4 +83,4 @@ class ConstrainedRenoise(Renoise):
     def _pin_forced_tokens(self) -> None:
         while self._room and (forced := self._cursor.forced(self._frontier)):
             places = enumerate(forced, self._frontier)
-            self._pin([Commit(position, token, 1.0, 0.0, [], is_forced=True) for position, token in places])
+            self._pin([Commit.given(position, token) for position, token in places])

@@ -1,7 +1,7 @@
-"""Tries: a judge scores the finished reply, and a doubted reply is decoded again, by a restart or by backtracking."""
+"""Masked diffusion under a judge: a doubted reply is decoded again, by a restart or by backtracking."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,46 +10,17 @@ from acdir_server.decoding.algorithms.base import Change, DecodingContext, Judge
 from acdir_server.decoding.algorithms.generation import without_tokens
 from acdir_server.decoding.algorithms.masked_diffusion import MaskedDiffusion
 from acdir_server.decoding.backtracking import Backtracking, Branch
-from acdir_server.decoding.canvas import Canvas
 from acdir_server.decoding.noise import Use, gumbel, pass_keys, uniform
 from acdir_server.decoding.probe import restrict, with_own_probability
+from acdir_server.decoding.tries import Tries
 from acdir_server.jobs import Job
-from acdir_server.settings import MAX_REMASKS_PER_POSITION
-from acdir_server.text.detokenizer import Detokenizer
-
-
-@dataclass
-class Tries:
-    scores: list[float] = field(default_factory=list)  # One for each try that has been judged.
-    kept: int | None = None  # Set once no further try will follow.
-    best: tuple[Canvas, Detokenizer] | None = None
-    postponed: set[int] = field(default_factory=set)  # Positions that the present try commits last in their block.
-
-    def add(self, score: float, canvas: Canvas, detokenizer: Detokenizer) -> None:
-        if self.best is None or score > max(self.scores):
-            self.best = canvas, detokenizer
-        self.scores.append(score)
-
-    def keep_best(self, canvas: Canvas) -> Detokenizer:
-        """Restore the best try on `canvas`, and return its text."""
-        assert self.best
-        canvas.restore(self.best[0])
-        self.kept = self.scores.index(max(self.scores))
-        return self.best[1]
-
-    def stats(self, has_begun: bool, has_given_text: bool) -> dict[str, Any]:
-        return {
-            "answer_score": None if self.kept is None or has_given_text else self.scores[self.kept],
-            "tries": len(self.scores) + (self.kept is None and has_begun),
-            "kept_try": self.kept,
-        }
 
 
 class RetryingDiffusion(MaskedDiffusion):
     """Without a judge in the context, this decodes as `MaskedDiffusion` does."""
 
     def __init__(self, job: Job, context: DecodingContext) -> None:
-        self.tries, self.backtracking = Tries(), Backtracking()
+        self.tries, self.backtracking = Tries(job.settings.max_tries, context.accept_score), Backtracking()
         self._restored: dict[int, int] = {}  # For the next trace record; as in `Change`.
         super().__init__(job, context)
         if job.candidate and not self.settings.temperature:  # Greedy candidates would all be the same.
@@ -70,7 +41,7 @@ class RetryingDiffusion(MaskedDiffusion):
 
     @property
     def rank_score(self) -> float:
-        return 0.0 if self.tries.kept is None else self.tries.scores[self.tries.kept]
+        return self.tries.kept_score
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | self.tries.stats(self.passes > 0, self.has_given_text)
@@ -131,7 +102,7 @@ class RetryingDiffusion(MaskedDiffusion):
         """Begin another try, or keep the best one if this is the last."""
         tries, settings, judged = self.tries, self.job.settings, self.canvas.snapshot()
         tries.add(judgement.score, judged, self.detokenizer)
-        if judgement.score < self.context.accept_score and len(tries.scores) < settings.max_tries:
+        if tries.wants_another:
             if settings.retry == "restart":
                 return change._replace(reopened=self._restart(judgement))
             self.backtracking.add_try(change.try_index, judged, judgement, self._fixed_positions())
@@ -168,7 +139,8 @@ class RetryingDiffusion(MaskedDiffusion):
 
     def _decode_again(self, first_changed: int) -> None:
         self.canvas.times_remasked.fill(0)
-        self.canvas.times_remasked[list(self.backtracking.bans)] = MAX_REMASKS_PER_POSITION  # A refill has no ban.
+        # A refill has no ban, so a banned position is never remasked.
+        self.canvas.times_remasked[list(self.backtracking.bans)] = self.settings.max_remasks_per_position
         self.cache.invalidate(self.offset + first_changed)
         self.cache.force_refresh()
         self.detokenizer = self._new_detokenizer()

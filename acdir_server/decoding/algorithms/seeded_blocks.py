@@ -14,7 +14,6 @@ from acdir_server.decoding.algorithms.retrying import RetryingDiffusion
 from acdir_server.decoding.cache import BidirectionalContext, CanvasCache, Focus
 from acdir_server.decoding.thinking import closing_commit
 from acdir_server.jobs import Job
-from acdir_server.settings import MAX_REMASKS_PER_POSITION
 
 
 def build(job: Job, context: DecodingContext) -> DecodingAlgorithm:
@@ -33,11 +32,14 @@ class SeededBlocks(RetryingDiffusion):
             self.segments = [self.cache.segment(tokens, Focus(start - 1, start, start - 1))]
             return
         if self.settings.causal_context:  # A block pass was never trained to fill its first position.
-            self.canvas.times_remasked[self.block.start] = MAX_REMASKS_PER_POSITION
+            self.canvas.times_remasked[self.block.start] = self.settings.max_remasks_per_position
         segments = self.cache.segments(tokens, self.offset if self.judging else start, stop)
         self.segments = [each._replace(unshifted=each.denoising) for each in segments]
 
     def predict_next_segment(self, share: int) -> None:
+        return None
+
+    def guess_next_segment(self, share: int) -> None:
         return None
 
     def trace_layout(self) -> dict[str, int]:
@@ -77,7 +79,7 @@ class SeededBlocks(RetryingDiffusion):
         closing = closing_commit(self, range(block.start, block.stop))
         if closing and closing.position in block.masks:
             kept = [commit for commit in output.commits if commit.position != closing.position]
-            self.canvas.times_remasked[closing.position] = MAX_REMASKS_PER_POSITION
+            self.canvas.times_remasked[closing.position] = self.settings.max_remasks_per_position
             output = replace(output, commits=[*kept, closing])
         return super()._take_step(output)
 

@@ -1,13 +1,12 @@
 """Who holds which pages of the KV cache. A page is named by its first slot."""
 
-import heapq
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from acdir_server.decoding.cache import CausalCache
+from acdir_server.engine.kv_cache.page_pool import PagePool
 from acdir_server.engine.kv_cache.prefix_tree import Prefix, PrefixTree
 from acdir_server.engine.kv_cache.window_pool import WindowPool
 from acdir_server.engine.request import Request
@@ -36,12 +35,10 @@ class KVCacheManager:
         self, first_slot: int, slots: int, copy: Callable[[int, int, int], None], windows: WindowPool | None = None
     ) -> None:
         """`copy` takes the source's first slot, the target's, and a length. `windows` serves any sliding layers."""
-        self.size = slots - slots % PAGE_SIZE
         self._copy, self.windows = copy, windows
-        self._free = list(range(first_slot, first_slot + self.size, PAGE_SIZE))  # A heap, so pages tend to be adjacent.
-        self._holders: Counter[int] = Counter()
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # In the tree and not held; the oldest first.
         self._tree = PrefixTree()
+        self._pool = PagePool(first_slot, slots, self._tree)
+        self.size = self._pool.size
         self._unmatched: dict[Request, Prefix] = {}  # Admitted requests that have yet to take their cached prefix.
         self._prefilling: dict[Request, Prefix] = {}  # Requests whose prefix is not yet all in the tree.
         self._drafts: dict[Request, _DraftPages] = {}
@@ -49,7 +46,7 @@ class KVCacheManager:
     @property
     def used(self) -> int:
         """The slots that requests hold."""
-        return len(self._holders) * PAGE_SIZE
+        return self._pool.used
 
     def allocate(self, request: Request, spare_pages: int = 0) -> bool:
         """Give a request the pages that it needs now, if `spare_pages` more remain. Returns whether it has them."""
@@ -151,14 +148,11 @@ class KVCacheManager:
         return bool(page_lists)
 
     def _extend(self, tables: list[list[int]], length: int, spare_pages: int = 0) -> bool:
-        if sum(length - len(table) for table in tables) + spare_pages > len(self._free) + len(self._evictable):
+        if sum(length - len(table) for table in tables) + spare_pages > self._pool.available:
             return False
         for table in tables:
             while len(table) < length:
-                if not self._free:
-                    self._evict()
-                table.append(heapq.heappop(self._free))
-                self._holders[table[-1]] = 1
+                table.append(self._pool.take(self._evict))
         return True
 
     def _match(self, prefix: Prefix) -> tuple[int, list[int]]:
@@ -169,31 +163,20 @@ class KVCacheManager:
     def _share_pages(self, request: Request, length: int, pages: list[int]) -> None:
         """Put the tree's whole pages at the start of the request's table."""
         table, shared = request.page_tables[0], pages[: length // PAGE_SIZE]
-        for page in shared:
-            self._holders[page] += 1
-            self._evictable.pop(page, None)
+        self._pool.hold(shared)
         self._release(table[: len(shared)])
         table[: len(shared)] = shared
         if self.windows:
             self.windows.share(request, length, pages)
 
     def _release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # So that a prompt is evicted from its end.
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._tree:
-                    self._evictable[page] = None
-                else:
-                    heapq.heappush(self._free, page)
+        self._pool.release(reversed(pages))  # So that a prompt is evicted from its end.
 
-    def _evict(self) -> None:
-        for page in self._tree.remove(next(iter(self._evictable))):
+    def _evict(self, oldest: int) -> None:
+        for page in self._tree.remove(oldest):
             if self.windows:
                 self.windows.unlink(page)
-            if page in self._evictable:
-                del self._evictable[page]
-                heapq.heappush(self._free, page)
+            self._pool.discard(page)
 
 
 def _prefix_of(request: Request) -> Prefix | None:
@@ -202,4 +185,4 @@ def _prefix_of(request: Request) -> Prefix | None:
     if not (isinstance(cache, CausalCache) and cache.prompt_blocks_stop) or request.algorithm.copies > 1:
         return None
     tokens = np.array(job.prompt.ids[: cache.prompt_blocks_stop], np.int32)
-    return Prefix(job.settings.cache_salt, cache.block_length, tokens)
+    return Prefix((job.settings.cache_salt, request.adapter_version), cache.block_length, tokens)

@@ -43,7 +43,7 @@ class PrefixTree:
         self._children: dict[Hashable, _Children] = {}  # By parent.
         self._places: dict[int, tuple[Hashable, bytes]] = {}  # Each page's parent and key.
 
-    def __contains__(self, page: int) -> bool:
+    def __contains__(self, page: object) -> bool:
         return page in self._places
 
     def match(self, prefix: Prefix) -> tuple[int, list[int]]:

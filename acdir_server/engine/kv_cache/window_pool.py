@@ -1,9 +1,8 @@
 """Who holds which pages of the sliding layers' cache. A request holds only the pages that its window still reaches."""
 
-import heapq
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
+from acdir_server.engine.kv_cache.page_pool import PagePool
 from acdir_server.engine.request import Request
 from acdir_server.networks.card import PAGE_SIZE, ActorCard, pages_for
 
@@ -16,18 +15,16 @@ class WindowPool:
 
     def __init__(self, card: ActorCard, first_slot: int, slots: int, copy: Callable[[int, int, int], None]) -> None:
         self._window, self._copy = card.sliding_window, copy
-        self._free = list(range(first_slot, first_slot + slots - slots % PAGE_SIZE, PAGE_SIZE))  # A heap.
         self._most_requests = slots // card.window_slots()
         self._admitted: set[Request] = set()
-        self._holders: Counter[int] = Counter()
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # Linked and not held; the oldest first.
         self._by_tree_page: dict[int, int] = {}
         self._tree_pages: dict[int, int] = {}  # The inverse.
+        self._pool = PagePool(first_slot, slots, self._tree_pages)
 
     @property
     def used(self) -> int:
         """The slots that requests hold."""
-        return len(self._holders) * PAGE_SIZE
+        return self._pool.used
 
     def admit(self, request: Request) -> bool:
         """Return whether one more request's window fits, and count the request if so."""
@@ -37,7 +34,7 @@ class WindowPool:
 
     def usable(self, length: int, tree_pages: list[int]) -> int:
         """Return how much of a match in the tree has its window here. A partial page also needs a page to copy to."""
-        has_spare = len(self._free) + len(self._evictable) > len(self._reach(length, length))
+        has_spare = self._pool.available > len(self._reach(length, length))
         whole = range(length - length % PAGE_SIZE, 0, -PAGE_SIZE)
         for stop in (length, *whole) if has_spare else whole:
             reach = self._reach(stop - stop % PAGE_SIZE, stop)
@@ -49,15 +46,13 @@ class WindowPool:
         """Give a request that has computed nothing the window before `length`, which must be `usable`."""
         before, whole = request.window_pages, length - length % PAGE_SIZE
         request.window_pages = {index: self._by_tree_page[tree_pages[index]] for index in self._reach(whole, length)}
-        for page in request.window_pages.values():
-            self._holders[page] += 1
-            self._evictable.pop(page, None)
-        self._release(before.values())
+        self._pool.hold(request.window_pages.values())
+        self._pool.release(before.values())
         if length > whole:
-            source, target = request.window_pages[whole // PAGE_SIZE], self._take()
+            source, target = request.window_pages[whole // PAGE_SIZE], self._pool.take(self._evict)
             self._copy(source, target, length - whole)
             request.window_pages[whole // PAGE_SIZE] = target
-            self._release([source])
+            self._pool.release([source])
 
     def grow(self, request: Request) -> bool:
         """Give a request the pages of its next pass. Returns whether it has them."""
@@ -65,15 +60,15 @@ class WindowPool:
         self.trim(request)
         needed = self._reach(algorithm.earliest_start, algorithm.segments[0].stop)
         missing = [index for index in needed if index not in held]
-        if len(missing) > len(self._free) + len(self._evictable):
+        if len(missing) > self._pool.available:
             return False
-        held |= {index: self._take() for index in missing}
+        held |= {index: self._pool.take(self._evict) for index in missing}
         return True
 
     def trim(self, request: Request) -> None:
         """Release the pages that the request's window has left behind."""
         first, held = self._reach(request.algorithm.earliest_start, 0).start, request.window_pages
-        self._release([held.pop(index) for index in sorted(held) if index < first])
+        self._pool.release([held.pop(index) for index in sorted(held) if index < first])
 
     def link(self, request: Request, tree_pages: list[int]) -> None:
         """Keep the request's pages for these first pages of its prompt in the tree, unless those have their own."""
@@ -82,35 +77,19 @@ class WindowPool:
                 self._by_tree_page[tree_pages[index]], self._tree_pages[page] = page, tree_pages[index]
 
     def unlink(self, tree_page: int) -> None:
-        """Note that a page has left the tree."""
+        """Drop the window page of a page that has left the tree."""
         if (page := self._by_tree_page.pop(tree_page, None)) is not None:
             del self._tree_pages[page]
-            if page in self._evictable:
-                del self._evictable[page]
-                heapq.heappush(self._free, page)
+            self._pool.discard(page)
 
     def free(self, request: Request) -> None:
         self._admitted.discard(request)
-        self._release(request.window_pages.values())
+        self._pool.release(request.window_pages.values())
         request.window_pages = {}
 
     def _reach(self, start: int, stop: int) -> range:
         """Return the indices of the pages that the tokens from `start` to `stop` read or write."""
         return range(max(start - self._window + 1, 0) // PAGE_SIZE, pages_for(stop))
 
-    def _take(self) -> int:
-        if not self._free:
-            self.unlink(self._tree_pages[next(iter(self._evictable))])
-        page = heapq.heappop(self._free)
-        self._holders[page] = 1
-        return page
-
-    def _release(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                del self._holders[page]
-                if page in self._tree_pages:
-                    self._evictable[page] = None
-                else:
-                    heapq.heappush(self._free, page)
+    def _evict(self, oldest: int) -> None:
+        self.unlink(self._tree_pages[oldest])

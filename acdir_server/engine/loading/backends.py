@@ -18,6 +18,7 @@ from acdir_server.networks.loader.masked_lm_config import MaskedLMConfig
 from acdir_server.networks.loader.placement import Placement, Share
 from acdir_server.networks.loader.transformer_store import load_transformer, random_transformer
 from acdir_server.networks.lora.drafting import attach_drafter
+from acdir_server.networks.lora.slots import reserve_slots
 from acdir_server.networks.models.base import Model
 from acdir_server.networks.models.transformer import Transformer
 from acdir_server.networks.transformer_config import TransformerConfig
@@ -123,6 +124,7 @@ def _transformer(
     placement.build_stages(model.requires_grad_(False), config.context, config.options.rope_scaling)
     if config.drafter:
         attach_drafter(model, config.drafter, not config.options.random_weights)
+    reserve_slots(model, config.adapters.slots, config.adapters.max_rank)
     return model
 
 

@@ -15,8 +15,8 @@ BATCH_TOKENS = (4096, 2048, 1024)  # The default, then the fallbacks for when me
 _GRAPH_STEPS = ((32, 16), (256, 32), (2048, 64), (4096, 128), (2**31, 512))  # (Token limit, step) pairs.
 _BLOCK_CAUSAL_LOGITS = 4 * 768 * 2  # Bytes for each token of the vocabulary, in four graphs with more rows than others.
 LOGITS_AND_CRITIC = 2**29  # A generous allowance.
-_CANVAS_DRAWS = 2**29  # The noise and the softmax of one chunk of logits.
-_SMALL_GRAPHS = 3400  # Bytes for each token of the vocabulary, in the graphs after `forward`, each with its own pool.
+_CANVAS_DRAWS = 2**30  # A chunk of logits in float32, and its noise or its softmax.
+_SMALL_GRAPHS = 3400  # Bytes for each token of the vocabulary, in the graphs that follow `forward`.
 _CUDA_OVERHEAD = GIB  # The context, loaded kernels and graphs, which torch's allocator does not count.
 
 
@@ -48,15 +48,15 @@ def pass_bytes(footprint: Footprint, card: ActorCard, context: int, batch_tokens
     graph_tokens, scratch = graph_sizes(batch_tokens)[-1], scratch_slots(context, batch_tokens)
     # Block-causal prompts are prefilled in chunks. Only a huge block needs more, and then only its request fails.
     largest = min(scratch, 2 * graph_tokens) if card.block_causal else scratch
-    piece = min(largest, PIECE_ROWS)
+    piece, logit_graphs = min(largest, PIECE_ROWS), graphs and not card.canvas_length
     return (
         (piece + graph_tokens * graphs) * footprint.activation_per_token
         + (largest - piece) * footprint.state_per_token
         + (scratch - largest) * footprint.scratch_per_token
-        + _BLOCK_CAUSAL_LOGITS * card.vocab_size * (card.block_causal and graphs)
+        + _BLOCK_CAUSAL_LOGITS * card.vocab_size * (card.block_causal and logit_graphs)
         + LOGITS_AND_CRITIC
         + _CANVAS_DRAWS * bool(card.canvas_length)
-        + _SMALL_GRAPHS * card.vocab_size * graphs
+        + _SMALL_GRAPHS * card.vocab_size * logit_graphs
         + footprint.expanded * (1 + graphs)
     )
 

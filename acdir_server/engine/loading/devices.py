@@ -1,5 +1,6 @@
 """Chooses the device, dtype and kernels, and rejects options that the machine does not support."""
 
+import gc
 import logging
 import os
 import shutil
@@ -15,7 +16,7 @@ from acdir_server.networks.layers.fp8 import Fp8Linear, Fp8Weights
 from acdir_server.networks.layers.integer import IntegerLinear
 from acdir_server.networks.layers.linear import LinearMethod
 from acdir_server.networks.loader.checkpoint import first_line
-from acdir_server.networks.loader.trial import try_kernels, try_linear_method
+from acdir_server.networks.loader.trial import try_kernels, try_linear
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 
@@ -112,10 +113,11 @@ def _kernels(
     config: TransformerConfig | None,
 ) -> PlainKernels:
     has_fp8_experts = options.quantization == "fp8" and config is not None and config.experts is not None
-    method = Fp8Weights() if has_fp8_experts else _linear_method(options, device, dtype)
+    method = Fp8Linear() if has_fp8_experts else _linear_method(options, device, dtype)
+    plain_method = Fp8Weights() if has_fp8_experts else method  # One FP8 matmul for each expert would gain nothing.
     if options.kernels == "torch":
-        return PlainKernels(method)
-    obstacle = "the kernels do not take FP8 experts" if has_fp8_experts else _triton_obstacle(device, head_size, config)
+        return PlainKernels(plain_method)
+    obstacle = _triton_obstacle(device, head_size, config) or (has_fp8_experts and _fp8_obstacle(device, dtype))
     if not obstacle:
         try:
             return _load_and_test_triton(method, config, device, dtype)
@@ -128,38 +130,38 @@ def _kernels(
     if device.type == "cuda":
         log.warning("Serving with plain PyTorch, which is slower: %s.", obstacle)
     if device.type == "cpu" and dtype == torch.float32 and OneDnnKernels.available():
-        return OneDnnKernels(method)
-    return PlainKernels(method)
+        return OneDnnKernels(plain_method)
+    return PlainKernels(plain_method)
 
 
 def _linear_method(options: EngineOptions, device: torch.device, dtype: torch.dtype) -> LinearMethod | None:
     """Return the linear method for `--quantization`, or None for the kernels' default."""
     if options.quantization != "fp8":
         return None if options.quantization == "none" else LINEAR_METHODS[options.quantization]
+    if obstacle := _fp8_obstacle(device, dtype):
+        raise UsageError(f"--quantization fp8 needs bfloat16 and a GPU with FP8, but {obstacle}. Use int8 instead.")
+    return Fp8Linear()
+
+
+def _fp8_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cuda":
-        obstacle = "a CPU has no FP8"
-    elif dtype != torch.bfloat16:
-        obstacle = f"the dtype is {dtype}"
-    else:
-        try:
-            try_linear_method(Fp8Linear(), device, dtype)
-            return Fp8Linear()
-        except (RuntimeError, ValueError) as error:  # FP8 support per GPU varies between torch releases.
-            obstacle = (
-                f"a trial product failed on {torch.cuda.get_device_name(device)} with torch {torch.__version__} "
-                f"({first_line(error)})"
-            )
-    raise UsageError(f"--quantization fp8 needs bfloat16 and a GPU with FP8, but {obstacle}. Use int8 instead.")
+        return "a CPU has no FP8"
+    if dtype != torch.bfloat16:
+        return f"the dtype is {dtype}"
+    try:
+        try_linear(PlainKernels(Fp8Linear()), device, dtype)
+    except (RuntimeError, ValueError) as error:  # FP8 support per GPU varies between torch releases.
+        card = torch.cuda.get_device_name(device)
+        return f"a trial FP8 product failed on {card} with torch {torch.__version__} ({first_line(error)})"
+    return None
 
 
 def _triton_obstacle(device: torch.device, head_size: int | None, config: TransformerConfig | None) -> str | None:
     if device.type != "cuda":
         return "the device is a CPU"
-    if config and not config.has_triton_kernels:
-        return f"the kernels do not take {config.family}"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the GPU is older than Ampere"
-    if head_size not in (None, 16, 32, 64, 128):
+    if head_size not in (None, 16, 32, 64, 128, 256, 512):
         return f"the kernels do not take heads of size {head_size}"
     if config and config.rotary_size.bit_count() > 1:
         return f"the kernels do not rotate {config.rotary_size} elements of a head"
@@ -179,3 +181,9 @@ def _load_and_test_triton(
     else:
         kernels.swiglu(torch.zeros(1, 32, device=device))
     return kernels
+
+
+def free_unused_memory() -> None:
+    """Collect unreachable tensors, and return the GPU allocator's unused blocks to the driver."""
+    gc.collect()
+    torch.cuda.empty_cache()

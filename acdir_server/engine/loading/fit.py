@@ -17,6 +17,8 @@ from acdir_server.networks.card import PAGE_SIZE
 from acdir_server.networks.kernels.plain import PlainKernels
 from acdir_server.networks.loader.footprint import HOST, Footprint, footprints, layer_bytes
 from acdir_server.networks.loader.placement import Share
+from acdir_server.networks.lora.slots import with_slots
+from acdir_server.networks.lora.targets import layer_shapes
 from acdir_server.networks.transformer_config import TransformerConfig
 from acdir_server.options import EngineOptions
 
@@ -92,6 +94,7 @@ class _Fitter:
     ) -> None:
         self._config, self._model_config, self._home = config, model_config, home
         self._extra_layers = extra_layers
+        self._adapted = layer_shapes(model_config) if config.adapters.slots else {}
         self.room = functools.cache(self._room)
         self._layers = functools.cache(lambda name, dtype: layer_bytes(model_config, LINEAR_METHODS[name], dtype))
 
@@ -106,7 +109,9 @@ class _Fitter:
                 Share(device, kernels, range(stop - count, stop), options.offload * (device.type == self._home.type))
                 for device, count, stop in zip(devices, counts, stops, strict=True)
             ]
-            return Split(shares, footprints(model_config, dtype, shares, layers, self._extra_layers))
+            base, adapters = footprints(model_config, dtype, shares, layers, self._extra_layers), self._config.adapters
+            own = with_slots(base, model_config, self._adapted, shares, dtype, adapters.slots, adapters.max_rank)
+            return Split(shares, own)
 
         def rank(index: int) -> tuple[int, float, int]:
             device, split = devices[index], split_of([count + (i == index) for i, count in enumerate(counts)])
@@ -189,7 +194,6 @@ class _Fitter:
 
     def _pass_bytes(self, options: EngineOptions, split: Split, device: torch.device, context: int) -> int:
         graphs = self._home != HOST and len(split.shares) == 1 and not options.offload and options.kernels != "torch"
-        graphs &= self._model_config.has_triton_kernels
         tokens = options.max_batch_tokens or BATCH_TOKENS[-1 if graphs else 0]
         return pass_bytes(split.footprints[device], self._config.card, context, tokens, graphs)
 

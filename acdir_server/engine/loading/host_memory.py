@@ -5,6 +5,8 @@ from pathlib import Path
 
 import psutil
 
+from acdir_server.errors import UsageError
+
 # By cgroup version: the mount, the limit's file, the usage's file, and the prefix of the totals in memory.stat.
 _V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "")
 _V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -12,6 +14,13 @@ _V1 = ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes",
 
 def free_host_bytes(root: Path = Path("/")) -> int:
     return max(min([psutil.virtual_memory().available, *_room_in_cgroups(root)]), 0)
+
+
+def check_host_room(needed: int, purpose: str, remedy: str) -> None:
+    """Raise before an allocation for which the system would kill the process."""
+    if needed > (free := free_host_bytes()):
+        sizes = f"{needed / 2**30:.1f} GiB of host memory, and {free / 2**30:.1f} GiB are free"
+        raise UsageError(f"{purpose} takes {sizes}. {remedy}.")
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:

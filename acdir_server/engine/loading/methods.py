@@ -11,6 +11,7 @@ import torch
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, DecodingContext, Method
+from acdir_server.decoding.algorithms.plugin_sampler import PluginSampler
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.policy import Policy, built_in_policy
 from acdir_server.decoding.remask import Rule
@@ -19,7 +20,7 @@ from acdir_server.errors import CheckpointError, RequestError, UsageError
 from acdir_server.jobs import Job
 from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.loader.checkpoint import first_line
-from acdir_server.planner.settings_checks import NO_GATE, NO_JUDGE
+from acdir_server.planner.settings_checks import no_gate, no_judge
 from acdir_server.settings import canonical_name
 
 _ALGORITHM_FILES = {"self_speculation": "draft_verify"}  # Any other algorithm's file has its name.
@@ -53,6 +54,17 @@ def build_rules(
     return {name: rule for name, rule in rules.items() if rule}
 
 
+def rule_key(config: EngineConfig, name: str, critic: str | None) -> str:
+    """Return a rule's key in `Models.rules`. A rule that is handed the critic is built once for each critic."""
+    is_other = critic is not None and config.critics[critic].path != config.critic_path
+    return f"{name} ({critic})" if is_other and (name == "count_set" or name in config.rule_plugins) else name
+
+
+def rules_of_critic(config: EngineConfig, critic: str, built: Mapping[str, Rule]) -> dict[str, Rule]:
+    """Return, by `rule_key`, the rules that were handed this one of `config.critics`."""
+    return {key: rule for name, rule in built.items() if (key := rule_key(config, name, critic)) != name}
+
+
 def build_policies(config: EngineConfig) -> dict[str, Policy]:
     policies = {name: built_in_policy(name) for name in policy_names()}
     for name, plugin in config.policy_plugins.items():
@@ -84,20 +96,25 @@ def build_algorithm(
     rule, policy = (
         _method(config, name, settings.plugin_options) for name in (settings.remask_method, settings.unmask_policy)
     )
+    rule = replace(rule, name=rule_key(config, rule.name, settings.critic))
+    critic = Method(rule_key(config, "count_set", settings.critic))
     if rule.name not in ("actor_only", *rules):
         raise RequestError(f"The plug-in {rule.name} builds no rule on this server. Start it with the critic it needs.")
-    offered = [rule, Method("count_set")] if job.needs_judge else [rule]
+    offered = [rule, critic] if job.needs_judge else [rule]
     judge = next((each for each in offered if each.name in rules and rules[each.name].judges_answers), None)
     if judge is None and job.needs_judge:
-        raise RequestError(NO_JUDGE)
+        raise RequestError(no_judge(config))
     context = DecodingContext(config.card, config.special, config.tokenizer, policy, rule, chunk_tokens, cache_tokens)
-    context = replace(context, sequence_tokens=config.context)
+    context = replace(context, sequence_tokens=config.context, max_gen_length=config.max_gen_length)
+    if plugin := config.sampler_plugins.get(settings.algorithm):
+        sampler = _method(config, plugin.name, settings.plugin_options)
+        return PluginSampler(job, replace(context, sampler=sampler), plugin.module.decode)
     if window_tokens:
         context = replace(context, window_tokens=window_tokens)
     if policy.name == "critic":
-        if "count_set" not in rules:
-            raise RequestError(NO_GATE)
-        context = replace(context, gate=Method("count_set"))
+        if critic.name not in rules:
+            raise RequestError(no_gate(config))
+        context = replace(context, gate=critic)
     if rule.name in rules and (safe_confidence := rules[rule.name].safe_confidence) is not None:
         context = replace(context, safe_confidence=safe_confidence)
     if judge:
@@ -109,7 +126,7 @@ def build_algorithm(
 
 
 def _method(config: EngineConfig, name: str, plugin_options: Mapping[str, Any]) -> Method:
-    plugin = config.rule_plugins.get(name) or config.policy_plugins.get(name)
+    plugin = config.rule_plugins.get(name) or config.policy_plugins.get(name) or config.sampler_plugins.get(name)
     if plugin is None or (options := plugin.options(plugin_options)) is None:
         return Method(name)
     return Method(name, json.dumps(plugin.effective_options(plugin_options), sort_keys=True), options)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 
@@ -13,8 +14,9 @@ from acdir_server.engine.loading.backends import load_actor
 from acdir_server.engine.loading.devices import choose_devices, choose_dtype, choose_kernels
 from acdir_server.engine.loading.fit import fit, merging_device
 from acdir_server.engine.loading.hidden_layers import HiddenLayers
-from acdir_server.engine.loading.methods import build_policies, build_rules
+from acdir_server.engine.loading.methods import build_policies, build_rules, rules_of_critic
 from acdir_server.errors import CheckpointError, UsageError
+from acdir_server.networks.critic.config import CriticConfig
 from acdir_server.networks.critic.network import Critic
 from acdir_server.networks.critic.store import load_critic, random_critic
 from acdir_server.networks.kernels.plain import PlainKernels
@@ -55,13 +57,18 @@ class Models:
     def uses_graphs(self) -> bool:
         return self.device.type == "cuda" and self.actor.capturable
 
+    def synchronize(self) -> None:
+        """Wait for the devices, which may still run a pass that was started ahead."""
+        for gpu in (device for device in self.devices if device.type == "cuda"):
+            torch.cuda.synchronize(gpu)
+
 
 def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -> Models:
     """Load the actor last, so that other failures come before the slow step. `rules` replace built-in ones."""
     options, devices = config.options, choose_devices(config.options)
     device, dtype = devices[0], choose_dtype(options.actor_forward_dtype, devices[0])
     if not options.actor_forward_dtype and dtype != torch.float32:
-        _refuse_to_round_merged_adapter(config)
+        refuse_to_round_merged_adapter(config.actor_folder, options.ckpt_path)
     placement, footprints = None, dict[torch.device, Footprint]()
     if isinstance(model_config := config.actor_config, TransformerConfig):
         shares, footprints = fit(config, model_config, devices)
@@ -69,9 +76,17 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
         kernels = tried[device]
     else:
         kernels = choose_kernels(options, device, dtype, None)
-    if (critic := _critic(config, device)) and dtype != torch.float32:
-        kernels.prepare_critic(critic)
+    critic = _critic(config, device)
+    others = {  # The default critic is loaded once.
+        name: _load_critic(config, each.path, each.config).to(device)
+        for name, each in config.critics.items()
+        if each.path != config.critic_path
+    }
+    for each in filter(None, (critic, *others.values())) if dtype != torch.float32 else ():
+        kernels.prepare_critic(each)
     all_rules, policies = build_rules(config, critic, device, dtype, rules), build_policies(config)
+    for name, each in others.items():
+        all_rules |= rules_of_critic(config, name, build_rules(config, each, device, dtype))
     hidden = HiddenLayers(config.card, all_rules)
     if isinstance(model_config, TransformerConfig):
         if hidden.extra:  # The first fit came before the rules, which need a device that has room.
@@ -91,10 +106,10 @@ def load_models(config: EngineConfig, rules: Mapping[str, Rule] | None = None) -
     return Models(actor, all_rules, kernels, device, dtype, backend, hidden, policies, footprints, tuple(devices[1:]))
 
 
-def _refuse_to_round_merged_adapter(config: EngineConfig) -> None:
-    if read_json(config.actor_folder / "config.json").get(NEEDS_FLOAT32):
+def refuse_to_round_merged_adapter(folder: Path, name: str | None) -> None:
+    if read_json(folder / "config.json").get(NEEDS_FLOAT32):
         raise UsageError(
-            f"{config.options.ckpt_path} holds a merged adapter that rounding to bfloat16 would spoil. Give "
+            f"{name} holds a merged adapter that rounding to bfloat16 would spoil. Give "
             "--actor_forward_dtype float32, or serve the base model with --adapter_path."
         )
 
@@ -103,9 +118,7 @@ def _critic(config: EngineConfig, device: torch.device) -> Critic | None:
     if config.critic_path is None or config.critic_config is None:
         return None
     try:
-        critic = (
-            random_critic(config.critic_config) if config.options.random_weights else load_critic(config.critic_path)
-        )
+        critic = _load_critic(config, config.critic_path, config.critic_config)
     except CheckpointError as error:
         if not config.critic_is_optional:
             raise
@@ -115,3 +128,7 @@ def _critic(config: EngineConfig, device: torch.device) -> Critic | None:
         config.judges.discard("count_set")
         return None
     return critic.to(device)
+
+
+def _load_critic(config: EngineConfig, path: Path, critic_config: CriticConfig) -> Critic:
+    return random_critic(critic_config) if config.options.random_weights else load_critic(path)

@@ -5,20 +5,24 @@ from contextlib import nullcontext
 from typing import Any
 
 from acdir_server.engine.core import EngineCore
-from acdir_server.engine.loading.methods import default_methods
+from acdir_server.engine.loading.methods import default_methods, rule_key
 from acdir_server.engine.model_runner.runner import CHECK_WIDTHS
 from acdir_server.errors import UsageError
 from acdir_server.jobs import Event, Job, Result
 from acdir_server.networks.models.transformer import Transformer
-from acdir_server.settings import RENOISE_SETTINGS, RequestSettings
+from acdir_server.settings import RequestSettings
+from acdir_server.settings.algorithms import RENOISE_SETTINGS
 from acdir_server.text.prompts import Prompt
 
+# The first has no graph. The widest graph comes next, since the others reuse its memory.
+_WIDTHS = (CHECK_WIDTHS[-1] + 32, *reversed(CHECK_WIDTHS))
 _SAMPLED: dict[str, Any] = {"temperature": 1.0, "deterministic_joint_argmax": False, "force_remask_window": 0}
 _VARIANTS: list[dict[str, Any]] = [
     {},
     {"unmask_policy": "entropy"},
     {**_SAMPLED, "top_p": 0.9, "top_logprobs": 2, "logit_bias": {0: 1.0}, "unmask_policy": "random"},
     {**_SAMPLED, "top_k": 2, "cfg_scale": 1.0, "logits_eos_inf": True, "repetition_penalty": 1.1},
+    {**_SAMPLED, "top_logprobs": 2, "logprobs_mode": "processed_logprobs"},
     {"min_tokens": 1, "stop_token_ids": [0]},  # A restriction, as of a grammar or a ban, where no graph holds one.
 ]
 
@@ -28,22 +32,28 @@ def warm_up(core: EngineCore, remask_methods: list[str]) -> None:
     actor = core.models.actor
     core.runner.graphs.capturing = True
     with actor.abridged() if isinstance(actor, Transformer) and not actor.capturable else nullcontext():
-        _run_canvas_trials(core) if actor.card.canvas_length else _run_trials(core, remask_methods)
+        (_run_canvas_trials if actor.card.canvas_length else _run_trials)(core, remask_methods)
     core.runner.graphs.capturing = False
     core.passes = core.graph_passes = 0
 
 
-def _run_canvas_trials(core: EngineCore) -> None:
-    """Nothing compiles for such a model, so one request loads its kernels. The salt hides the abridged pass's keys."""
-    _run_trial(core, 1, 1, max_denoising_steps=2, top_logprobs=2, cache_salt=uuid.uuid4().hex)
+def _run_canvas_trials(core: EngineCore, remask_methods: list[str]) -> None:
+    """Run each trial under a fresh cache salt, so that no later request reuses the keys of an abridged pass."""
+    judging: list[dict[str, Any]] = [
+        {"remask_method": name} for name in remask_methods if name in core.config.judges & core.config.remask_methods
+    ]
+    for variant in [*judging, {"top_logprobs": 2, "min_tokens": 1}]:
+        for batch_size in (1, 3):
+            _run_trial(core, batch_size, 1, max_denoising_steps=2, cache_salt=uuid.uuid4().hex, **variant)
+    core.runner.release_idle_memory()
 
 
 def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
     remask_methods = remask_methods if "diffusion" in core.config.card.algorithms else []
-    for method in (each.name for each in default_methods(core.config, ["actor_only", *remask_methods])):
-        # One step fills the first block, and the next pass checks that block. The last width has no graph.
-        for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
-            _run_trial(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method)
+    # The methods of the named critics are warmed further down.
+    shared = [name for name in remask_methods if name in core.config.remask_methods]
+    for method in (each.name for each in default_methods(core.config, ["actor_only", *shared])):
+        _run_checks(core, method)
         for variant in _VARIANTS:
             for batch_size in (1,) if variant else (4, 16, 48):
                 _run_trial(core, batch_size, 32, block_steps=2, remask_method=method, **variant)
@@ -51,10 +61,24 @@ def _run_trials(core: EngineCore, remask_methods: list[str]) -> None:
     if core.config.card.seeded_blocks:
         _run_trial(core, 4, 2, algorithm="self_speculation", block_steps=1)
     if "critic" in core.config.unmask_policies and "count_set" in remask_methods:
-        for width in (*CHECK_WIDTHS, CHECK_WIDTHS[-1] + 32):
-            _run_trial(
-                core, 1, width, block_length=width, block_steps=2, unmask_policy="critic", confidence_threshold=0
-            )
+        _run_gates(core)
+    for critic, files in core.config.critics.items():
+        for method in (each.name for each in default_methods(core.config, ["count_set", *core.config.rule_plugins])):
+            if (key := rule_key(core.config, method, critic)) != method and key in remask_methods:
+                _run_checks(core, method, critic)
+                if method == "count_set" and files.config.gate_layers:
+                    _run_gates(core, critic)
+
+
+def _run_checks(core: EngineCore, method: str, critic: str | None = None) -> None:
+    for width in _WIDTHS:  # One step fills the first block, and the next pass checks that block.
+        _run_trial(core, 1, 2 * width, block_length=width, block_steps=1, remask_method=method, critic=critic)
+
+
+def _run_gates(core: EngineCore, critic: str | None = None) -> None:
+    gated: dict[str, Any] = {"unmask_policy": "critic", "confidence_threshold": 0, "critic": critic}
+    for width in _WIDTHS:
+        _run_trial(core, 1, width, block_length=width, block_steps=2, **gated)
 
 
 def _run_trial(core: EngineCore, batch_size: int, length: int, **given: Any) -> None:

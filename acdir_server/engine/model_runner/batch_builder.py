@@ -20,6 +20,7 @@ class BatchBuilder:
     tokens: int = 0
     segments: list[Segment] = field(default_factory=list)
     window_pages: list[dict[int, int] | None] = field(default_factory=list)  # For each segment; None in scratch.
+    adapter_slots: Sequence[int] = ()  # For each member.
     _first_segments: list[int] = field(default_factory=list)  # Of each member.
     _row_to_position: list[int] = field(default_factory=list)  # For each segment: a token's position minus its row.
 
@@ -35,9 +36,11 @@ class BatchBuilder:
             builder.window_pages += [windows[index] if index < len(windows) else None] * len(segments)
             builder._first_segments.append(len(builder.segments))
             builder.segments += segments
-            for start, stop, seen, _, table, *_ in segments:
+            for segment in segments:
+                start, stop, seen, _, table = segment[:5]
                 if table is None:
-                    pages = list(range(row - start, row - start + seen, PAGE_SIZE))
+                    first_key = row - start + segment.key_shift
+                    pages = list(range(first_key, first_key + seen, PAGE_SIZE))
                 else:
                     pages = page_tables[table][: pages_for(seen)]
                 builder.spans.append(Span(row, stop - start, len(builder.page_table), seen, pages))
@@ -81,9 +84,12 @@ class BatchBuilder:
         out[fields * size : fields * size + len(tiles)] = tiles
         return fields * size + len(tiles)
 
-    def write_modes(self, out: np.ndarray) -> None:
+    def write_modes(self, out: np.ndarray, has_canvases: bool) -> None:
         """Write each token's mode, and 0 for the padding."""
-        out[: self.tokens] = np.repeat([each.mode for each in self.segments], [span.rows for span in self.spans])
+        modes = np.array([each.denoising if has_canvases else each.mode for each in self.segments], np.int32)
+        if any(self.adapter_slots):
+            modes += 2 * np.repeat(self.adapter_slots, np.diff(self._first_segments, append=len(modes)))
+        out[: self.tokens] = np.repeat(modes, [span.rows for span in self.spans])
         out[self.tokens :] = 0
 
     def locate(

@@ -26,12 +26,21 @@ class GraphCache:
     def __init__(self, device: torch.device) -> None:
         self.capturing = False
         self._device = device
+        self._shared_pool: Any = None
         self._graphs: dict[Hashable, list[tuple[int, StagingBuffer, torch.cuda.CUDAGraph, Any]]] = {}
 
-    def run(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Result], arrays: Arrays) -> Result | None:
-        """Replay the smallest graph that fits and return its result, or None if no graph fits."""
+    def run(
+        self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Result], arrays: Arrays, shares_memory: bool = False
+    ) -> Result | None:
+        """Replay the smallest graph that fits and return its result, or None if no graph fits.
+
+        With `shares_memory`, the result is valid only until the next call that has it too.
+        """
         if self.capturing and key not in self._graphs:
-            self._capture(key, sizes, work, arrays)
+            if shares_memory and self._shared_pool is None:
+                self._shared_pool = torch.cuda.graph_pool_handle()
+            pool = self._shared_pool if shares_memory else torch.cuda.graph_pool_handle()
+            self._capture(key, sizes, work, arrays, pool)
         rows = max(map(len, arrays.values()))
         for size, buffer, graph, result in self._graphs.get(key, ()):
             if rows <= size:
@@ -40,9 +49,8 @@ class GraphCache:
                 return result
         return None
 
-    def _capture(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Any], arrays: Arrays) -> None:
-        stream, pool = side_stream(self._device), torch.cuda.graph_pool_handle()
-        graphs = []
+    def _capture(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Any], arrays: Arrays, pool: Any) -> None:
+        stream, graphs = side_stream(self._device), []
         for size in sorted(sizes, reverse=True):  # Largest first, since the graphs share a memory pool.
             buffer = StagingBuffer(self._device, arrays, size)
             buffer.send({})
@@ -70,3 +78,24 @@ def capture(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph
         graph.capture_end()
     graph.replay()  # The first replay uploads the graph.
     return graph, result
+
+
+def capture_in_parts(work: Callable[[Callable[[], None]], None], pool: Any) -> list[torch.cuda.CUDAGraph]:
+    """As `capture`. `work` gets a function that ends one graph and begins the next. Replay them in order."""
+    graphs: list[torch.cuda.CUDAGraph] = []
+
+    def begin_next() -> None:
+        if graphs:
+            graphs[-1].capture_end()
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
+
+    work(lambda: None)
+    begin_next()
+    try:
+        work(begin_next)
+    finally:
+        graphs[-1].capture_end()
+    for graph in graphs:
+        graph.replay()
+    return graphs

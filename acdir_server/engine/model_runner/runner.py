@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from acdir_server.decoding.algorithms.base import DecodingAlgorithm, Method
-from acdir_server.decoding.cache import Segment
 from acdir_server.decoding.check_groups import group_checks
 from acdir_server.decoding.checks import CheckGroup
 from acdir_server.decoding.drafts import Draft
 from acdir_server.decoding.outputs import PendingOutputs
 from acdir_server.decoding.rows import Array, LogitRows
 from acdir_server.decoding.sampling_plan import RowInputs, SamplingPlan, row_settings
-from acdir_server.decoding.unmask import COMMITTED, TOKEN, TOP, unmask
+from acdir_server.decoding.unmask import TOP, unmask
 from acdir_server.decoding.window import WindowInputs
 from acdir_server.engine.loading.budget import graph_sizes
 from acdir_server.engine.loading.memory import Capacity
@@ -26,7 +25,15 @@ from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 from acdir_server.engine.model_runner.canvas_draws import CanvasDraws, PendingDraws
 from acdir_server.engine.model_runner.cuda_graphs import GraphCache
 from acdir_server.engine.model_runner.forward_graphs import ForwardGraphs
-from acdir_server.engine.model_runner.lookahead import Lookahead
+from acdir_server.engine.model_runner.lookahead import (
+    Guess,
+    Prediction,
+    adapter_slots,
+    members_of,
+    start_next_pass,
+    start_next_step,
+)
+from acdir_server.engine.model_runner.next_ids import Decisions
 from acdir_server.engine.model_runner.token_masks import TokenMasks
 from acdir_server.engine.model_runner.upload import upload
 from acdir_server.engine.request import Request
@@ -64,12 +71,11 @@ class ModelRunner:
         self._unmasked_rows = _UNMASKED_ROWS + _MORE_UNMASKED_ROWS * models.actor.card.block_causal
         self.looks_ahead = models.uses_graphs
         self.replayed = False  # Whether the last pass ran `forward` from a graph.
-        self._lookahead: Lookahead | None = None
+        self._lookahead: Prediction | Guess | None = None
         self._max_eager_rows = 0  # Of logits outside a graph, since memory was last given back.
         models.actor.allocate_cache(capacity.scratch_slots, capacity.cache_slots)
-        self._canvas_model = cast(CanvasModel, models.actor) if models.actor.card.canvas_length else None
-        if self._canvas_model:
-            self._canvas_model.allocate_window_cache(capacity.scratch_slots, capacity.window_slots)
+        if models.actor.card.canvas_length:
+            cast(CanvasModel, models.actor).allocate_window_cache(capacity.scratch_slots, capacity.window_slots)
         # An uncached segment has no more pages than tokens. Each copy of a cached one may span the context.
         max_pages = capacity.scratch_slots + 2 * (capacity.batch_size + _MAX_DRAFTS) * (
             capacity.context // PAGE_SIZE + 1
@@ -79,7 +85,8 @@ class ModelRunner:
         )
         self.graphs = GraphCache(models.device)
         self._token_masks = TokenMasks(models.device, models.actor.card.vocab_size, capacity.batch_size + _MAX_DRAFTS)
-        self._captured_plans = _plans_to_capture(models, policies)
+        # A canvas's logits take so long that they hide their launches, and graphs would hold gigabytes of them.
+        self._captured_plans = [] if models.actor.card.canvas_length else _plans_to_capture(models, policies)
         if models.uses_graphs:
             self.forward_graphs.capture(graph_sizes(capacity.batch_tokens))
         if models.fuses_checks:
@@ -94,6 +101,11 @@ class ModelRunner:
         """Return the requests whose next pass the device has begun. That pass is lost unless they alone run next."""
         return list(filter(self._lookahead.holds, requests)) if self._lookahead else []
 
+    def drop_guessed_drafts(self) -> None:
+        """Forget a guessed pass that has drafts, since the rest of it would write to their pages."""
+        if isinstance(self._lookahead, Guess) and self._lookahead.has_drafts:
+            self._lookahead = None
+
     def launch(
         self, requests: Sequence[Request], look_ahead: bool = False, drafts: Sequence[Draft] = ()
     ) -> PendingOutputs:
@@ -103,30 +115,35 @@ class ModelRunner:
         that have an `algorithm` follow the requests' own.
         """
         models, ahead, self._lookahead = self.models, self._lookahead, None
-        if ahead and all(map(ahead.holds, requests)):
-            builder, states = ahead.builder_of(requests), ahead.states
+        if ahead and (builder := ahead.builder_of(requests, drafts)):
+            states = ahead.states
+            self.forward_graphs.resume()
         else:
-            members = [(request.algorithm.segments, request.page_tables) for request in requests]
-            windows = [request.window_pages for request in requests]
-            builder = BatchBuilder.of(members + [(draft.segments, draft.page_tables) for draft in drafts], windows)
+            builder = BatchBuilder.of(members_of(requests, drafts), [request.window_pages for request in requests])
+            builder.adapter_slots = adapter_slots(requests, drafts)
             states = self.forward_graphs.forward(builder)
         sequences = [request.algorithm for request in requests]
         if drafts:
             kept = {index: draft.algorithm for index, draft in enumerate(drafts, len(requests)) if draft.algorithm}
             builder, sequences = builder.only([*range(len(requests)), *kept]), [*sequences, *kept.values()]
+            drafts = drafts[: len(kept)]  # No draft follows one without an algorithm.
         self.replayed = self.forward_graphs.replayed
         rows = LogitRows(sequences)
         groups = group_checks(rows, models.rules, CHECK_WIDTHS if models.fuses_checks else (), models.actor.embed)
         plan = SamplingPlan.of(rows, models.policies)
         if any(group.rule.needs_distribution for group in groups):
             plan = replace(plan, distribution=True)
-        draws = CanvasDraws(rows, self._canvas_model, models.device) if self._canvas_model else None
+        draws = CanvasDraws(rows, models) if any(request.tempering for request in rows.requests) else None
         with_hidden = any(group.rule.needs_hidden for group in groups)
         choices, hidden = self._unmask(states, builder, rows, plan, with_hidden, draws)
-        results = rows, choices, groups, [self._check(group, choices, hidden) for group in groups]
-        pending = PendingDraws(draws, *results) if draws else PendingOutputs(*results)
-        if look_ahead and self.looks_ahead:
-            self._lookahead = self._start_next_pass(requests, rows, choices)
+        decisions = Decisions(choices, groups, [self._check(group, choices, hidden) for group in groups])
+        pending = PendingDraws(draws, rows, *decisions) if draws else PendingOutputs(rows, *decisions)
+        if look_ahead and self.looks_ahead and draws:
+            self._lookahead = start_next_step(self.forward_graphs, requests, draws)
+        elif look_ahead and self.looks_ahead:
+            self._lookahead = start_next_pass(
+                self.forward_graphs, requests, drafts, rows, decisions, self._batch_tokens
+            )
         return pending
 
     def read(self, sequences: Sequence[DecodingAlgorithm], with_hidden: bool) -> ModelOutput:
@@ -144,32 +161,13 @@ class ModelRunner:
     def recover(self) -> None:
         """Clean up after a failed pass. This raises if the device is beyond use."""
         self._lookahead = None
-        for gpu in (device for device in self.models.devices if device.type == "cuda"):
-            torch.cuda.synchronize(gpu)
+        self.models.synchronize()
         self.release_idle_memory()
 
     def release_idle_memory(self) -> None:
         self._max_eager_rows = 0
         if self.models.device.type == "cuda":
             torch.cuda.empty_cache()
-
-    def _start_next_pass(self, requests: Sequence[Request], rows: LogitRows, choices: Tensor) -> Lookahead | None:
-        members: dict[Request, tuple[int, int, Segment]] = {}
-        for request, wanted in zip(requests, rows.requests, strict=False):
-            if (segment := request.algorithm.predict_next_segment(wanted.share)) is None:
-                return None
-            members[request] = len(members), request.allocations, segment
-        builder = BatchBuilder.of([([member[2]], request.page_tables) for request, member in members.items()])
-        if builder.tokens > self._batch_tokens:
-            return None
-        places = upload(self.models.device, places=builder.rows_of(rows))["places"]
-
-        def commit(ids: Tensor) -> None:
-            """Write the commits into the ids. A row with NaN logits fails later, and needs a valid id until then."""
-            tokens = torch.where(choices[:, COMMITTED] > 0, choices[:, TOKEN], self._special.mask)
-            ids.index_copy_(0, places, tokens.int().clamp_(0, self.models.actor.card.vocab_size - 1))
-
-        return Lookahead(builder, self.forward_graphs.forward(builder, commit), members)
 
     def _locate(self, builder: BatchBuilder, rows: LogitRows) -> tuple[np.ndarray, list[Span], np.ndarray | None]:
         card = self.models.actor.card
@@ -234,8 +232,9 @@ class ModelRunner:
                 static_hidden[: len(hidden)] = hidden
             sizes = [size for size in _CHECKED_SEQUENCES if size * width <= _CHECKED_ROWS]
             work = partial(_fused_check, group, self._choices, static_hidden)
-            if (answers := self.graphs.run((group.kind, group.method, width), sizes, work, arrays)) is not None:
-                return answers[:sequences]
+            answers = self.graphs.run((group.kind, group.method, width), sizes, work, arrays, shares_memory=True)
+            if answers is not None:
+                return answers[:sequences].clone()
         return _fused_check(group, choices, hidden, upload(choices.device, **arrays))
 
 

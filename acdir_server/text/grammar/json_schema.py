@@ -5,20 +5,16 @@ A rewrite may admit fewer values than the original, but never more.
 
 import copy
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
 from acdir_server.text.grammar.limits import SCHEMA_DEPTH
 from acdir_server.text.grammar.numbers import adapt_numbers, listed
 from acdir_server.text.grammar.validation import LOOK_AROUND, first_error
-
-Schema = dict[str, Any]
+from acdir_server.text.schema_references import ANNOTATIONS, Schema, resolved, target
 
 _IN_VALUES = ("properties", "patternProperties")
 _DIRECT = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "deprecated"}
 
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _DOMAIN = r"([a-z0-9]{1,30}(-[a-z0-9]{1,30})?\.){1,3}[a-z]{2,24}"
@@ -73,36 +69,15 @@ def _measure_depth(schema: Schema, root: Schema, above: int, reached: dict[int, 
 def _children(schema: Schema, root: Schema) -> Iterator[Schema]:
     groups = [list(schema[name].values()) for name in _IN_VALUES if isinstance(schema.get(name), dict)]
     groups += [each if isinstance(each := schema.get(name), list) else [each] for name in _DIRECT]
-    return (each for each in itertools.chain([_target(schema, root)], *groups) if isinstance(each, dict))
-
-
-def _target(schema: Schema, root: Schema) -> Any:
-    """Return what `$ref` points to, or None. Other references than JSON pointers are left to llguidance."""
-    reference = schema.get("$ref")
-    if not isinstance(reference, str) or not re.match("#(/|$)", reference):
-        return None
-    found: Any = root
-    for part in unquote(reference).split("/")[1:]:
-        entries = {str(index): each for index, each in enumerate(found)} if isinstance(found, list) else found
-        found = entries.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(entries, dict) else None
-    return found
-
-
-def _resolved(schema: Any, root: Schema) -> Any:
-    """Follow references that have nothing but annotations beside them."""
-    for _ in range(SCHEMA_DEPTH):
-        if not (isinstance(schema, dict) and schema.keys() - _ANNOTATIONS == {"$ref"}):
-            break
-        schema = _target(schema, root)
-    return schema
+    return (each for each in itertools.chain([target(schema, root)], *groups) if isinstance(each, dict))
 
 
 def _adapt_property_names(schema: Schema, root: Schema) -> None:
     """Turn the key type of a dict or record into `properties` or `patternProperties`."""
-    names = _resolved(schema.get("propertyNames"), root)
+    names = resolved(schema.get("propertyNames"), root)
     if not (names is True or isinstance(names, dict)):
         return
-    rules = {} if names is True else {key: each for key, each in names.items() if key not in _ANNOTATIONS}
+    rules = {} if names is True else {key: each for key, each in names.items() if key not in ANNOTATIONS}
     if rules.get("type") == "string":
         del rules["type"]
     values = schema.get("additionalProperties", True)
@@ -186,7 +161,7 @@ def _adapt_one_of(schema: Schema, root: Schema) -> None:
 
 def _alternatives(schema: Any, root: Schema, seen: set[int]) -> list[Schema]:
     """Return a schema's branches, flattening nested unions. An empty schema stands for an unknown branch."""
-    schema = _resolved(schema, root)
+    schema = resolved(schema, root)
     if not isinstance(schema, dict) or id(schema) in seen:
         return [{}]
     seen.add(id(schema))
@@ -212,5 +187,5 @@ def _discriminator(one: Schema, other: Schema, root: Schema) -> str | None:
     first, second = one.get("properties"), other.get("properties")
     if _types(one) & _types(other) != {"object"} or not (isinstance(first, dict) and isinstance(second, dict)):
         return None
-    tags = [name for name in first if _differ(_resolved(first[name], root), _resolved(second.get(name), root))]
+    tags = [name for name in first if _differ(resolved(first[name], root), resolved(second.get(name), root))]
     return min(tags, key=lambda name: name not in (one.get("required") or ()), default=None)

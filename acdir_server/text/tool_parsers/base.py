@@ -29,6 +29,7 @@ class Terms(Protocol):
 class CallFormat(ABC):
     """A call is `opener`, a body and `closer`. Formats hold no state, and are pickled with jobs."""
 
+    parser_names: tuple[str, ...]  # vLLM's values of `--tool-call-parser` for this format.
     opener: str
     closer: str
     body_start: str  # How every body begins, after any whitespace. An opener before other text is streamed at once.

@@ -25,6 +25,7 @@ _NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
 
 
 class Gemma(CallFormat):
+    parser_names = ("gemma4",)
     opener, closer, body_start = "<|tool_call>", "<tool_call|>", "call:"
     markers = (opener, closer, QUOTE, "<|tool_response>", "<tool_response|>", "<|tool>", "<tool|>")
     separator = ""

@@ -3,13 +3,12 @@
 A value with a keyword that these rules lack, such as `pattern`, is written in JSON, where llguidance enforces it.
 """
 
-import functools
 import json
 import operator
 import re
 from typing import Any
-from urllib.parse import unquote
 
+from acdir_server.text.schema_references import standalone, target
 from acdir_server.text.tool_parsers.base import Schema, Terms
 
 QUOTE = '<|"|>'
@@ -67,7 +66,7 @@ class _Rules:
     def _body(self, schema: Schema) -> str:
         keywords = schema.keys() & _CONSTRAINTS
         if keywords == {"$ref"}:
-            return self._value(_target(schema["$ref"], self._root))
+            return self._value(target(schema, self._root))
         if keywords in ({"anyOf"}, {"oneOf"}) or (keywords == {"allOf"} and len(schema["allOf"]) == 1):
             branches = schema[keywords.pop()]  # A value that fits two branches of a `oneOf` fails the final check.
             return " | ".join(map(self._value, branches)) or self._json(schema)
@@ -142,10 +141,7 @@ class _Rules:
         return self._terms.text(f"{key if is_bare else json.dumps(key, ensure_ascii=False)}:")
 
     def _json(self, schema: Schema) -> str:
-        """Return a term for the value in JSON. If the schema has references, it takes the whole one along."""
-        if schema is not self._root and '"$ref"' in json.dumps(schema):
-            schema = _rebased(schema) | {"$defs": {"whole": _rebased(self._root)}}
-        return self._terms.json(schema)
+        return self._terms.json(standalone(schema, self._root))
 
 
 def _bounds(schema: Schema, name: str) -> tuple[int, int]:
@@ -157,21 +153,3 @@ def _bounds(schema: Schema, name: str) -> tuple[int, int]:
 
 def _times(least: int, most: int) -> str:
     return f"{{{least},{most if most < _UNBOUNDED - 1 else ''}}}"
-
-
-def _target(reference: str, root: Schema) -> Any:
-    """Return what a JSON pointer through objects points to."""
-    start, *parts = unquote(reference).split("/")
-    keys = (part.replace("~1", "/").replace("~0", "~") for part in parts)
-    return functools.reduce(operator.getitem, keys, {"#": root}[start])
-
-
-def _rebased(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_rebased(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    rebased = {key: _rebased(each) for key, each in value.items()}
-    if isinstance(reference := value.get("$ref"), str) and re.match("#(/|$)", reference):
-        rebased["$ref"] = "#/$defs/whole" + reference[1:]
-    return rebased

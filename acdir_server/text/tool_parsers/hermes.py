@@ -7,6 +7,7 @@ from acdir_server.text.tool_parsers.json_calls import read_json_call
 
 
 class Hermes(CallFormat):
+    parser_names = ("hermes",)
     opener, closer, body_start = "<tool_call>", "</tool_call>", "{"
     markers = (opener, closer, "<tool_response>", "</tool_response>", "<tools>", "</tools>")
 

@@ -7,6 +7,7 @@ from acdir_server.text.tool_parsers.json_calls import read_json_call
 
 
 class LlamaJson(CallFormat):
+    parser_names = ("llama3_json",)
     opener, closer, body_start = "{", "", '"'
     markers = ()  # Each result has a turn of its own. The optional `<|python_tag|>` is special, so it has no text.
     is_parallel = False

@@ -3,6 +3,9 @@
 // Behind a proxy, the server cannot tell its own pages by their Origin.
 export const OWN_PAGE = { "x-acdir-page": "1" };
 
+// The page's address may choose an adapter and a critic, as in /?model=sql&critic=large.
+const CHOSEN = Object.fromEntries([...new URLSearchParams(location.search)].filter(([name]) => ["model", "critic"].includes(name)));
+
 export class ApiError extends Error {
   constructor({ message, param, code }, status) {
     super(message);
@@ -23,10 +26,10 @@ export async function call(path, key, options = {}) {
 }
 
 export async function about(key) {
-  return (await call("playground/about", key)).json();
+  return (await call(`playground/about${Object.keys(CHOSEN).length ? `?${new URLSearchParams(CHOSEN)}` : ""}`, key)).json();
 }
 
-const asTraced = (request) => JSON.stringify({ ...request, stream: true, trace: true });
+const asTraced = (request) => JSON.stringify({ ...CHOSEN, ...request, stream: true, trace: true });
 
 // The settings that the server would decode this request with. A trace's size can limit the canvas.
 export async function plan(request, key) {

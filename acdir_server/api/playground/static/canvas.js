@@ -43,19 +43,26 @@ export class Canvas {
   }
 
   #boundsOf(block) {
-    const { length, block_length: blockLength, block_offset: offset = 0 } = this.steps[0].canvas;
+    const { block_length: blockLength, block_offset: offset = 0 } = this.steps[0].canvas;
+    const length = this.#length();
     return [block, block + 1].map((each) => Math.min(Math.max(each * blockLength - offset, 0), length));
   }
 
+  // A sampler plug-in may grow the canvas.
+  #length() {
+    return this.steps.reduce((longest, step) => Math.max(longest, step.length ?? 0), this.steps[0].canvas.length);
+  }
+
   #extend(reach) {
-    const { length } = this.steps[0].canvas;
+    const length = this.#length();
     const wanted = length <= LONGEST_DRAWN_WHOLE ? length : Math.min(Math.ceil(reach / PART_LENGTH) * PART_LENGTH, length);
     if (wanted <= this.#drawn.length) return;
     // All are inserted at once: under dir="auto", each insertion makes the browser search the canvas for text.
     const parts = document.createDocumentFragment();
     for (let position = this.#drawn.length; position < wanted; position++) {
       if (position % PART_LENGTH === 0) parts.appendChild(document.createElement("span")).className = "part";
-      this.#drawn.push({ span: parts.lastChild.appendChild(document.createElement("span")) });
+      const part = parts.lastChild ?? this.#drawn.at(-1).span.parentNode;
+      this.#drawn.push({ span: part.appendChild(document.createElement("span")) });
     }
     this.#rest.before(parts);
     this.#rest.textContent = wanted < length ? `and ${(length - wanted).toLocaleString("en")} more masks` : "";
