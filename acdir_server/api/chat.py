@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
-from acdir_server.api.replies import Json, ReplyBuilder, ending, finite_logprob
+from acdir_server.api.replies import Json, ReplyBuilder, ending, finite_logprob, prompt_ids
 from acdir_server.api.schemas import EXAMPLE_PROMPT, TokenListingRequest, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
@@ -104,14 +104,13 @@ class ChatReply(ReplyBuilder):
         self._readers: dict[Job, ReplyReader] = {}  # Of the choices whose streams have begun.
         self._spells_ids = body.return_tokens_as_token_ids
 
-    def whole_lazily(self, results: Sequence[Result]) -> Json:
-        """vLLM's clients read a chat's `prompt_token_ids` beside the choices, in a stream too."""
-        prompt = {"prompt_token_ids": self.jobs[0].prompt.ids} if self.body.return_token_ids else {}
-        return prompt | super().whole_lazily(results)
+    def whole(self, results: Sequence[Result]) -> Json:
+        """Return the reply. vLLM's clients read a chat's `prompt_token_ids` beside the choices, in a chunk too."""
+        return prompt_ids(self.jobs[0]) | super().whole(results)
 
     def _chunk(self, choices: list[Json]) -> Json:
-        prompt = {key: choice[key] for choice in choices if (key := "prompt_token_ids") in choice}
-        return prompt | super()._chunk(choices)
+        has_prompt = any("prompt_token_ids" in choice for choice in choices)
+        return (prompt_ids(self.jobs[0]) if has_prompt else {}) | super()._chunk(choices)
 
     def _whole_choice(self, result: Result) -> Json:
         message = result.message

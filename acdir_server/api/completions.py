@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, SkipValidation, field_validator
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.replies import Json, ReplyBuilder, finite_logprob
-from acdir_server.api.schemas import EXAMPLE_PROMPT, TokenListingRequest, is_ids, openapi_body, split_prompts
+from acdir_server.api.schemas import EXAMPLE_PROMPT, TokenListingRequest, is_text_or_ids, openapi_body, split_prompts
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result, TokenLogprob
@@ -45,7 +45,7 @@ class CompletionRequest(TokenListingRequest):
     def _check_prompt(cls, prompt: Any, _: Any) -> Any:
         # Checked manually: pydantic's union would report every element of a long list once for each member type.
         prompts = split_prompts(prompt)
-        if not prompts or not all(isinstance(each, str) or is_ids(each) for each in prompts):
+        if not prompts or not all(map(is_text_or_ids, prompts)):
             raise ValueError("give a string, a list of token ids, or a list of either")
         return prompt
 

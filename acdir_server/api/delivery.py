@@ -96,7 +96,7 @@ class Delivery(Response):
         headers = {"x-request-id": self._request_id}
         if not self._is_large:
             return json_response(self._reply.whole(results), headers=headers)
-        body = await asyncio.to_thread(lambda: encode_in_pieces(self._reply.whole_lazily(results)))
+        body = await asyncio.to_thread(lambda: encode_in_pieces(self._reply.whole(results)))
         return Response(body, headers=headers, media_type="application/json")
 
     async def _stream(self, events: EventStream, send: Send) -> None:

@@ -11,7 +11,7 @@ from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.fim import EditorRequest
 from acdir_server.api.official_fields import translate_official_fields
-from acdir_server.api.replies import Json, ending
+from acdir_server.api.replies import Json, Reply, ending
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import openapi_body
 from acdir_server.api.wire import json_response
@@ -112,17 +112,16 @@ class _Fitter:
         return data | texts | {"max_tokens": max_tokens, "max_completion_tokens": None, "n": body.n_cmpl or body.n}
 
 
-class InfillReply:
-    def __init__(self, body: InfillRequest, jobs: Sequence[Job], model: str, is_cut: bool) -> None:
-        self.body, self.jobs = body, jobs
-        self.estimated_bytes = sum(estimate_reply_bytes(body, jobs).values())
-        self._model, self._is_cut = model, is_cut
+class InfillReply(Reply):
+    body: InfillRequest
+
+    def __init__(self, body: InfillRequest, jobs: Sequence[Job], config: EngineConfig, is_cut: bool) -> None:
+        super().__init__(body, jobs, config, sum(estimate_reply_bytes(body, jobs).values()))
+        self._is_cut = is_cut
 
     def whole(self, results: Sequence[Result]) -> Any:
         choices = list(map(self._choice, pick_best(results)))
         return choices if len(choices) > 1 else choices[0]
-
-    whole_lazily = whole
 
     def _choice(self, result: Result) -> Json:
         stats, content = result.stats, within_indentation(result.text, self.body.n_indent)
@@ -130,7 +129,7 @@ class InfillReply:
         timings = {"prompt_n": stats["prompt_tokens"], "predicted_n": tokens, "predicted_ms": 1000 * seconds}
         reply = {
             "content": content,
-            "model": self._model,
+            "model": self.model,
             "stop": True,
             "stop_type": "eos" if result.finish_reason == "stop" and content == result.text else "limit",
             "truncated": self._is_cut,
@@ -161,5 +160,4 @@ async def infill(request: Request) -> Response:
         body, jobs = await context.parser.plan(request, InfillRequest, context.service.load().waiting, fitter)
     except _NothingToPredict:
         return json_response({"content": ""})
-    model = jobs[0].settings.model or context.config.model_id
-    return submit(context, InfillReply(body, jobs, model, fitter.has_cut))
+    return submit(context, InfillReply(body, jobs, context.config, fitter.has_cut))

@@ -10,11 +10,11 @@ from acdir_server.api.chat import Message
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.limits import check_count
-from acdir_server.api.replies import Json, usage_object
-from acdir_server.api.reply_size import ROW_BYTES
+from acdir_server.api.replies import Json, Reply
+from acdir_server.api.reply_size import ROW_BYTES, check_reply_size
 from acdir_server.api.request_ids import with_client_id
 from acdir_server.api.request_parser import retry_count
-from acdir_server.api.schemas import EXAMPLE_PROMPT, is_ids, openapi_body
+from acdir_server.api.schemas import EXAMPLE_PROMPT, is_text_or_ids, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result
@@ -51,14 +51,14 @@ class JudgeRequest(RequestSettings):
     @field_validator("prompt", mode="wrap")
     @classmethod
     def _check_prompt(cls, given: Any, _: Any) -> Any:
-        if not _is_text_or_ids(given):
+        if not is_text_or_ids(given):
             raise ValueError("give one string, or one list of token ids")
         return given
 
     @field_validator("answers", mode="wrap")
     @classmethod
     def _check_answers(cls, given: Any, _: Any) -> Any:
-        if not (isinstance(given, list) and given and all(map(_is_text_or_ids, given))):
+        if not (isinstance(given, list) and given and all(map(is_text_or_ids, given))):
             raise ValueError("give a list of one or more answers, each a string or a list of token ids")
         return given
 
@@ -73,26 +73,17 @@ class JudgeRequest(RequestSettings):
         return RequestSettings.model_validate(self.named(RequestSettings))
 
 
-def _is_text_or_ids(given: Any) -> bool:
-    return isinstance(given, str) or is_ids(given)
+class JudgeReply(Reply):
+    id_prefix = "judge-acdir-"
 
-
-class JudgeReply:
     def __init__(self, body: JudgeRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
-        self.body = body
-        self.jobs = jobs
         self._answer_tokens = sum(len(job.answer or ()) for job in jobs)
-        self.estimated_bytes = len(jobs) * ROW_BYTES + self._answer_tokens * _TOKEN_BYTES
-        self._config = config
+        super().__init__(body, jobs, config, len(jobs) * ROW_BYTES + self._answer_tokens * _TOKEN_BYTES)
 
     def whole(self, results: Sequence[Result]) -> Json:
-        reply = self.whole_lazily(results)
-        return reply | {"data": list(reply["data"])}
-
-    def whole_lazily(self, results: Sequence[Result]) -> Json:
-        """Return the reply with `data` as an iterator. `usage` counts the prompt once, and every answer."""
+        """Return the reply. `usage` counts the prompt once, and every answer."""
         results = sorted(results, key=lambda result: result.job.item_index)
-        first, row = self.jobs[0], results[0].stats
+        row = results[0].stats
         data = (
             {
                 "index": result.job.item_index,
@@ -103,14 +94,8 @@ class JudgeReply:
             for result in results
             if result.judged
         )
-        return {
-            "id": f"judge-acdir-{first.request_id}",
-            "object": "list",
-            "created": int(first.received),
-            "model": first.settings.model or self._config.model_id,
-            "data": data,
-            "usage": usage_object(row["prompt_tokens"] + self._answer_tokens, 0, row["cached_tokens"], self._config),
-        }
+        usage = self._usage_object(row["prompt_tokens"] + self._answer_tokens, 0, row["cached_tokens"])
+        return self._head("list") | {"data": data, "usage": usage}
 
 
 @router.post("/v1/judge", openapi_extra=openapi_body(JudgeRequest))
@@ -134,12 +119,6 @@ def _plan(context: Context, data: Mapping[str, Any], waiting: int, retries: int)
     parser.refuse_overlong(prompt)
     parser.check_room(len(body.answers), waiting)
     reply = JudgeReply(body, context.planner.judging_jobs(prompt, body.answers, settings, retries), context.config)
-    if reply.estimated_bytes > options.max_reply_bytes:
-        raise RequestError(
-            f"A reply may have at most {options.max_reply_bytes} bytes (--max_reply_bytes), and these answers' scores "
-            f"could take {reply.estimated_bytes}. Send fewer answers at once.",
-            "answers",
-            "limit_exceeded",
-        )
+    check_reply_size(reply.estimated_bytes, "answers' scores", "Send fewer answers at once", options, "answers")
     parser.warn_of_idle_fields(settings, reply.jobs[0].settings)
     return reply

@@ -10,11 +10,11 @@ from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
 from acdir_server.api.limits import check_count
 from acdir_server.api.official_fields import translate_official_fields
-from acdir_server.api.replies import Json, finite_logprob, usage_object
-from acdir_server.api.reply_size import ROW_BYTES
+from acdir_server.api.replies import Json, Reply, finite_logprob
+from acdir_server.api.reply_size import ROW_BYTES, check_reply_size
 from acdir_server.api.request_ids import with_client_id
 from acdir_server.api.request_parser import retry_count
-from acdir_server.api.schemas import is_ids, openapi_body
+from acdir_server.api.schemas import is_text_or_ids, openapi_body
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Likelihood, Result
@@ -39,7 +39,7 @@ class ScoringItem(BaseModel):
     @classmethod
     def _check(cls, given: Any, _: Any) -> Any:
         # Checked manually: pydantic's union would report an error for every element of a long list.
-        if not (isinstance(given, str) or is_ids(given)):
+        if not is_text_or_ids(given):
             raise ValueError("give a string, or a list of token ids")
         return given
 
@@ -73,7 +73,7 @@ def _check_masked_tokens(jobs: Sequence[Job]) -> None:
     if total > MAX_MASKED_TOKENS:
         raise RequestError(
             f"Items times samples times continuation tokens may be at most {MAX_MASKED_TOKENS}, and are {total} here. "
-            "Send fewer items at once, or lower samples.",
+            "Send fewer items or masks at once, or lower samples.",
             "samples",
             "limit_exceeded",
         )
@@ -86,30 +86,20 @@ def _entry(likelihood: Likelihood) -> Json:
     return entry
 
 
-class LikelihoodReply:
+class LikelihoodReply(Reply):
+    id_prefix = "score-acdir-"
+
     def __init__(self, body: LoglikelihoodRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
-        self.body = body
-        self.jobs = jobs
         positions = sum(len(mask) for item in body.items for mask in item.masks or ())
-        self.logprob_bytes = positions * _LOGPROB_BYTES
-        self.estimated_bytes = len(body.items) * ROW_BYTES + self.logprob_bytes
-        self._config = config
+        super().__init__(body, jobs, config, len(body.items) * ROW_BYTES + positions * _LOGPROB_BYTES)
 
     def whole(self, results: Sequence[Result]) -> Json:
         """Return the reply. Items with the same context share a stats row, and `usage` counts that context once."""
         data = [_entry(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
-        rows, first = [result.stats for result in results], self.jobs[0]
+        rows = [result.stats for result in results]
         tokens = sum(row["prompt_tokens"] + row["scored_tokens"] for row in rows)
-        return {
-            "id": f"score-acdir-{first.request_id}",
-            "object": "list",
-            "created": int(first.received),
-            "model": first.settings.model or self._config.model_id,
-            "data": sorted(data, key=lambda entry: entry["index"]),
-            "usage": usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows), self._config),
-        }
-
-    whole_lazily = whole
+        usage = self._usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows))
+        return self._head("list") | {"data": sorted(data, key=lambda entry: entry["index"]), "usage": usage}
 
 
 @router.post("/v1/loglikelihood", openapi_extra=openapi_body(LoglikelihoodRequest))
@@ -120,13 +110,7 @@ async def loglikelihood(request: Request) -> Response:
     body, jobs = await context.parser.read(request, lambda data: _plan(context, data, waiting, retry_count(request)))
     _check_masked_tokens(jobs)
     reply = LikelihoodReply(body, with_client_id(jobs, request.scope), context.config)
-    if reply.logprob_bytes > (limit := context.options.max_reply_bytes):
-        raise RequestError(
-            f"A reply may have at most {limit} bytes (--max_reply_bytes), and these masks' scores could take "
-            f"{reply.logprob_bytes}. Send fewer masks at once.",
-            "items",
-            "limit_exceeded",
-        )
+    check_reply_size(reply.estimated_bytes, "items' scores", "Send fewer items or masks", context.options, "items")
     return submit(context, reply)
 
 

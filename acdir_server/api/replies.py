@@ -1,8 +1,8 @@
-"""The parts that chat and completion replies share: choices, stream chunks and usage."""
+"""What replies share: the model's name, usage, and the choices and stream chunks of chats and completions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.schemas import GenerationRequest
@@ -13,52 +13,60 @@ Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-class Reply(Protocol):
-    """The interface through which `Delivery` sends any endpoint's reply."""
-
-    body: Any
-    jobs: Sequence[Job]
-    estimated_bytes: int
-
-    def whole(self, results: Sequence[Result]) -> Json: ...
-
-    def whole_lazily(self, results: Sequence[Result]) -> Json: ...
-
-
-class ReplyBuilder:
-    """Builds the reply to one request, whole or in chunks."""
+class Reply:
+    """The reply to one request of any endpoint, which `Delivery` sends."""
 
     id_prefix: str
-    whole_object: str
-    chunk_object: str
+    body: Any
 
-    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
+    def __init__(self, body: Any, jobs: Sequence[Job], config: EngineConfig, estimated_bytes: int) -> None:
         self.body = body
         self.jobs = jobs
+        self.config = config
+        self.estimated_bytes = estimated_bytes
+        self.model = jobs[0].settings.model or config.model_id
+
+    def whole(self, results: Sequence[Result]) -> Any:
+        """Return the reply. Long lists are iterators: as objects, logprobs take ten times the memory of JSON."""
+        raise NotImplementedError
+
+    def _head(self, kind: str) -> Json:
+        job = self.jobs[0]
+        return {
+            "id": self.id_prefix + job.request_id,
+            "object": kind,
+            "created": int(job.received),
+            "model": self.model,
+        }
+
+    def _usage_object(self, prompt: int, completion: int, cached: int) -> Json:
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        if self.config.card.block_causal:  # Only block-causal models have a prefix cache.
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage
+
+
+class ReplyBuilder(Reply):
+    """Builds a reply that has `choices`, whole or in chunks."""
+
+    whole_object: str
+    chunk_object: str
+    body: GenerationRequest
+
+    def __init__(self, body: GenerationRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
+        super().__init__(body, jobs, config, sum(estimate_reply_bytes(body, jobs).values()))
         self.tokenizer = config.tokenizer
-        self._config = config
         self.wants_logprobs = jobs[0].settings.top_logprobs is not None
         self.wants_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self.estimated_bytes = sum(estimate_reply_bytes(body, jobs).values())
-        self._head = {
-            "id": self.id_prefix + jobs[0].request_id,
-            "created": int(jobs[0].received),
-            "model": jobs[0].settings.model or config.model_id,
-        }
         self._sent_prompts: set[Job] = set()  # The choices whose streams have had their `prompt_token_ids`.
 
     def whole(self, results: Sequence[Result]) -> Json:
-        reply = self.whole_lazily(results)
-        return reply | {"choices": list(reply["choices"])}
-
-    def whole_lazily(self, results: Sequence[Result]) -> Json:
-        """Return the reply with `choices` as an iterator: as objects, logprobs take ten times the memory of JSON."""
         picked = pick_best(results)
         choices = (
-            self._whole_choice(result) | _prompt_ids(result.job) | _token_ids(result.job, result) | {"index": index}
+            self._whole_choice(result) | prompt_ids(result.job) | _token_ids(result.job, result) | {"index": index}
             for index, result in enumerate(picked)
         )
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(results)}
+        return {**self._head(self.whole_object), "choices": choices, "usage": self._usage(results)}
 
     def opening_chunks(self) -> list[Json]:
         return [self._chunk_of(job, self._choice(job, text, [])) for job in self.jobs if (text := self._opening(job))]
@@ -80,23 +88,22 @@ class ReplyBuilder:
         by_prompt = defaultdict(list)
         for each in results:
             by_prompt[each.job.item_index // each.job.settings.candidates].append(each.stats)
-        return usage_object(
+        return self._usage_object(
             prompt=sum(rows[0]["prompt_tokens"] for rows in by_prompt.values()),
             completion=sum(each.stats["completion_tokens"] for each in results),
             cached=sum(min(row["cached_tokens"] for row in rows) for rows in by_prompt.values()),
-            config=self._config,
         )
 
     def _chunk_of(self, job: Job, choice: Json, delta: Delta | None = None) -> Json:
-        """Return a choice's chunk. Under `return_token_ids` it has the new tokens, and the first has the prompt's."""
+        """Return a choice's chunk. `return_token_ids` adds the new ids, and the prompt's to a choice's first chunk."""
         if job not in self._sent_prompts:
             self._sent_prompts.add(job)
-            choice |= _prompt_ids(job)
+            choice |= prompt_ids(job)
         return self._chunk([choice | _token_ids(job, delta)])
 
     def _chunk(self, choices: list[Json]) -> Json:
         usage: Json = {"usage": None} if self.wants_usage else {}
-        return {**self._head, "object": self.chunk_object, "choices": choices, **usage}
+        return {**self._head(self.chunk_object), "choices": choices, **usage}
 
     def _choice(self, job: Job, text: Json, logprobs: Sequence[TokenLogprob]) -> Json:
         given = self.wants_logprobs and (logprobs or not self.body.stream)
@@ -123,7 +130,7 @@ class ReplyBuilder:
         raise NotImplementedError
 
 
-def _prompt_ids(job: Job) -> Json:
+def prompt_ids(job: Job) -> Json:
     return {"prompt_token_ids": job.prompt.ids} if job.settings.return_token_ids else {}
 
 
@@ -142,10 +149,3 @@ def ending(result: Result, has_calls: bool = False) -> Json:
     reason = "tool_calls" if has_calls and result.finish_reason == "stop" else result.finish_reason
     trace = {"trace": result.trace} if result.job.settings.trace else {}
     return {"finish_reason": reason, "acdir": result.stats | trace}
-
-
-def usage_object(prompt: int, completion: int, cached: int, config: EngineConfig) -> Json:
-    usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-    if config.card.block_causal:  # Only block-causal models have a prefix cache.
-        usage["prompt_tokens_details"] = {"cached_tokens": cached}
-    return usage

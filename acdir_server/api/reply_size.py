@@ -41,18 +41,22 @@ _REMEDIES = {
 def fit_reply_size(body: GenerationRequest, jobs: list[Job], options: ServerOptions) -> list[Job]:
     """Return the jobs if their reply is within the limit. Open-ended ones are shortened first, to the usual length."""
     sizes = estimate_reply_bytes(body, jobs)
-    if (total := sum(sizes.values())) > options.max_reply_bytes:
-        longest = max(job.settings.gen_length for job in jobs)
-        if jobs[0].open_ended and longest > USUAL_GEN_LENGTH:
-            return fit_reply_size(body, [_cut(job, max(longest // 2, USUAL_GEN_LENGTH)) for job in jobs], options)
-        largest = max(sizes, key=sizes.__getitem__)
+    total, longest = sum(sizes.values()), max(job.settings.gen_length for job in jobs)
+    if total > options.max_reply_bytes and jobs[0].open_ended and longest > USUAL_GEN_LENGTH:
+        return fit_reply_size(body, [_cut(job, max(longest // 2, USUAL_GEN_LENGTH)) for job in jobs], options)
+    largest = max(sizes, key=sizes.__getitem__)
+    check_reply_size(total, f"{len(jobs)} choices", _REMEDIES[largest], options, largest)
+    return jobs
+
+
+def check_reply_size(size: int, what: str, remedy: str, options: ServerOptions, param: str) -> None:
+    if size > options.max_reply_bytes:
         raise RequestError(
-            f"A reply may have at most {options.max_reply_bytes} bytes (--max_reply_bytes), and these {len(jobs)} "
-            f"choices could take {total}. {_REMEDIES[largest]}.",
-            largest,
+            f"A reply may have at most {options.max_reply_bytes} bytes (--max_reply_bytes), and these {what} could "
+            f"take {size}. {remedy}.",
+            param,
             "limit_exceeded",
         )
-    return jobs
 
 
 def _cut(job: Job, length: int) -> Job:

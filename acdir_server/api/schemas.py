@@ -73,8 +73,8 @@ def split_prompts(prompt: Any) -> list[Any]:
     return prompt if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int)) else [prompt]
 
 
-def is_ids(prompt: Any) -> bool:
-    return isinstance(prompt, list) and all(type(each) is int for each in prompt)
+def is_text_or_ids(given: Any) -> bool:
+    return isinstance(given, str) or (isinstance(given, list) and all(type(each) is int for each in given))
 
 
 class Error(BaseModel):

@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from acdir_server.errors import RequestError
 
-# ASCII only: some clients split a stream into lines at U+0085 and U+2028 too.
-_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+# ASCII only: some clients split a stream into lines at U+0085 and U+2028 too. `default` encodes iterators.
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list)
 _ITEMS_PER_PIECE = 32
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

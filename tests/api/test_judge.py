@@ -8,7 +8,7 @@ from acdir_server.metrics.demo_task import problems
 from acdir_server.client import Client
 from acdir_server.settings.in_force import JUDGING_SETTINGS
 from acdir_server.text.prompts import PROMPT_SETTINGS
-from tests.api.harness import JUDGE, QUESTION, Server, chat_body, error_of, tiny_flags, wait_for
+from tests.api.harness import JUDGE, LOGLIKELIHOOD, QUESTION, Server, chat_body, error_of, tiny_flags, wait_for
 
 ANSWER = "So 12 + 30 = 42 in all. The answer is 42."
 ENDLESS = {"prompt": "a", "n": 3, "gen_length": 2000, "ignore_eos": True, "stream": True}
@@ -115,6 +115,8 @@ def test_the_key_and_the_servers_limits_apply(tmp_path):
         body = {"prompt": QUESTION, "answers": [[40] * 2000] * 3}
         assert error_of(server.http.post(JUDGE, json=body, headers={"authorization": "Bearer other"}), 401)
         assert "--max_reply_bytes" in error_of(server.post(JUDGE, body))["message"]
+        item = {"context": "a", "continuation": [5] * 100, "masks": [list(range(100))] * 100}
+        assert "could take 202500" in error_of(server.post(LOGLIKELIHOOD, {"items": [item]}))["message"]
         assert "--max_waiting_sequences" in error_of(server.post(JUDGE, body | {"answers": ["a"] * 4}))["message"]
         with server.http.stream("POST", "/v1/completions", json=ENDLESS):
             server.wait_until(running=1, waiting=2)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from acdir_server.api.errors import ApiError
-from acdir_server.api.replies import Json, ending
+from acdir_server.api.replies import Json, Reply, ending
 from acdir_server.api.reply_size import estimate_reply_bytes
 from acdir_server.api.responses.output_items import OutputItems
 from acdir_server.api.responses.request import ResponsesRequest
@@ -15,18 +15,15 @@ from acdir_server.jobs import Delta, Event, Job, Result, pick_best
 from acdir_server.settings.tools import NamedChoice
 
 
-class ResponseReply:
+class ResponseReply(Reply):
     def __init__(self, body: ResponsesRequest, jobs: Sequence[Job], config: EngineConfig) -> None:
-        self.body = body
-        self.jobs = jobs
-        self.estimated_bytes = sum(estimate_reply_bytes(body, jobs).values())
-        self._config = config
+        super().__init__(body, jobs, config, sum(estimate_reply_bytes(body, jobs).values()))
         settings, choice = jobs[0].settings, body.tool_choice
         self.begun: Json = {
             "id": f"resp-acdir-{jobs[0].request_id}",
             "object": "response",
             "created_at": int(jobs[0].received),
-            "model": settings.model or config.model_id,
+            "model": self.model,
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id")),
@@ -52,8 +49,6 @@ class ResponseReply:
             pass
         return self.ended(items.finished, best, results)
 
-    whole_lazily = whole
-
     def ended(self, output: list[Json], best: Result, results: Sequence[Result]) -> Json:
         status = status_of(best)
         return self.begun | {
@@ -67,7 +62,7 @@ class ResponseReply:
     def _usage(self, results: Sequence[Result]) -> Json:
         """Return `usage`. Under `best_of`, the prompt counts once, and every candidate's tokens count."""
         prompt, cached = results[0].stats["prompt_tokens"], min(each.stats["cached_tokens"] for each in results)
-        written = prompt - cached if self._config.card.block_causal else 0
+        written = prompt - cached if self.config.card.block_causal else 0
         output = sum(each.stats["completion_tokens"] for each in results)
         return {
             "input_tokens": prompt,
@@ -84,7 +79,7 @@ class ResponseReply:
             return 0
 
         def has_ended(count: int) -> bool:
-            return thoughts.closer in self._config.tokenizer.decode(ids[:count], skip_special=False)
+            return thoughts.closer in self.config.tokenizer.decode(ids[:count], skip_special=False)
 
         return bisect.bisect_left(range(len(ids)), True, key=has_ended)
 
