@@ -59,11 +59,6 @@ class RunFolder:
         with self.lock("folder"):
             return StoredPredictions(self._files(), self._scorer_version())
 
-    def predictions(self) -> dict[int, Prediction]:
-        """Load all predictions into memory. `stored` reads one at a time."""
-        with self.stored() as stored:
-            return {each["index"]: each for each in stored}
-
     def check(self, run: dict[str, Any], across_shards: bool = False) -> None:
         """Raise a `UsageError` if `run` differs from the stored run. Each shard may have its own server."""
         stored = self.run()
@@ -130,10 +125,6 @@ class RunFolder:
             if stored.entries:
                 replace_file(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
         return summary
-
-    def finish(self) -> tuple[dict[str, Any], list[Prediction]]:
-        """Write the summary, and return it with all predictions."""
-        return self.write_summary(), list(self.predictions().values())
 
     def absorb(self, other: "RunFolder") -> None:
         """Copy in the predictions of a shard that ran elsewhere."""

@@ -70,10 +70,6 @@ class Evaluation:
         if plan.client.url is None:
             self._warn_of_idle_options()
 
-    async def run(self, shard: Shard, label: str) -> tuple[dict[str, Any], list[Prediction]]:
-        """Run `complete`, and return its summary with all predictions."""
-        return await self.complete(shard, label), list(self._folder.predictions().values())
-
     async def complete(self, shard: Shard, label: str, retrace: Collection[int] | None = None) -> dict[str, Any]:
         """Finish this shard's problems, and return the summary of the whole folder.
 
@@ -244,8 +240,3 @@ def write_results(folder: RunFolder) -> dict[str, Any]:
         with folder.lock("finish"):
             replace_report_files(folder.path, {NEEDLE_MAP: needle_map_png(summary["map"])})
     return summary
-
-
-def finish(folder: RunFolder) -> tuple[dict[str, Any], list[Prediction]]:
-    """Run `write_results`, and return the summary with all predictions."""
-    return write_results(folder), list(folder.predictions().values())
