@@ -8,7 +8,7 @@ from acdir_server.evaluation.options import Plan
 from acdir_server.settings import DecodingSettings
 from acdir_server.settings.in_force import idle_settings, in_force
 
-_REQUEST_OPTIONS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace")
+_REQUEST_OPTIONS = ("max_tokens", "top_p", "top_k", "stop", "n", "best_of", "trace", "critic")
 _GENERATION_OPTIONS = {*DecodingSettings.model_fields, *_REQUEST_OPTIONS, "preset"}
 _SAMPLE = "Give a --temperature such as 0.7"
 _NEEDED_SCORER = {
@@ -50,6 +50,7 @@ def _repeats_one_reply(plan: Plan, settings: Mapping[str, Any]) -> bool:
     selected = (settings.get("remask_method"), settings.get("unmask_policy"))
     # A restart samples, as do the further candidates of best_of. Backtracking does not.
     retries_draw = settings.get("max_tries", 1) != 1 and (settings.get("retry") != "backtrack" or plan.client.best_of)
-    draws = "random" in selected or in_force(settings).get("plugins") or retries_draw
+    always_samples = settings.get("algorithm") == "renoise"
+    draws = always_samples or "random" in selected or in_force(settings).get("plugins") or retries_draw
     is_greedy = settings.get("temperature") == 0 or settings.get("top_k") == 1
     return plan.samples > 1 and not plan.task.by_likelihood and is_greedy and not draws
