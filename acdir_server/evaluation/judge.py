@@ -189,7 +189,9 @@ def without_scorer_options(scorer: str | None, engine: EngineOptions) -> EngineO
     if not engine.plugin_options or (plugin := scorer_plugin(scorer, engine)) is None:
         return engine
     loaded = load_plugins(engine.plugins)
-    selected = [loaded[name] for name in (engine.remask_method, engine.unmask_policy) if name in loaded]
+    selected = [
+        loaded[name] for name in (engine.remask_method, engine.unmask_policy, engine.algorithm) if name in loaded
+    ]
     shared = {key for each in selected for key in each.option_names}
     kept = {key: value for key, value in engine.plugin_options.items() if key not in plugin.option_names - shared}
     return EngineOptions(**engine.named() | {"plugin_options": kept or None})

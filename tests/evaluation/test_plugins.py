@@ -32,6 +32,13 @@ def test_a_scorer_gets_its_checked_options_and_the_server_does_not(sums, endpoin
     assert "load your own with --plugins" in sums("--scorer", "within", status=2).err
 
 
+def test_a_sampler_gets_an_option_that_the_scorer_takes_too(sums, endpoint):
+    Path("both.py").write_text(WITHIN.read_text() + "def decode(canvas): yield")
+    flags = ["--plugins", "both.py", "--scorer", "both", "--algorithm", "both"]
+    sums(*flags, "--plugin_options", '{"tolerance": 0.3}')
+    assert summary_of("run")["accuracy"] == 0.5 and endpoint.bodies[0]["plugin_options"] == {"tolerance": 0.3}
+
+
 def test_an_edited_scorer_scores_the_stored_replies_again(sums, endpoint, caplog):
     flags = ["--plugins", "mine.py", "--scorer", "mine"]
     Path("mine.py").write_text("def score(reply, references): return references[0] in reply")
