@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from acdir_server import decoding
 from acdir_server.client.left_cut import Pair, exceeds_context, score_with_left_cut
@@ -53,6 +53,24 @@ SHIPPED = (
 )
 
 
+class ModelFiles(NamedTuple):
+    """The hashes of all files that an engine loads, under the keys of a stats row."""
+
+    default: dict[str, str | None]
+    adapters: dict[str, dict[str, Any]]  # By name.
+    critics: dict[str, dict[str, Any]]  # By name.
+    plugins: dict[str, str]
+
+    @classmethod
+    def read(cls, config: EngineConfig) -> Self:
+        return cls(
+            identity.fingerprints(config),
+            {name: identity.adapter_identity(each) for name, each in config.adapters.served.items()},
+            {name: identity.critic_identity(name, each.path) for name, each in config.critics.items()},
+            identity.plugin_fingerprints(config),
+        )
+
+
 class Engines:
     """Holds one loaded engine, and reuses it while evaluations differ only in their decoding settings."""
 
@@ -61,17 +79,13 @@ class Engines:
         self._key: object = None
         self._service: Service | None = None
 
-    async def service(self, config: EngineConfig, fingerprints: dict[str, str | None]) -> Service:
-        """Return a service for `config`. After loading, check the model's files against the run's `fingerprints`."""
+    async def service(self, config: EngineConfig, files: ModelFiles) -> Service:
+        """Return a service for `config`. After loading, check that the model's files are still the run's `files`."""
         options = config.options.model_dump(include=set(LOCAL_OPTIONS) - set(_PLANNING))
-        plugins = identity.plugin_fingerprints(config)
         key = (
             options,
-            fingerprints,
-            plugins,
+            files,
             config.critic_path,
-            [identity.adapter_identity(each) for each in config.adapters.served.values()],
-            [identity.critic_identity(name, each.path) for name, each in config.critics.items()],
             config.calibrates or config.options.quantization != "int4",
             config.options.random_weights and config.options.seed,
         )
@@ -84,7 +98,7 @@ class Engines:
             await service.start(lambda result: None, lambda failure: None)
             log.info("Loaded %s: %s", config.model_id, service.description)
             self._key, self._service = key, service
-            if identity.fingerprints(config) != fingerprints or identity.plugin_fingerprints(placed) != plugins:
+            if ModelFiles.read(placed) != files:
                 await self.close()
                 raise UsageError("The model's files have changed since this command began. Run it again.")
         return self._service
@@ -131,24 +145,17 @@ class LocalSource:
         self.concurrency = plan.client.concurrency or max(1024, 2 * (config.options.max_batch_size or 0))
         paths = config.options.model_dump(include=set(PATH_OPTIONS))
         self.locations = {"model_id": config.model_id, "family": config.family_name, **paths}
-        chosen = self._chosen_identity(plan.client.critic)
+        config.fetch_weights()
+        self._files = files = ModelFiles.read(config)
+        chosen = files.adapters.get(self._adapter or "", {}) | files.critics.get(plan.client.critic or "", {})
         if self._adapter:
             self.locations |= {"model_id": self._adapter, "adapter_path": chosen["adapter"]}
         if plan.client.critic in config.critics:
             self.locations["critic_ckpt_path"] = str(self._planner.config.critic_path)
-        config.fetch_weights()
-        self._fingerprints = identity.fingerprints(config)
-        self._answering = {name: chosen.get(name, each) for name, each in self._fingerprints.items()}
+        # The hashes of the models that answer this run, which may be an adapter and a critic chosen by name.
+        self._hashes = {name: chosen.get(name, each) for name, each in files.default.items()}
         own = self._scoring_settings(plan) if self._scoring else self._decoding_settings()
         self.settings = own | self._model_settings(own)
-
-    def _chosen_identity(self, critic: str | None) -> dict[str, Any]:
-        """Return the stats rows' keys of the adapter and the critic that the run chooses by name."""
-        config = self._config
-        chosen = identity.adapter_identity(config.adapters.served[self._adapter]) if self._adapter else {}
-        if critic is not None and critic in config.critics:
-            chosen |= identity.critic_identity(critic, config.critics[critic].path)
-        return chosen
 
     def _is_chat_model(self) -> bool:
         tokenizer, options = self._config.tokenizer, self._config.options
@@ -173,7 +180,7 @@ class LocalSource:
         plugins = _source_hashes(config, own.get("remask_method"), own.get("unmask_policy"), own.get("algorithm"))
         return config.options.model_dump(mode="json", include=names) | {
             "max_model_len": config.context,
-            **self._answering,
+            **self._hashes,
             **(
                 {} if may_use_critic({**own, "plugins": plugins}) else {"critic_fingerprint": None, "critic_hash": None}
             ),
@@ -190,14 +197,14 @@ class LocalSource:
     def check_model(self, earlier: dict[str, Any]) -> None:
         """Compare the model with stored replies, which may have hashes even if a version 1 `run.json` has none."""
         unknown = {"critic_hash"} if identity.has_plugin_critic(earlier) else set()  # Until the plug-in is built.
-        check_served(earlier, earlier | {name: each for name, each in self._answering.items() if name not in unknown})
+        check_served(earlier, earlier | {name: each for name, each in self._hashes.items() if name not in unknown})
 
     def needs_a_reply_to_check(self, earlier: dict[str, Any]) -> bool:
         return False
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Ask]:
-        service = await self._engines.service(self._config, self._fingerprints)
+        service = await self._engines.service(self._config, self._files)
 
         async def ask(item: Item, seed: int) -> Completion:
             try:
@@ -227,7 +234,8 @@ class LocalSource:
         )
         reply = dataclasses.replace(first, further_samples=tuple(further))
         prompt_end = self._config.tokenizer.decode(jobs[0].prompt.ids[-PROMPT_END_TOKENS:], skip_special=False)
-        return reply.inside_thought() if opens_thought(prompt_end) else reply
+        is_parsed = jobs[0].reply_format.starts_in_thought  # A reasoning parser has moved the thought out of `content`.
+        return reply.inside_thought() if opens_thought(prompt_end) and not is_parsed else reply
 
     async def _score(self, service: Service, item: Item, settings: ScoringSettings) -> Completion:
         async def tokenize(text: str) -> list[int]:

@@ -183,10 +183,10 @@ class ClientOptions(BaseModel):
     timeout: float = Field(3600, gt=0, description="With `--url`: seconds to wait for one reply.")
     retries: Count = Field(8, description="With `--url`: further tries of a request, with pauses that double.")
 
-    @field_validator("url")
+    @field_validator("url", "model", "critic")
     @classmethod
     def _empty_is_none(cls, value: str | None) -> str | None:
-        return value or None  # TOML has no null, so a matrix's setting clears a default URL with "".
+        return value or None  # TOML has no null, so a matrix writes "" for the default.
 
 
 URL_OPTIONS = ("model", "api_key", "extra_body", "timeout", "retries")

@@ -1,10 +1,12 @@
 """Replies of reasoning models, whose chat template may open `<think>` in the prompt."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from acdir_server.metrics.item import Item
 
+from acdir_server.evaluation import local_source
 from tests.evaluation.harness import predictions_of, reply, write_lines
 from tests.evaluation.rows import is_right
 
@@ -48,3 +50,19 @@ def test_a_local_template_that_opens_a_thought_is_seen(acdir, checkpoint, tmp_pa
     acdir("eval", "--data", data, *flags, "--output", "second")
     [second] = predictions_of("second")
     assert second["text"] == first["text"] and second["starts_in_thought"] and not second["correct"]
+
+
+def test_a_cut_off_answer_counts_once_a_parser_has_taken_the_thought_out(acdir, checkpoint, tmp_path, monkeypatch):
+    model = shutil.copytree(checkpoint, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}<think>\n")
+    texts, real_results = iter(["3?</think>4, since", "Maybe 4"]), local_source._results
+
+    async def scripted(service, jobs):
+        [result] = await real_results(service, jobs)
+        return [replace(result, text=next(texts), finish_reason="length")]
+
+    monkeypatch.setattr(local_source, "_results", scripted)
+    data = write_lines("data.jsonl", [{"question": text, "answer": 4} for text in "ab"])
+    flags = ["--ckpt_path", model, "--device", "cpu", "--gen_length", 4, "--reasoning_parser", "qwen3"]
+    acdir("eval", "--data", data, "--scorer", "contains", *flags, "--concurrency", 1, "--output", "run")
+    assert [(each["text"], each["correct"]) for each in predictions_of("run")] == [("4, since", True), ("", False)]
