@@ -43,6 +43,7 @@ _MENTIONED = re.compile(r"(?:\(|\*\*|(?<!\w)(?:[Oo]ption|[Cc]hoice|is|be) )([A-Z
 _CLOSING = re.compile(r"(?<![A-Za-z\d°])(?<![\d°] )(?<!\bnot )([A-Z])[\s.。)*]*\Z")
 _ENDS_A_LIST = re.compile(r"(?:[A-Z],|\bor|\band) [A-Z]\W*\Z")
 _CAPITAL = re.compile(r"(?<![A-Za-z\d°])[A-Z](?![A-Za-z\d])")
+_QUOTED_ANSWER = re.compile(r"['‘](answer:[^'’\n]*)['’]", re.IGNORECASE)  # GPQA's prompt shows the line in quotes.
 _OR = "or"  # A marker in a list of letters, which means that the reply hedges between them.
 _LONGEST_RUN = 2000  # Characters.
 
@@ -58,7 +59,7 @@ def chosen_letters(reply: str, options: Sequence[str] = (), several: bool = Fals
 
     Where `several` may be right, `AC` and a line for each option are lists too.
     """
-    named = _Reader(options, several).read(joined_boxes(plain_characters(reply)))
+    named = _Reader(options, several).read(joined_boxes(plain_characters(_QUOTED_ANSWER.sub(r"\1", reply))))
     return [] if _OR in named else list(dict.fromkeys(named))
 
 

@@ -14,7 +14,7 @@ from .rouge import rouge
 from .spelling import bare_forms, fold, plain_characters, plain_numbers
 
 # Raise VERSION when a change alters any score. A resumed run then scores its stored replies again.
-VERSION = 5
+VERSION = 6
 
 _AMOUNT = re.compile(r"-?\d+(?:\.\d+)?(?:(?: \d+)?/\d+)?%?")
 # Sequences, dates, ranges, times, versions and names such as H2O, whose parts a formula would compute or drop.

@@ -97,6 +97,14 @@ def test_the_word_i_and_a_rejected_letter_are_no_hedge(reply, letter):
 
 
 @pytest.mark.parametrize(
+    ("line", "letter"),
+    [("'Answer: G'", "G"), ("‘Answer: G’.", "G"), ("'Answer: G or J'", None), ("The answer is G'", None)],
+)
+def test_a_last_line_may_keep_the_quotes_of_gpqas_prompt(line, letter):
+    assert chosen_letter(f"It loses its needles.\n{line}", TREES) == letter
+
+
+@pytest.mark.parametrize(
     "answer",
     [["A", "C"], ["C", "A"], "AC", "A, C", "a;c", "(A) and (C)", "A C", [0, 2], "0,2", "iron; zinc", [1, 0, 1, 0]],
 )
