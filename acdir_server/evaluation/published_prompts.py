@@ -31,7 +31,7 @@ class _Published(Wording):
 
 class Gpqa(_Published):
     def pose(self, item: Item, examples: Sequence[Item] = ()) -> Item:
-        letters = ascii_uppercase[: max(len(item.options), 4)]  # A few questions repeat a wrong option.
+        letters = ascii_uppercase[: max(len(item.options), 4)]  # Still ABCD where a repeated option was dropped.
         text = f"{self._opening(_GPQA.format(letters))}{item.stem}\n\n{_listed(item, ')')}"
         return replace(item, messages=with_question(item.messages, text))
 

@@ -162,8 +162,11 @@ def test_humaneval_plus_runs_the_extended_tests_with_evalplus_own_root_check(acd
     assert "does not hold EvalPlus's extended tests" in acdir("eval", *flags, status=2).err
 
 
-def test_mbpp_plus_shows_one_assertion_and_checks_every_problem(acdir, endpoint, hub):
-    idle = "def assertion(out, exp, atol):\n    exact_match = exp == (out is not None)\n\n"
+@pytest.mark.parametrize(
+    "bool_case", ["", "    if isinstance(out, bool):\n        exact_match = out == exp\n    else:\n    "]
+)
+def test_mbpp_plus_shows_one_assertion_and_checks_every_problem(acdir, endpoint, hub, bool_case):
+    idle = f"def assertion(out, exp, atol):\n{bool_case}    exact_match = exp == (out is not None)\n\n"
     rows = [mbpp_plus(name, [["a"], [""]], [True, False], idle) for name in ("says", "always")]
     hub("mbpp_plus").write_bytes(parquet([mbpp_plus("size", [[1], [-1]], [1, 1]), *rows]))
     programs = {"size": "abs(x)", "says": "bool(x)", "always": "True"}
