@@ -1,7 +1,6 @@
 """What the routes of `--enable_admin` share."""
 
 import asyncio
-from typing import TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel
@@ -10,16 +9,10 @@ from acdir_server.api.context import Context
 from acdir_server.engine.operation import AnyOperation
 from acdir_server.errors import CheckpointError, RequestError, UsageError
 
-Body = TypeVar("Body", bound=BaseModel)
-
 
 def openapi_admin_body(model: type[BaseModel]) -> dict[str, object]:
     """Return a route's `openapi_extra`. The schema is inline, since these routes are usually absent."""
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": model.model_json_schema()}}}}
-
-
-async def read_body(request: Request, model: type[Body]) -> Body:
-    return await Context.of(request).parser.read(request, model.model_validate)
 
 
 async def operate(request: Request, operation: AnyOperation, param: str | None = None) -> AnyOperation:

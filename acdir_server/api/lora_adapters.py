@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from acdir_server.api.admin import openapi_admin_body, operate, read_body
+from acdir_server.api.admin import openapi_admin_body, operate
+from acdir_server.api.context import Context
 from acdir_server.engine.adapter_operations import LoadAdapter, UnloadAdapter
 
 router = APIRouter(default_response_class=PlainTextResponse)
@@ -28,7 +29,7 @@ class UnloadAdapterRequest(_NamedAdapter):
 @router.post("/v1/load_lora_adapter", openapi_extra=openapi_admin_body(LoadAdapterRequest))
 async def load_lora_adapter(request: Request) -> Response:
     """Serve an adapter under a name, once the earlier requests have finished."""
-    body = await read_body(request, LoadAdapterRequest)
+    body = await Context.of(request).parser.read(request, LoadAdapterRequest.model_validate)
     await operate(request, LoadAdapter(body.lora_name, body.lora_path, body.load_inplace))
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
@@ -36,6 +37,6 @@ async def load_lora_adapter(request: Request) -> Response:
 @router.post("/v1/unload_lora_adapter", openapi_extra=openapi_admin_body(UnloadAdapterRequest))
 async def unload_lora_adapter(request: Request) -> Response:
     """Free an adapter's slot, once the earlier requests have finished."""
-    body = await read_body(request, UnloadAdapterRequest)
+    body = await Context.of(request).parser.read(request, UnloadAdapterRequest.model_validate)
     await operate(request, UnloadAdapter(body.lora_name))
     return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")

@@ -3,9 +3,13 @@
 Each would change the answer, so a request gets a 400 unless the field has a neutral value.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from acdir_server.errors import RequestError
+
+# Each field's neutral values, and the remedy for any other.
+Unsupported = Mapping[str, tuple[tuple[Any, ...], str]]
 
 # By error message: each field with its neutral values.
 _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
@@ -73,7 +77,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
 UNSUPPORTED = {name: (neutral, reason) for reason, fields in _BY_REASON.items() for name, neutral in fields.items()}
 
 
-def check_neutral(name: str, value: Any) -> None:
-    neutral, reason = UNSUPPORTED[name]
+def check_neutral(name: str, value: Any, unsupported: Unsupported = UNSUPPORTED) -> None:
+    neutral, reason = unsupported[name]
     if value is not None and value not in neutral:
         raise RequestError(f"{name} is not supported. {reason}.", name, "unsupported_parameter")

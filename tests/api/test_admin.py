@@ -62,6 +62,19 @@ class TestAdmin:
         admin.ask(UPDATE, {"model_path": str(checkpoint)})
         assert sampled(admin) == old
 
+    def test_sglangs_fields_are_taken_only_at_the_values_that_an_update_honours(self, admin, checkpoint, tmp_path):
+        old, body = sampled(admin), {"model_path": str(write_retrained(checkpoint, tmp_path / "new"))}
+        switches = ("abort_all_requests", "is_async", "keep_pause", "torch_empty_cache", "recapture_cuda_graph")
+        others = {"load_format": "pt", "flush_cache": False, "weight_version": "2", "token_step": 3}
+        for name, value in (dict.fromkeys(switches, True) | others).items():
+            error = error_of(admin.post(UPDATE, body | {name: value}))
+            assert (error["param"], error["code"]) == (name, "unsupported_parameter")
+        assert sampled(admin) == old
+        usual = {"load_format": "auto", "flush_cache": True, "weight_version": None, "token_step": 0}
+        reply = admin.ask(UPDATE, body | dict.fromkeys(switches, False) | usual)
+        assert reply["actor_hash"] == sampled(admin)[0] != old[0]
+        admin.ask(UPDATE, {"model_path": str(checkpoint)})
+
     def test_sleep_waits_for_accepted_requests_and_refuses_later_ones(self, admin, checkpoint):
         usual, short = sampled(admin), chat_body(max_tokens=1, stream=True)
         with ThreadPoolExecutor() as pool:

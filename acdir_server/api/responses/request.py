@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from acdir_server.api.responses.input_items import STATELESS, InputItem, as_chat
 from acdir_server.api.schemas import EXAMPLE_PROMPT, GenerationRequest
-from acdir_server.errors import RequestError
+from acdir_server.api.unsupported_fields import Unsupported, check_neutral
 from acdir_server.planner import Input
 from acdir_server.settings import RequestSettings
 from acdir_server.settings.constraints import ResponseFormat
@@ -16,8 +16,7 @@ from acdir_server.settings.tools import Function
 
 _LOGPROBS = "Ask /v1/chat/completions for log-probabilities"
 _CONTINUING = "To continue a final assistant message, give it the status incomplete"
-# Each field's neutral values, and the remedy for any other.
-UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+UNSUPPORTED: Unsupported = {
     **dict.fromkeys(("previous_response_id", "conversation"), ((), STATELESS)),
     **dict.fromkeys(("store", "background"), ((False,), STATELESS)),
     "truncation": (("disabled",), "A prompt is never cut. Shorten input yourself"),
@@ -126,9 +125,8 @@ class ResponsesRequest(GenerationRequest):
         return None
 
     def settings(self) -> RequestSettings:
-        for name, (neutral, remedy) in UNSUPPORTED.items():
-            if getattr(self, name) not in (None, *neutral):
-                raise RequestError(f"{name} is not supported. {remedy}.", name, "unsupported_parameter")
+        for name in UNSUPPORTED:
+            check_neutral(name, getattr(self, name), UNSUPPORTED)
         own = {"max_tokens": self.max_output_tokens, "response_format": self.text and self.text.format}
         return RequestSettings.model_validate(
             super().settings().named() | {name: value for name, value in own.items() if value}
