@@ -12,7 +12,7 @@ from acdir_server.evaluation.comparison import CellResult, changed_problems
 from acdir_server.evaluation.folder import FolderBusyError, RunFolder
 from acdir_server.evaluation.local_source import Engines
 from acdir_server.evaluation.matrix import Cell, Matrix
-from acdir_server.evaluation.options import Shard
+from acdir_server.evaluation.options import Plan, Shard
 from acdir_server.evaluation.runner import Evaluation
 from acdir_server.evaluation.summary import check_some_fit
 from acdir_server.metrics.printable import printable
@@ -31,11 +31,11 @@ class MatrixRun:
 
     async def run(self) -> None:
         # Check all cells first, so that a wrong path is reported at the start.
-        ready, is_version_1 = [], self._has_version_1_cell()
+        ready, earlier = [], self._version_1_tasks()
         for cell in self._matrix.cells:
             try:
                 warn = functools.partial(self._warn, cell)
-                plan = dataclasses.replace(cell.plan, is_version_1=is_version_1)
+                plan = _version_1_plan(cell, earlier.get(cell.folder.parent.name)) if earlier else cell.plan
                 ready.append((cell, Evaluation(plan, self._matrix.output / cell.folder, self._engines, warn)))
             except Exception as error:
                 self._fail(cell, error)
@@ -53,14 +53,16 @@ class MatrixRun:
         finally:
             await self._engines.close()
 
-    def _has_version_1_cell(self) -> bool:
-        """Return whether any cell has format version 1. New cells then get its defaults, to stay comparable."""
+    def _version_1_tasks(self) -> dict[str, str]:
+        """Return the task of the stored cells of format version 1, by the name of their table's folder."""
+        tasks = {}
         for file in self._matrix.output.glob("*/*/run.json"):
             with contextlib.suppress(UsageError, OSError):  # A damaged cell reports its own error later.
                 if (run := RunFolder(file.parent).begun()) and run["format_version"] == 1:
-                    log.info("An earlier release began %s, so new cells get its defaults too.", self._matrix.output)
-                    return True
-        return False
+                    tasks[file.parents[1].name] = run["problems"].get("task")
+        if tasks:
+            log.info("An earlier release began %s, so new cells get its defaults too.", self._matrix.output)
+        return tasks
 
     def results(self) -> dict[Path, CellResult]:
         """Return the results in the folders, from any process. A cell that failed in this run gets a note."""
@@ -96,3 +98,11 @@ class MatrixRun:
         if (cell.setting, message) not in self._warned:
             self._warned.add((cell.setting, message))
             log.warning("%s", printable(f"{cell.setting} on {cell.task}: {message}"))
+
+
+def _version_1_plan(cell: Cell, stored_task: str | None) -> Plan:
+    """Return the cell's plan in a matrix that format version 1 began, so that old and new cells are comparable."""
+    task = cell.plan.task
+    if stored_task == "file" and task.data and task.task == cell.task:  # The name, such as `gpqa`, was no task's then.
+        task = task.model_copy(update={"task": "file"})
+    return dataclasses.replace(cell.plan, task=task, is_version_1=True)

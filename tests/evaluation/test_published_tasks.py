@@ -1,6 +1,7 @@
 """GPQA, MMLU-Pro, HumanEval+ and MBPP+, on small files with the real sets' columns."""
 
 import csv
+import json
 import re
 from pathlib import Path
 
@@ -113,6 +114,21 @@ def test_mmlu_pro_takes_worked_examples_of_the_subject_and_reports_by_subject(ac
         f"letter choice.\n\n\nQuestion:\nmath 0?\nOptions:\nA. x\nB. y\n{solved}"
         f"Question:\nmath 10?\nOptions:\n{options}Answer: Let's think step by step."
     )
+
+
+def test_a_released_matrix_whose_table_has_a_new_tasks_name_stays_a_file(acdir, endpoint):
+    write_lines("pro.jsonl", [mmlu_pro("math", 10)])
+    endpoint.answer = lambda body: "J"
+    table, flags = '[tasks.mmlu_pro]\ndata = "pro.jsonl"\n', ["matrix", "m.toml", "--url", endpoint.url]
+    Path("m.toml").write_text(f'{table}task = "file"\n[settings.old]')
+    acdir(*flags, "--output", "out")
+    run = Path("out/mmlu_pro/old/run.json")
+    run.write_text(json.dumps(json.loads(run.read_text()) | {"format_version": 1}))
+    Path("m.toml").write_text(f"{table}num_fewshot = 0\n[settings.old]\n[settings.new]")
+    acdir(*flags, "--output", "out")
+    assert len(endpoint.bodies) == 2 and question_of(endpoint.bodies[0]) == question_of(endpoint.bodies[1])
+    acdir(*flags, "--output", "fresh")
+    assert [summary_of(f"{name}/mmlu_pro/new")["task"] for name in ("out", "fresh")] == ["file", "mmlu_pro"]
 
 
 def test_any_file_may_name_its_subject_and_worked_solution(acdir, endpoint):
