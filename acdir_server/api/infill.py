@@ -19,7 +19,7 @@ from acdir_server.config.engine_config import EngineConfig
 from acdir_server.decoding.length_search import LONGEST_HOLE
 from acdir_server.errors import RequestError
 from acdir_server.jobs import Job, Result, pick_best
-from acdir_server.planner import Input, Raw
+from acdir_server.planner import Input, Planner, Raw
 from acdir_server.settings import RequestSettings
 from acdir_server.text.cursor_context import fit_context
 
@@ -90,13 +90,14 @@ class _NothingToPredict(Exception):
 class _Fitter:
     """Cuts a body's texts to the context, as llama.cpp does: an editor does not know the model's limit."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, planner: Planner) -> None:
         self.has_cut = False
-        self._config = config
+        self._planner = planner
 
     def __call__(self, data: Json) -> Json:
         data = translate_official_fields(data)
-        body, config = InfillRequest.model_validate(data), self._config
+        body = InfillRequest.model_validate(data)
+        config = self._planner.with_critic(body.critic).config
         if body.n_predict == 0:
             raise _NothingToPredict
         max_tokens = body.n_predict if body.n_predict > 0 else body.max_tokens
@@ -155,7 +156,7 @@ def within_indentation(text: str, least: int) -> str:
 async def infill(request: Request) -> Response:
     """Fill the hole at an editor's cursor. Text that does not fit the context is left out, the farthest first."""
     context = Context.of(request)
-    fitter = _Fitter(context.config)
+    fitter = _Fitter(context.planner)
     try:
         body, jobs = await context.parser.plan(request, InfillRequest, context.service.load().waiting, fitter)
     except _NothingToPredict:

@@ -34,6 +34,7 @@ class TokenizeRequest(BaseModel):
         None, description="Close every turn, and open the reply or not. Default: as in a chat request."
     )
     continue_final_message: bool | None = Field(None, description="Whether a final assistant message stays open.")
+    critic: str | None = Field(None, description="As in a chat request. A critic may store how a chat is rendered.")
 
     def generation_prompt(self) -> bool | None:
         """Return `add_generation_prompt` as `chat_prompt` takes it, where None continues an assistant message."""
@@ -74,7 +75,7 @@ async def tokenize(request: Request) -> Response:
         elif body.messages is not None and body.prompt is None:
             given = RequestSettings(**{name: data[name] for name in data.keys() & PROMPT_SETTINGS})
             chat = [message.as_turn() for message in body.messages]
-            settings = context.planner.merge(given)
+            settings = context.planner.with_critic(body.critic).merge(given)
             tokens = list(chat_prompt(tokenizer, chat, settings, body.generation_prompt(), body.tools).ids)
         else:
             raise RequestError("Send either prompt or messages.", "prompt")

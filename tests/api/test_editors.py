@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 
 import openai
@@ -164,12 +165,16 @@ def test_infill_cuts_a_file_to_the_context(tiny_server):
     assert reply["truncated"] and context - 20 < reply["tokens_evaluated"] < context
 
 
-@pytest.mark.parametrize("fields", [{}, {"block_length": 64}], ids=str)
-def test_infill_leaves_room_for_a_whole_last_block(family_checkpoint, fields):
-    config = EngineConfig(EngineOptions(ckpt_path=family_checkpoint("llada2"), max_model_len=319))
-    data = _Fitter(config)({"input_prefix": "a" * 900, "input_suffix": "", "n_predict": 4} | fields)
+@pytest.mark.parametrize("fields", [{}, {"block_length": 64}, {"critic": "wide"}], ids=str)
+def test_infill_leaves_room_for_a_whole_last_block(family_checkpoint, tmp_path, fields):
+    folder = family_checkpoint("llada2")
+    stored = shutil.copytree(folder / "critic", tmp_path / "wide") / "config.json"
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"settings": {"block_length": 64}}))
+    options = EngineOptions(ckpt_path=folder, max_model_len=319, critic_ckpt_path="", critics={"wide": stored.parent})
+    planner = Planner(EngineConfig(options))
+    data = _Fitter(planner)({"input_prefix": "a" * 900, "input_suffix": "", "n_predict": 4} | fields)
     body = InfillRequest.model_validate(data)
-    (job,) = Planner(config).jobs(body.inputs(), body.settings())
+    (job,) = planner.jobs(body.inputs(), body.settings())
     assert job.settings.gen_length >= 4 and len(job.prompt.ids) > 200
 
 

@@ -1,6 +1,7 @@
 """Named adapters and critics over HTTP, in evaluations, and on replicas."""
 
 import asyncio
+import json
 import os
 import shutil
 
@@ -36,9 +37,11 @@ def served(request, checkpoint, adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     shutil.copytree(adapters["a"], folder / "a")
     shutil.copytree(checkpoint / "critic", folder / "critic")
+    stored = shutil.copytree(checkpoint / "critic", folder / "plain") / "config.json"
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"settings": {"use_chat_template": False}}))
     flags = ["--ckpt_path", checkpoint, "--model_id", "base", "--enable_admin", "--enable-lora", "--max-loras", 2]
-    flags += ["--lora-modules", "org/a=a", "--critics", "c=critic", "--critic_ckpt_path", "", *request.param]
-    with Server(folder, *flags, cwd=folder) as running:
+    flags += ["--lora-modules", "org/a=a", "--critics", "c=critic", "plain=plain", "--critic_ckpt_path", ""]
+    with Server(folder, *flags, *request.param, cwd=folder) as running:
         yield running
 
 
@@ -65,6 +68,14 @@ def test_model_chooses_an_adapter_on_every_route(served):
     assert (row["model"], row["critic"], row["remask_method"]) == ("org/a", "c", "count_set")
     assert row["adapter_hash"] and row["critic_hash"] and base["acdir"]["adapter_hash"] is None
     assert error_of(served.post(CHAT, chat_body(model="base", critic="d")))["param"] == "critic"
+
+
+def test_tokenize_renders_a_chat_with_the_named_critics_settings(served):
+    usual, plain = (served.ask("/tokenize", chat_body(critic=name))["tokens"] for name in (None, "plain"))
+    assert (
+        plain == served.chat(model="base", critic="plain", return_token_ids=True, **SHORT)["prompt_token_ids"] != usual
+    )
+    assert error_of(served.post("/tokenize", chat_body(critic="d")))["param"] == "critic"
 
 
 def test_acdir_chat_and_the_playground_choose_by_name(served, capsys):
