@@ -55,6 +55,8 @@ class TestAdmin:
         assert reply["success"] and reply["actor_hash"] == new[0] != old[0] and new[1] != old[1]
         assert admin.rows(actor_hash=new[0])[0]["actor"] == str(folder)
         assert admin.http.get("/playground/about").json()["checkpoint"] == str(folder)
+        assert admin.choice("hi", max_tokens=1, ckpt_path=str(folder))["acdir"]["actor_hash"] == new[0]
+        assert str(folder) in error_of(admin.post(CHAT, chat_body(max_tokens=1, ckpt_path=str(checkpoint))))["message"]
         for body in ({"model_path": str(tmp_path)}, {"model_path": 3}, {}, {"model_path": "~nobody_here/\ud800"}):
             assert error_of(admin.post(UPDATE, body))["param"] == "model_path"
         assert error_of(admin.post(UPDATE, {"model_path": str(checkpoint), "keep": 1}))["param"] == "keep"
