@@ -56,6 +56,8 @@ def as_api_error(error: Exception) -> ApiError:
             problem = error.errors(include_url=False, include_input=False)[0]
             field = ".".join(map(str, problem["loc"]))
             message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                message = "no such field. Correct its name, or leave it out"
             return ApiError(400, f"{field or 'The request'}: {message}.", field or None, "invalid_value")
         case OverloadedError():
             return ApiError(429, str(error), code="too_many_waiting")

@@ -29,6 +29,8 @@ router = APIRouter()
 
 
 class ScoringItem(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     context: str | list[int] = Field(description="Text or token ids. No template is applied. It may be empty.")
     continuation: str | list[int] = Field(description="The text or token ids to score.")
     masks: SkipValidation[list[list[int]] | None] = Field(  # The planner checks them.

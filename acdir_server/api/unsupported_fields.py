@@ -67,6 +67,7 @@ _BY_REASON: dict[str, dict[str, tuple[Any, ...]]] = {
         ("extra_body", "sampling_params", "generation_kwargs", "gen_kwargs", "generation_config", "vllm_xargs"), ({},)
     ),
     "Give entropy_bound at the top level of the body": {"sampler_config": ({},)},
+    "Give masks in an item of /v1/loglikelihood, or holes in canvas": {"masks": ()},
     "Send a message with the role system": {"system": ("",)},
     # These groups are refused only on a route that lacks them.
     "Only /v1/completions has it. Leave it out": {"prompt": (), "suffix": ("",), "canvas": (), "echo": (False,)},

@@ -72,6 +72,8 @@ def test_a_hang_up_cancels(server):
         ({"items": [ITEM | {"context": [10**30]}]}, "token ids from 0"),
         ({"items": [ITEM | {"context": "a " * 10**6}]}, "maximum context length"),
         ({"items": [ITEM | {"context": [5] * EngineConfig(EngineOptions()).context}]}, "item 0 takes"),
+        ({"items": [ITEM | {"mask": [[0]]}]}, "items.0.mask: no such field"),
+        ({"masks": [[0]]}, "in an item"),
         ({"samples": 0}, "samples"),
         ({"sample": 8}, "Did you mean 'samples'?"),
         ({"temperature": 1}, "does not apply to scoring"),
