@@ -144,14 +144,6 @@ class AsyncClient:
             raise GenerationError(f"{self._client.shown} did not score every item. Check that it is an ACDiR server.")
         return entries
 
-    async def judge(self, prompt: str | Sequence[Json], answers: Sequence[str], **settings: Any) -> list[Json]:
-        """Return an entry for each answer to a raw prompt or a chat, in order. Only ACDiR has this route."""
-        asked = {"prompt": prompt} if isinstance(prompt, str) else {"messages": list(prompt)}
-        entries = (await self.post("judge", {**asked, "answers": answers, **settings})).get("data")
-        if not isinstance(entries, list) or len(entries) != len(answers):
-            raise GenerationError(f"{self._client.shown} did not judge every answer. Check that it is an ACDiR server.")
-        return entries
-
     async def tokenize(self, prompt: str | Sequence[Json]) -> list[int]:
         """Return the ids of a text or of a chat."""
         reply = await self.post("/tokenize", {"prompt" if isinstance(prompt, str) else "messages": prompt})

@@ -37,24 +37,25 @@ class OperationLog:
 
     async def check(self, links: Sequence[Link], operation: Operation) -> None:
         """Raise the error of any replica that cannot run the operation."""
-        calls = (link.call_while_up("check", [Entry(0, operation)]) for link in links if link.is_up)
+        calls = (link.call_while_up("check", operation) for link in links if link.is_up)
         for failure in await asyncio.gather(*calls, return_exceptions=True):
             if failure and not isinstance(failure, ConnectionError):
                 raise failure
 
     async def run(self, links: Sequence[Link], operation: Operation) -> None:
-        """Run the operation on idle replicas. It counts once one has run it, and the others then have to catch up."""
+        """Run the operation on the idle replicas. If any succeeds, log the operation, and the others catch up."""
         self._serial += 1
         kept = [entry for entry in self._entries if not operation.replaces(entry.operation)]
         entries, up = [*kept, Entry(self._serial, operation)], [link for link in links if link.is_up]
         failures = await asyncio.gather(*(self._send(link, entries) for link in up))
-        if None in failures:
+        has_run = None in failures
+        if has_run:
             self._entries = entries
         else:
             self._abandoned.add(self._serial)
         for link in links:
             self.catch_up(link)
-        if None not in failures:
+        if not has_run:
             refusals = (each for each in failures if each and not isinstance(each, ConnectionError))
             raise next(refusals, EngineStoppedError("No replica answered, so nothing changed. Try again soon."))
 
@@ -81,6 +82,7 @@ class OperationLog:
         self._on_change()
 
     async def _send(self, link: Link, entries: list[Entry]) -> Exception | None:
+        """Have the replica run the entries that it lacks, and return its error if it fails."""
         failure: Exception | None
         try:
             if link.greeting.applied == _UNKNOWN:

@@ -10,6 +10,7 @@ from typing import Any
 
 from acdir_server.cluster.messages import Cancel, Entry, Greeting, Key, News, Notice, Run, key_of
 from acdir_server.engine.local import LocalService
+from acdir_server.engine.operation import Operation
 from acdir_server.engine.service import OutputStream
 from acdir_server.errors import EngineStoppedError
 from acdir_server.jobs import Job, Result
@@ -47,11 +48,10 @@ class Replica:
         self._streams, self._cancelled_early, self._notices = {}, {}, []
         return await asyncio.to_thread(self._greet)
 
-    async def check(self, entries: list[Entry]) -> Exception | None:
-        """Return why this replica cannot run the operations. Ray would put a traceback into a raised error's text."""
+    async def check(self, operation: Operation) -> Exception | None:
+        """Return why this replica cannot run the operation. Ray would put a traceback into a raised error's text."""
         try:
-            for entry in entries:
-                await asyncio.to_thread(entry.operation.check, self._service.engine_thread.core.config)
+            await asyncio.to_thread(operation.check, self._service.engine_thread.core.config)
         except Exception as error:
             return error
         return None

@@ -1,11 +1,8 @@
 """`/v1/judge`."""
 
-import asyncio
-
 import pytest
 from acdir_server.metrics.demo_task import problems
 
-from acdir_server.client import Client
 from acdir_server.settings.in_force import JUDGING_SETTINGS
 from acdir_server.text.prompts import PROMPT_SETTINGS
 from tests.api.harness import JUDGE, LOGLIKELIHOOD, QUESTION, Server, chat_body, error_of, tiny_flags, wait_for
@@ -34,15 +31,12 @@ def test_each_answer_gets_its_scores_and_a_stats_row(server):
     assert (grown["acdir_choices_total", "ok"], grown["acdir_completion_tokens_total"]) == (3, 0)
 
 
-def test_a_raw_prompt_token_ids_and_the_client_give_the_score_of_the_chat(server):
-    async def through_client(prompt):
-        async with Client(server.url).connect(1) as client:
-            return [entry["answer_score"] for entry in await client.judge(prompt, [ANSWER])]
-
+def test_a_raw_prompt_and_token_ids_give_the_score_of_the_chat(server):
     prompt, answer = (server.ask("/tokenize", body)["tokens"] for body in (chat_body(), {"prompt": ANSWER}))
-    wanted = asyncio.run(through_client(chat_body()["messages"]))
+    text = server.ask("/detokenize", {"tokens": prompt})["prompt"]
+    wanted = scores_of(server, chat_body(answers=[ANSWER]))
     assert scores_of(server, {"prompt": prompt, "answers": [answer]}) == wanted
-    assert asyncio.run(through_client(server.ask("/detokenize", {"tokens": prompt})["prompt"])) == wanted
+    assert scores_of(server, {"prompt": text, "answers": [ANSWER]}) == wanted
 
 
 @pytest.mark.slow
