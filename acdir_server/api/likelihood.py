@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, field_validator
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, field_validator, model_validator
 
 from acdir_server.api.context import Context
 from acdir_server.api.delivery import submit
@@ -29,8 +29,6 @@ router = APIRouter()
 
 
 class ScoringItem(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
     context: str | list[int] = Field(description="Text or token ids. No template is applied. It may be empty.")
     continuation: str | list[int] = Field(description="The text or token ids to score.")
     masks: SkipValidation[list[list[int]] | None] = Field(  # The planner checks them.
@@ -43,6 +41,17 @@ class ScoringItem(BaseModel):
         # Checked manually: pydantic's union would report an error for every element of a long list.
         if not is_text_or_ids(given):
             raise ValueError("give a string, or a list of token ids")
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_fields(cls, given: Any) -> Any:
+        """Refuse the keys that were meant to change a score. Others, such as a caller's `id`, are ignored."""
+        for name in given if isinstance(given, dict) else ():
+            if name == "mask":
+                raise ValueError("mask is not a field. Write masks")
+            if name in ScoringSettings.model_fields:
+                raise ValueError(f"{name} applies to all items. Give it beside items")
         return given
 
 

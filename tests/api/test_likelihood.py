@@ -30,7 +30,7 @@ def test_the_golden_values_come_over_http(shared, tiny_llada, tmp_path):
 
 
 def test_four_options_of_one_token_share_a_pass_a_row_and_their_context(server):
-    items = [{"context": [5, 6, 7], "continuation": [token]} for token in (20, 21, 22, 23)]
+    items = [{"id": token, "context": [5, 6, 7], "continuation": [token]} for token in (20, 21, 22, 23)]
     response = server.post(LOGLIKELIHOOD, {"items": items, "model": "any", "seed": None})
     reply = response.json()
     [row] = server.rows(request_id=response.headers["x-request-id"])
@@ -72,7 +72,8 @@ def test_a_hang_up_cancels(server):
         ({"items": [ITEM | {"context": [10**30]}]}, "token ids from 0"),
         ({"items": [ITEM | {"context": "a " * 10**6}]}, "maximum context length"),
         ({"items": [ITEM | {"context": [5] * EngineConfig(EngineOptions()).context}]}, "item 0 takes"),
-        ({"items": [ITEM | {"mask": [[0]]}]}, "items.0.mask: no such field"),
+        ({"items": [ITEM | {"mask": [[0]]}]}, "Write masks"),
+        ({"items": [ITEM | {"model": "tuned"}]}, "beside items"),
         ({"masks": [[0]]}, "in an item"),
         ({"samples": 0}, "samples"),
         ({"sample": 8}, "Did you mean 'samples'?"),
