@@ -25,13 +25,15 @@ class BatchBuilder:
     _row_to_position: list[int] = field(default_factory=list)  # For each segment: a token's position minus its row.
 
     @classmethod
-    def of(cls, members: Sequence[Member], windows: Sequence[dict[int, int]] = ()) -> "BatchBuilder":
+    def of(
+        cls, members: Sequence[Member], adapter_slots: Sequence[int], windows: Sequence[dict[int, int]] = ()
+    ) -> "BatchBuilder":
         """`windows` has the first members' pages in sliding layers.
 
         A segment without a page table keeps its keys in the scratch slots of its own rows. If it does not start at 0,
         the rows before it must hold the earlier tokens.
         """
-        builder, row = cls(), 0
+        builder, row = cls(adapter_slots=adapter_slots), 0
         for index, (segments, page_tables) in enumerate(members):
             builder.window_pages += [windows[index] if index < len(windows) else None] * len(segments)
             builder._first_segments.append(len(builder.segments))

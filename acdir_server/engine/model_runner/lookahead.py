@@ -107,10 +107,9 @@ def start_next_step(graphs: ForwardGraphs, requests: Sequence[Request], draws: C
     if others or (segment := request.algorithm.guess_next_segment(0)) is None:
         return None
     tokens, entropy, conditioning = draws.of_owner(0)
-    builder = BatchBuilder.of(
-        [([segment._replace(conditioning=conditioning)], request.page_tables)], [request.window_pages]
-    )
-    builder.adapter_slots, bound = adapter_slots(requests, ()), request.algorithm.settings.entropy_bound
+    member = [segment._replace(conditioning=conditioning)], request.page_tables
+    builder = BatchBuilder.of([member], [request.adapter_slot], [request.window_pages])
+    bound = request.algorithm.settings.entropy_bound
     return Guess(requests, builder, graphs, lambda ids: write_draws(ids, tokens, entropy, bound))
 
 
@@ -133,10 +132,9 @@ def start_next_pass(
         members.append(([segment], request.page_tables))
     if drafts and (len(requests) > 1 or _shape(members[0][0][0]) != _shape(drafts[0].segments[0])):
         return None
-    builder = BatchBuilder.of(members + members_of((), drafts))
+    builder = BatchBuilder.of(members + members_of((), drafts), adapter_slots(requests, drafts))
     if builder.tokens > max_tokens or not (is_certain or graphs.can_guess(builder.tokens)):
         return None
-    builder.adapter_slots = adapter_slots(requests, drafts)
     places = builder.rows_of(rows)
     if is_certain:
         states = graphs.forward(builder, lambda ids: write_commits(ids, places, rows, decisions))

@@ -119,8 +119,8 @@ class ModelRunner:
             states = ahead.states
             self.forward_graphs.resume()
         else:
-            builder = BatchBuilder.of(members_of(requests, drafts), [request.window_pages for request in requests])
-            builder.adapter_slots = adapter_slots(requests, drafts)
+            windows = [request.window_pages for request in requests]
+            builder = BatchBuilder.of(members_of(requests, drafts), adapter_slots(requests, drafts), windows)
             states = self.forward_graphs.forward(builder)
         sequences = [request.algorithm for request in requests]
         if drafts:
@@ -149,7 +149,7 @@ class ModelRunner:
     def read(self, sequences: Sequence[DecodingAlgorithm], with_hidden: bool) -> ModelOutput:
         """Run a pass without a cache that stops before the logits, for training. The result stays on the device."""
         self._lookahead = None
-        models, builder = self.models, BatchBuilder.of([(sequence.segments, []) for sequence in sequences])
+        models, builder = self.models, BatchBuilder.of([(sequence.segments, []) for sequence in sequences], ())
         states = self.forward_graphs.forward(builder)
         picked, spans, key_limits = self._locate(builder, LogitRows(sequences))
         given = upload(models.device, **cast(Mapping[str, np.ndarray], _locations(picked, spans, key_limits)))
