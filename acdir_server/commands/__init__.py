@@ -23,7 +23,7 @@ COMMANDS = {
     "stats": "Summarise a stats log by setting.",
     "merge": "Write a checkpoint with a LoRA adapter folded in.",
     "train-actor": "Fine-tune a diffusion model, make one from an autoregressive model, or train a drafter.",
-    "train-critic": "Train a critic for an actor, from questions with reference answers.",
+    "train-critic": "Train a critic for an actor, from questions with or without answers.",
     "train-demo": "Train the small demo model from nothing.",
 }
 

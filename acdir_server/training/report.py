@@ -24,8 +24,8 @@ def report(choice: Choice, has_references: bool) -> str:
     change, budget = paired_difference(rival.right, chosen.right), f"{choice.budget:.1f} passes"
     if chosen is rival:
         verdict = (
-            f"Within {budget}, nothing beats the actor alone. Its best setting is stored: {described(chosen)}, "
-            f"{chosen}. A larger --pass_budget or --scale may let the critic help."
+            f"Within {budget}, nothing clearly beats the actor alone. Its best setting is stored: "
+            f"{described(chosen)}, {chosen}. A larger --pass_budget or --scale may let the critic help."
         )
     else:
         verdict = (

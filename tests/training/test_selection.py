@@ -62,7 +62,7 @@ def test_the_fewest_tries_that_give_the_most_right_answers_are_chosen(chosen):
 @pytest.mark.parametrize(("budget", "rescued"), [(12, 10), (20, 1)], ids=["too dear", "within the noise"])
 def test_where_nothing_beats_the_actor_its_best_setting_is_chosen(chosen, budget, rescued):
     choice = chosen(budget, rescued)
-    assert choice.chosen is ACTOR[1] and "nothing beats the actor" in report(choice, True)
+    assert choice.chosen is ACTOR[1] and "nothing clearly beats the actor" in report(choice, True)
 
 
 def test_a_gate_that_is_as_accurate_in_clearly_fewer_passes_is_chosen(chosen):

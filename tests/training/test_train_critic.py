@@ -87,7 +87,7 @@ def test_a_killed_run_resumes_to_the_same_critic(command, trained, tmp_path, cap
         process.wait()
     assert not (output / "config.json").exists()
     assert main(command(output)) == 0
-    assert "resuming" in caplog.text and "nothing beats the actor" in capsys.readouterr().out
+    assert "resuming" in caplog.text and "nothing clearly beats the actor" in capsys.readouterr().out
     assert_same_critic(output, trained)
 
 
@@ -146,7 +146,7 @@ def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     variables = environment(GLOO_SOCKET_IFNAME=socket.if_indextoname(1))  # The loopback.
     done = subprocess.run([sys.executable, *launch.split(), *command(tmp_path)], env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    assert done.stdout.count(b"nothing beats the actor") == 1
+    assert done.stdout.count(b"nothing clearly beats the actor") == 1
     assert record(tmp_path)["ranks"] == 2
     assert record(tmp_path)["validation"]["actor_only"] == record(trained)["validation"]["actor_only"]
 
