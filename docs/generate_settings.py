@@ -37,8 +37,8 @@ TEXT = """\
 # Settings
 
 Flags take underscores or dashes, and every switch has a `--no-` form. The first source that names a setting decides:
-the request, a flag, the preset, `$LLADA_LMDEPLOY_FAST_MODE`, the checkpoint (the object `acdir` in its
-`generation_config.json`), the family, these tables.
+the request, a flag, the preset, `$LLADA_LMDEPLOY_FAST_MODE`, the critic's stored settings, the checkpoint (the object
+`acdir` in its `generation_config.json`), the family, these tables.
 
 ## Decoding
 
