@@ -106,7 +106,7 @@ class LikelihoodReply(Reply):
 
     def whole(self, results: Sequence[Result]) -> Json:
         """Return the reply. Items with the same context share a stats row, and `usage` counts that context once."""
-        data = [_entry(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
+        data: list[Json] = [_entry(each) | {"acdir": result.stats} for result in results for each in result.likelihoods]
         rows = [result.stats for result in results]
         tokens = sum(row["prompt_tokens"] + row["scored_tokens"] for row in rows)
         usage = self._usage_object(tokens, 0, sum(row["cached_tokens"] for row in rows))
