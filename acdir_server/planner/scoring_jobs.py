@@ -92,7 +92,7 @@ def _parse_item(item: Any, index: int, config: EngineConfig) -> tuple[TextOrIds,
 
 def _parse_masks(masks: Any, tokens: int, index: int) -> Masks:
     if not (isinstance(masks, list | tuple) and masks and all(isinstance(mask, list | tuple) for mask in masks)):
-        raise RequestError(f"Item {index} needs a list of one or more masks, as in [[0, 1], [1]].", "items")
+        raise RequestError(f"Item {index} has no list of masks. Give one or more, as in [[0, 1], [1]].", "items")
     if len(masks) > _MAX_MASKS or len(masks) * tokens > _MAX_MASKED_TOKENS:
         most = min(_MAX_MASKED_TOKENS // max(tokens, 1), _MAX_MASKS)
         raise RequestError(f"Item {index} has {len(masks)} masks. Give an item of its length at most {most}.", "items")
