@@ -180,8 +180,7 @@ def _resources(engine: EngineOptions, options: ClusterOptions) -> dict[str, Any]
 
 def _for_replicas(options: EngineOptions, on_gpus: bool) -> EngineOptions:
     """Return the options with an explicit device and absolute paths, since a replica's working directory differs."""
-    given = {name: os.path.expanduser(getattr(options, name) or "") for name in PATH_OPTIONS}
-    paths: dict[str, Any] = {name: os.path.abspath(path) for name, path in given.items() if os.path.exists(path)}
+    paths: dict[str, Any] = {name: absolute_if_local(path) for name in PATH_OPTIONS if (path := getattr(options, name))}
     paths |= {name: with_paths(getattr(options, name), absolute_if_local) for name in NAMED_PATH_OPTIONS}
     return options.model_copy(update={**paths, "device": "cuda" if on_gpus else "cpu"})
 
