@@ -98,7 +98,7 @@ class Judge:
         match self._row_parameter:
             case "keyword":
                 keywords["row"] = Row(item.row)
-            case 1 if "references" not in inspect.signature(plugin.module.score).parameters:  # In their place.
+            case "for references":
                 arguments[1] = Row(item.row)
             case int(place):
                 arguments.insert(place, Row(item.row))
@@ -113,8 +113,8 @@ class Judge:
         return Score(float(found.score), extracted, {str(name): float(each) for name, each in found.metrics.items()})
 
 
-def _row_parameter(plugin: Plugin | None) -> int | Literal["keyword"] | None:
-    """Return how the scorer takes `row`: as its second or third argument, by keyword, or not at all."""
+def _row_parameter(plugin: Plugin | None) -> int | Literal["keyword", "for references"] | None:
+    """Return how the scorer takes `row`: as one more argument, in place of `references`, by keyword, or not at all."""
     try:
         parameters = inspect.signature(plugin.module.score).parameters if plugin else {}
     except (TypeError, ValueError):  # The callable has no signature.
@@ -122,7 +122,9 @@ def _row_parameter(plugin: Plugin | None) -> int | Literal["keyword"] | None:
     if "row" not in list(parameters)[1:] or parameters["row"].kind == inspect.Parameter.VAR_POSITIONAL:
         return None
     place = list(parameters).index("row")
-    return place if place < 3 and parameters["row"].kind != inspect.Parameter.KEYWORD_ONLY else "keyword"
+    if place >= 3 or parameters["row"].kind == inspect.Parameter.KEYWORD_ONLY:
+        return "keyword"
+    return "for references" if place == 1 and "references" not in parameters else place
 
 
 def reads_rows(scorer: str | None, engine: EngineOptions) -> bool:
