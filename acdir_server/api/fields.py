@@ -47,7 +47,7 @@ def check_start_options(data: Mapping[str, Any], config: EngineConfig) -> None:
     for name in sorted(data.keys() & _START_OPTIONS):
         own = config.options.model_dump(mode="json", include={name})[name]
         if name == "ckpt_path" and config.state.checkpoint:  # An update may have replaced the flag's weights.
-            own = config.state.checkpoint[0]
+            own = config.state.checkpoint.name
         if _comparable(name, data[name]) not in (_comparable(name, own), _comparable(name, effective.get(name, own))):
             flag = f"without --{name}" if own in (None, []) else f"with --{name} {own!r}"
             raise RequestError(

@@ -22,7 +22,7 @@ from acdir_server.config.lora_modules import LoraModules
 from acdir_server.config.model_options import choose_backend, context_length
 from acdir_server.config.plugin_critic import critic_plugin
 from acdir_server.config.plugins import load_plugins, of_kind
-from acdir_server.config.run_state import RunState
+from acdir_server.config.run_state import RunState, ServedCheckpoint
 from acdir_server.decoding.policies import policy_names
 from acdir_server.decoding.rules import rule_names
 from acdir_server.errors import CheckpointError, RequestError, UsageError
@@ -72,7 +72,7 @@ class EngineConfig:
         self._files = TEXT_FILES if options.random_weights else ALL_FILES
         self.commits = dict(commits or {})
         self.actor_folder = self._checkpoint_files(TEXT_FILES)
-        checkpoint = options.ckpt_path or "demo", str(self.actor_folder.resolve())
+        checkpoint = ServedCheckpoint(options.ckpt_path or "demo", str(self.actor_folder.resolve()))
         self.state = RunState(None if options.random_weights else checkpoint)
         self.actor_config = self._base_config = read_actor_config(self.actor_folder)
         self.adapter_folder = find_adapter(options.adapter_path, self.commits) if options.adapter_path else None

@@ -1,6 +1,7 @@
 """What weight updates and sleep have changed since the start. A Ray front end keeps it too."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from acdir_server.errors import EngineAsleepError
 
@@ -8,9 +9,14 @@ WEIGHTS, KV_CACHE = "weights", "kv_cache"
 SLEEP_TAGS = frozenset({WEIGHTS, KV_CACHE})
 
 
+class ServedCheckpoint(NamedTuple):
+    name: str  # As stats rows give it.
+    folder: str
+
+
 @dataclass
 class RunState:
-    checkpoint: tuple[str, str] | None  # The served weights' name in rows, and their folder. None without a folder.
+    checkpoint: ServedCheckpoint | None  # None if the weights came from no folder.
     asleep: frozenset[str] = frozenset()  # The parts that are asleep, among `SLEEP_TAGS`.
     weights_dropped: bool = False  # From sleep at level 2 until all weights are given again.
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from acdir_server.config.engine_config import EngineConfig
 from acdir_server.config.identity import actor_hash, actor_stamps, fingerprint
+from acdir_server.config.run_state import ServedCheckpoint
 from acdir_server.config.same_model import check_same_model
 from acdir_server.engine.loading.host_memory import check_host_room
 from acdir_server.engine.operation import Operation
@@ -83,7 +84,7 @@ class UpdateFromDisk(Operation):
         log.info("Now serving the weights of %r, with the hash %s.", self.name, self.hashes["actor_hash"])
 
     def record(self, config: EngineConfig) -> None:
-        config.state.checkpoint, config.state.weights_dropped = (self.name, self.folder), False
+        config.state.checkpoint, config.state.weights_dropped = ServedCheckpoint(self.name, self.folder), False
 
     def replaces(self, earlier: Operation) -> bool:
         return isinstance(earlier, UpdateFromDisk)

@@ -51,7 +51,7 @@ async def about(request: Request, model: str | None = None, critic: str | None =
     config, adapter = planner.config, planner.config.adapters.resolve(model)
     baseline = planner.merge(RequestSettings(remask_method="actor_only"))  # Without the critic's own method.
     methods = {"actor_only", *config.judges} if config.card.canvas_length else config.remask_methods
-    checkpoint = config.state.checkpoint[0] if config.state.checkpoint else config.options.ckpt_path
+    checkpoint = config.state.checkpoint.name if config.state.checkpoint else config.options.ckpt_path
     checkpoint = None if config.is_demo and checkpoint == "demo" else checkpoint
     return json_response(
         {
