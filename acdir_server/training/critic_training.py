@@ -118,7 +118,7 @@ def train_critic(
                 )
                 save_critic(critic, output)
                 finished = True
-            ranks.gather([])  # Otherwise a rank that fails as it exits makes torchrun stop the save.
+            ranks.gather([])  # No rank exits before the save, as torchrun stops all ranks when one fails.
             return report(choice, sets.has_references) if ranks.leads else None
         finally:
             workspace.release(finished)

@@ -12,6 +12,8 @@ from acdir_server.evaluation.options import Shard
 
 T = TypeVar("T")
 
+_TIMEOUT = timedelta(hours=6)  # Another rank's rollout may be slow.
+
 
 class Ranks:
     """The process group; a single rank without torchrun. Gloo is fast enough, and lets ranks share a GPU."""
@@ -20,7 +22,10 @@ class Ranks:
         rank = Shard.choose(None)
         self.count, self.index, self._local_rank = rank.count, rank.index, rank.local_rank
         if self.count > 1:
-            distributed.init_process_group("gloo", timeout=timedelta(hours=6))  # Another rank's rollout may be slow.
+            distributed.init_process_group("gloo", timeout=_TIMEOUT)
+            # Some torch modules hold the default group from their import on, so its threads outlive `close`.
+            # Such a thread aborts the process if it frees a tensor while Python exits. So the default group stays idle.
+            self._group = distributed.new_group(timeout=_TIMEOUT)
 
     @property
     def leads(self) -> bool:
@@ -38,7 +43,7 @@ class Ranks:
         if self.count == 1:
             return list(items)
         parts: list[Any] = [None] * self.count
-        distributed.all_gather_object(parts, list(items))
+        distributed.all_gather_object(parts, list(items), group=self._group)
         return [item for part in parts for item in part]
 
     def sum_gradients(self, module: nn.Module) -> None:
@@ -47,7 +52,7 @@ class Ranks:
         gradients = [torch.zeros_like(param) if param.grad is None else param.grad for param in parameters]
         if self.count > 1:
             flat = torch.cat([gradient.flatten() for gradient in gradients]).cpu()
-            distributed.all_reduce(flat)
+            distributed.all_reduce(flat, group=self._group)
             gradients = list(flat.to(parameters[0].device).split([param.numel() for param in parameters]))
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
@@ -55,3 +60,4 @@ class Ranks:
     def close(self) -> None:
         if self.count > 1:
             distributed.destroy_process_group()
+            del self._group  # Dropping the last reference joins the group's threads.

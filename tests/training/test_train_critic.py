@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -142,11 +143,13 @@ def test_choosing_settings_again_keeps_the_critic_and_stores_what_was_validated(
 def test_two_ranks_train_one_critic_under_torchrun(command, trained, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port} -m acdir_server"
+    launch = f"-m torch.distributed.run --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}"
+    program = [Path(__file__).with_name("acdir_counting_groups.py"), *command(tmp_path)]
     variables = environment(GLOO_SOCKET_IFNAME=socket.if_indextoname(1))  # The loopback.
-    done = subprocess.run([sys.executable, *launch.split(), *command(tmp_path)], env=variables, capture_output=True)
+    done = subprocess.run([sys.executable, *launch.split(), *program], env=variables, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert done.stdout.count(b"nothing clearly beats the actor") == 1
+    assert done.stdout.count(b"groups used: 1, still alive: 0") == 2  # A live group's threads can abort a rank's exit.
     assert record(tmp_path)["ranks"] == 2
     assert record(tmp_path)["validation"]["actor_only"] == record(trained)["validation"]["actor_only"]
 
