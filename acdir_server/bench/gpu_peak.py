@@ -14,14 +14,18 @@ class GpuPeak:
     def __init__(self, device: torch.device) -> None:
         self.bytes = 0
         self._device, self._done = device, threading.Event()
+        self._watcher: threading.Thread | None = None
 
     def __enter__(self) -> Self:
         if self._device.type == "cuda":
-            threading.Thread(target=self._watch, args=(self._free(),), daemon=True).start()
+            self._watcher = threading.Thread(target=self._watch, args=(self._free(),), daemon=True)
+            self._watcher.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._done.set()
+        if self._watcher:
+            self._watcher.join()
 
     def _watch(self, free_before: int) -> None:
         while not self._done.wait(_PERIOD_S):

@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -133,9 +134,9 @@ def train_demo_actor(recipe: DemoRecipe, device: torch.device, folder: Path) -> 
     torch.manual_seed(recipe.seed)
     tokenizer = build_tokenizer(recipe)
     # The data workers start here, and produce batches while the layer compiles.
-    batches = BatchQueue(Batches(tokenizer, recipe.batch_tokens, recipe.seed), recipe.workers, device)
-    model = build_actor(recipe, tokenizer).to(device)
-    record = recipe.model_dump() | _run_schedule(recipe, Learner(model, Masking(tokenizer)), batches)
+    with closing(BatchQueue(Batches(tokenizer, recipe.batch_tokens, recipe.seed), recipe.workers, device)) as batches:
+        model = build_actor(recipe, tokenizer).to(device)
+        record = recipe.model_dump() | _run_schedule(recipe, Learner(model, Masking(tokenizer)), batches)
 
     save_transformer(model, folder, torch.float16)
     save_tokenizer(tokenizer, folder)

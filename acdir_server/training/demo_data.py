@@ -6,6 +6,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -117,12 +118,23 @@ class BatchQueue:
         self.fresh: queue.Queue[np.ndarray | Exception] = queue.Queue(4096)
         self.recent: deque[np.ndarray] = deque(maxlen=8192)
         self.fresh_count = 0
+        self._closed = False
+        self._collector = threading.Thread(target=self._collect, name="acdir-batches", daemon=True)
         if workers:
-            threading.Thread(target=self._collect, daemon=True).start()
+            self._collector.start()
+
+    def close(self) -> None:
+        """Join the collecting thread, which would abort the process if it were inside torch while Python exits."""
+        self._closed = True
+        while self._collector.is_alive():
+            with suppress(queue.Empty):
+                self.fresh.get(timeout=0.05)  # The thread may be waiting for room.
 
     def _collect(self) -> None:
         try:
             for rows in self.source:
+                if self._closed:
+                    return
                 self.fresh.put(rows)
         except Exception as error:
             self.fresh.put(error)

@@ -1,6 +1,7 @@
 """The bundled actor and critic, and the command that makes such an actor."""
 
 import json
+import threading
 from importlib import resources
 
 import pytest
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 from acdir_server import Engine
 from acdir_server.commands import main
 from acdir_server.config.engine_config import DEMO_ACTOR
-from acdir_server.training.demo_data import Batches, Masking
+from acdir_server.training.demo_data import Batches, BatchQueue, Masking
 from acdir_server.training.demo_tokenizer import render_chat
 
 QUESTION = "Tom has 12 apples. He buys 30 more and eats 5. How many apples does he have now?"
@@ -70,6 +71,16 @@ def test_only_masked_tokens_of_the_canvas_carry_loss():
         in_canvas = torch.arange(masked.shape[1]) >= batch[:, -2:-1]
         assert torch.equal(weights > 0, (masked != targets) & in_canvas)
         assert weights.any() and (masked[masked != targets] == masking.mask_id).all()
+
+
+def test_a_closed_batch_queue_leaves_no_collecting_thread(monkeypatch):
+    # No worker process: a fork of the tests' process, which has other threads, can deadlock.
+    monkeypatch.setattr("acdir_server.training.demo_data.DataLoader", lambda batches, **options: batches)
+    batches = BatchQueue(Batches(TOKENIZER, 400, 0), 1, torch.device("cpu"))
+    (collector,) = [thread for thread in threading.enumerate() if thread.name == "acdir-batches"]
+    assert next(batches).numel() > 0
+    batches.close()
+    assert not collector.is_alive()
 
 
 @pytest.mark.slow
