@@ -121,7 +121,7 @@ class Engine:
             raise GenerationError(failed[0].error or _CLOSED, results=results)
         return results
 
-    def events(self, jobs: Sequence[Job]) -> Iterator[Event]:
+    def events(self, jobs: Sequence[Job]) -> Generator[Event, None, None]:
         """Yield the jobs' events. The first failure raises, and cancels the other jobs."""
         with closing(self._events(jobs)) as events:
             for event in events:

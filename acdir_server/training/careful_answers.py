@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from acdir_server.errors import GenerationError
 from acdir_server.metrics.datafile import Item
+from acdir_server.training.parts import Part, decode_parts
 from acdir_server.training.progress import Progress
 from acdir_server.training.run import TrainingRun, at_threshold
 
@@ -31,21 +32,22 @@ def allow_gated_answers(run: TrainingRun) -> None:
 def _careful_replies(run: TrainingRun, stage: str, items: Sequence[Item], policy: str) -> list[str]:
     """Return the replies, decoding only those that the workspace lacks."""
     settings = at_threshold(_THRESHOLD, policy) | {"remask_method": "low_confidence", "temperature": 0}
-    ranks, replies = run.ranks, list[str]()
-    files = {f"{stage}-{start}": start for start in range(0, len(items), _PROBLEMS_IN_A_FILE)}
-    stored = {name: run.workspace.read(name) for name in files}
+    ranks, size = run.ranks, _PROBLEMS_IN_A_FILE
+    files = {f"{stage}-{start}": range(start, min(start + size, len(items))) for start in range(0, len(items), size)}
+    replies = {name: stored[1]["replies"] for name in files if (stored := run.workspace.read(name))}
     ranks.gather([])  # A barrier: every rank reads before any rank writes.
-    progress = Progress(stage, sum(len(each[1]["replies"]) for each in stored.values() if each), len(items))
-    for name, start in files.items():
-        if known := stored[name]:
-            replies += known[1]["replies"]
-            continue
-        part = items[start : start + _PROBLEMS_IN_A_FILE]
-        jobs = [run.job(part[row], start + row, settings) for row in ranks.share(len(part))]
-        own = ranks.gather([result.text for result in progress.decode(run.engine, jobs, start, ranks.count)])
+    missing = [name for name in files if name not in replies]
+    progress = Progress(stage, sum(map(len, replies.values())), len(items))
+
+    def plan(numbers: range) -> Part:
+        rows = [numbers[index] for index in ranks.share(len(numbers))]
+        return [(items[row], run.job(items[row], row, settings)) for row in rows]
+
+    parts = (plan(files[name]) for name in missing)
+    for name, decoded in zip(missing, decode_parts(run, parts, progress, size), strict=True):
+        replies[name] = ranks.gather([result.text for _, result in decoded])
         if ranks.leads:
-            run.workspace.write(name, {}, {"replies": own})
-        replies += own
-        if progress.due(len(replies)):
-            progress.show(len(replies))
-    return replies
+            run.workspace.write(name, {}, {"replies": replies[name]})
+        if progress.due(done := sum(map(len, replies.values()))):
+            progress.show(done)
+    return [reply for name in files for reply in replies[name]]

@@ -36,13 +36,14 @@ from acdir_server.training.run import TrainingRun
 from acdir_server.training.selection import Choice
 from acdir_server.training.stages import run_stages
 from acdir_server.training.workspace import Workspace
+from acdir_server.utils.heap import rare_collections
 from acdir_server.version import __version__
 
 log = logging.getLogger(__name__)
 
 _ENGINE_SHARE = 0.8  # The engine's fraction of a GPU's free memory.
-# Up to this width, a pass of the default length takes the host longer than the GPU.
-_SMALL_WIDTH, _LONG_PASS, _LONG_PASSES_FROM_GIB = 1024, 16384, 8
+# Up to this width, a pass of the default length takes the host longer than the GPU. So passes are long and kept full.
+_SMALL_WIDTH, _LONG_PASS, _LONG_PASSES_FROM_GIB, _PARTS_AT_ONCE = 1024, 32768, 8, 20
 _LAYERS = 2  # Of the judge, and of the gate.
 
 
@@ -58,7 +59,7 @@ def train_critic(
         raise UsageError("There is nothing to train. Give --supervised_steps above 0.")
     if options.unmask_policy == "critic":
         raise UsageError("Training tries the gate itself. Leave --unmask_policy critic out.")
-    with closing(Ranks()) as ranks, explain_disk_errors(output):
+    with closing(Ranks()) as ranks, explain_disk_errors(output), rare_collections():
         if not ranks.leads:
             logging.getLogger("acdir_server").setLevel(logging.ERROR)
         placed = ranks.device(options.device, options.devices)
@@ -94,7 +95,7 @@ def train_critic(
                 workspace.claim(run, "to train a critic further, name it as --critic_ckpt_path")
                 migrate_checkpoint(workspace)
             ranks.gather([])
-            rule = Exploring(critic)
+            rule, parts_at_once = Exploring(critic), _PARTS_AT_ONCE if _is_host_bound(config, device) else 1
             with Engine(
                 rules={"count_set": rule}, **_engine_sizes(config, device) | named | config.options.named()
             ) as engine:
@@ -102,7 +103,7 @@ def train_critic(
                 if has_former_defaults:
                     restore_former_defaults(engine.config)
                     engine.planner = Planner(engine.config)
-                training = TrainingRun(engine, critic, sets, recipe, ranks, workspace, save_seconds)
+                training = TrainingRun(engine, critic, sets, recipe, ranks, workspace, save_seconds, parts_at_once)
                 choice, facts = (run_judge_stages if config.card.canvas_length else run_stages)(training, rule)
             ranks.gather([])
             if ranks.leads:
@@ -132,13 +133,18 @@ def _settings_to_store(config: EngineConfig, choice: Choice) -> dict[str, Any]:
     return flags | {"retry": "backtrack"} | choice.chosen.settings
 
 
+def _is_host_bound(config: EngineConfig, device: torch.device) -> bool:
+    return device.type == "cuda" and config.card.width <= _SMALL_WIDTH
+
+
 def _engine_sizes(config: EngineConfig, device: torch.device) -> dict[str, Any]:
     """Limit the engine's memory, since its KV cache would take what training needs. A small actor gets long passes."""
     if device.type != "cuda":
         return {}
     sizes: dict[str, Any] = {"max_memory_gib": _ENGINE_SHARE * torch.cuda.mem_get_info(device)[0] / GIB}
-    is_small = config.card.width <= _SMALL_WIDTH and sizes["max_memory_gib"] >= _LONG_PASSES_FROM_GIB
-    return sizes | ({"max_batch_tokens": _LONG_PASS} if is_small else {})
+    limit = config.options.max_memory_gib or sizes["max_memory_gib"]
+    has_long_passes = _is_host_bound(config, device) and limit >= _LONG_PASSES_FROM_GIB
+    return sizes | ({"max_batch_tokens": _LONG_PASS} if has_long_passes else {})
 
 
 def _first_critic(config: EngineConfig, recipe: CriticRecipe, start: Path | None) -> Critic:

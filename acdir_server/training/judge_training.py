@@ -1,7 +1,7 @@
 """Trains the gate and the judge, each on tries that the engine decoded with the critic as it then stood."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acdir_server.decoding.remask import Window
 from acdir_server.decoding.rules.count_set import CountSet
-from acdir_server.jobs import Job, Result
+from acdir_server.jobs import Job
 from acdir_server.metrics.datafile import Item
 from acdir_server.networks.critic.inputs import AnswerVerdict
 from acdir_server.settings import RequestSettings
@@ -18,9 +18,10 @@ from acdir_server.training.answers import AnswerExamples, answer_examples, answe
 from acdir_server.training.candidates import CandidateExamples, candidate_examples, candidate_loss, moments_on_course
 from acdir_server.training.fitting import Plan, fit
 from acdir_server.training.optimizer import Optimizer
+from acdir_server.training.parts import Decoded, Part
 from acdir_server.training.planted_mistakes import MistakePlanter
 from acdir_server.training.problem_sets import reference_text
-from acdir_server.training.rollouts import Decode, collect_rollouts
+from acdir_server.training.rollouts import Labelled, collect_rollouts
 from acdir_server.training.run import Settings, TrainingRun
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.tries import label_tries, split_tries
@@ -62,7 +63,7 @@ class JudgeTraining:
         if run.critic.gate and recipe.gate_steps:
             self._fit_gate(Trajectories.join(self._tries, run.device))
         if run.probe.special.ends and (replays := recipe.answer_rollouts // _PROBLEMS_PER_REPLAY):
-            self._tries.append(collect_rollouts(run, "replays", replays, self._replay))
+            self._add_tries("replays", replays, self._plan_replays, by_reference=True)
         self._fit_judge("first judge", -(-recipe.answer_steps // 2))
 
     def refine(self, schedules: Sequence[Settings]) -> None:
@@ -87,20 +88,24 @@ class JudgeTraining:
     ) -> None:
         run, own = self.run, {"max_tries": tries, "retry": self._retry, "trace": True}
 
-        def roll_out(numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
+        def plan(numbers: range) -> Part:
             items = run.sets.training(first + numbers.start, len(numbers))
-            jobs = [
-                run.job(item, run.seed(stage, number), schedules[number % len(schedules)] | own)
+            return [
+                (item, run.job(item, run.seed(stage, number), schedules[number % len(schedules)] | own))
                 for number, item in zip(numbers, items, strict=True)
             ]
-            return self._labelled(items, decode(jobs), self._by_reference)
 
         self.rule.accept_score, self.rule.noise = accept_score, noise
-        self._tries.append(collect_rollouts(run, stage, run.recipe.answer_rollouts, roll_out))
+        self._add_tries(stage, run.recipe.answer_rollouts, plan, self._by_reference)
         self.rule.noise = 0.0
 
-    def _replay(self, numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
-        """Replay references, as they are and with a mistake, as `/v1/judge` would."""
+    def _add_tries(self, stage: str, total: int, plan: Callable[[range], Part], by_reference: bool) -> None:
+        self._tries.append(
+            collect_rollouts(self.run, stage, total, plan, lambda _, decoded: self._labelled(decoded, by_reference))
+        )
+
+    def _plan_replays(self, numbers: range) -> Part:
+        """Return jobs that replay references, as they are and with a mistake, as `/v1/judge` would."""
         run, config = self.run, self.run.engine.config
         items, jobs = run.sets.training(numbers.start, len(numbers)), list[tuple[Item, Job]]()
         room, special = run.engine.planner.defaults.gen_length - 1, {config.special.mask, *config.special.ends}
@@ -116,15 +121,12 @@ class JudgeTraining:
             request = RequestSettings(trace=True, seed=0, remask_method="count_set")
             own = run.engine.planner.judging_jobs(item.messages, [reference, *filter(None, [planted])], request)
             jobs += [(item, job) for job in own]
-        return self._labelled([item for item, _ in jobs], decode([job for _, job in jobs]), by_reference=True)
+        return jobs
 
-    def _labelled(
-        self, items: Sequence[Item], results: Sequence[Result], by_reference: bool
-    ) -> tuple[Trajectories, list[bool]]:
-        """Return the results' tries, and which first tries were right."""
+    def _labelled(self, decoded: Decoded, by_reference: bool) -> Labelled:
         run, config = self.run, self.run.engine.config
         parts, first_right = [], []
-        for item, result in zip(items, results, strict=True):
+        for item, result in decoded:
             tries = [(item, own, run.sets.is_right(item, own.text)) for own, *_ in split_tries(result, config)]
             parts.append(label_tries(Trajectories.of(tries, config), by_reference, config.special.ends))
             first_right.append(tries[0][2])

@@ -3,11 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
 from datetime import timedelta
-
-from acdir_server.engine.engine import Engine
-from acdir_server.jobs import Job, Result
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +18,12 @@ class Progress:
         if done < total:
             log.info("%s: %d/%d%s", stage, done, total, ", resuming" if done else "")
 
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
+
     def due(self, done: int) -> bool:
-        return done in (self.first + 1, self.total) or time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES
+        return done in (self.first + 1, self.total) or self.is_stale
 
     def show(self, done: int, figures: str = "", is_last: bool = False) -> None:
         self._shown = time.monotonic()
@@ -31,13 +31,3 @@ class Progress:
         left = min(seconds * (self.total - done) / (done - self.first), max(self.deadline - self._shown, 0))
         timing = f"took {seconds:.1f} s" if is_last or done >= self.total else f"{timedelta(seconds=round(left))} left"
         log.info("%s: %d/%d, %s", self.stage, done, self.total, f"{figures}, {timing}" if figures else timing)
-
-    def decode(self, engine: Engine, jobs: Sequence[Job], done: int = 0, ranks: int = 1) -> list[Result]:
-        """Run the jobs like `Engine.run`, logging progress from `done`. Other ranks are assumed to keep pace."""
-        results: dict[Job, Result] = {}
-        for event in engine.events(jobs):
-            if isinstance(event, Result):
-                results[event.job] = event
-                if time.monotonic() - self._shown > _SECONDS_BETWEEN_LINES and len(results) < len(jobs):
-                    self.show(min(done + ranks * len(results), self.total - 1))
-        return [results[job] for job in jobs]

@@ -30,13 +30,13 @@ class Choice(NamedTuple):
     budget: float
 
 
-def sweep_actor(run: TrainingRun, stage: str = "actor sweep") -> list[Point]:
+def sweep_actor(run: TrainingRun) -> list[Point]:
     """Measure the actor under the flags' schedule, and then at each threshold."""
     defaults = run.engine.planner.defaults
     served: Settings = {"unmask_policy": defaults.unmask_policy}
     served |= {"confidence_threshold": defaults.confidence_threshold} if defaults.unmask_policy == "threshold" else {}
     schedules = distinct([served, *map(at_threshold, run.recipe.sweep_thresholds)])
-    return measure(run, stage, [each | ACTOR_ALONE for each in schedules])
+    return measure(run, "actor sweep", [each | ACTOR_ALONE for each in schedules])
 
 
 def sweep_gate(run: TrainingRun) -> list[Point]:

@@ -18,6 +18,7 @@ from acdir_server.training.selection import (
     sweep_gate,
 )
 from acdir_server.training.token_training import calibrate_remasks, collect_first_answers, train_token_network
+from acdir_server.training.validation import scored_again
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ def run_stages(run: TrainingRun, rule: Exploring) -> tuple[Choice, dict[str, Any
         judging.explore([main, *schedules])
     if critic.gate and not run.sets.has_references:
         allow_gated_answers(run)
-        actor = sweep_actor(run, "second actor sweep")
+        actor = [scored_again(run, point) for point in actor]
     gated = sweep_gate(run) if critic.gate else []
     if judging:
         served = [main, *([first_try_schedule(gated, budget)] if gated else [])]

@@ -10,9 +10,10 @@ from acdir_server.networks.critic.inputs import COUNTS, WINDOWS
 from acdir_server.training.fitting import Plan, fit
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
+from acdir_server.training.parts import Decoded, Part
 from acdir_server.training.recipes import NEVER_REMASK
 from acdir_server.training.references import ReferenceMistakes, choose_labels
-from acdir_server.training.rollouts import Decode, collect_rollouts
+from acdir_server.training.rollouts import Labelled, collect_rollouts
 from acdir_server.training.run import Settings, TrainingRun
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.validation import ACTOR_ALONE, measure
@@ -28,19 +29,18 @@ def collect_first_answers(run: TrainingRun, schedules: Sequence[Settings]) -> tu
     recipe, config = run.recipe, run.engine.config
     method = "count_set" if run.critic.config.training and recipe.supervised_steps else "actor_only"
 
-    def roll_out(numbers: range, decode: Decode) -> tuple[Trajectories, list[bool]]:
+    def plan(numbers: range) -> Part:
         items, own = run.sets.training(numbers.start, len(numbers)), {"remask_method": method, "trace": True}
-        jobs = [
-            run.job(item, run.seed("job", number), schedules[number % len(schedules)] | own)
+        return [
+            (item, run.job(item, run.seed("job", number), schedules[number % len(schedules)] | own))
             for number, item in zip(numbers, items, strict=True)
         ]
-        judged = [
-            (item, result, run.sets.is_right(item, result.text))
-            for item, result in zip(items, decode(jobs), strict=True)
-        ]
+
+    def label(numbers: range, decoded: Decoded) -> Labelled:
+        judged = [(item, result, run.sets.is_right(item, result.text)) for item, result in decoded]
         return Trajectories.of(judged, config, run.seed("references", numbers.start)), [each[2] for each in judged]
 
-    found = collect_rollouts(run, "rollouts", recipe.rollouts, roll_out)
+    found = collect_rollouts(run, "rollouts", recipe.rollouts, plan, label)
     return found, choose_labels(found, config.special.ends) if recipe.labels == "auto" else recipe.labels
 
 

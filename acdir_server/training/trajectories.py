@@ -92,7 +92,11 @@ class Trajectories:
 
 
 def among(tokens: Tensor, ids: Sequence[int]) -> Tensor:
-    return torch.isin(tokens, tokens.new_tensor(ids))
+    """Unlike `torch.isin`, this needs no upload of `ids`, which would wait for the device."""
+    found = torch.zeros_like(tokens, dtype=torch.bool)
+    for each in ids:
+        found |= tokens == each
+    return found
 
 
 def padded_prompts(prompts: Sequence[Sequence[int]]) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from acdir_server.jobs import Result
 from acdir_server.metrics.datafile import Item
+from acdir_server.training.parts import decode_parts
 from acdir_server.training.progress import Progress
 from acdir_server.training.run import Settings, TrainingRun
 from acdir_server.training.tries import split_tries
@@ -22,6 +23,7 @@ class Point(NamedTuple):
     right: list[bool]
     passes: list[int]
     accept_score: float | None = None  # Set if there is more than one try.
+    replies: Sequence[str] = ()
 
     @property
     def accuracy(self) -> float:
@@ -62,14 +64,20 @@ class Search(NamedTuple):
 
 
 def measure(run: TrainingRun, stage: str, settings: Sequence[Settings]) -> list[Point]:
-    def outcome(item: Item, result: Result) -> tuple[bool, int]:
-        return run.sets.is_right(item, result.text), result.stats["forward_passes"]
+    def outcome(item: Item, result: Result) -> tuple[bool, int, str]:
+        return run.sets.is_right(item, result.text), result.stats["forward_passes"], result.text
 
-    found = _outcomes(run, stage, settings, outcome)
+    columns = (map(list, zip(*own, strict=True)) for own in _outcomes(run, stage, settings, outcome))
     return [
-        Point(each, [right for right, _ in own], [passes for _, passes in own])
-        for each, own in zip(settings, found, strict=True)
+        Point(each, right, passes, replies=replies)
+        for each, (right, passes, replies) in zip(settings, columns, strict=True)
     ]
+
+
+def scored_again(run: TrainingRun, point: Point) -> Point:
+    """Return a point of `measure` as the validation problems' present references score it."""
+    items, rows = run.sets.validation, run.ranks.share(len(point.replies))
+    return point._replace(right=run.ranks.gather([run.sets.is_right(items[row], point.replies[row]) for row in rows]))
 
 
 def search(run: TrainingRun, stage: str, settings: Sequence[Settings], accept_score: float) -> list[Search]:
@@ -92,15 +100,14 @@ def _outcomes(
     items, ranks, keys = run.sets.validation, run.ranks, [json.dumps(each, sort_keys=True) for each in settings]
     known = stored[1] if (stored := run.workspace.read(f"validation of {stage}")) else {}
     ranks.gather([])  # A barrier: every rank reads before any rank writes.
-    done, rows = sum(key in known for key in keys) * len(items), ranks.share(len(items))
+    missing = {key: own for key, own in zip(keys, settings, strict=True) if key not in known}
+    done, rows = (len(keys) - len(missing)) * len(items), ranks.share(len(items))
     progress = Progress(stage, done, len(keys) * len(items))
-    for key, own in zip(keys, settings, strict=True):
-        if key not in known:
-            jobs = [run.job(items[row], row, own) for row in rows]
-            results = progress.decode(run.engine, jobs, done, ranks.count)
-            known[key] = ranks.gather([read(items[row], result) for row, result in zip(rows, results, strict=True)])
-            if ranks.leads:
-                run.workspace.write(f"validation of {stage}", {}, known)
-            if progress.due(done := done + len(items)):
-                progress.show(done)
+    parts = ([(items[row], run.job(items[row], row, own)) for row in rows] for own in missing.values())
+    for key, decoded in zip(missing, decode_parts(run, parts, progress, len(items)), strict=True):
+        known[key] = ranks.gather([read(item, result) for item, result in decoded])
+        if ranks.leads:
+            run.workspace.write(f"validation of {stage}", {}, known)
+        if progress.due(done := done + len(items)):
+            progress.show(done)
     return [known[key] for key in keys]

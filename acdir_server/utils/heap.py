@@ -4,10 +4,12 @@ import ctypes
 import gc
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _MIN_PAUSE_S = 1.0
 _PAUSE_PER_TRIM = 200  # Trimming then takes at most 0.5% of the time, however large the heap is.
+_ALLOCATIONS_PER_COLLECTION = 200_000
 
 
 def tune_heap() -> None:
@@ -18,6 +20,17 @@ def tune_heap() -> None:
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim.argtypes = [ctypes.c_size_t]
         threading.Thread(target=_keep_trimming, args=(malloc_trim,), name="acdir-trim", daemon=True).start()
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Collect garbage rarely. For thousands of traced answers, the usual collections take a tenth of the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _keep_trimming(malloc_trim: Callable[[int], int]) -> None:

@@ -1,5 +1,6 @@
 """`acdir train-critic` from end to end, on a tiny actor."""
 
+import gc
 import itertools
 import json
 import shutil
@@ -102,6 +103,20 @@ def test_a_stage_resumes_but_not_with_other_flags(command, trained, tmp_path, mo
     assert main(command(tmp_path)) == 0
     assert f"{told}, resuming" in caplog.text
     assert_same_critic(tmp_path, trained)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_decoding_many_files_together_gives_the_same_critic(command, tmp_path, monkeypatch, device):
+    monkeypatch.setattr("acdir_server.training.rollouts._PROBLEMS_IN_A_FILE", 2)
+    monkeypatch.setattr("acdir_server.training.critic_training._is_host_bound", lambda config, device: True)
+    thresholds = gc.get_threshold()
+    for count in (1, 20):
+        monkeypatch.setattr("acdir_server.training.critic_training._PARTS_AT_ONCE", count)
+        assert main(command(tmp_path / str(count), "--device", device, "--max_memory_gib", 8)) == 0
+    apart, together = (load_critic(tmp_path / name).state_dict() for name in ("1", "20"))
+    torch.testing.assert_close(together, apart, atol=1e-3, rtol=0)
+    assert record(tmp_path / "1")["validation"] == record(tmp_path / "20")["validation"]
+    assert gc.get_threshold() == thresholds
 
 
 @pytest.mark.slow
