@@ -28,6 +28,7 @@ class Progress:
     def show(self, done: int, figures: str = "", is_last: bool = False) -> None:
         self._shown = time.monotonic()
         seconds = self._shown - self.started
-        left = min(seconds * (self.total - done) / (done - self.first), max(self.deadline - self._shown, 0))
+        seconds_each = seconds / max(done - self.first, 1)
+        left = min(seconds_each * (self.total - done), max(self.deadline - self._shown, 0))
         timing = f"took {seconds:.1f} s" if is_last or done >= self.total else f"{timedelta(seconds=round(left))} left"
         log.info("%s: %d/%d, %s", self.stage, done, self.total, f"{figures}, {timing}" if figures else timing)

@@ -13,7 +13,9 @@ from acdir_server.training.validation import Point, scored_again
 
 
 @pytest.mark.parametrize("at_once", [1, 2, 9])
-def test_parts_come_back_whole_and_in_order_though_later_ones_finish_first(demo, at_once):
+def test_parts_come_back_whole_and_in_order_though_later_ones_finish_first(demo, monkeypatch, at_once):
+    monkeypatch.setattr("acdir_server.training.progress._SECONDS_BETWEEN_LINES", 0)  # A line is due at every result.
+
     def part(steps, count):
         settings = RequestSettings(
             gen_length=8, block_length=8, steps=steps, remask_method="actor_only", ignore_eos=True
