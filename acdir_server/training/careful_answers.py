@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from acdir_server.errors import GenerationError
 from acdir_server.metrics.datafile import Item
-from acdir_server.training.parts import Part, decode_parts
+from acdir_server.training.parts import Part, decode_parts, part_files
 from acdir_server.training.progress import Progress
 from acdir_server.training.run import TrainingRun, at_threshold
 
@@ -32,8 +32,7 @@ def allow_gated_answers(run: TrainingRun) -> None:
 def _careful_replies(run: TrainingRun, stage: str, items: Sequence[Item], policy: str) -> list[str]:
     """Return the replies, decoding only those that the workspace lacks."""
     settings = at_threshold(_THRESHOLD, policy) | {"remask_method": "low_confidence", "temperature": 0}
-    ranks, size = run.ranks, _PROBLEMS_IN_A_FILE
-    files = {f"{stage}-{start}": range(start, min(start + size, len(items))) for start in range(0, len(items), size)}
+    ranks, files = run.ranks, part_files(stage, len(items), _PROBLEMS_IN_A_FILE)
     replies = {name: stored[1]["replies"] for name in files if (stored := run.workspace.read(name))}
     ranks.gather([])  # A barrier: every rank reads before any rank writes.
     missing = [name for name in files if name not in replies]
@@ -44,7 +43,7 @@ def _careful_replies(run: TrainingRun, stage: str, items: Sequence[Item], policy
         return [(items[row], run.job(items[row], row, settings)) for row in rows]
 
     parts = (plan(files[name]) for name in missing)
-    for name, decoded in zip(missing, decode_parts(run, parts, progress, size), strict=True):
+    for name, decoded in zip(missing, decode_parts(run, parts, progress, _PROBLEMS_IN_A_FILE), strict=True):
         replies[name] = ranks.gather([result.text for _, result in decoded])
         if ranks.leads:
             run.workspace.write(name, {}, {"replies": replies[name]})

@@ -13,6 +13,11 @@ Part = Sequence[tuple[Item, Job]]
 Decoded = list[tuple[Item, Result]]
 
 
+def part_files(stage: str, total: int, size: int) -> dict[str, range]:
+    """Split a stage's problems into parts of `size`. Return each part's problem numbers by its workspace file."""
+    return {f"{stage}-{start}": range(start, min(start + size, total)) for start in range(0, total, size)}
+
+
 def decode_parts(
     run: TrainingRun, parts: Iterable[Part], progress: Progress, size: int
 ) -> Generator[Decoded, None, None]:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import closing
 
 from acdir_server.errors import GenerationError
-from acdir_server.training.parts import Decoded, Part, decode_parts
+from acdir_server.training.parts import Decoded, Part, decode_parts, part_files
 from acdir_server.training.progress import Progress
 from acdir_server.training.run import TrainingRun
 from acdir_server.training.trajectories import Trajectories
 
 log = logging.getLogger(__name__)
 
-Labelled = tuple[Trajectories, list[bool]]  # With whether each first try was right.
+Labelled = tuple[Trajectories, list[bool]]  # The rollouts, and whether each problem's first try was right.
 _PROBLEMS_IN_A_FILE = 250
 
 
@@ -26,7 +26,7 @@ def collect_rollouts(
     """
     workspace, ranks = run.workspace, run.ranks
     size = min(_PROBLEMS_IN_A_FILE, total)
-    files = {f"{stage}-{start}": range(start, min(start + size, total)) for start in range(0, total, size)}
+    files = part_files(stage, total, size)
     missing = [name for name in files if not workspace.has(name)]
     ranks.gather([])  # A barrier: every rank reads before any rank writes.
     done = total - sum(len(files[name]) for name in missing)

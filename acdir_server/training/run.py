@@ -34,7 +34,7 @@ class TrainingRun:
     ranks: Ranks
     workspace: Workspace
     save_seconds: float
-    parts_at_once: int  # Of a stage's problems, in the engine together.
+    parts_at_once: int  # How many parts of a stage `decode_parts` submits to the engine together.
     probe: Probe = field(init=False)
 
     def __post_init__(self) -> None:
