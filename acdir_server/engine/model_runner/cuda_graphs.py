@@ -1,7 +1,8 @@
 """CUDA graphs for the operations after `forward`, whose many small kernels take longer to launch than to run."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -50,38 +51,38 @@ class GraphCache:
         return None
 
     def _capture(self, key: Hashable, sizes: Sequence[int], work: DeviceWork[Any], arrays: Arrays, pool: Any) -> None:
-        stream, graphs = side_stream(self._device), []
-        for size in sorted(sizes, reverse=True):  # Largest first, since the graphs share a memory pool.
+        def capture_size(size: int) -> tuple[int, StagingBuffer, torch.cuda.CUDAGraph, Any]:
             buffer = StagingBuffer(self._device, arrays, size)
             buffer.send({})
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                graphs.append((size, buffer, *capture(functools.partial(work, buffer.tensors), pool)))
-            stream.synchronize()
-        self._graphs[key] = graphs[::-1]
+            with on_capture_stream(self._device):
+                [graph], result = capture(lambda end_part: work(buffer.tensors), pool)
+            return size, buffer, graph, result
+
+        # Largest first, since the graphs share a memory pool.
+        self._graphs[key] = [capture_size(size) for size in sorted(sizes, reverse=True)][::-1]
 
 
 @functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Return the device's one capture stream. cuBLAS keeps a workspace per stream, so more would waste memory."""
     return torch.cuda.Stream(device)
 
 
-def capture(work: Callable[[], Result], pool: Any) -> tuple[torch.cuda.CUDAGraph, Result]:
-    """Capture `work` on the current stream, which must not be the default stream. Return the graph and result."""
-    work()  # Warm up, because compilation and autotuning must not happen during capture.
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        result = work()
-    finally:
-        graph.capture_end()
-    graph.replay()  # The first replay uploads the graph.
-    return graph, result
+@contextmanager
+def on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Run the block on the capture stream, after the work already queued, and wait until it is done."""
+    stream = _capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
 
 
-def capture_in_parts(work: Callable[[Callable[[], None]], None], pool: Any) -> list[torch.cuda.CUDAGraph]:
-    """As `capture`. `work` gets a function that ends one graph and begins the next. Replay them in order."""
+def capture(work: Callable[[Callable[[], None]], Result], pool: Any) -> tuple[list[torch.cuda.CUDAGraph], Result]:
+    """Capture `work` inside `on_capture_stream`. Return the graphs and its result.
+
+    `work` gets a function that ends one graph and begins the next. Replay them in order.
+    """
     graphs: list[torch.cuda.CUDAGraph] = []
 
     def begin_next() -> None:
@@ -90,12 +91,12 @@ def capture_in_parts(work: Callable[[Callable[[], None]], None], pool: Any) -> l
         graphs.append(torch.cuda.CUDAGraph())
         graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
 
-    work(lambda: None)
+    work(lambda: None)  # Warm up, because compilation and autotuning must not happen during capture.
     begin_next()
     try:
-        work(begin_next)
+        result = work(begin_next)
     finally:
         graphs[-1].capture_end()
     for graph in graphs:
-        graph.replay()
-    return graphs
+        graph.replay()  # The first replay uploads the graph.
+    return graphs, result

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from acdir_server.engine.model_runner.batch_builder import BatchBuilder
 from acdir_server.engine.model_runner.canvas_inputs import CanvasInputs
-from acdir_server.engine.model_runner.cuda_graphs import capture_in_parts, side_stream
+from acdir_server.engine.model_runner.cuda_graphs import capture, on_capture_stream
 from acdir_server.networks.forward_batch import AttentionLayout, ForwardBatch, Span
 from acdir_server.networks.models.base import Model
 from acdir_server.networks.models.transformer import Transformer
@@ -52,15 +52,13 @@ class ForwardGraphs:
         """Capture a graph for each size. They share their memory and their outputs, so the largest goes first."""
         if self._canvases:
             self._canvases.prepare_capture(max(sizes))
-        stream, pool = side_stream(self._inputs.device), torch.cuda.graph_pool_handle()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        pool = torch.cuda.graph_pool_handle()
+        with on_capture_stream(self._inputs.device):
             for size in sorted(sizes, reverse=True):
                 for with_modes in [True] * self._switches_adapters + [False] * (not self._canvases):
                     # The buffer is all zeros: valid ids, positions and slots, and no tile.
                     batch = self._batch(size, [], with_modes)
-                    self._graphs[size, with_modes] = capture_in_parts(partial(self._forward_into_outputs, batch), pool)
-        stream.synchronize()
+                    self._graphs[size, with_modes], _ = capture(partial(self._forward_into_outputs, batch), pool)
         self._sizes = sorted(sizes)
 
     def forward(self, builder: BatchBuilder, edit_ids: Callable[[Tensor], None] = lambda ids: None) -> Sequence[Tensor]:
