@@ -21,7 +21,7 @@ from acdir_server.training.optimizer import Optimizer
 from acdir_server.training.parts import Decoded, Part
 from acdir_server.training.planted_mistakes import MistakePlanter
 from acdir_server.training.problem_sets import reference_text
-from acdir_server.training.rollouts import Labelled, collect_rollouts
+from acdir_server.training.rollouts import Labelled, collect_rollouts, plan_rollouts
 from acdir_server.training.run import Settings, TrainingRun
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.tries import label_tries, split_tries
@@ -87,14 +87,7 @@ class JudgeTraining:
         self, stage: str, first: int, schedules: Sequence[Settings], tries: int, accept_score: float, noise: float
     ) -> None:
         run, own = self.run, {"max_tries": tries, "retry": self._retry, "trace": True}
-
-        def plan(numbers: range) -> Part:
-            items = run.sets.training(first + numbers.start, len(numbers))
-            return [
-                (item, run.job(item, run.seed(stage, number), schedules[number % len(schedules)] | own))
-                for number, item in zip(numbers, items, strict=True)
-            ]
-
+        plan = partial(plan_rollouts, run, stage, [each | own for each in schedules], first=first)
         self.rule.accept_score, self.rule.noise = accept_score, noise
         self._add_tries(stage, run.recipe.answer_rollouts, plan, self._by_reference)
         self.rule.noise = 0.0

@@ -2,19 +2,30 @@
 
 import logging
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from acdir_server.errors import GenerationError
 from acdir_server.training.parts import Decoded, Part, decode_parts, part_files
 from acdir_server.training.progress import Progress
-from acdir_server.training.run import TrainingRun
+from acdir_server.training.run import Settings, TrainingRun
 from acdir_server.training.trajectories import Trajectories
 
 log = logging.getLogger(__name__)
 
 Labelled = tuple[Trajectories, list[bool]]  # The rollouts, and whether each problem's first try was right.
 _PROBLEMS_IN_A_FILE = 250
+
+
+def plan_rollouts(
+    run: TrainingRun, seed_name: str, settings: Sequence[Settings], numbers: range, first: int = 0
+) -> Part:
+    """Return jobs for these training problems, counted from `first`. The problems take the settings in turn."""
+    items = run.sets.training(first + numbers.start, len(numbers))
+    return [
+        (item, run.job(item, run.seed(seed_name, number), settings[number % len(settings)]))
+        for number, item in zip(numbers, items, strict=True)
+    ]
 
 
 def collect_rollouts(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import nn
@@ -10,10 +11,10 @@ from acdir_server.networks.critic.inputs import COUNTS, WINDOWS
 from acdir_server.training.fitting import Plan, fit
 from acdir_server.training.mistakes import Examples, MistakeMaker, supervised_loss
 from acdir_server.training.optimizer import Optimizer
-from acdir_server.training.parts import Decoded, Part
+from acdir_server.training.parts import Decoded
 from acdir_server.training.recipes import NEVER_REMASK
 from acdir_server.training.references import ReferenceMistakes, choose_labels
-from acdir_server.training.rollouts import Labelled, collect_rollouts
+from acdir_server.training.rollouts import Labelled, collect_rollouts, plan_rollouts
 from acdir_server.training.run import Settings, TrainingRun
 from acdir_server.training.trajectories import Trajectories
 from acdir_server.training.validation import ACTOR_ALONE, measure
@@ -28,13 +29,7 @@ def collect_first_answers(run: TrainingRun, schedules: Sequence[Settings]) -> tu
     """Return the rollouts, and the kind of labels that suits them. A token network that was trained before remasks."""
     recipe, config = run.recipe, run.engine.config
     method = "count_set" if run.critic.config.training and recipe.supervised_steps else "actor_only"
-
-    def plan(numbers: range) -> Part:
-        items, own = run.sets.training(numbers.start, len(numbers)), {"remask_method": method, "trace": True}
-        return [
-            (item, run.job(item, run.seed("job", number), schedules[number % len(schedules)] | own))
-            for number, item in zip(numbers, items, strict=True)
-        ]
+    plan = partial(plan_rollouts, run, "job", [each | {"remask_method": method, "trace": True} for each in schedules])
 
     def label(numbers: range, decoded: Decoded) -> Labelled:
         judged = [(item, result, run.sets.is_right(item, result.text)) for item, result in decoded]
